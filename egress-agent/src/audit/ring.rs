@@ -1,0 +1,186 @@
+//! A queue of lines in memory that the proxy and the supervisor share.
+//!
+//! A record costs the proxy no system call, and outlives it once committed. The supervisor trusts
+//! nothing in this memory: a wrong position can garble the log, but not reach outside the mapping.
+
+#![expect(unsafe_code, reason = "another process writes to this memory")]
+
+use memmap2::MmapRaw;
+use rustix::{
+    event::EventfdFlags,
+    fs::{MemfdFlags, SealFlags},
+};
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::atomic::{AtomicU8, AtomicU64, Ordering::SeqCst},
+    time::Duration,
+};
+
+/// Some 4,000 records: many times what one core commits between two drains, and small enough to
+/// stay in its cache.
+const CAPACITY: usize = 1 << 20;
+const HEADER_BYTES: usize = 4096;
+
+#[repr(C)]
+struct Header {
+    /// Bytes ever committed.
+    written: AtomicU64,
+    /// Bytes ever appended to the log.
+    drained: AtomicU64,
+    /// The supervisor is waiting for the doorbell.
+    asleep: AtomicU8,
+    /// The log cannot be written.
+    stalled: AtomicU8,
+}
+
+pub struct Ring {
+    memory: MmapRaw,
+    file: OwnedFd,
+    doorbell: OwnedFd,
+}
+
+/// The supervisor's end. It reads as readable when records have come since [`Drain::sleep`].
+pub struct Drain {
+    ring: Ring,
+    lines: Vec<u8>,
+}
+
+impl Ring {
+    /// From [`Drain::descriptors`].
+    pub fn open([file, doorbell]: [OwnedFd; 2]) -> io::Result<Self> {
+        let memory = memmap2::MmapOptions::new().len(HEADER_BYTES + CAPACITY).map_raw(&file)?;
+        Ok(Self { memory, file, doorbell })
+    }
+
+    /// One thread at a time may call this. It waits for room, unless the log is stalled.
+    pub(super) fn push(&self, line: &[u8]) {
+        let header = self.header();
+        let written = header.written.load(SeqCst);
+        while written - header.drained.load(SeqCst) + line.len() as u64 > CAPACITY as u64 {
+            if self.is_stalled() {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        for (shared, offset, length) in self.spans(written, line.len()) {
+            // SAFETY: the span is inside the mapping, and not read until `written` moves past it.
+            unsafe { shared.copy_from_nonoverlapping(line[offset..].as_ptr(), length) };
+        }
+        header.written.store(written + line.len() as u64, SeqCst);
+        if header.asleep.load(SeqCst) != 0 && header.asleep.swap(0, SeqCst) != 0 {
+            // This fails only if the counter is full, and then the bell is ringing already.
+            let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+        }
+    }
+
+    pub(super) fn is_stalled(&self) -> bool {
+        self.header().stalled.load(SeqCst) != 0
+    }
+
+    fn header(&self) -> &Header {
+        // SAFETY: the mapping is page-aligned and cannot shrink, and any bits are valid atomics.
+        unsafe { &*self.memory.as_ptr().cast() }
+    }
+
+    /// Where `length` bytes at `position` lie: the address, offset and length of two pieces.
+    fn spans(&self, position: u64, length: usize) -> [(*mut u8, usize, usize); 2] {
+        assert!(length <= CAPACITY);
+        let start = position as usize % CAPACITY;
+        let first = length.min(CAPACITY - start);
+        let data = self.memory.as_mut_ptr().wrapping_add(HEADER_BYTES);
+        [(data.wrapping_add(start), 0, first), (data, first, length - first)]
+    }
+}
+
+impl Drain {
+    pub fn new() -> io::Result<Self> {
+        let file = rustix::fs::memfd_create(
+            "egress-audit",
+            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+        )?;
+        rustix::fs::ftruncate(&file, (HEADER_BYTES + CAPACITY) as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let doorbell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { ring: Ring::open([file, doorbell])?, lines: Vec::new() })
+    }
+
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.ring.file.as_fd(), self.ring.doorbell.as_fd()]
+    }
+
+    /// Hands the waiting lines to `append`. If that fails they stay, and the proxy is told.
+    pub fn drain(&mut self, append: impl FnOnce(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        let header = self.ring.header();
+        let drained = header.drained.load(SeqCst);
+        let length =
+            header.written.load(SeqCst).wrapping_sub(drained).min(CAPACITY as u64) as usize;
+        self.lines.resize(length, 0);
+        for (shared, offset, length) in self.ring.spans(drained, length) {
+            // SAFETY: the span is inside the mapping, and `lines` has room for both pieces.
+            unsafe { shared.copy_to_nonoverlapping(self.lines[offset..].as_mut_ptr(), length) };
+        }
+        let appended = append(&self.lines);
+        header.stalled.store(appended.is_err().into(), SeqCst);
+        appended.map(|()| header.drained.store(drained.wrapping_add(length as u64), SeqCst))
+    }
+
+    /// Asks for the doorbell. False if lines are waiting already, so that it may not ring.
+    pub fn sleep(&self) -> bool {
+        let header = self.ring.header();
+        header.asleep.store(1, SeqCst);
+        header.written.load(SeqCst) == header.drained.load(SeqCst)
+    }
+
+    pub fn silence_doorbell(&self) {
+        // It fails if the bell is silent already.
+        let _ = rustix::io::read(&self.ring.doorbell, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Drain {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.doorbell.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair() -> (Ring, Drain) {
+        let drain = Drain::new().unwrap();
+        (Ring::open(drain.descriptors().map(|fd| fd.try_clone_to_owned().unwrap())).unwrap(), drain)
+    }
+
+    #[test]
+    fn a_writer_that_outruns_the_drain_waits_and_loses_nothing() {
+        let (ring, mut drain) = pair();
+        let lines: Vec<_> = (0..5000).map(|n| format!("{n:0>999}\n")).collect();
+        let (expected, mut got) = (lines.concat(), Vec::new());
+        let writer =
+            std::thread::spawn(move || lines.iter().for_each(|line| ring.push(line.as_bytes())));
+        while got.len() < expected.len() {
+            if drain.sleep() {
+                let rang =
+                    crate::sys::wait_readable([drain.as_fd()], Some(Duration::from_secs(30)));
+                assert_eq!(rang.unwrap(), [true]);
+                drain.silence_doorbell();
+            }
+            drain.drain(|lines| io::Write::write_all(&mut got, lines)).unwrap();
+        }
+        writer.join().unwrap();
+        assert!(got == expected.as_bytes());
+    }
+
+    #[test]
+    fn lines_that_could_not_be_appended_are_offered_again() {
+        let (ring, mut drain) = pair();
+        ring.push(b"one\n");
+        drain.drain(|_| Err(io::ErrorKind::StorageFull.into())).unwrap_err();
+        assert!(ring.is_stalled());
+        let mut got = Vec::new();
+        drain.drain(|lines| io::Write::write_all(&mut got, lines)).unwrap();
+        assert_eq!((&got[..], ring.is_stalled()), (&b"one\n"[..], false));
+    }
+}

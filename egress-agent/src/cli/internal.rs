@@ -1,0 +1,31 @@
+//! The roles in which egress starts itself. They are no interface for anyone else.
+
+use super::elevate;
+use crate::{proxy, supervisor, sys, worker};
+use anyhow::Result;
+use clap::Subcommand;
+use std::ffi::CStr;
+
+#[derive(Subcommand)]
+pub enum Role {
+    Elevated { socket: String },
+    Supervisor,
+    Proxy,
+    Init,
+}
+
+impl Role {
+    pub fn play(self) -> Result<()> {
+        sys::close_inherited_descriptors()?;
+        let named = |name: &CStr, main: fn() -> Result<()>| {
+            rustix::thread::set_name(name)?;
+            main()
+        };
+        match self {
+            Self::Elevated { socket } => elevate::answer(&socket),
+            Self::Supervisor => named(c"egress-super", supervisor::main),
+            Self::Proxy => named(c"egress-proxy", proxy::main),
+            Self::Init => named(c"egress-init", worker::main),
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Stands in for the worker towards the shell: passes on signals, stops with it, and dies as it did.
+
+use super::{streams::Streams, terminal::Terminal};
+use crate::{
+    sys,
+    worker::{Control, ControlChannel, Event, Exit},
+};
+use anyhow::Result;
+use nix::{
+    sys::{
+        signal::{self, SigSet, Signal, Signal::*},
+        signalfd::{SfdFlags, SignalFd},
+    },
+    unistd::Pid,
+};
+use rustix::process::{Resource, Rlimit};
+use std::{os::fd::AsFd, process::ExitCode};
+
+/// A terminal or a shell sends these to a whole job, and the others to one process.
+const FOR_GROUP: [Signal; 6] = [SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGWINCH];
+const FOR_PROCESS: [Signal; 4] = [SIGALRM, SIGTERM, SIGUSR1, SIGUSR2];
+
+/// Whether Ctrl-C went to the worker alone, because it had the terminal.
+pub struct Interrupted(bool);
+
+/// Starts the worker, and returns once it has ended and all of its output is through.
+pub fn attend(
+    control: &ControlChannel,
+    terminal: Option<Terminal>,
+    streams: Streams,
+) -> Result<(Exit, Interrupted)> {
+    // Before any thread starts, so that they all leave these to the descriptor.
+    let handled = SigSet::from_iter(FOR_GROUP.into_iter().chain(FOR_PROCESS));
+    handled.thread_block()?;
+    let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC)?;
+    let (_, master) = control.expect("the sandbox")?;
+    let mut terminal = terminal
+        .zip(master.into_iter().next())
+        .map(|(terminal, master)| terminal.relay(master))
+        .transpose()?;
+    let relays = streams.start();
+    let in_foreground = terminal.as_ref().is_some_and(|terminal| terminal.is_taken());
+    control.send(&Control::Start { in_foreground }, &[])?;
+    // If process 1 has just ended, its last event is still waiting to be read.
+    let tell = |message| drop(control.send(&message, &[]));
+    let exit = loop {
+        let keyboard = terminal.as_ref().and_then(|terminal| terminal.keyboard());
+        let has_keyboard = keyboard.is_some();
+        let [reported, signalled, typed] = sys::wait_readable(
+            [control.as_fd(), signals.as_fd(), keyboard.unwrap_or(control.as_fd())],
+            None,
+        )?;
+        if typed
+            && has_keyboard
+            && let Some(terminal) = &mut terminal
+            && terminal.forward_input()?
+        {
+            tell(Control::Foreground);
+        }
+        if signalled && let Some(received) = signals.read_signal()? {
+            let signal = Signal::try_from(received.ssi_signo as i32)?;
+            match (signal, &mut terminal) {
+                (SIGWINCH, Some(terminal)) => terminal.copy_size(),
+                (SIGCONT, Some(terminal)) => terminal.resume()?,
+                _ => {}
+            }
+            tell(Control::Signal { number: signal as i32, to_group: FOR_GROUP.contains(&signal) });
+        }
+        match (reported.then(|| control.expect("the sandbox")).transpose()?, &mut terminal) {
+            (Some((Event::Ended(exit), _)), _) => break exit,
+            (Some((Event::WantsTerminal, _)), Some(terminal)) => {
+                terminal.take()?;
+                tell(Control::Foreground);
+            }
+            // Without a terminal there is no shell to continue this process, and the worker could
+            // stop whatever started it.
+            (Some((Event::Stopped, _)), Some(terminal)) => {
+                let whole_job = terminal.release_for_stop();
+                raise_unblocked(SIGTSTP, whole_job)?;
+                // The kernel ignores that in a group that no shell controls.
+                terminal.resume()?;
+                tell(Control::Signal { number: SIGCONT as i32, to_group: true });
+            }
+            _ => {}
+        }
+    };
+    let interrupted = terminal.is_some_and(|terminal| terminal.finish());
+    relays.finish();
+    Ok((exit, Interrupted(interrupted)))
+}
+
+/// Ends this process by `signal`, so that its parent sees what it would have seen of the worker.
+pub fn die_of(signal: i32, Interrupted(interrupted): Interrupted) -> ExitCode {
+    // A core of this process would be of no use, and would hold the keys.
+    let no_core =
+        rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
+            .and_then(|()| {
+                rustix::process::set_dumpable_behavior(
+                    rustix::process::DumpableBehavior::NotDumpable,
+                )
+            });
+    if let (Ok(()), Ok(signal)) = (no_core, Signal::try_from(signal)) {
+        #[expect(unsafe_code, reason = "Rust's runtime ignores SIGPIPE and handles SIGSEGV")]
+        // SAFETY: the default action runs no code in this process.
+        let _ = unsafe { signal::signal(signal, signal::SigHandler::SigDfl) };
+        // A script that ran this stops on Ctrl-C only if it gets the signal too.
+        let _ = raise_unblocked(signal, interrupted && signal == SIGINT);
+    }
+    ExitCode::from(128 + signal as u8)
+}
+
+fn raise_unblocked(signal: Signal, whole_job: bool) -> nix::Result<()> {
+    signal::kill(if whole_job { Pid::from_raw(0) } else { Pid::this() }, signal)?;
+    SigSet::from(signal).thread_unblock()?;
+    SigSet::from(signal).thread_block()
+}

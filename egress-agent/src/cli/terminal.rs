@@ -1,0 +1,221 @@
+//! Joins the caller's terminal to the worker's pty.
+//!
+//! Where the terminal is the worker's alone, it is made raw at once and the pty does the rest. In a
+//! pipeline, a pager may be using it too. So there it is left as it is, with the worker in the
+//! background of its pty, until the worker turns to it.
+
+use super::streams;
+use anyhow::Result;
+use rustix::{
+    fs::FileType,
+    stdio,
+    termios::{self, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios},
+};
+use std::{
+    fs::File,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::mpsc,
+    thread::{self, JoinHandle},
+};
+
+pub struct Terminal {
+    /// Which standard streams are terminals.
+    pub streams: [bool; 3],
+    input: OwnedFd,
+    output: OwnedFd,
+}
+
+pub struct Relay {
+    terminal: Terminal,
+    master: OwnedFd,
+    is_shared: bool,
+    state: State,
+    /// The modes that the terminal had when it was last someone else's.
+    modes: Termios,
+    typed: mpsc::Sender<Vec<u8>>,
+    last_typed: Vec<u8>,
+    screen: Option<JoinHandle<()>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// A line that is typed while nobody else has changed the modes is taken to be for the worker.
+    Watching,
+    /// Left alone until the worker asks for it.
+    Aside,
+    Taken,
+    /// Was taken, and will be again when this job is back in the foreground.
+    Lent,
+}
+
+impl Terminal {
+    pub fn find() -> Result<Option<Self>> {
+        let own = [stdio::stdin(), stdio::stdout(), stdio::stderr()];
+        let streams = own.map(termios::isatty);
+        let controlling = File::options().read(true).write(true).open("/dev/tty").ok();
+        let [stdin, stdout, stderr] = own.map(|stream| termios::isatty(stream).then_some(stream));
+        let controlling = controlling.as_ref().map(AsFd::as_fd);
+        let Some(input) = stdin.or(controlling).or(stdout).or(stderr) else { return Ok(None) };
+        let output = stdout.or(stderr).or(controlling).unwrap_or(input);
+        Ok(Some(Self {
+            streams,
+            input: input.try_clone_to_owned()?,
+            output: output.try_clone_to_owned()?,
+        }))
+    }
+
+    pub fn relay(self, master: OwnedFd) -> Result<Relay> {
+        let is_piped = |stream| {
+            let kind =
+                rustix::fs::fstat(stream).map(|found| FileType::from_raw_mode(found.st_mode));
+            matches!(kind, Ok(FileType::Fifo | FileType::Socket))
+        };
+        let is_shared = !self.streams[0]
+            || is_piped(stdio::stdout())
+            || is_piped(stdio::stderr())
+            || !self.is_in_foreground();
+        let modes = termios::tcgetattr(&self.input)?;
+        // A pager may have changed the modes already, so a shared terminal's are no model.
+        let mut inner = if is_shared { termios::tcgetattr(&master)? } else { modes.clone() };
+        // Exactly one of the two turns line feeds into new lines.
+        if is_shared {
+            inner.output_modes.remove(OutputModes::OPOST);
+        }
+        termios::tcsetattr(&master, OptionalActions::Now, &inner)?;
+
+        let (from, to) = (master.try_clone()?, self.output.try_clone()?);
+        let screen = Some(thread::spawn(move || streams::pump(from, to)));
+        // A worker that reads no input would block this write, so it has a thread of its own.
+        let ((typed, waiting), to) = (mpsc::channel::<Vec<u8>>(), master.try_clone()?);
+        thread::spawn(move || {
+            waiting.iter().try_for_each(|keys| streams::write_all(to.as_fd(), &keys))
+        });
+
+        let state = if self.streams[0] { State::Watching } else { State::Aside };
+        let mut relay = Relay {
+            terminal: self,
+            master,
+            is_shared,
+            state,
+            modes,
+            typed,
+            last_typed: Vec::new(),
+            screen,
+        };
+        relay.copy_size();
+        if !is_shared {
+            relay.take()?;
+        }
+        Ok(relay)
+    }
+
+    /// A terminal that does not control this process has no foreground to lose.
+    fn is_in_foreground(&self) -> bool {
+        termios::tcgetpgrp(&self.input).ok().is_none_or(|group| group == rustix::process::getpgrp())
+    }
+}
+
+impl Relay {
+    pub fn is_taken(&self) -> bool {
+        self.state == State::Taken
+    }
+
+    /// What to wait on for [`Self::forward_input`].
+    pub fn keyboard(&self) -> Option<BorrowedFd<'_>> {
+        matches!(self.state, State::Watching | State::Taken).then(|| self.terminal.input.as_fd())
+    }
+
+    /// Returns true if this input made it take the terminal, which the worker must be told.
+    pub fn forward_input(&mut self) -> Result<bool> {
+        let is_first = self.state == State::Watching;
+        let is_untouched = || {
+            let modes = termios::tcgetattr(&self.terminal.input);
+            modes.is_ok_and(|modes| {
+                modes.local_modes.contains(LocalModes::ICANON | LocalModes::ECHO)
+            })
+        };
+        if is_first && !(self.terminal.is_in_foreground() && is_untouched()) {
+            self.state = State::Aside;
+            return Ok(false);
+        }
+        let mut keys = vec![0; 4096];
+        match rustix::io::read(&self.terminal.input, &mut keys[..]) {
+            Ok(0) if is_first => keys = vec![self.modes.special_codes[SpecialCodeIndex::VEOF]],
+            Ok(length @ 1..) => keys.truncate(length),
+            Err(rustix::io::Errno::AGAIN) => return Ok(false),
+            // It has hung up, which SIGHUP tells the worker.
+            Ok(0) | Err(_) => {
+                self.release(State::Aside);
+                return Ok(false);
+            }
+        }
+        self.take()?;
+        self.last_typed.clone_from(&keys);
+        // The other end goes only when the worker has.
+        let _ = self.typed.send(keys);
+        Ok(is_first)
+    }
+
+    /// In the background this stops the process until it is in the foreground, as it would the worker.
+    pub fn take(&mut self) -> Result<()> {
+        if self.state != State::Taken {
+            termios::tcdrain(&self.terminal.input)?;
+            self.modes = termios::tcgetattr(&self.terminal.input)?;
+            let mut raw = self.modes.clone();
+            raw.make_raw();
+            if self.is_shared {
+                raw.output_modes = self.modes.output_modes;
+            }
+            termios::tcsetattr(&self.terminal.input, OptionalActions::Now, &raw)?;
+            self.state = State::Taken;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the user asked for the stop, which the rest of the job has then not heard of.
+    pub fn release_for_stop(&mut self) -> bool {
+        let was_typed = self.was_typed(SpecialCodeIndex::VSUSP);
+        self.release(State::Lent);
+        was_typed
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        self.copy_size();
+        match self.state == State::Lent && self.terminal.is_in_foreground() {
+            true => self.take(),
+            false => Ok(()),
+        }
+    }
+
+    pub fn copy_size(&self) {
+        // A terminal that has hung up has no size.
+        let _ = termios::tcgetwinsize(&self.terminal.input)
+            .and_then(|size| termios::tcsetwinsize(&self.master, size));
+    }
+
+    /// Waits for the last of the worker's output. Returns whether the user's last key was Ctrl-C.
+    pub fn finish(mut self) -> bool {
+        self.screen.take().map(JoinHandle::join);
+        self.was_typed(SpecialCodeIndex::VINTR)
+    }
+
+    fn was_typed(&mut self, key: SpecialCodeIndex) -> bool {
+        std::mem::take(&mut self.last_typed).contains(&self.modes.special_codes[key])
+    }
+
+    fn release(&mut self, next: State) {
+        if self.state == State::Taken {
+            // This fails only on a terminal that has hung up.
+            let _ = termios::tcsetattr(&self.terminal.input, OptionalActions::Drain, &self.modes);
+        }
+        if self.state == State::Taken || next == State::Aside {
+            self.state = next;
+        }
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.release(State::Aside);
+    }
+}

@@ -1,0 +1,73 @@
+//! A TOML file's text, and errors that point into it.
+
+use crate::sys;
+use anyhow::{Context, Error, Result, anyhow};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use std::{
+    fmt::Display,
+    path::{Path, PathBuf},
+};
+use toml::Spanned;
+
+const MAX_BYTES: u64 = 4 << 20;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Document {
+    path: PathBuf,
+    text: String,
+}
+
+impl Document {
+    pub fn new(path: PathBuf, text: String) -> Self {
+        Self { path, text }
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = sys::read_text(path, MAX_BYTES)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Self::new(path.into(), text))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        toml::from_str(&self.text).map_err(|error| {
+            let at = error.span().map_or(0, |span| span.start);
+            let hint = match self.text.get(at..).and_then(|rest| rest.chars().next()) {
+                Some('“' | '”' | '‘' | '’' | '„') => "; use straight quotes",
+                Some(c) if c.is_whitespace() && !c.is_ascii() => {
+                    "; this is not a plain space, so retype it"
+                }
+                _ => "",
+            };
+            anyhow!("{}: {}{hint}", self.place(at), in_plain_words(error.message()))
+        })
+    }
+
+    pub(super) fn error<T>(&self, at: &Spanned<T>, message: impl Display) -> Error {
+        anyhow!("{}: {message}", self.place(at.span().start))
+    }
+
+    /// `FILE:LINE:COLUMN` of a byte offset.
+    pub(super) fn place(&self, offset: usize) -> String {
+        let before = &self.text[..self.text.floor_char_boundary(offset)];
+        let line = before.matches('\n').count() + 1;
+        let column = before.chars().rev().take_while(|c| *c != '\n').count() + 1;
+        format!("{}:{line}:{column}", self.path.display())
+    }
+}
+
+/// Serde speaks of Rust's types, and quotes a misplaced string, which may be a pasted key.
+fn in_plain_words(message: &str) -> String {
+    let message = match message
+        .strip_prefix("invalid type: string ")
+        .and_then(|m| m.rsplit_once("\", expected"))
+    {
+        Some((_, expected)) => format!("found text, expected{expected}"),
+        None => message.to_owned(),
+    };
+    (message.replace("unknown field", "unknown key").replace("a sequence", "a list in [brackets]"))
+        .replace(char::is_control, " ")
+}

@@ -1,0 +1,292 @@
+//! The config file, policy files and policy flags, checked and merged.
+
+mod document;
+mod file;
+mod names;
+
+pub use document::Document;
+pub use names::{HeaderName, SandboxName, VariableName};
+
+use crate::policy::{DenyRanges, Entry, HostPattern, Presets, Rule, Rules};
+use anyhow::{Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
+use toml::Spanned;
+
+pub const DEFAULT_PATH: &str = "/etc/egress/egress.toml";
+
+/// The sizes of the kernel's tables, less room for the built-in entries and the host's addresses.
+const MAX_DENY_CIDRS: usize = 50_000;
+const MAX_PORTS: usize = 1_000;
+const MAX_RULES: usize = 200_000;
+
+pub struct Config {
+    pub ranges: DenyRanges,
+    /// Empty for the host's own.
+    pub resolvers: Vec<SocketAddr>,
+    pub ca_files: Vec<Located<PathBuf>>,
+    pub credentials: Vec<Located<Credential>>,
+    rules: Rules,
+    presets: Presets,
+}
+
+/// A value with the `FILE:LINE:COLUMN` that set it, for errors that show only when it is used.
+pub struct Located<T> {
+    pub value: T,
+    pub place: String,
+}
+
+/// A credential as written. What is left out comes from the provider of that name.
+pub struct Credential {
+    pub name: VariableName,
+    pub hosts: Option<Vec<Rule>>,
+    pub headers: Option<Vec<HeaderName>>,
+    pub write: Option<bool>,
+    pub source: Source,
+}
+
+pub enum Source {
+    Env(VariableName),
+    File(PathBuf),
+}
+
+/// What the command line adds to the config for one sandbox.
+#[derive(Default, Serialize, Deserialize)]
+pub struct PolicyFlags {
+    pub file: Option<Document>,
+    pub read: Vec<Entry>,
+    pub write: Vec<Entry>,
+    /// Only these of the node's credentials; all of them if empty.
+    pub credentials: Vec<VariableName>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum List {
+    Read,
+    Other,
+}
+
+impl Config {
+    pub fn parse(document: &Document) -> Result<Self> {
+        let file: file::Config = document.parse()?;
+        let mut presets = Presets::built_in();
+        for (name, entries) in file.presets {
+            let rules = entries.into_iter().map(|entry| match entry.get_ref() {
+                Entry::Rule(rule) => Ok(rule.clone()),
+                Entry::Preset(_) => {
+                    Err(document.error(&entry, "a preset holds rules, not presets"))
+                }
+            });
+            (presets.define(name.get_ref().clone(), rules.collect::<Result<_>>()?))
+                .map_err(|error| document.error(&name, error))?;
+        }
+        let network = file.network;
+        if let Some(extra) = network.deny_cidrs.get(MAX_DENY_CIDRS) {
+            return Err(
+                document.error(extra, format!("at most {MAX_DENY_CIDRS} ranges fit; merge some"))
+            );
+        }
+        if let Some(none) = file.dns.resolvers.as_ref().filter(|list| list.get_ref().is_empty()) {
+            return Err(
+                document.error(none, "name a resolver, or remove the key to use the host's")
+            );
+        }
+        let directory = document.path().parent().unwrap_or(Path::new("."));
+        let credentials = file.credentials.into_iter().map(|(name, written)| {
+            let value = credential(document, directory, &name, written)?;
+            Ok(Located { value, place: document.place(name.span().start) })
+        });
+        let ca_file = |path: Spanned<PathBuf>| Located {
+            value: directory.join(path.get_ref()),
+            place: document.place(path.span().start),
+        };
+        Ok(Self {
+            ranges: DenyRanges {
+                built_in: network.builtin_deny_cidrs.unwrap_or(true),
+                added: network.deny_cidrs.into_iter().map(Spanned::into_inner).collect(),
+                private: network.private,
+            },
+            resolvers: file
+                .dns
+                .resolvers
+                .into_iter()
+                .flat_map(Spanned::into_inner)
+                .map(|r| r.0)
+                .collect(),
+            ca_files: file.upstream.ca_files.into_iter().map(ca_file).collect(),
+            credentials: credentials.collect::<Result<_>>()?,
+            rules: http_rules(document, &file.http, &presets)?,
+            presets,
+        })
+    }
+
+    /// One sandbox's rules, without those that its credentials bring.
+    pub fn rules_for(&self, flags: &PolicyFlags) -> Result<Rules> {
+        let mut rules = match &flags.file {
+            None => self.rules.clone(),
+            Some(document) => {
+                let file: file::Policy = document.parse()?;
+                let mut own = http_rules(document, &file.http, &self.presets)?;
+                own.deny.extend_from_slice(&self.rules.deny);
+                own
+            }
+        };
+        for entry in &flags.read {
+            add(&mut rules.read, entry, List::Read, &self.presets)
+                .map_err(|e| anyhow!("--read: {e}"))?;
+        }
+        for entry in &flags.write {
+            add(&mut rules.write, entry, List::Other, &self.presets)
+                .map_err(|e| anyhow!("--write: {e}"))?;
+        }
+        ensure!(
+            rules.named_ports().len() <= MAX_PORTS,
+            "the rules name over {MAX_PORTS} ports; name fewer"
+        );
+        Ok(rules)
+    }
+}
+
+fn http_rules(document: &Document, http: &file::Http, presets: &Presets) -> Result<Rules> {
+    let expand = |entries: &[Spanned<Entry>], list| {
+        let mut rules = Vec::new();
+        for entry in entries {
+            add(&mut rules, entry.get_ref(), list, presets)
+                .map_err(|e| document.error(entry, e))?;
+        }
+        anyhow::Ok(rules)
+    };
+    Ok(Rules {
+        read: expand(&http.read, List::Read)?,
+        write: expand(&http.write, List::Other)?,
+        deny: expand(&http.deny, List::Other)?,
+        credentials: Vec::new(),
+    })
+}
+
+fn add(rules: &mut Vec<Rule>, entry: &Entry, list: List, presets: &Presets) -> Result<(), String> {
+    let added = presets.expand(entry)?;
+    if let Some(rule) = added.iter().find(|rule| list == List::Read && !rule.can_be_read()) {
+        return Err(format!("\"{rule}\" is a write; list it under `write`"));
+    }
+    if rules.len() + added.len() > MAX_RULES {
+        return Err(format!("a list holds at most {MAX_RULES} rules; use wildcards"));
+    }
+    rules.extend_from_slice(added);
+    Ok(())
+}
+
+fn credential(
+    document: &Document,
+    directory: &Path,
+    name: &Spanned<VariableName>,
+    written: file::Credential,
+) -> Result<Credential> {
+    let host = |rule: Spanned<Rule>| {
+        let problem = match rule.get_ref() {
+            Rule { host: HostPattern::Any, .. } => {
+                "`*` would send the key anywhere; name its hosts"
+            }
+            Rule { method: Some(_), .. } => "a credential's host takes no method; remove it",
+            Rule { port: Some(port), .. } if *port != 443 => {
+                "a key goes only to port 443; remove the port"
+            }
+            _ => return Ok(rule.into_inner()),
+        };
+        Err(document.error(&rule, problem))
+    };
+    let source = match written.source {
+        None => Source::Env(name.get_ref().clone()),
+        Some(source) => match source.get_ref() {
+            file::Source { env: Some(variable), file: None } => Source::Env(variable.clone()),
+            file::Source { env: None, file: Some(path) } => Source::File(directory.join(path)),
+            _ => {
+                return Err(document.error(&source, "a source has either `env` or `file`; give one"));
+            }
+        },
+    };
+    Ok(Credential {
+        name: name.get_ref().clone(),
+        hosts: written.hosts.map(|hosts| hosts.into_iter().map(host).collect()).transpose()?,
+        headers: written.headers,
+        write: written.write,
+        source,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn document(text: &str) -> Document {
+        Document::new("/etc/egress/egress.toml".into(), text.into())
+    }
+
+    fn texts(rules: &[Rule]) -> Vec<String> {
+        rules.iter().map(Rule::to_string).collect()
+    }
+
+    #[test]
+    fn a_policy_file_replaces_what_is_allowed_and_adds_to_what_is_denied() {
+        let node = "[http]\nread = ['a.example']\nwrite = ['w.example']\ndeny = ['x.example']\n\
+                    [presets]\nmine = ['m.example']";
+        let flags = PolicyFlags {
+            file: Some(document("[http]\nread = ['@mine']\ndeny = ['y.example']")),
+            read: vec!["flag.example".parse().unwrap()],
+            ..Default::default()
+        };
+        let rules = Config::parse(&document(node)).unwrap().rules_for(&flags).unwrap();
+        assert_eq!(texts(&rules.read), ["m.example", "flag.example"]);
+        assert!(rules.write.is_empty());
+        assert_eq!(texts(&rules.deny), ["y.example", "x.example"]);
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_means_the_same() {
+        let config =
+            Config::parse(&document("\u{feff}[http]\r\nread = [\"A.Example.\"]\r\n")).unwrap();
+        assert_eq!(texts(&config.rules.read), ["a.example"]);
+    }
+
+    #[test]
+    fn an_error_names_the_place_and_the_cause() {
+        for (text, place, cause) in [
+            ("[http]\nraed = []", "2:1", "unknown key `raed`, expected one of `read`"),
+            ("[http]\nread = ['a.example',\n  'https://b.example']", "3:3", "leave out `https://`"),
+            ("[http]\nread = ['é', '@nope']", "2:9", "xn--"),
+            ("[http]\nread = ['@nope']", "2:9", "use @github"),
+            ("[http]\nread = ['POST a.example']", "2:9", "under `write`"),
+            ("[http]\nread = 'a.example'", "2:8", "expected a list"),
+            ("[http]\nread = [“a.example”]", "2:9", "straight quotes"),
+            ("[presets]\ngithub = []", "2:1", "built in"),
+            ("[network]\ndeny_cidrs = ['10.0.0.0/33']", "2:15", "not an address range"),
+            ("[dns]\nresolvers = ['dns.example']", "2:14", "an address"),
+            ("[dns]\nresolvers = []", "2:13", "name a resolver"),
+            ("[credentials.K]\nhosts = ['*']", "2:10", "anywhere"),
+            ("[credentials.K]\nhosts = ['a.example:8443']", "2:10", "443"),
+            ("[credentials.K]\nheaders = ['host']", "2:12", "cannot carry a key"),
+            ("[credentials.K]\nsource = {}", "2:10", "either `env` or `file`"),
+        ] {
+            let error = Config::parse(&document(text)).err().unwrap().to_string();
+            let expected = format!("/etc/egress/egress.toml:{place}: ");
+            assert!(error.starts_with(&expected) && error.contains(cause), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_key_pasted_into_the_config_stays_out_of_the_error() {
+        for text in [
+            "[credentials]\nK = 'sk-canary'",
+            "[credentials.K]\nsource = 'sk-canary'",
+            "[credentials.K]\nsource = { env = 'sk-canary' }",
+            "[credentials.K]\nsource = { value = 'sk-canary' }",
+            "[credentials.K]\nsource = sk-canary",
+        ] {
+            let error = Config::parse(&document(text)).err().unwrap().to_string();
+            assert!(!error.contains("canary"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The kinds of name that the config and the command line take.
+
+use crate::policy::serde_as_text;
+use http::header;
+use std::{fmt, str::FromStr};
+
+/// The name of an environment variable, and so of a credential.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct VariableName(String);
+
+/// Safe as a file name and in a terminal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SandboxName(String);
+
+/// A header that can carry a key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HeaderName(pub http::HeaderName);
+
+impl FromStr for VariableName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_valid = text.starts_with(|c: char| !c.is_ascii_digit())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        // The text is left out of the error, since it may be the key in place of its name.
+        (is_valid.then(|| Self(text.into())))
+            .ok_or("expected the name of an environment variable: letters, digits and `_`")
+    }
+}
+
+impl FromStr for SandboxName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_valid = text.len() <= 64
+            && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'));
+        (is_valid.then(|| Self(text.into())))
+            .ok_or("a name is up to 64 letters, digits, `-`, `_` and `.`, and starts with a letter or digit")
+    }
+}
+
+impl FromStr for HeaderName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name =
+            text.trim().parse().map_err(|_| "expected just the name of a header".to_owned())?;
+        if [header::HOST, header::CONTENT_LENGTH, header::TRANSFER_ENCODING, header::CONNECTION]
+            .contains(&name)
+        {
+            return Err(format!("`{name}` cannot carry a key; name the header that the API reads"));
+        }
+        Ok(Self(name))
+    }
+}
+
+macro_rules! name {
+    ($($name:ty),*) => {$(
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                self.0.as_str()
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str(self.as_str())
+            }
+        }
+
+        serde_as_text!($name);
+    )*};
+}
+
+name!(VariableName, SandboxName, HeaderName);

@@ -1,0 +1,129 @@
+//! The ways in which a request presents a key.
+
+use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64};
+use memchr::memmem;
+
+/// Endings of the names under which APIs take keys, in lower case and without separators.
+const KEY_NAMES: [&str; 7] =
+    ["authorization", "apikey", "accesskey", "subscriptionkey", "token", "secret", "auth"];
+
+/// Names that end so mark a place in a listing or a retry, and prove nobody's identity.
+const NOT_KEY_NAMES: [&str; 5] =
+    ["pagetoken", "nexttoken", "continuationtoken", "idempotencytoken", "clienttoken"];
+
+/// `value` with `secret` where `placeholder` first stands, inside Basic credentials too.
+pub fn swap(value: &[u8], placeholder: &str, secret: &str) -> Option<Vec<u8>> {
+    let replace = |text: &[u8]| {
+        let (before, after) = split_around(text, placeholder)?;
+        Some([before, secret.as_bytes(), after].concat())
+    };
+    match basic(value) {
+        Some(pair) => Some(format!("Basic {}", BASE64.encode(replace(&pair)?)).into()),
+        None => replace(value),
+    }
+}
+
+/// Whether `value` holds `placeholder` and has no room for a second key beside it.
+pub fn holds_only(value: &[u8], placeholder: &str) -> bool {
+    if let Some(pair) = basic(value) {
+        return match split_around(&pair, placeholder) {
+            Some((b"", b"" | b":" | b":x" | b":X" | b":x-oauth-basic" | b":api_token")) => true,
+            // An API that takes its key as the user name has keys longer than this, and no `@` in them.
+            Some(([user @ .., b':'], b"")) => {
+                !user.contains(&b':') && (user.len() < 32 || user.contains(&b'@'))
+            }
+            _ => false,
+        };
+    }
+    let is_word = |word: &[u8]| {
+        word.len() <= 16 && word.iter().all(|b| b.is_ascii_alphabetic() || *b == b'-')
+    };
+    match split_around(value, placeholder) {
+        // `KEY`, `Bearer KEY` or `Token token="KEY"`.
+        Some((before, b"" | b"\"")) => match before.strip_suffix(b"\"").unwrap_or(before) {
+            [] => true,
+            [scheme @ .., b' '] => is_word(scheme.trim_ascii_end()),
+            [words @ .., b'='] => words.splitn(2, |byte| *byte == b' ').all(is_word),
+            _ => false,
+        },
+        _ => false,
+    }
+}
+
+/// Whether APIs are known to take a key in a header or query parameter called `name`.
+pub fn names_a_key(name: &str) -> bool {
+    let letters = || name.bytes().filter(u8::is_ascii_alphabetic).map(|b| b.to_ascii_lowercase());
+    let ends_with = |ending: &&str| letters().rev().take(ending.len()).eq(ending.bytes().rev());
+    letters().eq(*b"key") || KEY_NAMES.iter().any(ends_with) && !NOT_KEY_NAMES.iter().any(ends_with)
+}
+
+fn basic(value: &[u8]) -> Option<Vec<u8>> {
+    let (scheme, encoded) = value.split_at_checked("basic ".len())?;
+    scheme.eq_ignore_ascii_case(b"basic ").then(|| BASE64.decode(encoded.trim_ascii()).ok())?
+}
+
+fn split_around<'a>(text: &'a [u8], placeholder: &str) -> Option<(&'a [u8], &'a [u8])> {
+    let start = memmem::find(text, placeholder.as_bytes())?;
+    Some((&text[..start], &text[start + placeholder.len()..]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn basic(pair: &str) -> String {
+        format!("Basic {}", BASE64.encode(pair))
+    }
+
+    #[test]
+    fn the_placeholder_is_swapped_wherever_the_value_holds_it() {
+        for (value, expected) in [
+            ("PH".into(), Some("real".into())),
+            ("Bearer PH".into(), Some("Bearer real".into())),
+            (basic("git:PH").replace("Basic", "basic"), Some(basic("git:real"))),
+            (basic("PH:").replace('=', ""), Some(basic("real:"))),
+            (basic("git:other"), None),
+            ("Bearer other".into(), None::<String>),
+        ] {
+            assert_eq!(
+                swap(value.as_bytes(), "PH", "real"),
+                expected.map(String::into_bytes),
+                "{value}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_second_key_has_no_room_beside_the_placeholder() {
+        let theirs = "sk-0123456789abcdef0123456789abcdef";
+        let alone = ["PH", "Bearer PH", "Token token=\"PH\"", "key=PH"].map(String::from);
+        for value in alone.into_iter().chain(["x-access-token:PH", "PH:", ":PH"].map(basic)) {
+            assert!(holds_only(value.as_bytes(), "PH"), "{value}");
+        }
+        for value in [
+            format!("Bearer {theirs}"),
+            format!("Bearer {theirs} PH"),
+            format!("{theirs} PH"),
+            format!("Bearer PH, Bearer {theirs}"),
+            "Bearer short PH".into(),
+            "Bearer xPH".into(),
+            basic(&format!("{theirs}:PH")),
+            basic("PH:short"),
+            basic("user:short:PH"),
+        ] {
+            assert!(!holds_only(value.as_bytes(), "PH"), "{value}");
+        }
+    }
+
+    #[test]
+    fn key_names_are_told_from_their_look_alikes() {
+        for name in
+            ["Authorization", "X_API_KEY", "api-key", "private-token", "access_token", "key"]
+        {
+            assert!(names_a_key(name), "{name}");
+        }
+        for name in ["idempotency-key", "pageToken", "anthropic-version", "x-stainless-os", ""] {
+            assert!(!names_a_key(name), "{name}");
+        }
+    }
+}

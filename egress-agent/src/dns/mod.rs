@@ -1,0 +1,10 @@
+//! The DNS responder that every query of a sandbox reaches.
+
+mod names;
+mod plan;
+mod responder;
+mod server;
+
+pub use names::Names;
+pub use responder::Responder;
+pub use server::{serve_tcp, serve_udp};

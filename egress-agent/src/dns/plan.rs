@@ -1,0 +1,76 @@
+//! What to do about one question.
+
+#![forbid(unsafe_code)]
+
+use crate::policy::{HostName, Policy, Reason};
+use hickory_proto::rr::RecordType;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Plan {
+    /// Ask the approved resolvers.
+    Resolve,
+    /// Give an address that leads to the proxy, which will explain the refusal.
+    Synthesise(Reason),
+    Loopback,
+    Empty(Option<Reason>),
+    NoSuchName(Reason),
+}
+
+pub fn plan(name: &HostName, kind: RecordType, policy: &Policy, search: &[HostName]) -> Plan {
+    use RecordType::*;
+    if name.as_str() == "localhost" || name.is_under("localhost") {
+        return if kind == A { Plan::Loopback } else { Plan::Empty(None) };
+    }
+    // Under `--read '*'`, reverse look-ups would name every machine of the inner network.
+    if name.is_under("in-addr.arpa") || name.is_under("ip6.arpa") {
+        return Plan::NoSuchName(Reason::ProtocolNotAllowed);
+    }
+    match (policy.lists(name), kind) {
+        // An address here would end the client's search before it came to the name that was meant.
+        (Err(_), _) if search.iter().any(|domain| name.is_under(domain.as_str())) => {
+            Plan::NoSuchName(Reason::SearchDomain)
+        }
+        // These would lead clients to IPv6, QUIC and encrypted ClientHellos.
+        (_, AAAA | HTTPS | SVCB) => Plan::Empty(None),
+        (Err(reason), A) => Plan::Synthesise(reason),
+        (Err(reason), _) => Plan::Empty(Some(reason)),
+        (Ok(()), ANY | AXFR | IXFR | OPT | TSIG | ZERO | Unknown(_)) => {
+            Plan::Empty(Some(Reason::ProtocolNotAllowed))
+        }
+        (Ok(()), _) => Plan::Resolve,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Plan::*, RecordType::*, *};
+    use crate::policy::Rules;
+
+    #[test]
+    fn only_a_listed_name_is_resolved() {
+        let read =
+            ["a.example", "listed.corp.example", "*.arpa"].map(|rule| rule.parse().unwrap()).into();
+        let policy = Policy::new(Rules { read, ..Rules::default() });
+        for (name, kind, expected) in [
+            ("a.example", A, Resolve),
+            ("a.example", TXT, Resolve),
+            ("a.example", AAAA, Empty(None)),
+            ("a.example", HTTPS, Empty(None)),
+            ("a.example", AXFR, Empty(Some(Reason::ProtocolNotAllowed))),
+            ("b.example", A, Synthesise(Reason::HostNotListed)),
+            ("b.example", TXT, Empty(Some(Reason::HostNotListed))),
+            ("listed.corp.example", A, Resolve),
+            ("a.example.corp.example", A, NoSuchName(Reason::SearchDomain)),
+            ("a.example.corp.example", AAAA, NoSuchName(Reason::SearchDomain)),
+            ("app.localhost", A, Loopback),
+            ("1.0.0.10.in-addr.arpa", PTR, NoSuchName(Reason::ProtocolNotAllowed)),
+        ] {
+            let search = ["corp.example".parse().unwrap()];
+            assert_eq!(
+                plan(&name.parse().unwrap(), kind, &policy, &search),
+                expected,
+                "{name} {kind}"
+            );
+        }
+    }
+}

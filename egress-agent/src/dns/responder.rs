@@ -1,0 +1,186 @@
+//! Turns a query into its reply.
+
+use super::{
+    Names,
+    plan::{Plan, plan},
+};
+use crate::{
+    audit::{Audit, Kind, Record},
+    kernel::SyntheticMap,
+    net::{Answer, Dialler, Trouble, TroubleKind},
+    policy::{Host, HostName, Policy, Reason},
+    sys,
+};
+use hickory_proto::{
+    op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode},
+    rr::{self, DNSClass, RData, RecordType},
+};
+use std::{
+    net::Ipv4Addr,
+    sync::{Arc, Mutex},
+};
+
+/// For answers of our own: short, so that a client lets go of an address before the pool does.
+const OWN_TTL: u32 = 30;
+const MAX_UDP_BYTES: u16 = 1232;
+
+pub struct Responder {
+    pub policy: Arc<Policy>,
+    pub dialler: Arc<Dialler>,
+    pub audit: Arc<Audit>,
+    pub search: Vec<HostName>,
+    pub names: Mutex<Names>,
+    pub kernel: Mutex<SyntheticMap>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    Udp,
+    Tcp,
+}
+
+impl Responder {
+    /// `None` for a packet that is no query.
+    pub(super) async fn reply(&self, packet: &[u8], transport: Transport) -> Option<Vec<u8>> {
+        let request =
+            Message::from_vec(packet).ok().filter(|m| m.message_type == MessageType::Query);
+        let Some(request) = request else {
+            self.record_unreadable();
+            return None;
+        };
+        let mut reply = Message::response(request.id, request.op_code);
+        reply.metadata = Metadata::response_from_request(&request.metadata);
+        reply.metadata.recursion_available = true;
+        reply.metadata.response_code = match &request.queries[..] {
+            [query] if request.op_code == OpCode::Query && query.query_class == DNSClass::IN => {
+                reply.add_query(query.clone());
+                self.answer(query, &mut reply.answers).await
+            }
+            _ => {
+                self.record_unreadable();
+                ResponseCode::NotImp
+            }
+        };
+        if request.edns.is_some() {
+            reply.edns.insert(Edns::new()).set_max_payload(MAX_UDP_BYTES);
+        }
+        let whole = reply.to_vec().ok()?;
+        if transport == Transport::Udp
+            && whole.len() > request.max_payload().min(MAX_UDP_BYTES).into()
+        {
+            return reply.truncate().to_vec().ok();
+        }
+        Some(whole)
+    }
+
+    pub fn name_of(&self, address: Ipv4Addr) -> Option<HostName> {
+        sys::lock(&self.names).name_of(address).cloned()
+    }
+
+    async fn answer(&self, query: &Query, answers: &mut Vec<rr::Record>) -> ResponseCode {
+        let Some(name) = host_name(&query.name) else {
+            self.record_unreadable();
+            return ResponseCode::NXDomain;
+        };
+        if !self.audit.is_working() {
+            return ResponseCode::ServFail;
+        }
+        let (host, kind) = (Host::Name(name.clone()), query.query_type);
+        let mut entry = Entry { audit: &self.audit, host, kind, denied: None, trouble: None };
+        match self.carry_out(&name, kind, &mut entry.denied).await {
+            Ok(Answer::Records { data, ttl }) => {
+                answers.extend(
+                    data.into_iter()
+                        .map(|data| rr::Record::from_rdata(query.name.clone(), ttl, data)),
+                );
+                ResponseCode::NoError
+            }
+            Ok(Answer::NoSuchName) => ResponseCode::NXDomain,
+            Err(trouble) => {
+                entry.trouble = Some(trouble.kind);
+                ResponseCode::ServFail
+            }
+        }
+    }
+
+    async fn carry_out(
+        &self,
+        name: &HostName,
+        kind: RecordType,
+        denied: &mut Option<Reason>,
+    ) -> Result<Answer, Trouble> {
+        let answer;
+        (answer, *denied) = match plan(name, kind, &self.policy, &self.search) {
+            Plan::Resolve if kind == RecordType::A => self.resolve_addresses(name).await?,
+            Plan::Resolve => (self.dialler.resolver.lookup(name, kind).await?, None),
+            Plan::Synthesise(reason) => (self.synthesise(name)?, Some(reason)),
+            Plan::Loopback => (addresses(&[Ipv4Addr::LOCALHOST], OWN_TTL), None),
+            Plan::Empty(reason) => (addresses(&[], 0), reason),
+            Plan::NoSuchName(reason) => (Answer::NoSuchName, Some(reason)),
+        };
+        Ok(answer)
+    }
+
+    /// The real addresses that the kernel would let through, or else a synthetic one.
+    async fn resolve_addresses(
+        &self,
+        name: &HostName,
+    ) -> Result<(Answer, Option<Reason>), Trouble> {
+        let answer = self.dialler.resolver.lookup(name, RecordType::A).await?;
+        let (Answer::Records { ttl, .. }, real @ [_, ..]) = (&answer, &answer.addresses()[..])
+        else {
+            return Ok((answer, None));
+        };
+        let (ranges, own) = (&self.dialler.ranges, self.dialler.own_addresses()?);
+        let open: Vec<_> =
+            real.iter().copied().filter(|ip| !ranges.denies((*ip).into(), &own)).collect();
+        if open.is_empty() {
+            let host = Host::Name(name.clone());
+            let is_private = real.iter().any(|ip| ranges.vet(&host, (*ip, 0).into(), &own).is_ok());
+            return Ok((self.synthesise(name)?, (!is_private).then_some(Reason::DeniedAddress)));
+        }
+        let mut names = sys::lock(&self.names);
+        open.iter().for_each(|address| names.note_real(*address, name));
+        Ok((addresses(&open, *ttl), None))
+    }
+
+    fn synthesise(&self, name: &HostName) -> Result<Answer, Trouble> {
+        let store = |address, name: Option<&HostName>| sys::lock(&self.kernel).store(address, name);
+        let address = sys::lock(&self.names).synthesise(name, store);
+        Ok(addresses(&[address.map_err(|error| TroubleKind::Dns.because(error))?], OWN_TTL))
+    }
+
+    fn record_unreadable(&self) {
+        self.audit.record(&Record { denied: Some(Reason::BadRequest), ..Record::new(Kind::Dns) });
+    }
+}
+
+/// Recorded when dropped, so that a query is on record even if the job ends before its answer.
+struct Entry<'a> {
+    audit: &'a Audit,
+    host: Host,
+    kind: RecordType,
+    denied: Option<Reason>,
+    trouble: Option<TroubleKind>,
+}
+
+impl Drop for Entry<'_> {
+    fn drop(&mut self) {
+        self.audit.record(&Record {
+            denied: self.denied,
+            host: Some(&self.host),
+            query: Some(self.kind.into()),
+            error: self.trouble.map(TroubleKind::code),
+            ..Record::new(Kind::Dns)
+        });
+    }
+}
+
+/// A dot inside a label is written with a backslash here, which the parser refuses.
+fn host_name(name: &rr::Name) -> Option<HostName> {
+    name.to_ascii().parse().ok()
+}
+
+fn addresses(addresses: &[Ipv4Addr], ttl: u32) -> Answer {
+    Answer::Records { data: addresses.iter().map(|ip| RData::A((*ip).into())).collect(), ttl }
+}

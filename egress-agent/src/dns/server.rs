@@ -1,0 +1,57 @@
+//! Carries queries and replies over UDP and TCP.
+
+use super::{Responder, responder::Transport};
+use crate::net;
+use std::{io, rc::Rc, sync::Arc, time::Duration};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream, UdpSocket},
+    sync::Semaphore,
+    task::spawn_local,
+};
+
+/// For each socket. Further queries and connections wait in the kernel's queue.
+const MAX_IN_PROGRESS: usize = 512;
+/// A question has at most 271 bytes; the rest is room for EDNS options.
+const MAX_QUERY_BYTES: usize = 1500;
+const TCP_IDLE_TIME: Duration = Duration::from_secs(10);
+
+pub async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
+    let (socket, places) = (Rc::new(socket), Arc::new(Semaphore::new(MAX_IN_PROGRESS)));
+    let mut packet = [0; MAX_QUERY_BYTES];
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let Ok((length, client)) = socket.recv_from(&mut packet).await else { continue };
+        let (query, socket, responder) =
+            (packet[..length].to_vec(), socket.clone(), responder.clone());
+        spawn_local(async move {
+            if let Some(reply) = responder.reply(&query, Transport::Udp).await {
+                // A client that misses a reply asks again.
+                let _ = socket.send_to(&reply, client).await;
+            }
+            drop(place);
+        });
+    }
+}
+
+pub async fn serve_tcp(listener: TcpListener, responder: Arc<Responder>) {
+    let places = Arc::new(Semaphore::new(MAX_IN_PROGRESS));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let ((stream, _), responder) = (net::accept(&listener).await, responder.clone());
+        spawn_local(async move {
+            let Ok(mut stream) = TcpStream::from_std(stream) else { return };
+            while let Ok(Ok(())) =
+                tokio::time::timeout(TCP_IDLE_TIME, exchange(&mut stream, &responder)).await
+            {
+            }
+            drop(place);
+        });
+    }
+}
+
+async fn exchange(stream: &mut TcpStream, responder: &Responder) -> io::Result<()> {
+    let mut query = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut query).await?;
+    let reply = responder.reply(&query, Transport::Tcp).await.ok_or(io::ErrorKind::InvalidData)?;
+    let length = u16::try_from(reply.len()).map_err(io::Error::other)?;
+    stream.write_all(&[&length.to_be_bytes(), &reply[..]].concat()).await
+}

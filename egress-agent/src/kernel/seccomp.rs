@@ -1,0 +1,201 @@
+//! The system calls that a worker may not make.
+
+#![expect(unsafe_code, reason = "seccompiler has no user notifications")]
+
+use anyhow::{Context, Result};
+use libc::{c_int, c_long};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+};
+
+/// A call, and the cases in which it is stopped. With no cases it always is.
+type Call = (c_long, Vec<SeccompRule>);
+
+const SYS_FCHMODAT2: c_long = 452;
+const SOCK_TYPE_MASK: u64 = 0xf;
+const SOCK_PACKET: c_int = 10;
+
+/// Reads as readable when a worker waits to hear that it cannot have a socket.
+pub struct SocketRequests(OwnedFd);
+
+pub struct RefusedSocket {
+    /// Of the calling thread, as the host numbers it.
+    pub pid: u32,
+    pub protocol: &'static str,
+}
+
+/// Confines this process and all that it starts, and returns the descriptor for [`SocketRequests`].
+///
+/// `writes_as_another` is for a workspace whose files are stored under another user's ID, who may
+/// be root. The worker must then have no way to leave a set-ID file or file capabilities there.
+pub fn confine(writes_as_another: bool) -> Result<OwnedFd> {
+    let install = || {
+        load(
+            &compile(absent_calls(writes_as_another), SeccompAction::Errno(libc::ENOSYS as u32))?,
+            0,
+        )?;
+        load(
+            &compile(
+                forbidden_calls(writes_as_another)?,
+                SeccompAction::Errno(libc::EPERM as u32),
+            )?,
+            0,
+        )?;
+        // The kernel refuses a raw socket before any eBPF hook runs, so only this can record it.
+        let mut sockets = compile(socket_calls()?, SeccompAction::Trace(0))?;
+        for step in sockets.iter_mut().filter(|step| step.k == libc::SECCOMP_RET_TRACE) {
+            step.k = libc::SECCOMP_RET_USER_NOTIF;
+        }
+        let listener = load(&sockets, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
+        // SAFETY: with that flag, the call returned a new descriptor.
+        anyhow::Ok(unsafe { OwnedFd::from_raw_fd(listener) })
+    };
+    install().context("cannot install the seccomp filter (egress needs CONFIG_SECCOMP_FILTER)")
+}
+
+/// Calls whose arguments seccomp cannot see. Programs fall back on older ones when these are missing.
+fn absent_calls(writes_as_another: bool) -> Vec<Call> {
+    // io_uring opens sockets of any family, and clone3 starts a child in another cgroup.
+    let mut calls = vec![libc::SYS_io_uring_setup, libc::SYS_clone3];
+    calls.extend(writes_as_another.then_some(libc::SYS_openat2));
+    calls.into_iter().map(|call| (call, Vec::new())).collect()
+}
+
+fn forbidden_calls(writes_as_another: bool) -> Result<Vec<Call>> {
+    let typing =
+        [libc::TIOCSTI, libc::TIOCLINUX].map(|request| case(&[(1, SeccompCmpOp::Eq, request)]));
+    let mut calls = vec![(libc::SYS_ioctl, typing.into_iter().collect::<Result<_>>()?)];
+    // No namespace separates the keyrings, which hold the user's Kerberos tickets and the like.
+    calls.extend(
+        [libc::SYS_keyctl, libc::SYS_add_key, libc::SYS_request_key].map(|call| (call, Vec::new())),
+    );
+    if !writes_as_another {
+        return Ok(calls);
+    }
+    let has = |argument, bit: u32| (argument, SeccompCmpOp::MaskedEq(bit.into()), u64::from(bit));
+    // Root of a user namespace could set file capabilities.
+    for call in [libc::SYS_unshare, libc::SYS_clone] {
+        calls.push((call, vec![case(&[has(0, libc::CLONE_NEWUSER as u32)])?]));
+    }
+    // Each with the place of its mode, and of the flags without which it ignores the mode.
+    let mut with_mode = vec![
+        (libc::SYS_fchmod, 1, None),
+        (libc::SYS_fchmodat, 2, None),
+        (SYS_FCHMODAT2, 2, None),
+        (libc::SYS_mknodat, 2, None),
+        (libc::SYS_openat, 3, Some(2)),
+    ];
+    #[cfg(target_arch = "x86_64")]
+    with_mode.extend([
+        (libc::SYS_chmod, 1, None),
+        (libc::SYS_creat, 1, None),
+        (libc::SYS_mknod, 1, None),
+        (libc::SYS_open, 2, Some(1)),
+    ]);
+    for (call, mode, flags) in with_mode {
+        let mut cases = Vec::new();
+        for set_id in [libc::S_ISUID, libc::S_ISGID].map(|bit| has(mode, bit)) {
+            match flags {
+                None => cases.push(case(&[set_id])?),
+                Some(flags) => {
+                    for creates in [libc::O_CREAT, libc::O_TMPFILE] {
+                        cases.push(case(&[set_id.clone(), has(flags, creates as u32)])?);
+                    }
+                }
+            }
+        }
+        calls.push((call, cases));
+    }
+    Ok(calls)
+}
+
+fn socket_calls() -> Result<Vec<Call>> {
+    let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
+    let mut cases = vec![case(&families.map(|family| (0, SeccompCmpOp::Ne, family as u64)))?];
+    for family in [libc::AF_INET, libc::AF_INET6] {
+        for kind in [libc::SOCK_RAW, SOCK_PACKET] {
+            let is_kind = (1, SeccompCmpOp::MaskedEq(SOCK_TYPE_MASK), kind as u64);
+            cases.push(case(&[(0, SeccompCmpOp::Eq, family as u64), is_kind])?);
+        }
+    }
+    Ok(vec![(libc::SYS_socket, cases.clone()), (libc::SYS_socketpair, cases)])
+}
+
+/// Holds when all of these comparisons of 32-bit arguments do.
+fn case(conditions: &[(u8, SeccompCmpOp, u64)]) -> Result<SeccompRule> {
+    let conditions = (conditions.iter().cloned()).map(|(argument, test, value)| {
+        SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)
+    });
+    Ok(SeccompRule::new(conditions.collect::<Result<_, _>>()?)?)
+}
+
+/// The result also kills a process that makes a call of another architecture, such as i386.
+fn compile(calls: Vec<Call>, action: SeccompAction) -> Result<BpfProgram> {
+    let architecture = std::env::consts::ARCH.try_into()?;
+    let filter = SeccompFilter::new(
+        calls.into_iter().collect(),
+        SeccompAction::Allow,
+        action,
+        architecture,
+    )?;
+    let step = |code: u32, k, jf| seccompiler::sock_filter { code: code as u16, jt: 0, jf, k };
+    // x32 passes for x86-64, with bit 30 set in the call's number, so no rule would match it.
+    let mut program = vec![
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, 1 << 30, 1),
+        step(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0),
+    ];
+    program.extend(BpfProgram::try_from(filter)?);
+    Ok(program)
+}
+
+fn load(program: &BpfProgram, flags: libc::c_ulong) -> Result<c_int> {
+    let program = libc::sock_fprog {
+        len: program.len().try_into()?,
+        filter: program.as_ptr().cast_mut().cast(),
+    };
+    // SAFETY: the kernel only reads `program`, whose two `sock_filter` types have one layout.
+    let result = unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    };
+    Ok(nix::errno::Errno::result(result)? as c_int)
+}
+
+impl SocketRequests {
+    pub fn new(listener: OwnedFd) -> Self {
+        Self(listener)
+    }
+
+    /// Tells `record` of the waiting call, and then fails it. The answer is never anything else.
+    pub fn refuse(&self, record: impl FnOnce(RefusedSocket)) -> io::Result<()> {
+        let listener = self.0.as_raw_fd();
+        // SAFETY: the structure is integers only, and the kernel wants it zeroed.
+        let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
+        // SAFETY: this request fills in exactly that structure.
+        nix::errno::Errno::result(unsafe {
+            libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)
+        })?;
+        let (protocol, errno) = match call.data.args[0] as c_int {
+            libc::AF_INET | libc::AF_INET6 | libc::AF_PACKET => ("raw", libc::EPERM),
+            _ => ("other", libc::EAFNOSUPPORT),
+        };
+        record(RefusedSocket { pid: call.pid, protocol });
+        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: -errno, flags: 0 };
+        // SAFETY: this request reads exactly that structure.
+        nix::errno::Errno::result(unsafe {
+            libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer)
+        })?;
+        Ok(())
+    }
+}
+
+impl AsFd for SocketRequests {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

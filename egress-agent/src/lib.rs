@@ -1,0 +1,20 @@
+//! egress confines untrusted commands to the network that policy allows, and keeps their API keys
+//! from them. `docs/architecture.md` describes the parts; imports point down this list.
+
+pub mod cli;
+
+mod supervisor;
+
+mod dns;
+mod kernel;
+mod proxy;
+mod worker;
+
+mod credentials;
+
+mod audit;
+mod config;
+mod net;
+
+mod policy;
+mod sys;

@@ -1,0 +1,19 @@
+//! The one resolver, dialler and TLS client.
+
+mod accept;
+mod dial;
+mod host;
+mod resolver;
+mod stream;
+mod tls;
+mod trouble;
+mod wire;
+
+pub use accept::accept;
+pub use dial::{Dialler, Failure, Target};
+pub use host::{HostDns, RESOLV_CONF, SystemRoots, own_addresses};
+pub use resolver::{Answer, Resolver};
+pub use stream::Stream;
+pub use tls::{Alpn, TlsClient, crypto, parse_roots};
+pub use trouble::{Trouble, TroubleKind};
+pub use wire::Wire;

@@ -1,0 +1,72 @@
+//! TLS towards origins.
+
+use super::{Stream, Trouble, TroubleKind, Wire};
+use crate::policy::Host;
+use anyhow::{Result, ensure};
+use rustls::{
+    ClientConfig, RootCertStore,
+    crypto::{CryptoProvider, aws_lc_rs},
+    pki_types::{CertificateDer, ServerName, pem::PemObject},
+};
+use std::sync::Arc;
+use tokio_rustls::TlsConnector;
+
+/// The HTTP versions to offer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Alpn {
+    Http1,
+    Either,
+}
+
+pub struct TlsClient {
+    http1: TlsConnector,
+    either: TlsConnector,
+}
+
+/// rustls's algorithms with AES-128 first, which takes the least CPU.
+pub fn crypto() -> Arc<CryptoProvider> {
+    let mut provider = aws_lc_rs::default_provider();
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));
+    Arc::new(provider)
+}
+
+/// The certificates in a PEM file.
+pub fn parse_roots(pem: &str) -> Result<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    let certificates: Vec<_> =
+        CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
+    roots.add_parsable_certificates(certificates);
+    ensure!(
+        !roots.is_empty(),
+        "it holds no certificate; it must be PEM, with BEGIN CERTIFICATE lines"
+    );
+    Ok(roots)
+}
+
+impl TlsClient {
+    pub fn new(roots: RootCertStore) -> Result<Self> {
+        let config = (ClientConfig::builder_with_provider(crypto())
+            .with_safe_default_protocol_versions()?)
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+        let offering = |protocols: &[&str]| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+            TlsConnector::from(Arc::new(config))
+        };
+        Ok(Self { http1: offering(&["http/1.1"]), either: offering(&["h2", "http/1.1"]) })
+    }
+
+    /// Succeeds only if the origin proves to be `host`.
+    pub async fn connect(&self, host: &Host, alpn: Alpn, wire: Wire) -> Result<Stream, Trouble> {
+        let name = match host {
+            Host::Ip(ip) => ServerName::from(*ip),
+            Host::Name(name) => ServerName::try_from(name.to_string())
+                .map_err(|error| TroubleKind::Tls.because(error))?,
+        };
+        let connector = if alpn == Alpn::Http1 { &self.http1 } else { &self.either };
+        Ok(Stream::tls(connector.connect(name, wire).await?))
+    }
+}

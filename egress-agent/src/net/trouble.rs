@@ -1,0 +1,75 @@
+//! What went wrong between the proxy and an origin.
+
+use std::{error::Error, fmt::Display, io};
+
+#[derive(Clone, Debug)]
+pub struct Trouble {
+    pub kind: TroubleKind,
+    pub cause: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TroubleKind {
+    Dns,
+    DnsTimeout,
+    Refused,
+    Unreachable,
+    Timeout,
+    Certificate,
+    Tls,
+    /// The origin speaks none of the protocols that were offered.
+    Alpn,
+    Terminated,
+    Http,
+}
+
+impl TroubleKind {
+    /// The error type of RFC 9209.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Dns => "dns_error",
+            Self::DnsTimeout => "dns_timeout",
+            Self::Refused => "connection_refused",
+            Self::Unreachable => "destination_unavailable",
+            Self::Timeout => "connection_timeout",
+            Self::Certificate => "tls_certificate_error",
+            Self::Tls | Self::Alpn => "tls_protocol_error",
+            Self::Terminated => "connection_terminated",
+            Self::Http => "http_protocol_error",
+        }
+    }
+
+    pub fn because(self, cause: impl Display) -> Trouble {
+        Trouble { kind: self, cause: cause.to_string() }
+    }
+}
+
+impl From<io::Error> for Trouble {
+    fn from(error: io::Error) -> Self {
+        let kind = match (error.get_ref().and_then(|inner| inner.downcast_ref()), error.kind()) {
+            (Some(rustls::Error::InvalidCertificate(_)), _) => TroubleKind::Certificate,
+            (
+                Some(rustls::Error::AlertReceived(rustls::AlertDescription::NoApplicationProtocol)),
+                _,
+            ) => TroubleKind::Alpn,
+            (Some(_), _) => TroubleKind::Tls,
+            (None, io::ErrorKind::ConnectionRefused) => TroubleKind::Refused,
+            (None, io::ErrorKind::TimedOut) => TroubleKind::Timeout,
+            (None, io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof) => {
+                TroubleKind::Terminated
+            }
+            (None, _) => TroubleKind::Unreachable,
+        };
+        kind.because(error)
+    }
+}
+
+impl From<hyper::Error> for Trouble {
+    fn from(error: hyper::Error) -> Self {
+        let kind = if error.is_parse() { TroubleKind::Http } else { TroubleKind::Terminated };
+        match error.source() {
+            Some(source) => kind.because(format_args!("{error}: {source}")),
+            None => kind.because(error),
+        }
+    }
+}

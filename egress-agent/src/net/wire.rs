@@ -1,0 +1,124 @@
+//! A TCP connection that reads ahead.
+//!
+//! rustls asks for 4 KiB at a time, which would make a download mostly system calls. The buffer is
+//! borrowed only while it holds data, so an idle connection has none.
+
+use std::{
+    cell::RefCell,
+    io::{self, IoSlice},
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+const BUFFER_BYTES: usize = 128 << 10;
+const MAX_SPARE_BUFFERS: usize = 8;
+
+thread_local! {
+    static SPARE: RefCell<Vec<Box<[u8]>>> = const { RefCell::new(Vec::new()) };
+}
+
+pub struct Wire {
+    tcp: TcpStream,
+    ahead: Option<Ahead>,
+}
+
+/// Bytes that were read and not yet asked for.
+struct Ahead {
+    buffer: Box<[u8]>,
+    start: usize,
+    end: usize,
+}
+
+impl Wire {
+    pub fn new(tcp: TcpStream) -> io::Result<Self> {
+        tcp.set_nodelay(true)?;
+        Ok(Self { tcp, ahead: None })
+    }
+
+    /// The next byte, which stays to be read. `None` at the end of the stream.
+    pub async fn peek(&mut self) -> io::Result<Option<u8>> {
+        std::future::poll_fn(|cx| self.poll_fill(cx)).await?;
+        Ok(self.ahead.as_ref().map(|ahead| ahead.buffer[ahead.start]))
+    }
+
+    fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        if self.ahead.is_some() {
+            return Poll::Ready(Ok(()));
+        }
+        ready!(self.tcp.poll_read_ready(cx))?;
+        let mut buffer =
+            SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| vec![0; BUFFER_BYTES].into());
+        let mut read = ReadBuf::new(&mut buffer);
+        let polled = Pin::new(&mut self.tcp).poll_read(cx, &mut read);
+        match read.filled().len() {
+            0 => give_back(buffer),
+            end => self.ahead = Some(Ahead { buffer, start: 0, end }),
+        }
+        polled
+    }
+}
+
+fn give_back(buffer: Box<[u8]>) {
+    SPARE.with_borrow_mut(|spare| {
+        if spare.len() < MAX_SPARE_BUFFERS {
+            spare.push(buffer);
+        }
+    });
+}
+
+impl AsyncRead for Wire {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        out: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        ready!(self.poll_fill(cx))?;
+        if let Some(ahead) = &mut self.ahead {
+            let length = out.remaining().min(ahead.end - ahead.start);
+            out.put_slice(&ahead.buffer[ahead.start..][..length]);
+            ahead.start += length;
+        }
+        if let Some(spent) = self.ahead.take_if(|ahead| ahead.start == ahead.end) {
+            give_back(spent.buffer);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Wire {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.tcp).poll_write(cx, data)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        data: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        match data {
+            // `send` skips the file layer that `writev` goes through.
+            [only] => self.poll_write(cx, only),
+            _ => Pin::new(&mut self.tcp).poll_write_vectored(cx, data),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,48 @@
+//! Names, rules and verdicts. No I/O and no clock: a table of cases can test all of it.
+
+#![forbid(unsafe_code)]
+
+mod host;
+mod index;
+mod path;
+mod presets;
+mod ranges;
+mod refusal;
+mod rule;
+mod verdict;
+
+pub use host::{Authority, Host, HostError, HostName};
+pub use presets::{Entry, PresetName, Presets};
+pub use ranges::{Cidr, DenyRanges, VettedAddr};
+pub use refusal::{Reason, Refusal};
+pub use rule::{HostPattern, Rule};
+pub use verdict::{Action, CredentialId, CredentialScope, Permit, Policy, Request, Rules};
+
+/// Stores a type as the text that its `Display` writes and its `FromStr` checks.
+macro_rules! serde_as_text {
+    ($name:ty) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                struct Text;
+                impl serde::de::Visitor<'_> for Text {
+                    type Value = $name;
+                    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                        f.write_str("text in quotes")
+                    }
+                    // An error raised here gets the position of this value, not of its list.
+                    fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<$name, E> {
+                        text.parse().map_err(E::custom)
+                    }
+                }
+                deserializer.deserialize_str(Text)
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;

@@ -1,0 +1,345 @@
+//! The verdict on a request, and on a name.
+
+use super::{
+    Host, HostName, Reason, Refusal, Rule,
+    index::HostIndex,
+    path::{Case, Reading, needs_normalising},
+    rule::is_read_method,
+};
+use http::Method;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+
+/// One sandbox's rules, with presets expanded.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Rules {
+    pub read: Vec<Rule>,
+    pub write: Vec<Rule>,
+    pub deny: Vec<Rule>,
+    pub credentials: Vec<CredentialScope>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CredentialScope {
+    pub hosts: Vec<Rule>,
+    pub write: bool,
+}
+
+/// A position in [`Rules::credentials`].
+pub type CredentialId = usize;
+
+pub struct Policy(HostIndex<(Rule, Effect)>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Effect {
+    Read,
+    Write,
+    Deny,
+    Credential { id: CredentialId, write: bool },
+}
+
+pub struct Request<'a> {
+    pub host: &'a Host,
+    pub port: u16,
+    pub tls: bool,
+    pub action: Action<'a>,
+    pub path: &'a str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action<'a> {
+    Read(&'a Method),
+    Write(&'a Method),
+    /// A request with a method override. The origin may take it for any method.
+    Disguised,
+}
+
+/// Proof that policy allows a request, and the terms on which it does.
+#[derive(Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Permit {
+    /// The credentials whose placeholders may be swapped.
+    pub credentials: Vec<CredentialId>,
+    /// If there are any, the request must carry the placeholder of one of these and no other key.
+    pub needs_one_of: Vec<CredentialId>,
+}
+
+#[derive(PartialEq)]
+enum Denied<'p> {
+    ByRule(&'p Rule),
+    Unlisted,
+    NeedsHttps,
+}
+
+impl Rules {
+    /// The ports that the kernel must send to the proxy, besides 80 and 443.
+    pub fn named_ports(&self) -> Vec<u16> {
+        let ports = self.read.iter().chain(&self.write).filter_map(|rule| rule.port);
+        ports.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+}
+
+impl<'a> Action<'a> {
+    /// `has_payload` is whether the request has a body or asks for an upgrade.
+    pub fn new(method: &'a Method, has_payload: bool, has_override: bool) -> Self {
+        match (has_override, is_read_method(method) && !has_payload) {
+            (true, _) => Self::Disguised,
+            (false, true) => Self::Read(method),
+            (false, false) => Self::Write(method),
+        }
+    }
+
+    pub fn is_read(self) -> bool {
+        matches!(self, Self::Read(_))
+    }
+
+    /// Whether a rule for `named` covers this; `None` if only the origin knows. GET covers HEAD.
+    fn is(self, named: &Method) -> Option<bool> {
+        let (Self::Read(method) | Self::Write(method)) = self else { return None };
+        let same = |other: &Method| other.as_str().eq_ignore_ascii_case(method.as_str());
+        Some(same(named) || *named == Method::GET && same(&Method::HEAD))
+    }
+}
+
+impl Policy {
+    pub fn new(rules: Rules) -> Self {
+        let lists =
+            [(rules.read, Effect::Read), (rules.write, Effect::Write), (rules.deny, Effect::Deny)];
+        let credentials = (rules.credentials.into_iter().enumerate())
+            .map(|(id, scope)| (scope.hosts, Effect::Credential { id, write: scope.write }));
+        let mut index = HostIndex::new();
+        for (rules, effect) in lists.into_iter().chain(credentials) {
+            for rule in rules {
+                index.insert(rule.host.clone(), (rule, effect));
+            }
+        }
+        Self(index)
+    }
+
+    /// Whether any request to `name` could pass, and so whether a resolver may hear of it.
+    pub fn lists(&self, name: &HostName) -> Result<(), Reason> {
+        let entries = self.0.matching(&Host::Name(name.clone()));
+        if entries.iter().any(|(rule, effect)| *effect == Effect::Deny && rule.covers_whole_host())
+        {
+            return Err(Reason::DeniedByRule);
+        }
+        let is_listed = entries.iter().any(|(_, effect)| *effect != Effect::Deny);
+        is_listed.then_some(()).ok_or(Reason::HostNotListed)
+    }
+
+    pub fn decide(&self, request: &Request) -> Result<Permit, Refusal> {
+        let mut entries = self.0.matching(request.host);
+        // A deny rule without a port covers every port, so that naming one cannot get round it.
+        entries.retain(|(rule, effect)| match rule.port {
+            Some(port) => port == request.port,
+            None => *effect == Effect::Deny || matches!(request.port, 80 | 443),
+        });
+        let path_matters = entries.iter().any(|(rule, _)| rule.path.is_some());
+        let raw = Reading::raw(if path_matters { request.path } else { "" });
+        let verdict = judge(&entries, request, &raw);
+        if path_matters && needs_normalising(request.path) {
+            let agrees =
+                |reading| judge(&entries, request, &reading).as_ref().ok() == verdict.as_ref().ok();
+            if !Reading::normalised(request.path).all(agrees) {
+                return Err(Reason::AmbiguousPath.because(
+                    "Origins read this path in more than one way, and the rules judge those \
+                     differently. Send it without `..`, `//`, `;`, `\\` or needless escapes.",
+                ));
+            }
+        }
+        let is_listed = entries.iter().any(|(_, effect)| *effect != Effect::Deny);
+        verdict.map_err(|denied| explain(denied, is_listed, request))
+    }
+}
+
+fn judge<'p>(
+    entries: &[&'p (Rule, Effect)],
+    request: &Request,
+    path: &Reading,
+) -> Result<Permit, Denied<'p>> {
+    let is_read = request.action.is_read();
+    let (mut allowed, mut permit) = (false, Permit::default());
+    for (rule, effect) in entries {
+        let case = if *effect == Effect::Deny { Case::Ignore } else { Case::Exact };
+        if !rule.path.as_ref().is_none_or(|pattern| pattern.matches(path, case)) {
+            continue;
+        }
+        let method_matches =
+            rule.method.as_ref().map_or(Some(true), |named| request.action.is(named));
+        match *effect {
+            Effect::Deny if method_matches != Some(false) => return Err(Denied::ByRule(rule)),
+            Effect::Deny => {}
+            Effect::Read => allowed |= is_read && method_matches == Some(true),
+            Effect::Write => allowed |= is_read || method_matches == Some(true),
+            Effect::Credential { id, write } => {
+                allowed |= is_read;
+                permit.credentials.push(id);
+                permit.needs_one_of.extend((write && !is_read).then_some(id));
+            }
+        }
+    }
+    let may_inject = request.tls && request.port == 443;
+    match (allowed, permit.needs_one_of.is_empty()) {
+        (true, _) => permit.needs_one_of.clear(),
+        (false, true) => return Err(Denied::Unlisted),
+        (false, false) if !may_inject => return Err(Denied::NeedsHttps),
+        (false, false) => {}
+    }
+    if !may_inject {
+        permit.credentials.clear();
+    }
+    // Two of a credential's hosts may match at once; that must not make two readings differ.
+    for ids in [&mut permit.credentials, &mut permit.needs_one_of] {
+        ids.sort_unstable();
+        ids.dedup();
+    }
+    Ok(permit)
+}
+
+fn explain(denied: Denied, is_listed: bool, request: &Request) -> Refusal {
+    let target = match request.port {
+        80 | 443 => request.host.to_string(),
+        port => format!("{}:{port}", request.host),
+    };
+    let list = if request.action.is_read() { "read" } else { "write" };
+    let fix =
+        format!("To allow it, pass `--{list} {target}` or add \"{target}\" to `http.{list}`.");
+    match denied {
+        Denied::ByRule(rule) => Reason::DeniedByRule
+            .because(format!("The rule \"{rule}\" in `http.deny` covers this, and no other rule beats it.")),
+        Denied::NeedsHttps => Reason::CredentialRequired.because(format!(
+            "{target} is writable only with its credential, which goes only over HTTPS to port 443. {fix}"
+        )),
+        Denied::Unlisted if !is_listed => {
+            Reason::HostNotListed.because(format!("No rule names {target}. {fix}"))
+        }
+        Denied::Unlisted if request.action.is_read() => Reason::PathNotListed
+            .because(format!("The rules for {target} do not cover this method and path. {fix}"))
+        ,
+        Denied::Unlisted => Reason::WriteNotAllowed.because(format!(
+            "No rule allows this write to {target}. Only GET, HEAD and OPTIONS with no body, \
+             upgrade or method override are reads. {fix}"
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Reason::*, *};
+
+    fn policy() -> Policy {
+        let rules = |texts: &[&str]| texts.iter().map(|text| text.parse().unwrap()).collect();
+        Policy::new(Rules {
+            read: rules(&[
+                "docs.example",
+                "*.cdn.example",
+                "files.example/public/**",
+                "alt.example:8443",
+                "GET get.example",
+            ]),
+            write: rules(&["open.example", "POST ci.example/builds/**", "bad.cdn.example:8443"]),
+            deny: rules(&["bad.cdn.example", "open.example/admin/**", "DELETE open.example"]),
+            credentials: vec![
+                CredentialScope { hosts: rules(&["api.example"]), write: true },
+                CredentialScope { hosts: rules(&["open.example/v1/**"]), write: false },
+            ],
+        })
+    }
+
+    fn decide(line: &str) -> Result<(Vec<usize>, Vec<usize>), Reason> {
+        let (method, url) = line.split_once(' ').unwrap();
+        let (scheme, rest) = url.split_once("://").unwrap();
+        let (authority, path) = rest.split_at(rest.find('/').unwrap());
+        let crate::policy::Authority { host, port } = authority.parse().unwrap();
+        let (tls, disguised) = (scheme == "https", method == "?");
+        let method = method.parse().unwrap_or(Method::POST);
+        let action = Action::new(&method, false, disguised);
+        let port = port.unwrap_or(if tls { 443 } else { 80 });
+        let verdict = policy().decide(&Request { host: &host, port, tls, action, path });
+        verdict
+            .map(|permit| (permit.credentials, permit.needs_one_of))
+            .map_err(|refusal| refusal.reason)
+    }
+
+    #[test]
+    fn requests_follow_the_lists() {
+        for (line, expected) in [
+            ("GET https://docs.example/", None),
+            ("OPTIONS http://docs.example/", None),
+            ("POST https://docs.example/", Some(WriteNotAllowed)),
+            ("get https://docs.example/", Some(WriteNotAllowed)),
+            ("? https://docs.example/", Some(WriteNotAllowed)),
+            ("GET https://docs.example:8443/", Some(HostNotListed)),
+            ("GET https://www.docs.example/", Some(HostNotListed)),
+            ("GET https://alt.example:8443/", None),
+            ("GET https://alt.example/", Some(HostNotListed)),
+            ("GET https://a.b.cdn.example/", None),
+            ("GET https://cdn.example/", Some(HostNotListed)),
+            ("GET https://evilcdn.example/", Some(HostNotListed)),
+            ("GET https://bad.cdn.example/", Some(DeniedByRule)),
+            ("GET https://bad.cdn.example:8443/", Some(DeniedByRule)),
+            ("HEAD https://get.example/", None),
+            ("OPTIONS https://get.example/", Some(PathNotListed)),
+            ("GET https://files.example/secret", Some(PathNotListed)),
+            ("POST https://ci.example/builds/7", None),
+            ("GET https://ci.example/builds/7", None),
+            ("PUT https://ci.example/builds/7", Some(WriteNotAllowed)),
+            ("? https://ci.example/builds/7", Some(WriteNotAllowed)),
+            ("PUT https://open.example/a", None),
+            ("GET https://open.example/ADMIN/a", Some(DeniedByRule)),
+            ("delete https://open.example/a", Some(DeniedByRule)),
+            ("? https://open.example/a", Some(DeniedByRule)),
+        ] {
+            assert_eq!(decide(line).err(), expected, "{line}");
+        }
+    }
+
+    #[test]
+    fn a_path_that_origins_could_read_across_a_rule_is_refused() {
+        for path in [
+            "files.example/public/../secret",
+            "files.example/public/%2e%2E/secret",
+            "files.example/public/..%2fsecret",
+            "files.example/public/%252e%252e/secret",
+            "files.example/public/..;x/secret",
+            "files.example/public/..%5csecret",
+            "files.example/public//../secret",
+            "files.example/secret/../public/a",
+            "open.example//admin",
+            "open.example/%61dmin",
+            "open.example/admin;x/a",
+            "open.example/a%2fb/%2e%2e/admin",
+            "open.example/v1/../other",
+        ] {
+            assert_eq!(decide(&format!("GET https://{path}")), Err(AmbiguousPath), "{path}");
+        }
+        for path in [
+            "files.example/public/@scope%2fname",
+            "files.example/public/a/../b",
+            "docs.example/../a",
+        ] {
+            assert!(decide(&format!("GET https://{path}")).is_ok(), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_credential_applies_only_to_its_hosts_over_https() {
+        assert_eq!(decide("GET https://api.example/"), Ok((vec![0], vec![])));
+        assert_eq!(decide("POST https://api.example/"), Ok((vec![0], vec![0])));
+        assert_eq!(decide("GET http://api.example/"), Ok((vec![], vec![])));
+        assert_eq!(decide("GET http://api.example:443/"), Ok((vec![], vec![])));
+        assert_eq!(decide("GET https://api.example:80/"), Ok((vec![], vec![])));
+        assert_eq!(decide("POST http://api.example/"), Err(CredentialRequired));
+        assert_eq!(decide("POST https://open.example/v1/a"), Ok((vec![1], vec![])));
+        assert_eq!(decide("POST https://open.example/v2/a"), Ok((vec![], vec![])));
+    }
+
+    #[test]
+    fn only_names_that_a_request_could_reach_are_listed() {
+        let lists = |name: &str| policy().lists(&name.parse().unwrap());
+        assert_eq!(lists("api.example"), Ok(()));
+        assert_eq!(lists("open.example"), Ok(()));
+        assert_eq!(lists("bad.cdn.example"), Err(DeniedByRule));
+        assert_eq!(lists("data.docs.example"), Err(HostNotListed));
+    }
+}

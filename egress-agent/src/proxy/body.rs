@@ -1,0 +1,139 @@
+//! Bodies on their way through, a frame at a time.
+
+use super::{entry::Entry, pool::Lease};
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use std::{
+    cell::Cell,
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, Waker, ready},
+};
+
+type Polled = Poll<Option<hyper::Result<Frame<Bytes>>>>;
+
+/// A request's body, with a counter of the bytes sent.
+pub struct Upload(Option<(Incoming, Rc<Cell<u64>>)>);
+
+/// An origin's body, and the connection that brings it.
+pub struct Download {
+    body: Incoming,
+    /// Until the body has ended.
+    lease: Option<Lease>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
+pub enum Reply {
+    Own(Full<Bytes>),
+    Origin { download: Download, entry: Entry },
+}
+
+impl Upload {
+    pub fn empty() -> Self {
+        Self(None)
+    }
+
+    pub fn of(body: Incoming, sent: Rc<Cell<u64>>) -> Self {
+        Self(Some((body, sent)))
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+        let Some((body, sent)) = &mut self.0 else { return Poll::Ready(None) };
+        let frame = ready!(Pin::new(body).poll_frame(cx));
+        sent.update(|sent| sent + data_length(&frame));
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(|(body, _)| body.is_end_stream())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
+    }
+}
+
+impl Download {
+    pub fn new(body: Incoming, lease: Lease) -> Self {
+        let mut download = Self { body, lease: Some(lease) };
+        if download.body.is_end_stream() {
+            download.finish();
+        }
+        download
+    }
+
+    fn poll_frame(&mut self, cx: &mut Context) -> Polled {
+        let mut body = Pin::new(&mut self.body);
+        let frame = ready!(match self.lease.as_mut().and_then(Lease::driven_here) {
+            // Only the connection can make the body ready, and it holds the waker.
+            Some(link) => match body.as_mut().poll_frame(&mut Context::from_waker(Waker::noop())) {
+                Poll::Pending => {
+                    link.drive(cx);
+                    body.poll_frame(&mut Context::from_waker(Waker::noop()))
+                }
+                frame => frame,
+            },
+            None => body.poll_frame(cx),
+        });
+        // hyper stops asking as soon as it has the stated length, or the trailers.
+        match &frame {
+            Some(Err(_)) => self.lease = None,
+            Some(Ok(frame)) if frame.is_data() && !self.body.is_end_stream() => {}
+            _ => self.finish(),
+        }
+        Poll::Ready(frame)
+    }
+
+    fn finish(&mut self) {
+        if let Some(lease) = self.lease.take() {
+            lease.give_back();
+        }
+    }
+}
+
+impl Body for Reply {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+        match self.get_mut() {
+            Self::Own(text) => Pin::new(text).poll_frame(cx).map_err(|never| match never {}),
+            Self::Origin { download, entry } => {
+                let frame = ready!(download.poll_frame(cx));
+                entry.bytes_in += data_length(&frame);
+                if let Some(Err(_)) = frame {
+                    entry.error = Some("http_response_incomplete");
+                }
+                Poll::Ready(frame)
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match self {
+            Self::Own(text) => text.is_end_stream(),
+            Self::Origin { download, .. } => download.body.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self {
+            Self::Own(text) => text.size_hint(),
+            // The origin's own header says it. For a HEAD, an exact zero would pass for the length.
+            Self::Origin { .. } => SizeHint::default(),
+        }
+    }
+}
+
+fn data_length(frame: &Option<hyper::Result<Frame<Bytes>>>) -> u64 {
+    match frame {
+        Some(Ok(frame)) => frame.data_ref().map_or(0, |data| data.len() as u64),
+        _ => 0,
+    }
+}

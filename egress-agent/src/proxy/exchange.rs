@@ -1,0 +1,127 @@
+//! One request: judge it, put in the keys, send it, and hand back the answer.
+
+use super::{
+    body::{Download, Reply, Upload},
+    connection::Client,
+    entry::Entry,
+    head, reply,
+};
+use crate::{
+    net::{Alpn, Failure, Target, TroubleKind},
+    policy::{self, Action, Reason},
+};
+use http::{HeaderValue, Request, Response, StatusCode, Version, header, request::Parts};
+use http_body_util::BodyExt;
+use hyper::body::{Body, Incoming};
+use std::{convert::Infallible, rc::Rc, time::Duration};
+
+/// For each thread of the proxy.
+const MAX_OPEN_REQUESTS: usize = 8192;
+
+/// How long a refused request's body is read and thrown away. Closing on a client that is still
+/// sending resets the connection, and it would never see why.
+const LINGER_TIME: Duration = Duration::from_secs(10);
+
+/// A request that may go out, with its keys in place.
+pub struct Admitted {
+    pub target: Target,
+    pub host_header: HeaderValue,
+    pub is_read: bool,
+}
+
+pub async fn handle(
+    client: Rc<Client>,
+    request: Request<Incoming>,
+) -> Result<Response<Reply>, Infallible> {
+    let (mut head, body) = request.into_parts();
+    if !client.lane.shared.audit.is_working() {
+        discard(&head, body);
+        return Ok(reply::cannot_record());
+    }
+    let mut entry = Entry::new(client.clone(), &head);
+    let has_body = !body.is_end_stream() && body.size_hint().exact() != Some(0);
+    let answer = match admit(&client, &mut head, has_body, &mut entry) {
+        Ok(admitted) => {
+            let upload =
+                if has_body { Upload::of(body, entry.count_upload()) } else { Upload::empty() };
+            client.lane.pool.send(&admitted, head, upload).await.and_then(pass_on)
+        }
+        Err(refusal) => {
+            discard(&head, body);
+            Err(refusal.into())
+        }
+    };
+    Ok(match answer {
+        Ok(response) => {
+            entry.status = Some(response.status());
+            response.map(|download| Reply::Origin { download, entry })
+        }
+        Err(failure) => {
+            let response = reply::explain(&failure, entry.host.as_ref());
+            entry.status = Some(response.status());
+            entry.failed(&failure);
+            response
+        }
+    })
+}
+
+fn admit(
+    client: &Client,
+    head: &mut Parts,
+    has_body: bool,
+    entry: &mut Entry,
+) -> Result<Admitted, policy::Refusal> {
+    let (shared, channel) = (&client.lane.shared, &client.channel);
+    let (named, host_header) = head::host(head)?;
+    entry.host = Some(named.host.clone());
+    head::check(head, &named, channel)?;
+    if client.lane.open_requests.get() > MAX_OPEN_REQUESTS {
+        return Err(Reason::LimitReached
+            .because(format!("Over {MAX_OPEN_REQUESTS} requests are open; finish some.")));
+    }
+    let marks = head::marks(head);
+    let action = Action::new(&head.method, has_body || marks.upgrade, marks.method_override);
+    let (host, port, tls) = (named.host, channel.port, channel.tls_name.is_some());
+    let permit = shared.policy.decide(&policy::Request {
+        host: &host,
+        port,
+        tls,
+        action,
+        path: head.uri.path(),
+    })?;
+    if marks.websocket {
+        return Err(Reason::ProtocolNotAllowed.because("WebSocket is not forwarded."));
+    }
+    let is_read = action.is_read();
+    // First, or `Connection: authorization` would remove a placeholder after it had counted.
+    head::remove_hop_headers(&mut head.headers, |_| false);
+    let query_names = head::query_names(head.uri.query().unwrap_or_default());
+    entry.credential = shared.keyring.inject(&permit, &mut head.headers, query_names)?;
+    // Speaking the client's version where the origin can keeps header case, and costs the least.
+    let alpn = if head.version == Version::HTTP_2 { Alpn::Either } else { Alpn::Http1 };
+    Ok(Admitted { target: Target { host, port, tls: tls.then_some(alpn) }, host_header, is_read })
+}
+
+fn pass_on(mut response: Response<Download>) -> Result<Response<Download>, Failure> {
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS
+        || !head::has_plain_framing(response.headers())
+    {
+        return Err(TroubleKind::Http
+            .because("it used an upgrade or transfer coding that was not offered")
+            .into());
+    }
+    // `Alt-Svc` would send clients to try QUIC.
+    head::remove_hop_headers(response.headers_mut(), |name| {
+        name == header::ALT_SVC || name == reply::EGRESS_REASON
+    });
+    *response.version_mut() = Version::default();
+    Ok(response)
+}
+
+fn discard(head: &Parts, mut body: Incoming) {
+    // A client that waits for `100 Continue` sends nothing, unless reading made hyper ask for it.
+    if !body.is_end_stream() && !head.headers.contains_key(header::EXPECT) {
+        let read_all = async move { while let Some(Ok(_)) = body.frame().await {} };
+        tokio::task::spawn_local(tokio::time::timeout(LINGER_TIME, read_all));
+    }
+}

@@ -1,0 +1,101 @@
+//! An HTTP connection to an origin.
+
+use super::{ThisThread, body::Upload, connection::MAX_HEAD_BYTES};
+use crate::net::Stream;
+use http::{Request, Response};
+use hyper::{
+    body::Incoming,
+    client::conn::{TrySendError, http1, http2},
+};
+use hyper_util::rt::TokioIo;
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    rc::Rc,
+    task::{Context, Poll, Waker},
+};
+
+/// Fewer than any server allows, and few enough that the connection's window covers them all, so
+/// a stream that the worker does not read cannot stall its neighbours.
+pub const MAX_STREAMS: usize = 32;
+/// Carries 40 MB/s over a round trip of 50 ms.
+const STREAM_WINDOW: u32 = 2 << 20;
+
+pub type Sent = Result<Response<Incoming>, TrySendError<Request<Upload>>>;
+
+pub enum Link {
+    Http1(Box<Http1>),
+    /// Each stream holds a clone, so the number of references is the load.
+    Http2(Rc<http2::SendRequest<Upload>>),
+}
+
+/// Has no task of its own: whoever waits for it drives it. A response's head and first bytes are
+/// then ready in the same poll, and reach the worker in one write and one TLS record.
+pub struct Http1 {
+    sender: http1::SendRequest<Upload>,
+    /// Until it closes.
+    connection: Option<http1::Connection<TokioIo<Stream>, Upload>>,
+}
+
+impl Link {
+    pub async fn new(stream: Stream) -> hyper::Result<Self> {
+        if !stream.speaks_http2() {
+            let mut builder = http1::Builder::new();
+            let (sender, connection) =
+                builder.preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
+            return Ok(Self::Http1(Box::new(Http1 { sender, connection: Some(connection) })));
+        }
+        let (sender, connection) = http2::Builder::new(ThisThread)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS as u32)
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        tokio::task::spawn_local(connection);
+        Ok(Self::Http2(Rc::new(sender)))
+    }
+
+    pub async fn send(&mut self, request: Request<Upload>) -> Sent {
+        match self {
+            Self::Http2(sender) => {
+                http2::SendRequest::clone(sender).try_send_request(request).await
+            }
+            Self::Http1(link) => {
+                let mut response = pin!(link.sender.try_send_request(request));
+                poll_fn(|cx| {
+                    link.drive(cx);
+                    response.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+                })
+                .await
+            }
+        }
+    }
+}
+
+impl Http1 {
+    pub fn drive(&mut self, cx: &mut Context) {
+        // Its error, if any, reaches whoever waits for the response or the body.
+        if self
+            .connection
+            .as_mut()
+            .is_some_and(|connection| Pin::new(connection).poll(cx).is_ready())
+        {
+            self.connection = None;
+        }
+    }
+
+    /// Takes in what has happened on the connection, and tells whether it can take a request.
+    pub fn is_ready(&mut self) -> bool {
+        self.poll_ready(&mut Context::from_waker(Waker::noop())) == Poll::Ready(true)
+    }
+
+    /// Ready with false once it has closed.
+    pub fn poll_ready(&mut self, cx: &mut Context) -> Poll<bool> {
+        self.drive(cx);
+        match (&self.connection, self.sender.is_ready()) {
+            (None, _) => Poll::Ready(false),
+            (Some(_), true) => Poll::Ready(true),
+            (Some(_), false) => Poll::Pending,
+        }
+    }
+}

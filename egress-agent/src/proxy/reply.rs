@@ -1,0 +1,61 @@
+//! The answers that the proxy gives itself.
+
+use super::body::Reply;
+use crate::{
+    net::{Failure, TroubleKind},
+    policy::{Host, Reason},
+};
+use http::{HeaderName, HeaderValue, Response, StatusCode, header};
+
+pub const EGRESS_REASON: HeaderName = HeaderName::from_static("egress-reason");
+const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
+
+pub fn explain(failure: &Failure, host: Option<&Host>) -> Response<Reply> {
+    let host = host.map_or_else(|| "an unknown host".into(), Host::to_string);
+    match failure {
+        Failure::Refused(refusal) => {
+            let (status, error) = match refusal.reason {
+                Reason::BadRequest => (StatusCode::BAD_REQUEST, "http_request_error"),
+                Reason::LimitReached => {
+                    (StatusCode::SERVICE_UNAVAILABLE, "connection_limit_reached")
+                }
+                Reason::DeniedAddress => (StatusCode::FORBIDDEN, "destination_ip_prohibited"),
+                _ => (StatusCode::FORBIDDEN, "http_request_denied"),
+            };
+            let code = refusal.reason.code();
+            let text =
+                format!("egress refused a request to {host} ({code}).\n{}\n", refusal.explanation);
+            let mut response = respond(status, error, text);
+            response.headers_mut().insert(EGRESS_REASON, HeaderValue::from_static(code));
+            response
+        }
+        Failure::Trouble(trouble) => {
+            let status = match trouble.kind {
+                TroubleKind::Timeout | TroubleKind::DnsTimeout => StatusCode::GATEWAY_TIMEOUT,
+                _ => StatusCode::BAD_GATEWAY,
+            };
+            // The cause can quote the origin's certificate.
+            let (error, cause) =
+                (trouble.kind.code(), trouble.cause.replace(char::is_control, " "));
+            respond(status, error, format!("egress got no answer from {host} ({error}): {cause}\n"))
+        }
+    }
+}
+
+pub fn cannot_record() -> Response<Reply> {
+    let text =
+        "egress forwards nothing while its audit log cannot be written. Free some disk space.\n";
+    respond(StatusCode::SERVICE_UNAVAILABLE, "proxy_internal_error", text.into())
+}
+
+fn respond(status: StatusCode, error: &str, text: String) -> Response<Reply> {
+    let mut response = Response::new(Reply::Own(text.into()));
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.extend(
+        HeaderValue::try_from(format!("egress; error={error}")).map(|value| (PROXY_STATUS, value)),
+    );
+    response
+}

@@ -1,0 +1,86 @@
+//! A run's name and cgroup.
+//!
+//! The cgroup is the one kernel object that does not end with its process. So each run holds a lock
+//! on a file that names it, and whoever finds such a file unlocked removes what it names.
+
+use crate::{config::SandboxName, kernel::Cgroup};
+use anyhow::{Context, Result, bail};
+use std::{
+    ffi::OsString,
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        fs::OpenOptionsExt,
+    },
+    path::{Path, PathBuf},
+};
+
+const DIRECTORY: &str = "/run/egress";
+const EXTENSION: &str = "run";
+
+pub struct Claim {
+    pub cgroup: PathBuf,
+    record: PathBuf,
+    _locked: File,
+}
+
+impl Claim {
+    pub fn new(name: &SandboxName) -> Result<Self> {
+        let cgroup = Cgroup::own_directory()?.join(format!("egress-{name}"));
+        let _alone = sweep()?;
+        let record = Path::new(DIRECTORY).join(format!("{name}.{EXTENSION}"));
+        let mut file = match File::options().write(true).create_new(true).mode(0o600).open(&record)
+        {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                bail!("a sandbox called {name} is running; pass another --name")
+            }
+            file => file.with_context(|| format!("cannot write {}", record.display()))?,
+        };
+        file.lock()?;
+        file.write_all(cgroup.as_os_str().as_bytes())?;
+        Ok(Self { cgroup, record, _locked: file })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        release(&self.record, &self.cgroup);
+    }
+}
+
+/// Cleans up after runs that were killed. Until the result is dropped, no other run claims a name.
+pub fn sweep() -> Result<File> {
+    let sweep = || {
+        fs::create_dir_all(DIRECTORY)?;
+        // Any user could open the directory itself, and hold its lock for ever.
+        let alone = File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(Path::new(DIRECTORY).join("lock"))?;
+        alone.lock()?;
+        for entry in fs::read_dir(DIRECTORY)? {
+            let record = entry?.path();
+            if record.extension().is_some_and(|extension| extension == EXTENSION)
+                && let Ok(file) = File::open(&record)
+                && file.try_lock().is_ok()
+                && let Ok(cgroup) = fs::read(&record)
+            {
+                release(&record, OsString::from_vec(cgroup).as_ref());
+            }
+        }
+        io::Result::Ok(alone)
+    };
+    sweep().with_context(|| format!("cannot use {DIRECTORY}"))
+}
+
+/// If the cgroup will not go, its record stays for the next sweep.
+fn release(record: &Path, cgroup: &Path) {
+    if let Err(error) = Cgroup::remove(cgroup).and_then(|()| fs::remove_file(record)) {
+        eprintln!(
+            "egress: cannot remove the cgroup {}: {error}; the next run tries again",
+            cgroup.display()
+        );
+    }
+}

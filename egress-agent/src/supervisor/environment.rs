@@ -1,0 +1,147 @@
+//! The worker's environment: an allowlist, `--env`, placeholders and CA trust.
+
+#![forbid(unsafe_code)]
+
+use crate::{credentials::Credential, sys::Environment};
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+    path::Path,
+};
+
+/// The CA alone, and the system's roots with the CA.
+pub const CA_FILE: &str = "/run/egress/trust/ca.crt";
+pub const BUNDLE_FILE: &str = "/run/egress/trust/bundle.crt";
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Besides `LC_*`. None of these is a place where people keep a key.
+const PASSED_ON: &[&str] = &[
+    "PATH",
+    "SHELL",
+    "TZ",
+    "LANG",
+    "LANGUAGE",
+    "CI",
+    "EDITOR",
+    "VISUAL",
+    "PAGER",
+    "TERM",
+    "TERM_PROGRAM",
+    "COLORTERM",
+    "COLUMNS",
+    "LINES",
+    "NO_COLOR",
+    "FORCE_COLOR",
+    "CLICOLOR",
+    "CLICOLOR_FORCE",
+    "CARGO_HOME",
+    "RUSTUP_HOME",
+    "GOPATH",
+    "GOROOT",
+    "JAVA_HOME",
+    "NVM_DIR",
+    "PYENV_ROOT",
+    "VIRTUAL_ENV",
+    "CONDA_PREFIX",
+];
+
+/// A variable that replaces a client's roots gets the bundle, and one that adds to them the CA.
+const TRUST: [(&str, &str); 11] = [
+    ("AWS_CA_BUNDLE", BUNDLE_FILE),
+    ("CARGO_HTTP_CAINFO", BUNDLE_FILE),
+    ("CURL_CA_BUNDLE", BUNDLE_FILE),
+    ("DENO_CERT", CA_FILE),
+    ("GIT_SSL_CAINFO", BUNDLE_FILE),
+    ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", BUNDLE_FILE),
+    ("NIX_SSL_CERT_FILE", BUNDLE_FILE),
+    ("NODE_EXTRA_CA_CERTS", CA_FILE),
+    ("PIP_CERT", BUNDLE_FILE),
+    ("REQUESTS_CA_BUNDLE", BUNDLE_FILE),
+    ("SSL_CERT_FILE", BUNDLE_FILE),
+];
+
+/// `--env NAME[=VALUE]`. Without a value it passes on the caller's, if there is one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Variable {
+    name: OsString,
+    value: Option<OsString>,
+}
+
+pub struct Sources<'a> {
+    pub caller: &'a Environment,
+    pub requested: &'a [Variable],
+    pub credentials: &'a [Credential],
+    /// The variables that any of the node's credentials is read from.
+    pub key_variables: Vec<&'a str>,
+    pub user: Option<&'a str>,
+    pub home: &'a Path,
+    pub workspace: &'a Path,
+}
+
+impl Variable {
+    pub fn parse(text: OsString) -> Result<Self, &'static str> {
+        let mut parts = text
+            .as_bytes()
+            .splitn(2, |byte| *byte == b'=')
+            .map(|part| OsStr::from_bytes(part).to_owned());
+        let name =
+            parts.next().filter(|name| !name.is_empty()).ok_or("expected NAME or NAME=VALUE")?;
+        Ok(Self { name, value: parts.next() })
+    }
+}
+
+pub fn for_worker(sources: &Sources) -> Result<Environment> {
+    let Sources { caller, credentials, key_variables, .. } = sources;
+    let is_key_variable = |name: &OsStr| key_variables.iter().any(|key| name == *key);
+    let mut variables =
+        BTreeMap::<OsString, OsString>::from([("PATH".into(), DEFAULT_PATH.into())]);
+    let is_passed_on = |name: &OsStr| {
+        PASSED_ON.iter().any(|known| name == *known) || name.as_bytes().starts_with(b"LC_")
+    };
+    variables.extend(
+        caller.0.iter().filter(|(name, _)| is_passed_on(name) && !is_key_variable(name)).cloned(),
+    );
+    variables
+        .extend([("HOME".into(), sources.home.into()), ("PWD".into(), sources.workspace.into())]);
+    variables.extend(
+        sources
+            .user
+            .iter()
+            .flat_map(|user| ["USER", "LOGNAME"].map(|name| (name.into(), user.into()))),
+    );
+
+    let placeholders = credentials
+        .iter()
+        .map(|credential| (credential.name.as_str(), credential.placeholder.as_str()));
+    let ours: BTreeMap<&OsStr, &str> =
+        TRUST.into_iter().chain(placeholders).map(|(name, value)| (name.as_ref(), value)).collect();
+    for Variable { name, value } in sources.requested {
+        let shown = name.display();
+        if ours.contains_key(name.as_os_str()) {
+            bail!(
+                "--env {shown}: egress sets this itself, to a placeholder or its CA; remove the flag"
+            );
+        }
+        if value.is_none() && is_key_variable(name) {
+            bail!(
+                "--env {shown}: a credential is read from this variable, so it stays outside; remove the flag"
+            );
+        }
+        let Some(value) = value.as_deref().or_else(|| caller.get(name)) else { continue };
+        let holds = |credential: &&Credential| {
+            memchr::memmem::find(value.as_bytes(), credential.secret.expose().as_bytes()).is_some()
+        };
+        if let Some(Credential { name: key, .. }) = credentials.iter().find(holds) {
+            bail!(
+                "--env {shown}: this holds the real key of {key}; remove the flag, and use ${key} inside"
+            );
+        }
+        variables.insert(name.clone(), value.into());
+    }
+    variables.extend(ours.into_iter().map(|(name, value)| (name.into(), value.into())));
+    Ok(Environment(variables.into_iter().collect()))
+}

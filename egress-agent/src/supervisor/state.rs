@@ -1,0 +1,138 @@
+//! The state directory, which several runs may share at once.
+
+use crate::{audit::Log, proxy::CaFiles};
+use anyhow::{Context, Result, bail, ensure};
+use std::{
+    fs::{self, DirBuilder, File, OpenOptions, Permissions},
+    io::{self, Write},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
+    },
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+pub const DEFAULT_PATH: &str = "/var/lib/egress";
+
+const FORMAT: &str = "1";
+const PRIVATE: u32 = 0o600;
+const PUBLIC: u32 = 0o644;
+
+/// Locked against other runs for as long as it lives.
+pub struct StateDir {
+    directory: File,
+    shown: PathBuf,
+}
+
+impl StateDir {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::open_checked(path)
+            .with_context(|| format!("cannot use the state directory {}", path.display()))
+    }
+
+    /// Made on first use.
+    pub fn ca(&self) -> Result<CaFiles> {
+        let ca = match (self.read("ca.crt", PUBLIC)?, self.read("ca.key", PRIVATE)?) {
+            (Some(certificate), key) => CaFiles { certificate, key: key.unwrap_or_default() },
+            // The certificate is written last, so a key without one has never signed anything.
+            (None, _) => {
+                let ca = CaFiles::generate(SystemTime::now())?;
+                self.write("ca.key", &ca.key, PRIVATE)?;
+                self.write("ca.crt", &ca.certificate, PUBLIC)?;
+                ca
+            }
+        };
+        ca.check().with_context(|| {
+            format!(
+                "cannot use the CA in {}; restore it, or remove ca.crt to have a new one made",
+                self.shown.display()
+            )
+        })?;
+        Ok(ca)
+    }
+
+    pub fn audit_log(&self) -> Result<Log> {
+        let file = self.open_file("audit.log", File::options().append(true).create(true), PRIVATE);
+        Ok(Log::new(
+            file.with_context(|| {
+                format!("cannot open {}", self.shown.join("audit.log").display())
+            })?,
+        ))
+    }
+
+    fn open_checked(path: &Path) -> Result<Self> {
+        path.parent().map(fs::create_dir_all).transpose()?;
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        let state = Self { directory: File::open(path)?, shown: path.into() };
+        state.directory.lock()?;
+        // One with files in it may serve another purpose too, so its owner and mode stay as they are.
+        if fs::read_dir(state.path(""))?.next().is_none() {
+            fchown(&state.directory, Some(0), Some(0))?;
+            state.directory.set_permissions(Permissions::from_mode(0o700))?;
+        }
+        let found = state.directory.metadata()?;
+        ensure!(
+            found.uid() == 0 && found.mode() & 0o022 == 0,
+            "others than root can write it; name a new directory, or give this one to root with mode 700"
+        );
+        match state.read("format", PUBLIC)? {
+            None => state.write("format", &format!("{FORMAT}\n"), PRIVATE)?,
+            Some(format) if format.trim() == FORMAT => {}
+            Some(format) => bail!(
+                "it has format {:?}, and this egress knows {FORMAT}; upgrade egress",
+                format.trim()
+            ),
+        }
+        Ok(state)
+    }
+
+    /// Through the open directory, which cannot be swapped for another after it was checked.
+    fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.directory.as_raw_fd()).into()
+    }
+
+    /// `mode` is the most that an existing file may allow.
+    fn open_file(&self, name: &str, options: &mut OpenOptions, mode: u32) -> io::Result<File> {
+        let file = match options
+            .mode(mode)
+            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+            .open(self.path(name))
+        {
+            Err(error) if error.raw_os_error() == Some(libc::ELOOP) => {
+                return Err(io::Error::other("it is a symlink; put the file itself there"));
+            }
+            file => file?,
+        };
+        let found = file.metadata()?;
+        if !found.is_file() || found.uid() != 0 || found.mode() & 0o077 & !mode != 0 {
+            return Err(io::Error::other(format!(
+                "it must be a file of root's; run `chown root` and `chmod {mode:o}` on it"
+            )));
+        }
+        Ok(file)
+    }
+
+    fn read(&self, name: &str, mode: u32) -> Result<Option<String>> {
+        match self.open_file(name, File::options().read(true), mode).and_then(io::read_to_string) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            text => text
+                .map(Some)
+                .with_context(|| format!("cannot read {}", self.shown.join(name).display())),
+        }
+    }
+
+    /// Whole or not at all, and with its final mode from the first byte.
+    fn write(&self, name: &str, text: &str, mode: u32) -> Result<()> {
+        let write = || {
+            let mut file = tempfile::Builder::new()
+                .permissions(Permissions::from_mode(mode))
+                .tempfile_in(self.path(""))?;
+            file.write_all(text.as_bytes())?;
+            file.as_file().sync_all()?;
+            file.persist(self.path(name))?;
+            self.directory.sync_all()
+        };
+        write().with_context(|| format!("cannot write {}", self.shown.join(name).display()))
+    }
+}

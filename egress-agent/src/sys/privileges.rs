@@ -1,0 +1,40 @@
+//! Leaving root for good.
+
+use rustix::{
+    io::Errno,
+    process::{Gid, Uid},
+    thread::{self, CapabilitySet, CapabilitySets},
+};
+use serde::{Deserialize, Serialize};
+use std::io;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ids {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+/// Becomes `ids`, with no other group, no capability and no way to gain one.
+///
+/// It changes the calling thread only, so call it before there is another. It does not allocate.
+pub fn become_user(ids: Ids) -> io::Result<()> {
+    thread::set_no_new_privs(true)?;
+    for capability in 0..u64::BITS {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(
+            1 << capability,
+        )) {
+            // Past the last one that this kernel knows.
+            Err(Errno::INVAL) => break,
+            result => result?,
+        }
+    }
+    let (uid, gid) = (Uid::from_raw(ids.uid), Gid::from_raw(ids.gid));
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_res_gid(gid, gid, gid)?;
+    thread::set_thread_res_uid(uid, uid, uid)?;
+    let none = CapabilitySet::empty();
+    Ok(thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?)
+}

@@ -1,0 +1,94 @@
+//! Process 1 of a sandbox: builds the worker's view of the host, starts it, and reports on it.
+
+mod command;
+mod guard;
+mod init;
+mod mount;
+mod view;
+mod workspace;
+
+pub use init::main;
+
+use crate::sys::{Channel, Environment, Ids};
+use serde::{Deserialize, Serialize};
+use std::{ffi::OsString, path::PathBuf};
+
+/// Each is an empty file system of the sandbox's own, with this mode.
+pub const PRIVATE_DIRECTORIES: [(&str, u32); 5] = [
+    ("/run", 0o755),
+    ("/var/run", 0o755),
+    ("/tmp", 0o1777),
+    ("/var/tmp", 0o1777),
+    ("/dev/shm", 0o1777),
+];
+
+/// For a user who has no home that the sandbox shows.
+pub const PRIVATE_HOME: &str = "/run/egress/home";
+
+/// Comes with the network namespace, the socket to the client, and the three standard streams.
+/// It holds no secret.
+#[derive(Serialize, Deserialize)]
+pub struct Spec {
+    pub launch: Launch,
+    pub environment: Environment,
+    pub user: Ids,
+    /// Whether `user` is the one who ran `egress`.
+    pub is_caller: bool,
+    /// Like every path here, with symlinks resolved.
+    pub workspace: PathBuf,
+    /// Files that the worker sees in place of the host's, with their text.
+    pub files: Vec<(PathBuf, String)>,
+    pub hidden: Vec<PathBuf>,
+    pub read_only: Vec<PathBuf>,
+}
+
+/// How the client would have started the command.
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub program: OsString,
+    pub arguments: Vec<OsString>,
+    pub umask: u32,
+    /// If there is a terminal: which standard streams are to be the worker's pty.
+    pub terminal: Option<[bool; 3]>,
+}
+
+/// The supervisor's end. The answer comes with the seccomp listener, or is why there is no sandbox.
+pub type SpecChannel = Channel<Spec, Result<(), String>>;
+
+/// The client's end.
+pub type ControlChannel = Channel<Control, Event>;
+
+#[derive(Serialize, Deserialize)]
+pub enum Control {
+    /// Nothing of the worker's runs before this.
+    Start {
+        in_foreground: bool,
+    },
+    /// Gives the worker its terminal, and lets it go on.
+    Foreground,
+    Signal {
+        number: i32,
+        to_group: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    /// Comes with the master side of the pty, if there is one.
+    Ready,
+    /// The worker used its terminal from the background.
+    WantsTerminal,
+    Stopped,
+    Ended(Exit),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Exit {
+    Code(u8),
+    Signal(i32),
+    /// With the status that a shell would give.
+    NotStarted {
+        code: u8,
+        why: String,
+    },
+}

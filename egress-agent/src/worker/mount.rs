@@ -1,0 +1,81 @@
+//! The mount calls that the view is built from.
+
+use anyhow::{Context, Result};
+use rustix::{
+    fs::{CWD, Mode, OFlags, ResolveFlags},
+    mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags},
+};
+use std::{
+    ffi::CString,
+    io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    path::Path,
+};
+
+/// Opens a path that was resolved earlier. A symlink in it now is someone's attempt at a race.
+pub fn locate(path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
+pub fn new(kind: &str, at: &Path, flags: MountFlags, options: &str) -> Result<()> {
+    (mount::mount(kind, at, kind, flags | MountFlags::NOSUID, CString::new(options)?.as_c_str()))
+        .with_context(|| format!("cannot mount {kind} on {}", at.display()))
+}
+
+pub fn empty_directory(at: &Path, mode: u32) -> Result<()> {
+    new("tmpfs", at, MountFlags::NODEV, &format!("mode={mode:o}"))
+}
+
+/// A copy of what is mounted at and beneath `place`, not yet attached anywhere.
+pub fn copy(place: impl AsFd) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    Ok(mount::open_tree(place, "", flags)?)
+}
+
+pub fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(mount::move_mount(tree, "", place, "", flags)?)
+}
+
+/// Shows `source` at `place`, read-only.
+pub fn cover(source: impl AsFd, place: impl AsFd) -> io::Result<()> {
+    let tree = copy(source)?;
+    make_read_only(&tree)?;
+    attach(tree, place)
+}
+
+pub fn make_read_only(tree: impl AsFd) -> io::Result<()> {
+    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_RDONLY, libc::AT_RECURSIVE, 0)
+}
+
+/// Shows the owners of the files in `tree` as the user namespace `mapping` maps them.
+pub fn map_owners(tree: impl AsFd, mapping: impl AsFd) -> io::Result<()> {
+    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_IDMAP, 0, mapping.as_fd().as_raw_fd() as u64)
+}
+
+#[expect(unsafe_code, reason = "rustix has no mount_setattr")]
+fn set_attributes(
+    tree: BorrowedFd,
+    attr_set: u64,
+    flags: libc::c_int,
+    userns_fd: u64,
+) -> io::Result<()> {
+    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd };
+    let (flags, size) = (flags | libc::AT_EMPTY_PATH, size_of_val(&attributes));
+    // SAFETY: the kernel only reads the empty path and the structure, whose size it is given.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree.as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &raw const attributes,
+            size,
+        )
+    };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
+}

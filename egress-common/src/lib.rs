@@ -1,0 +1,14 @@
+//! What the eBPF programs and user space share: the layout of every map, and the verdict on a
+//! destination. The verdict is a pure function, so user space tests the code that the kernel runs.
+
+#![no_std]
+
+mod address;
+mod maps;
+mod verdict;
+
+pub use address::{Endpoint, Ip, Ipv4};
+pub use maps::{
+    AddressKey, ClientKey, DNS_SLOTS, Denial, Origin, PortKey, Process, Sandbox, StoredName,
+};
+pub use verdict::{Protocol, Reason, Tables, Verdict, decide};

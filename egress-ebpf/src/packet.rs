@@ -1,0 +1,108 @@
+//! The packet hook, which sees every packet that a socket of the sandbox sends.
+
+use crate::{
+    Refused,
+    maps::{self, Maps, Note},
+};
+use aya_ebpf::{bindings::BPF_TCP_SYN_SENT, programs::SkBuffContext};
+use aya_log_ebpf::debug;
+use egress_common::{
+    ClientKey, Endpoint, Ip, Ipv4, Origin, Process, Protocol, Reason, Sandbox, Verdict, decide,
+};
+
+const ETH_P_IP: u16 = 0x0800;
+const ETH_P_IPV6: u16 = 0x86dd;
+
+#[repr(C)]
+struct Ipv4Header {
+    version_and_length: u8,
+    _before_protocol: [u8; 8],
+    protocol: u8,
+    _checksum: [u8; 2],
+    source: Ipv4,
+    destination: Ipv4,
+}
+
+#[repr(C)]
+struct Ipv6Header {
+    _before_next_header: [u8; 6],
+    next_header: u8,
+    _hop_limit: u8,
+    _source: Ip,
+    destination: Ip,
+}
+
+struct Packet {
+    protocol: Protocol,
+    source: Ipv4,
+    source_port: u32,
+    to: Endpoint,
+}
+
+#[inline(always)]
+pub fn check(ctx: &SkBuffContext) -> Result<(), Refused> {
+    let sandbox = maps::sandbox()?;
+    let packet = parse(ctx)?;
+    if packet.to.ip.ipv4().is_some_and(|ip| sandbox.slot_of(ip).is_some()) {
+        return to_listener(ctx, sandbox, &packet);
+    }
+    let reason = match decide(sandbox, packet.protocol, &packet.to, &Maps) {
+        Verdict::Local => return Ok(()),
+        Verdict::Refuse(reason) => reason,
+        Verdict::Dns | Verdict::Proxy => {
+            debug!(ctx, "a packet to port {} passed no socket hook", packet.to.port);
+            Reason::Protocol
+        }
+    };
+    let process = note(ctx).map_or(Process::default(), |note| note.process);
+    Err(maps::refuse(sandbox, packet.protocol, packet.to, process, reason))
+}
+
+/// A SYN is the first moment at which the source port is known, and the proxy has yet to accept.
+#[inline(always)]
+fn to_listener(ctx: &SkBuffContext, sandbox: &Sandbox, packet: &Packet) -> Result<(), Refused> {
+    // SAFETY: the kernel passes a valid context, whose socket is null or valid.
+    let state = unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk.as_ref() }.map(|socket| socket.state);
+    if packet.protocol != Protocol::Tcp || state != Some(BPF_TCP_SYN_SENT) {
+        return Ok(());
+    }
+    let note = note(ctx).ok_or(Refused)?;
+    let client =
+        ClientKey { sandbox: sandbox.id, address: packet.source, port: packet.source_port };
+    let destination = Endpoint { ip: Ip::mapped(note.asked[0]), port: note.asked_port.into() };
+    maps::ORIGINS.insert(client, Origin { destination, process: note.process }, 0).or(Err(Refused))
+}
+
+#[inline(always)]
+fn parse(ctx: &SkBuffContext) -> Result<Packet, Refused> {
+    let (number, source, ip, header_length) = match u16::from_be(ctx.skb.protocol() as u16) {
+        ETH_P_IP => {
+            let header: Ipv4Header = ctx.load(0).or(Err(Refused))?;
+            let length = usize::from(header.version_and_length & 0x0f) * 4;
+            (header.protocol, header.source, Ip::mapped(header.destination), length)
+        }
+        ETH_P_IPV6 => {
+            let header: Ipv6Header = ctx.load(0).or(Err(Refused))?;
+            // In a real IPv6 packet, a mapped address must not pass for the IPv4 one.
+            if header.destination.ipv4().is_some() {
+                return Err(Refused);
+            }
+            (header.next_header, Ipv4::default(), header.destination, size_of::<Ipv6Header>())
+        }
+        _ => return Err(Refused),
+    };
+    let protocol = Protocol::from_number(number.into());
+    let [source_port, port] = match protocol {
+        Protocol::Tcp | Protocol::Udp => ctx.load::<[u16; 2]>(header_length).or(Err(Refused))?,
+        _ => [0, 0],
+    }
+    .map(|port| u32::from(u16::from_be(port)));
+    Ok(Packet { protocol, source, source_port, to: Endpoint { ip, port } })
+}
+
+#[inline(always)]
+fn note(ctx: &SkBuffContext) -> Option<&'static mut Note> {
+    // SAFETY: the kernel passes a valid context, and this union has no other member.
+    let socket = unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk };
+    if socket.is_null() { None } else { maps::note(socket) }
+}

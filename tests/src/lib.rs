@@ -1,0 +1,143 @@
+//! The sealed lab: two hosts joined by one link, and joined to nothing else.
+//!
+//! The node runs egress. The world holds the origins and resolvers, and records what reaches it.
+//! A failure here is a failed test, so these functions panic.
+
+mod command;
+mod files;
+mod hosts;
+mod origin;
+mod pki;
+mod resolver;
+mod terminal;
+mod wire;
+
+pub use command::{Command, Output, Running};
+pub use hosts::{Host, address};
+pub use origin::{Origin, Seen};
+pub use pki::Pki;
+pub use resolver::{Resolver, Zone};
+pub use terminal::Terminal;
+pub use wire::{Packet, Wire};
+
+use serde_json::Value;
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+use tempfile::TempDir;
+
+/// Root's, and where commands start.
+pub const WORKSPACE: &str = "/srv/job";
+/// She may use sudo, and has a second group. Bob may not.
+pub const ALICE: u32 = 4242;
+pub const BOB: u32 = 4243;
+
+/// For anything that is waited for. Generous, since an emulated CPU is many times slower.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Lab {
+    pub node: Host,
+    pub world: Host,
+    pub pki: Arc<Pki>,
+    pub origin: Origin,
+    pub resolver: Resolver,
+    /// A resolver that the node's configuration does not name.
+    pub other_resolver: Resolver,
+    _servers: hosts::Servers,
+    _scratch: TempDir,
+}
+
+impl Lab {
+    #[expect(clippy::new_without_default, reason = "it makes namespaces and needs root")]
+    pub fn new() -> Self {
+        let egress =
+            std::env::var_os("EGRESS_BIN").filter(|_| rustix::process::geteuid().is_root());
+        let egress =
+            egress.expect("the lab needs root and EGRESS_BIN; run it through `cargo xtask test`");
+        let scratch = tempfile::Builder::new().prefix("egress-lab-").tempdir().unwrap();
+        let pki = Arc::new(Pki::new());
+        let (node, world) = hosts::create(scratch.path(), Path::new(&egress), &pki);
+        let (origin, resolver, other_resolver) =
+            (Origin::default(), Resolver::default(), Resolver::default());
+        let servers = world.serve(|| {
+            origin.listen(&pki);
+            resolver.listen(address::RESOLVER);
+            other_resolver.listen(address::OTHER_RESOLVER);
+        });
+        Self {
+            node,
+            world,
+            pki,
+            origin,
+            resolver,
+            other_resolver,
+            _servers: servers,
+            _scratch: scratch,
+        }
+    }
+
+    /// A shell script on the node, as root and unconfined.
+    pub fn sh(&self, script: &str) -> Command {
+        self.node.sh(script)
+    }
+
+    /// `egress run FLAGS -- sh -c SCRIPT`. The shell reads `flags`, so they may be quoted.
+    pub fn run(&self, flags: &str, script: &str) -> Command {
+        self.sh(&format!(r#"exec egress run {flags} -- sh -c "$1""#)).argument(script)
+    }
+
+    /// Where this process finds a file of the lab. Relative paths start at the workspace.
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.node.root().join(Path::new(WORKSPACE).join(path).strip_prefix("/").unwrap())
+    }
+
+    pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) {
+        let path = self.path(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, contents).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
+    }
+
+    pub fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.path(path)).unwrap_or_else(|error| panic!("{path}: {error}"))
+    }
+
+    pub fn configure(&self, config: &str) {
+        self.write("/etc/egress/egress.toml", config);
+    }
+
+    /// The records that have every field of `wanted`, a JSON object.
+    pub fn records(&self, wanted: Value) -> Vec<Value> {
+        let log = self.read("/var/lib/egress/audit.log");
+        // A run may be appending to it.
+        let whole_lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        let records = whole_lines.map(|line| serde_json::from_str::<Value>(line).unwrap());
+        records
+            .filter(|record| {
+                wanted.as_object().unwrap().iter().all(|(key, value)| record[key] == *value)
+            })
+            .collect()
+    }
+
+    /// The first such record, which must exist.
+    #[track_caller]
+    pub fn record(&self, wanted: Value) -> Value {
+        let found = self.records(wanted.clone()).into_iter().next();
+        found
+            .unwrap_or_else(|| panic!("no {wanted} in\n{}", self.read("/var/lib/egress/audit.log")))
+    }
+}
+
+/// For the few things that give no event to wait on.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}

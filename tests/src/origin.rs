@@ -1,0 +1,222 @@
+//! HTTP servers that remember every request. They answer on ports 80, 443 and 8443.
+//!
+//! The first label of the name chooses how TLS goes: `h1` and `h2` speak only that version, and
+//! `impostor` shows another name's certificate. The path chooses the answer; see [`Origin::answer`].
+
+use crate::{Pki, address};
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response, Version};
+use http_body_util::{BodyExt, Channel, Full, combinators::BoxBody};
+use hyper::{body::Incoming, server::conn, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer, server::Acceptor};
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, Mutex},
+};
+use tokio::{net::TcpStream, sync::Semaphore};
+
+type Body = BoxBody<Bytes, io::Error>;
+
+#[derive(Clone)]
+pub struct Origin {
+    state: Arc<Mutex<State>>,
+    gate: Arc<Semaphore>,
+}
+
+#[derive(Default)]
+struct State {
+    seen: Vec<Seen>,
+    files: HashMap<String, Bytes>,
+    connections: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Seen {
+    /// Counts from 1.
+    pub connection: usize,
+    pub address: SocketAddr,
+    pub host: String,
+    pub method: String,
+    /// The path and the query.
+    pub target: String,
+    pub version: Version,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Seen {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name).map(|value| value.to_str().unwrap())
+    }
+}
+
+impl Default for Origin {
+    fn default() -> Self {
+        Self { state: Arc::default(), gate: Arc::new(Semaphore::new(0)) }
+    }
+}
+
+impl Origin {
+    /// The requests since the last call.
+    pub fn take(&self) -> Vec<Seen> {
+        std::mem::take(&mut self.state.lock().unwrap().seen)
+    }
+
+    /// Those requests as `METHOD HOST/TARGET`.
+    pub fn take_lines(&self) -> Vec<String> {
+        self.take()
+            .iter()
+            .map(|seen| format!("{} {}{}", seen.method, seen.host, seen.target))
+            .collect()
+    }
+
+    pub fn connections(&self) -> usize {
+        self.state.lock().unwrap().connections
+    }
+
+    pub fn publish(&self, path: &str, contents: impl Into<Bytes>) {
+        self.state.lock().unwrap().files.insert(path.into(), contents.into());
+    }
+
+    /// Lets one `/events` or `/cut` response go on.
+    pub fn release(&self) {
+        self.gate.add_permits(1);
+    }
+
+    pub(crate) fn listen(&self, pki: &Arc<Pki>) {
+        let v4 =
+            [address::ORIGIN, address::STRANGER, address::METADATA, address::INNER].map(IpAddr::V4);
+        for ip in v4.into_iter().chain([address::ORIGIN_V6.into()]) {
+            for port in [80, 443, 8443] {
+                let listener = std::net::TcpListener::bind((ip, port)).unwrap();
+                listener.set_nonblocking(true).unwrap();
+                let (listener, origin, pki) = (
+                    tokio::net::TcpListener::from_std(listener).unwrap(),
+                    self.clone(),
+                    pki.clone(),
+                );
+                tokio::spawn(async move {
+                    while let Ok((stream, _)) = listener.accept().await {
+                        tokio::spawn(origin.clone().serve(stream, pki.clone()));
+                    }
+                });
+            }
+        }
+    }
+
+    async fn serve(self, stream: TcpStream, pki: Arc<Pki>) -> anyhow::Result<()> {
+        let address = stream.local_addr()?;
+        stream.set_nodelay(true)?;
+        self.state.lock().unwrap().connections += 1;
+        let connection = self.connections();
+        let service = service_fn(move |request| self.clone().answer(request, connection, address));
+        if address.port() == 80 {
+            return Ok(conn::http1::Builder::new()
+                .serve_connection(TokioIo::new(stream), service)
+                .await?);
+        }
+        let handshake = tokio_rustls::LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
+        let name =
+            handshake.client_hello().server_name().map_or(address.ip().to_string(), str::to_owned);
+        let stream = handshake.into_stream(tls_config(&name, &pki)?).await?;
+        match stream.get_ref().1.alpn_protocol() {
+            Some(b"h2") => {
+                conn::http2::Builder::new(TokioExecutor::new())
+                    .serve_connection(TokioIo::new(stream), service)
+                    .await?
+            }
+            _ => {
+                conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service).await?
+            }
+        }
+        Ok(())
+    }
+
+    /// - `/redirect?URL` redirects there.
+    /// - `/echo` sends each piece of the body back as it arrives.
+    /// - `/events` sends a line, and a second one when released; `/cut` breaks off instead.
+    /// - `/forged` claims to be a refusal.
+    /// - `/drop` closes without an answer, unless it is on a connection's first request.
+    /// - What was published is served, and anything else gets `hello from HOST`.
+    async fn answer(
+        self,
+        request: Request<Incoming>,
+        connection: usize,
+        address: SocketAddr,
+    ) -> anyhow::Result<Response<Body>> {
+        let (head, body) = request.into_parts();
+        let host = head
+            .uri
+            .authority()
+            .map_or_else(|| head.headers["host"].to_str().unwrap(), |host| host.as_str())
+            .to_owned();
+        let (echo, body) = match head.uri.path() {
+            "/echo" => (Some(body.map_err(io::Error::other).boxed()), Bytes::new()),
+            _ => (None, body.collect().await?.to_bytes()),
+        };
+        let (method, target) =
+            (head.method.to_string(), head.uri.path_and_query().unwrap().to_string());
+        let greeting = Bytes::from(format!("hello from {host}\n"));
+        let mut state = self.state.lock().unwrap();
+        let is_reused = state.seen.iter().any(|seen| seen.connection == connection);
+        state.seen.push(Seen {
+            connection,
+            address,
+            host,
+            method,
+            target,
+            version: head.version,
+            headers: head.headers,
+            body,
+        });
+        let full = |bytes| Full::new(bytes).map_err(|never| match never {}).boxed();
+        let response = Response::builder();
+        Ok(match head.uri.path() {
+            "/redirect" => response
+                .status(302)
+                .header("location", head.uri.query().unwrap())
+                .body(full(greeting)),
+            "/forged" => response
+                .header("egress-reason", "forged")
+                .header("alt-svc", "h3=\":443\"")
+                .body(full(greeting)),
+            "/drop" if is_reused => anyhow::bail!("dropped"),
+            path @ ("/events" | "/cut") => response.body(self.events(path == "/cut")),
+            path => response.body(
+                echo.unwrap_or_else(|| full(state.files.get(path).cloned().unwrap_or(greeting))),
+            ),
+        }?)
+    }
+
+    fn events(&self, break_off: bool) -> Body {
+        let ((mut sender, body), gate) = (Channel::new(1), self.gate.clone());
+        tokio::spawn(async move {
+            sender.send_data("first\n".into()).await?;
+            gate.acquire().await?.forget();
+            match break_off {
+                true => sender.abort(io::ErrorKind::Other.into()),
+                false => sender.send_data("second\n".into()).await?,
+            }
+            anyhow::Ok(())
+        });
+        body.boxed()
+    }
+}
+
+fn tls_config(name: &str, pki: &Pki) -> anyhow::Result<Arc<ServerConfig>> {
+    let style = name.split('.').next().unwrap_or_default();
+    let leaf = pki.issue(if style == "impostor" { "elsewhere.test" } else { name });
+    let key = PrivatePkcs8KeyDer::from(leaf.signing_key.serialize_der());
+    let mut config =
+        ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(vec![leaf.cert.into()], key.into())?;
+    let protocols =
+        [("h1", "h2"), ("h2", "http/1.1")].into_iter().filter(|(unless, _)| *unless != style);
+    config.alpn_protocols = protocols.map(|(_, protocol)| protocol.into()).collect();
+    Ok(Arc::new(config))
+}

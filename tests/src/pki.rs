@@ -1,0 +1,30 @@
+//! The world's certificate authority, which the node's system roots include.
+
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, CertifiedKey, DnType, IsCa, KeyPair,
+};
+
+pub struct Pki(CertifiedIssuer<'static, KeyPair>);
+
+impl Pki {
+    #[expect(clippy::new_without_default, reason = "each one is a different authority")]
+    pub fn new() -> Self {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, "The lab's world");
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    pub fn root_pem(&self) -> String {
+        self.0.pem()
+    }
+
+    pub fn issue(&self, name: &str) -> CertifiedKey<KeyPair> {
+        let signing_key = KeyPair::generate().unwrap();
+        let cert = CertificateParams::new([name.to_owned()])
+            .unwrap()
+            .signed_by(&signing_key, &self.0)
+            .unwrap();
+        CertifiedKey { cert, signing_key }
+    }
+}

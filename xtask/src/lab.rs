@@ -1,0 +1,79 @@
+//! The tasks that run in the sealed lab.
+
+use crate::{
+    cargo::{self, Built},
+    packages::{self, Need},
+    shell,
+};
+use anyhow::Result;
+use std::path::{Path, PathBuf};
+
+const LAB: &[Need] = &[
+    ("/usr/bin/ip", "iproute2"),
+    ("/usr/bin/curl", "curl"),
+    ("/etc/ssl/certs/ca-certificates.crt", "ca-certificates"),
+];
+
+const TESTS: &[Need] = &[
+    ("/usr/bin/dig", "bind9-dnsutils"),
+    ("/usr/bin/git", "git"),
+    ("/usr/bin/npm", "npm"),
+    ("/usr/bin/openssl", "openssl"),
+    ("/usr/bin/ps", "procps"),
+    ("/usr/bin/python3", "python3"),
+    ("/usr/bin/strace", "strace"),
+    ("/usr/bin/sudo", "sudo"),
+];
+
+const BENCH: &[Need] = &[
+    ("/usr/bin/h2load", "nghttp2-client"),
+    ("/usr/sbin/nginx", "nginx-light"),
+    ("/usr/lib/squid/security_file_certgen", "squid-openssl"),
+];
+
+pub struct EndToEnd {
+    pub egress: PathBuf,
+    pub tests: PathBuf,
+}
+
+impl EndToEnd {
+    pub fn build() -> Result<Self> {
+        packages::install(&[LAB, TESTS].concat())?;
+        let built = Built::by(cargo::command().args(["build", "--workspace", "--all-targets"]))?;
+        Ok(Self { egress: built.program("egress")?, tests: built.test("e2e")? })
+    }
+}
+
+pub fn test(arguments: &[String]) -> Result<()> {
+    let EndToEnd { egress, tests } = EndToEnd::build()?;
+    shell::run(cargo::command().args(["test", "--workspace", "--lib", "--"]).args(arguments))?;
+    in_lab(&egress, &tests, arguments)
+}
+
+pub fn demo() -> Result<()> {
+    packages::install(LAB)?;
+    let built = Built::by(cargo::command().args(["build", "--workspace"]))?;
+    in_lab(&built.program("egress")?, &built.program("demo")?, &[])
+}
+
+pub fn bench(arguments: &[String]) -> Result<()> {
+    let installed = packages::install(&[LAB, BENCH].concat())?;
+    for (package, service) in [("nginx-light", "nginx"), ("squid-openssl", "squid")] {
+        if installed.contains(&package) {
+            packages::disable_at_boot(service)?;
+        }
+    }
+    let product = Built::by(cargo::command().args(["build", "--release", "--bin", "egress"]))?;
+    // The driver only starts other programs and reads their clocks, so it needs no optimising.
+    let driver = Built::by(cargo::command().args(["build", "--workspace", "--bin", "bench"]))?;
+    in_lab(&product.program("egress")?, &driver.program("bench")?, arguments)
+}
+
+fn in_lab(egress: &Path, program: &Path, arguments: &[String]) -> Result<()> {
+    shell::run(
+        shell::as_root("env", "make the lab's namespaces and cgroup")
+            .arg(format!("EGRESS_BIN={}", egress.display()))
+            .arg(program)
+            .args(arguments),
+    )
+}

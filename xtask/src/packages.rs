@@ -1,0 +1,44 @@
+//! Installs the Debian packages that a task needs.
+
+use crate::shell;
+use anyhow::{Result, ensure};
+use std::path::Path;
+
+/// A file that a task needs, and the package that holds it.
+pub type Need = (&'static str, &'static str);
+
+/// A package's daemon would listen on the machine's real network, so `policy-rc.d` keeps it stopped.
+const INSTALL: &str = r#"
+policy=/usr/sbin/policy-rc.d
+if [ ! -e $policy ]; then
+    trap 'rm -f $policy' EXIT
+    printf '#!/bin/sh\nexit 101\n' > $policy && chmod 755 $policy
+fi
+apt-get update -qq || echo 'xtask: some package lists could not be updated' >&2
+DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "$@"
+"#;
+
+/// Returns the packages that were missing.
+pub fn install(needs: &[Need]) -> Result<Vec<&'static str>> {
+    let missing: Vec<_> =
+        needs.iter().filter(|(file, _)| !Path::new(file).exists()).map(|need| need.1).collect();
+    if missing.is_empty() {
+        return Ok(missing);
+    }
+    let names = missing.join(" ");
+    ensure!(
+        Path::new("/usr/bin/apt-get").exists(),
+        "install your distribution's equivalents of these Debian packages: {names}"
+    );
+    shell::say(&format!("installing {names}"));
+    shell::run(shell::as_root("sh", "install them").args(["-ec", INSTALL, "sh"]).args(&missing))?;
+    Ok(missing)
+}
+
+/// Keeps daemons that were installed for the lab's sake from starting at the next boot.
+pub fn disable_at_boot(service: &str) -> Result<()> {
+    shell::run(
+        shell::as_root("/usr/sbin/update-rc.d", &format!("keep {service} from starting at boot"))
+            .args([service, "disable"]),
+    )
+}

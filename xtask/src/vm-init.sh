@@ -1,0 +1,26 @@
+#!/busybox sh
+# Process 1 of the guest. xtask fills in the words between @ signs.
+set -e
+for module in /modules/*.ko; do /busybox insmod "$module"; done
+/busybox mkdir /host /memory /new
+/busybox mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
+/busybox mount -t tmpfs tmpfs /memory
+/busybox mkdir /memory/upper /memory/work
+/busybox mount -t overlay -o lowerdir=/host,upperdir=/memory/upper,workdir=/memory/work overlay /new
+/busybox mount -t proc proc /new/proc
+/busybox mount -t sysfs sysfs /new/sys
+/busybox mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
+/busybox mount -t devtmpfs devtmpfs /new/dev
+/busybox mkdir -p /new/dev/pts /new/dev/shm /new/scratch
+/busybox mount -t devpts devpts /new/dev/pts
+/busybox mount -t ext4 /new/dev/vda /new/scratch
+/busybox ln -s /proc/self/fd /new/dev/fd
+/busybox ln -s fd/0 /new/dev/stdin
+/busybox ln -s fd/1 /new/dev/stdout
+/busybox ln -s fd/2 /new/dev/stderr
+/busybox cat > /new/run-tests <<'END'
+echo "Linux $(uname -r)"
+env TMPDIR=/scratch @COMMAND@ </dev/null && echo '@PASSED@'
+/bin/busybox poweroff -f
+END
+exec /busybox switch_root /new /bin/sh /run-tests
