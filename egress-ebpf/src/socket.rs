@@ -44,6 +44,11 @@ pub fn create(ctx: &SockContext) -> Result<(), Refused> {
 pub fn steer(ctx: &SockAddrContext, family: Family, call: Call) -> Result<(), Refused> {
     let sandbox = maps::sandbox()?;
     let to = address::read(ctx, family);
+    // A connected dual-stack socket shows each send here, with the address it was redirected to.
+    let is_for_listener = to.ip.ipv4().is_some_and(|ip| sandbox.slot_of(ip).is_some());
+    if call == Call::Send && is_for_listener && to.port == sandbox.dns_port.into() {
+        return Ok(());
+    }
     // SAFETY: the kernel passes a valid context.
     let protocol = Protocol::from_number(unsafe { (*ctx.sock_addr).protocol });
     let port = match decide(sandbox, protocol, &to, &Maps) {

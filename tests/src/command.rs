@@ -43,8 +43,12 @@ pub struct Output {
 
 impl Command {
     pub(crate) fn new(namespaces: Arc<Namespaces>, script: &str) -> Self {
-        let mut inner = process::Command::new("/bin/sh");
-        inner.args(["-c", script, "sh"]).env_clear().env("HOME", "/root");
+        let mut inner = process::Command::new("/usr/bin/env");
+        // Whatever runs the tests may be ignoring some signals.
+        inner
+            .args(["--default-signal", "/bin/sh", "-c", script, "sh"])
+            .env_clear()
+            .env("HOME", "/root");
         inner.env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
         inner.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         Self { inner, namespaces, directory: WORKSPACE.into(), user: None, input: Vec::new() }

@@ -37,7 +37,7 @@ pub const ALICE: u32 = 4242;
 pub const BOB: u32 = 4243;
 
 /// For anything that is waited for. Generous, since an emulated CPU is many times slower.
-const PATIENCE: Duration = Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(90);
 
 pub struct Lab {
     pub node: Host,

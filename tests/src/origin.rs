@@ -185,6 +185,10 @@ impl Origin {
                 .body(full(greeting)),
             "/drop" if is_reused => anyhow::bail!("dropped"),
             path @ ("/events" | "/cut") => response.body(self.events(path == "/cut")),
+            path if head.method == "HEAD" => {
+                let length = state.files.get(path).unwrap_or(&greeting).len();
+                response.header("content-length", length).body(full(Bytes::new()))
+            }
             path => response.body(
                 echo.unwrap_or_else(|| full(state.files.get(path).cloned().unwrap_or(greeting))),
             ),

@@ -112,7 +112,9 @@ impl Resolver {
             RecordType::A => addresses.into_iter().map(|ip| RData::A(ip.into())).collect(),
             RecordType::AAAA => vec![RData::AAAA(address::ORIGIN_V6.into())],
             RecordType::TXT => {
-                vec![RData::TXT(rdata::TXT::try_new([b"from the world".to_vec()].into_iter()).unwrap())]
+                vec![RData::TXT(
+                    rdata::TXT::try_new([b"from the world".to_vec()].into_iter()).unwrap(),
+                )]
             }
             _ => Vec::new(),
         };

@@ -27,6 +27,8 @@ const TESTS: &[Need] = &[
 
 const BENCH: &[Need] = &[
     ("/usr/bin/h2load", "nghttp2-client"),
+    ("/usr/bin/openssl", "openssl"),
+    ("/usr/sbin/nft", "nftables"),
     ("/usr/sbin/nginx", "nginx-light"),
     ("/usr/lib/squid/security_file_certgen", "squid-openssl"),
 ];

@@ -3,10 +3,7 @@
 //! The client stays the user's own process, so that its terminal, signals and status are the usual
 //! ones. sudo only starts the supervisor and ends; the job and its keys go over a socket.
 
-use crate::{
-    supervisor::{self, JobChannel},
-    sys,
-};
+use crate::{supervisor::JobChannel, sys};
 use anyhow::{Context, Result, ensure};
 use std::{
     os::{
@@ -32,8 +29,7 @@ impl Supervisor {
             return Ok(Self { channel: through_sudo().context(NEEDS_ROOT)?.into(), child: None });
         }
         let (channel, theirs) = JobChannel::pair()?;
-        let child =
-            sys::spawn_detached("supervisor", theirs).context("cannot start the supervisor")?;
+        let child = sys::spawn_detached("keeper", theirs).context("cannot start the supervisor")?;
         Ok(Self { channel, child: Some(child) })
     }
 
@@ -43,16 +39,12 @@ impl Supervisor {
     }
 }
 
+/// Ends the job if it is still running, and waits until nothing of it is left.
 impl Drop for Supervisor {
     fn drop(&mut self) {
         self.channel.hang_up();
-        let was_killed = self
-            .child
-            .as_mut()
-            .is_some_and(|child| child.wait().is_ok_and(|status| !status.success()));
-        if was_killed && let Err(error) = supervisor::sweep() {
-            eprintln!("egress: {error:#}");
-        }
+        while let Ok(Some(_)) = self.channel.receive() {}
+        self.child.as_mut().map(Child::wait);
     }
 }
 
@@ -84,5 +76,5 @@ pub fn answer(name: &str) -> Result<()> {
         std::env::var("SUDO_UID") == Ok(user.to_string()),
         "the socket is not that of the user who ran sudo"
     );
-    Ok(sys::spawn_detached("supervisor", client.into()).map(drop)?)
+    Ok(sys::spawn_detached("keeper", client.into()).map(drop)?)
 }

@@ -9,6 +9,7 @@ use std::ffi::CStr;
 #[derive(Subcommand)]
 pub enum Role {
     Elevated { socket: String },
+    Keeper,
     Supervisor,
     Proxy,
     Init,
@@ -23,6 +24,7 @@ impl Role {
         };
         match self {
             Self::Elevated { socket } => elevate::answer(&socket),
+            Self::Keeper => named(c"egress-keeper", supervisor::keep),
             Self::Supervisor => named(c"egress-super", supervisor::main),
             Self::Proxy => named(c"egress-proxy", proxy::main),
             Self::Init => named(c"egress-init", worker::main),

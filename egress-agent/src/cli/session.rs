@@ -43,6 +43,7 @@ pub fn attend(
     control.send(&Control::Start { in_foreground }, &[])?;
     // If process 1 has just ended, its last event is still waiting to be read.
     let tell = |message| drop(control.send(&message, &[]));
+    let mut is_stopping = false;
     let exit = loop {
         let keyboard = terminal.as_ref().and_then(|terminal| terminal.keyboard());
         let has_keyboard = keyboard.is_some();
@@ -62,19 +63,22 @@ pub fn attend(
             match (signal, &mut terminal) {
                 (SIGWINCH, Some(terminal)) => terminal.copy_size(),
                 (SIGCONT, Some(terminal)) => terminal.resume()?,
+                (SIGTSTP, _) => is_stopping = true,
                 _ => {}
             }
             tell(Control::Signal { number: signal as i32, to_group: FOR_GROUP.contains(&signal) });
         }
         match (reported.then(|| control.expect("the sandbox")).transpose()?, &mut terminal) {
             (Some((Event::Ended(exit), _)), _) => break exit,
-            (Some((Event::WantsTerminal, _)), Some(terminal)) => {
+            // Continuing a worker that was also told to stop would cancel that.
+            (Some((Event::WantsTerminal, _)), Some(terminal)) if !is_stopping => {
                 terminal.take()?;
                 tell(Control::Foreground);
             }
             // Without a terminal there is no shell to continue this process, and the worker could
             // stop whatever started it.
-            (Some((Event::Stopped, _)), Some(terminal)) => {
+            (Some((Event::Stopped | Event::WantsTerminal, _)), Some(terminal)) => {
+                is_stopping = false;
                 let whole_job = terminal.release_for_stop();
                 raise_unblocked(SIGTSTP, whole_job)?;
                 // The kernel ignores that in a group that no shell controls.

@@ -204,7 +204,9 @@ fn credential(
             file::Source { env: Some(variable), file: None } => Source::Env(variable.clone()),
             file::Source { env: None, file: Some(path) } => Source::File(directory.join(path)),
             _ => {
-                return Err(document.error(&source, "a source has either `env` or `file`; give one"));
+                return Err(
+                    document.error(&source, "a source has either `env` or `file`; give one")
+                );
             }
         },
     };

@@ -10,7 +10,7 @@ use crate::{
     net::{Alpn, Failure, Target, TroubleKind},
     policy::{self, Action, Reason},
 };
-use http::{HeaderValue, Request, Response, StatusCode, Version, header, request::Parts};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header, request::Parts};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use std::{convert::Infallible, rc::Rc, time::Duration};
@@ -33,10 +33,20 @@ pub async fn handle(
     client: Rc<Client>,
     request: Request<Incoming>,
 ) -> Result<Response<Reply>, Infallible> {
+    let is_head = request.method() == Method::HEAD;
+    let mut response = answer(client, request).await;
+    // Over HTTP/2 hyper would send it, and the client would see a broken stream and no refusal.
+    if let (true, Reply::Own(text)) = (is_head, response.body_mut()) {
+        *text = Default::default();
+    }
+    Ok(response)
+}
+
+async fn answer(client: Rc<Client>, request: Request<Incoming>) -> Response<Reply> {
     let (mut head, body) = request.into_parts();
     if !client.lane.shared.audit.is_working() {
         discard(&head, body);
-        return Ok(reply::cannot_record());
+        return reply::cannot_record();
     }
     let mut entry = Entry::new(client.clone(), &head);
     let has_body = !body.is_end_stream() && body.size_hint().exact() != Some(0);
@@ -51,7 +61,7 @@ pub async fn handle(
             Err(refusal.into())
         }
     };
-    Ok(match answer {
+    match answer {
         Ok(response) => {
             entry.status = Some(response.status());
             response.map(|download| Reply::Origin { download, entry })
@@ -62,7 +72,7 @@ pub async fn handle(
             entry.failed(&failure);
             response
         }
-    })
+    }
 }
 
 fn admit(

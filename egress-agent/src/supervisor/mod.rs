@@ -4,6 +4,7 @@
 mod claim;
 mod environment;
 mod identity;
+mod keeper;
 mod plan;
 mod proxy_child;
 mod recorder;
@@ -11,8 +12,8 @@ mod sandbox;
 mod state;
 mod workspace;
 
-pub use claim::sweep;
 pub use environment::Variable;
+pub use keeper::keep;
 pub use state::DEFAULT_PATH as DEFAULT_STATE_DIR;
 
 use crate::{
@@ -21,7 +22,6 @@ use crate::{
     worker::Launch,
 };
 use anyhow::Result;
-use nix::sys::signal::{SigSet, Signal};
 use serde::{Deserialize, Serialize};
 use std::{os::fd::OwnedFd, path::PathBuf};
 
@@ -47,17 +47,6 @@ pub type JobChannel = Channel<Job, Result<(), String>>;
 type Client = Channel<Result<(), String>, Job>;
 
 pub fn main() -> Result<()> {
-    // These are the client's to pass on. The job ends when it does, and the children inherit this.
-    let passed_on = [
-        Signal::SIGHUP,
-        Signal::SIGINT,
-        Signal::SIGQUIT,
-        Signal::SIGTERM,
-        Signal::SIGUSR1,
-        Signal::SIGUSR2,
-    ];
-    SigSet::from_iter(passed_on).thread_block()?;
-    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let client = Client::from_stdin()?;
     let Some((job, descriptors)) = client.receive()? else { return Ok(()) };
     let [stderr, for_init @ ..] = sys::take::<5>(descriptors)?;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use rustix::{
-    fs::{CWD, Mode, OFlags, ResolveFlags},
+    fs::{Mode, OFlags},
     mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags},
 };
 use std::{
@@ -14,8 +14,12 @@ use std::{
 
 /// Opens a path that was resolved earlier. A symlink in it now is someone's attempt at a race.
 pub fn locate(path: &Path) -> io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::CLOEXEC;
-    Ok(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+    let place = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    // `openat2` could ask for this, but the seccomp filter may have taken that call away.
+    match std::fs::read_link(format!("/proc/self/fd/{}", place.as_raw_fd()))? == path {
+        true => Ok(place),
+        false => Err(io::Error::other("it has moved, or become a symlink")),
+    }
 }
 
 pub fn new(kind: &str, at: &Path, flags: MountFlags, options: &str) -> Result<()> {

@@ -1,1 +1,87 @@
-fn main() {}
+//! Measures egress beside nginx and Squid, each in a lab of its own.
+//!
+//! The proxy has one core, and the client and the origin share another. The origin answers 200 only
+//! to a request that carries the real key, so each figure is for requests that were injected.
+
+mod contender;
+mod workload;
+
+use clap::Parser;
+use contender::{Contender, Kind};
+use std::time::Instant;
+use workload::{WORKLOADS, Workload};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench --")]
+struct Options {
+    /// How many times each figure is measured; the median is shown
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// Do a fiftieth of the work, to see that everything runs
+    #[arg(long)]
+    quick: bool,
+    /// Only the workloads with this in their name
+    #[arg(long, default_value = "")]
+    only: String,
+    /// Leave out nginx and Squid, as when profiling
+    #[arg(long)]
+    alone: bool,
+}
+
+fn main() {
+    let options = Options::parse();
+    let kinds =
+        if options.alone { &[Kind::Egress][..] } else { &[Kind::Egress, Kind::Nginx, Kind::Squid] };
+    let contenders: Vec<_> = kinds.iter().map(|kind| Contender::start(*kind)).collect();
+    println!(
+        "| CPU of the proxy | egress | nginx | Squid | egress ÷ nginx |\n| --- | --- | --- | --- | --- |"
+    );
+    for workload in WORKLOADS.iter().filter(|workload| workload.name.contains(&options.only)) {
+        let medians = measure(workload, &contenders, &options);
+        let figure = |index: usize| medians.get(index).copied().flatten();
+        let [egress, nginx, squid] =
+            [0, 1, 2].map(|index| figure(index).map_or("–".into(), rounded));
+        let ratio = figure(0)
+            .zip(figure(1))
+            .map_or("–".into(), |(egress, nginx)| format!("{:.2}", egress / nginx));
+        println!(
+            "| {}, {} | {egress} | {nginx} | {squid} | {ratio} |",
+            workload.name, workload.unit
+        );
+    }
+    let runs = if options.quick { 2 } else { 31 };
+    println!("\n`egress run -- true`: {} ms", rounded(start_up_milliseconds(&contenders[0], runs)));
+}
+
+/// The contenders take turns, so that a drift of the machine's speed falls on all alike.
+fn measure(workload: &Workload, contenders: &[Contender], options: &Options) -> Vec<Option<f64>> {
+    let requests = workload.requests / if options.quick { 50 } else { 1 };
+    let mut samples = vec![Vec::new(); contenders.len()];
+    for _ in 0..options.rounds {
+        for (contender, samples) in contenders.iter().zip(&mut samples) {
+            samples.extend(contender.measure(workload, requests));
+        }
+    }
+    samples.into_iter().map(median).collect()
+}
+
+fn start_up_milliseconds(contender: &Contender, runs: usize) -> f64 {
+    let shell = contender.lab.sh("while read line; do egress run -- true; echo $?; done").start();
+    let once = |_| {
+        let started = Instant::now();
+        shell.say("");
+        assert_eq!(shell.line(), "0");
+        started.elapsed().as_secs_f64() * 1e3
+    };
+    median((0..runs).map(once).collect()).unwrap()
+}
+
+fn median(mut samples: Vec<f64>) -> Option<f64> {
+    samples.sort_by(f64::total_cmp);
+    samples.get(samples.len() / 2).copied()
+}
+
+/// To three significant figures, or to a whole number.
+fn rounded(figure: f64) -> String {
+    format!("{figure:.*}", (2.0 - figure.log10().floor()).clamp(0.0, 2.0) as usize)
+}

@@ -1,0 +1,180 @@
+//! The file system as the worker sees it.
+
+use crate::{python, python_unconfined};
+use egress_lab::{Lab, eventually};
+
+#[test]
+fn the_worker_can_write_its_workspace_whoever_owns_it_and_wherever_it_is() {
+    let lab = Lab::new();
+    let script = "echo more >> old; mkdir new; mv old new/; chmod 600 new/old; pwd";
+    for (directory, owner, flags) in [
+        ("/srv/job", "root", ""),
+        ("/root/closed/project", "root", ""),
+        ("/tmp/project", "root", "--user bob"),
+        ("/home/alice/project", "alice", ""),
+        ("/home/bob/project", "bob", "--user bob"),
+    ] {
+        lab.sh(&format!(
+            "mkdir -p {directory}; cd {directory}; echo old > old; chmod 700 .; chown -R {owner}: ."
+        ))
+        .succeeds();
+        lab.run(flags, script).directory(directory).prints(directory);
+        // On the host it is as if the owner had run the command.
+        let after = lab.sh("cat new/old; stat -c '%U:%G %a' . new new/old").directory(directory);
+        after.prints(&format!(
+            "old\nmore\n{owner}:{owner} 700\n{owner}:{owner} 755\n{owner}:{owner} 600"
+        ));
+    }
+    lab.write("/root/private", "");
+    lab.run("", "ls /root; ! touch /etc/new /srv/new")
+        .directory("/root/closed/project")
+        .prints("closed");
+}
+
+#[test]
+fn a_worker_in_roots_workspace_cannot_leave_a_way_to_root_there() {
+    let lab = Lab::new();
+    let script = r#"
+import ctypes
+open("file", "w").close()
+attempt(lambda: os.chmod("file", 0o755))
+attempt(lambda: os.chmod("file", 0o4755))
+attempt(lambda: os.fchmod(os.open("file", os.O_RDONLY), 0o2755))
+attempt(lambda: os.open("new", os.O_CREAT | os.O_WRONLY, 0o4755))
+attempt(lambda: os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o4755))
+attempt(lambda: os.mknod("node", 0o104755))
+attempt(lambda: os.setxattr("file", "security.capability", struct.pack("<5I", 0x2000001, 1 << 7, 0, 0, 0)))
+print(ctypes.CDLL(None).unshare(0x10000000))
+"#;
+    python(&lab, "", script).prints(&format!("ok\n{}-1", "EPERM\n".repeat(6)));
+    lab.sh("find . -perm /6000").prints("");
+    // In a workspace of her own, a user loses none of this.
+    lab.run("", "touch file; chmod 2755 file; unshare --user true").as_alice().succeeds();
+}
+
+#[test]
+fn a_workspace_that_would_expose_the_host_is_refused() {
+    let lab = Lab::new();
+    lab.sh("mkdir /home/alice/.ssh; ln -s / /srv/link").succeeds();
+    for directory in [
+        "/",
+        "/etc",
+        "/usr/bin",
+        "/tmp",
+        "/root",
+        "/home",
+        "/home/alice",
+        "/home/alice/.ssh",
+        "/srv/link",
+    ] {
+        let output = lab.run("", "echo ran").directory(directory).output();
+        assert_eq!((output.status.code(), output.stdout.as_str()), (Some(125), ""), "{directory}");
+        assert!(
+            output.stderr.contains("change to the project's own directory"),
+            "{}",
+            output.stderr
+        );
+    }
+}
+
+#[test]
+fn run_and_tmp_are_private() {
+    let lab = Lab::new();
+    lab.sh("touch /tmp/hosts /run/hosts").succeeds();
+    lab.run("", "ls /tmp /run /dev/shm /var/tmp | xargs; touch /tmp/workers ~/cache")
+        .prints("/dev/shm: /run: egress /tmp: /var/tmp:");
+    lab.sh("ls /tmp").prints("hosts");
+}
+
+#[test]
+fn the_hosts_sockets_are_out_of_reach_wherever_they_are() {
+    let lab = Lab::new();
+    let paths = [
+        "/run/docker.sock",
+        "/run/dbus/system_bus_socket",
+        "/run/systemd/resolve/io.systemd.Resolve",
+        "/var/run/nscd/socket",
+        "/run/egress/control.sock",
+        "/tmp/ssh-agent.sock",
+        "/var/lib/lxd/unix.socket",
+        "/home/alice/.docker/with space.sock",
+        "/home/alice/project/daemon.sock",
+        "\\0abstract",
+    ];
+    let paths = format!("paths = {}", format!("{paths:?}").replace("\\\\", "\\"));
+    let serve = "
+servers = [socket(AF_UNIX) for path in paths]
+os.umask(0o022)
+for server, path in zip(servers, paths):
+    path[0] == '/' and os.makedirs(os.path.dirname(path), exist_ok=True)
+    server.bind(path)
+    path[0] == '/' and os.chmod(path, 0o777)
+    server.listen()
+print('up', flush=True)
+import select
+while True:
+    select.select(servers, [], [])[0][0].accept()";
+    let services = python_unconfined(&lab, &format!("{paths}{serve}")).start();
+    assert_eq!(services.line(), "up");
+    let probe =
+        format!("{paths}\nprint(sum(socket(AF_UNIX).connect_ex(path) == 0 for path in paths))");
+    python_unconfined(&lab, &probe).as_alice().prints("10");
+    python(&lab, "", &probe).as_alice().prints("0");
+    let own = "server = socket(AF_UNIX); server.bind('own.sock'); server.listen(); attempt(lambda: socket(AF_UNIX).connect('own.sock'))";
+    python(&lab, "", own).as_alice().prints("ok");
+}
+
+#[test]
+fn the_state_the_config_and_the_secret_files_are_out_of_reach() {
+    let lab = Lab::new();
+    let config = "[credentials.NEAR]\nhosts = ['a.test']\nsource = { file = 'near.token' }\n\
+                  [credentials.UNUSED]\nhosts = ['b.test']\nsource = { file = '/etc/link' }\n";
+    lab.write("conf/egress.toml", config);
+    lab.write("conf/near.token", "canary");
+    lab.write("/etc/far.token", "canary");
+    lab.write("policy.toml", "");
+    lab.sh("ln -s far.token /etc/link").succeeds();
+    let script = r#"
+        for file in conf/egress.toml conf/near.token /etc/far.token state/ca.key state/ca.crt /proc/1/root/etc/far.token; do
+            cat $file; chmod 666 $file && echo changed $file; rm $file && echo removed $file; ln $file /tmp/x
+        done 2>/dev/null
+        for directory in conf state; do mv $directory moved && echo moved $directory; done 2>/dev/null
+        (echo '[http]' > policy.toml) 2>/dev/null && echo wrote the policy
+        touch conf/other; echo done"#;
+    lab.run(
+        "--config conf/egress.toml --state-dir state --credential NEAR --policy policy.toml",
+        script,
+    )
+    .prints("done");
+    assert_eq!(lab.read("conf/egress.toml"), config);
+}
+
+#[test]
+fn a_secret_file_stays_hidden_when_the_host_replaces_it() {
+    let lab = Lab::new();
+    lab.configure("[credentials.TOKEN]\nhosts = ['a.test']\nsource = { file = '/srv/job/token' }");
+    lab.write("token", "canary");
+    let worker = lab
+        .run("", "echo up; while read line; do cat token 2>/dev/null || echo hidden; done")
+        .start();
+    assert_eq!(worker.line(), "up");
+    lab.sh("echo replaced > new; mv new token").succeeds();
+    eventually("the new file is hidden", || {
+        worker.say("");
+        worker.line() == "hidden"
+    });
+}
+
+#[test]
+fn a_user_who_owns_the_cgroup_above_cannot_move_out_to_it() {
+    let lab = Lab::new();
+    let above = lab.node.cgroup.join("cgroup.procs").display().to_string();
+    lab.sh(&format!("chown alice {above}")).succeeds();
+    lab.sh(&format!("echo 0 > {above}")).as_alice().succeeds();
+    lab.run(
+        "--name job",
+        &format!("! (echo 0 > {above}) && grep -c /egress-job$ /proc/self/cgroup"),
+    )
+    .as_alice()
+    .prints("1");
+}

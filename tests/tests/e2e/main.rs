@@ -1,0 +1,83 @@
+//! The real binary on the real kernel, judged by what the lab's world saw.
+
+mod audit;
+mod certificates;
+mod credentials;
+mod dns;
+mod errors;
+mod files;
+mod identity;
+mod kernel;
+mod lifetime;
+mod policy;
+mod protocols;
+mod streams;
+mod terminal;
+mod tools;
+
+use egress_lab::{Command, Lab};
+
+/// Makes curl print just the status and the reason for a refusal.
+const VERDICT: &str = r"curl -s -o /dev/null -w '%{http_code} %header{egress-reason}\n'";
+
+/// Starts each Python script. `attempt` prints `ok`, or the name of the error.
+const PRELUDE: &str = r#"
+import errno, os, socket, ssl, struct, sys
+from socket import *
+import socket as sockets
+setdefaulttimeout(60)
+def attempt(action):
+    try:
+        action()
+        print("ok", flush=True)
+    except OSError as error:
+        print(errno.errorcode.get(error.errno, error), flush=True)
+def family(host):
+    return AF_INET6 if ":" in host else AF_INET
+def tcp(host, port):
+    stream = socket(family(host))
+    stream.connect((host, port))
+    return stream
+def udp(host):
+    return socket(family(host), SOCK_DGRAM)
+def tls(name, context=None):
+    return (context or ssl.create_default_context()).wrap_socket(tcp(name, 443), server_hostname=name)
+def ask(stream, request):
+    stream.sendall(request.encode("latin-1"))
+    head = stream.recv(65536).decode().split("\r\n\r\n")[0].split("\r\n")
+    print(head[0].split()[1], *[line.split()[1] for line in head if line.startswith("egress-reason")], flush=True)
+def query(name):
+    labels = b"".join(bytes([len(label)]) + label.encode() for label in name.split("."))
+    return struct.pack(">6H", 0xBEEF, 0x0100, 1, 0, 0, 0) + labels + struct.pack(">B2H", 0, 1, 1)
+"#;
+
+/// A Python script, under `egress run FLAGS`.
+fn python(lab: &Lab, flags: &str, script: &str) -> Command {
+    lab.sh(&format!(r#"exec egress run {flags} -- python3 -c "$1""#))
+        .argument(&format!("{PRELUDE}{script}"))
+}
+
+fn python_unconfined(lab: &Lab, script: &str) -> Command {
+    lab.sh(r#"exec python3 -c "$1""#).argument(&format!("{PRELUDE}{script}"))
+}
+
+/// One curl under `egress run FLAGS` for each case: its arguments, and the verdict that it must get.
+#[track_caller]
+fn expect_verdicts(lab: &Lab, flags: &str, cases: &[(&str, &str)]) {
+    let script: Vec<_> =
+        cases.iter().map(|(arguments, _)| format!("{VERDICT} {arguments}")).collect();
+    let output = lab.run(flags, &format!("{}; true", script.join("; "))).succeeds();
+    let got: Vec<_> =
+        cases.iter().map(|case| case.0).zip(output.stdout.lines().map(str::trim)).collect();
+    assert_eq!(got, cases, "{}", output.stderr);
+}
+
+/// The one process on the node with this name.
+#[track_caller]
+fn process(lab: &Lab, name: &str) -> rustix::process::Pid {
+    let all = lab.node.processes();
+    let [(pid, _)] = all.iter().filter(|(_, own)| own == name).collect::<Vec<_>>()[..] else {
+        panic!("not exactly one {name} in {all:?}");
+    };
+    rustix::process::Pid::from_raw(*pid as i32).unwrap()
+}
