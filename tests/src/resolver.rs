@@ -110,7 +110,9 @@ impl Resolver {
         };
         let data = match query.query_type {
             RecordType::A => addresses.into_iter().map(|ip| RData::A(ip.into())).collect(),
-            RecordType::AAAA => vec![RData::AAAA(address::ORIGIN_V6.into())],
+            RecordType::AAAA if addresses == [address::ORIGIN] => {
+                vec![RData::AAAA(address::ORIGIN_V6.into())]
+            }
             RecordType::TXT => {
                 vec![RData::TXT(
                     rdata::TXT::try_new([b"from the world".to_vec()].into_iter()).unwrap(),

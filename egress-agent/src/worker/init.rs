@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use nix::{
     sched::{self, CloneFlags},
     sys::{
-        signal::SigSet,
+        signal::{SIGCHLD, SIGINT, SIGQUIT, SIGTSTP, SigSet},
         signalfd::{SfdFlags, SignalFd},
     },
 };
@@ -74,16 +74,16 @@ fn confine(
 impl Init {
     /// `None` if the client or the supervisor has gone, which ends the job.
     fn watch(&mut self, worker: Pid) -> Result<Option<Exit>> {
-        let children =
-            SignalFd::with_flags(&nix::sys::signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
+        let signals = SigSet::from_iter([SIGCHLD, SIGINT, SIGQUIT, SIGTSTP]);
+        let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
         loop {
             let watched = [
                 self.supervisor.as_fd(),
                 self.client.as_fd(),
-                children.as_fd(),
+                signals.as_fd(),
                 self.guards.as_fd(),
             ];
-            let [orphaned, told, child_changed, replaced] = sys::wait_readable(watched, None)?;
+            let [orphaned, told, signalled, replaced] = sys::wait_readable(watched, None)?;
             if orphaned {
                 return Ok(None);
             }
@@ -94,8 +94,16 @@ impl Init {
                 let Some((control, _)) = self.client.receive()? else { return Ok(None) };
                 self.obey(control, worker);
             }
-            if child_changed {
-                children.read_signal()?;
+            // Controls come first: a key that was typed after one must not overtake it.
+            if signalled
+                && !told
+                && let Some(received) = signals.read_signal()?
+            {
+                // A key that came just before the worker had the foreground was meant for it.
+                if received.ssi_code == libc::SI_KERNEL {
+                    let number = received.ssi_signo as i32;
+                    self.obey(Control::Signal { number, to_group: true }, worker);
+                }
                 if let Some(exit) = self.reap(worker)? {
                     return Ok(Some(exit));
                 }

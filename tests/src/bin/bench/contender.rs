@@ -119,8 +119,9 @@ fn start_origin(lab: &Lab) -> Running {
     write_config(lab, "origin.conf", include_str!("nginx-origin.conf"));
     let origin =
         lab.world.sh(&format!("exec {ON_OTHER_CORE} nginx -e stderr -p . -c origin.conf")).start();
-    eventually("the origin answers", || {
-        lab.sh("curl -s https://api.test/").output().status.success()
+    eventually("the origin refuses a request without the key", || {
+        lab.sh("curl -s -o /dev/null -w '%{http_code}' https://api.test/small").output().stdout
+            == "401"
     });
     origin
 }

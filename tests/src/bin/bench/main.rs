@@ -66,7 +66,8 @@ fn measure(workload: &Workload, contenders: &[Contender], options: &Options) -> 
 }
 
 fn start_up_milliseconds(contender: &Contender, runs: usize) -> f64 {
-    let shell = contender.lab.sh("while read line; do egress run -- true; echo $?; done").start();
+    let shell =
+        contender.lab.sh("while read line; do KEY=key egress run -- true; echo $?; done").start();
     let once = |_| {
         let started = Instant::now();
         shell.say("");
