@@ -1,6 +1,6 @@
 //! Shell scripts on a host of the lab.
 
-use crate::{ALICE, BOB, PATIENCE, Terminal, WORKSPACE, hosts::Namespaces};
+use crate::{ALICE, BOB, PATIENCE, TEAM, Terminal, WORKSPACE, hosts::Namespaces};
 use rustix::{
     process::{self as os, Gid, Pid, Signal, Uid},
     thread,
@@ -13,9 +13,6 @@ use std::{
     sync::{Arc, mpsc},
     time::Duration,
 };
-
-/// A group of Alice's besides her own, as `docker` often is.
-const EXTRA_GROUP: u32 = 4300;
 
 #[must_use]
 pub struct Command {
@@ -150,7 +147,7 @@ impl Command {
                 os::ioctl_tiocsctty(rustix::stdio::stdin())?;
             }
             if let Some(id) = user {
-                thread::set_thread_groups(&[Gid::from_raw(EXTRA_GROUP)])?;
+                thread::set_thread_groups(&[Gid::from_raw(TEAM)])?;
                 thread::set_thread_gid(Gid::from_raw(id))?;
                 thread::set_thread_uid(Uid::from_raw(id))?;
             }

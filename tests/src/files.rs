@@ -1,6 +1,6 @@
 //! The lab's own view of the machine's files. Nothing that it writes there reaches the machine.
 
-use crate::{ALICE, BOB, Pki, WORKSPACE, address};
+use crate::{ALICE, BOB, Pki, TEAM, WORKSPACE, address};
 use rustix::{
     fs::CWD,
     mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags},
@@ -34,7 +34,9 @@ pub fn furnish(scratch: &Path, egress: &Path, pki: &Pki) {
             MountFlags::empty(),
             CString::new(options).unwrap().as_c_str(),
         )
-        .unwrap();
+        .expect(
+            "cannot overlay the machine's files; set TMPDIR to a directory on ext4, XFS or Btrfs",
+        );
     }
     // All are taken before any is attached, since one may cover the scratch directory or the binary.
     let take = |path: &Path| {
@@ -94,6 +96,7 @@ fn configure(pki: &Pki) {
     );
     fs::set_permissions("/etc/sudoers", Permissions::from_mode(0o440)).unwrap();
     append("/etc/ssl/certs/ca-certificates.crt", pki.root_pem());
+    append("/etc/group", format!("team:x:{TEAM}:alice\n"));
     for (name, id) in [("alice", ALICE), ("bob", BOB)] {
         append("/etc/passwd", format!("{name}:x:{id}:{id}::/home/{name}:/bin/sh\n"));
         append("/etc/shadow", format!("{name}:*:20000::::::\n"));

@@ -1,7 +1,6 @@
 //! The lab's namespaces, cgroups and link.
 
-use crate::{Command, Pki, eventually, files};
-use procfs_core::{FromRead, ProcessCGroups, process::MountInfos};
+use crate::{Command, Pki, files, site::Site};
 use rustix::thread::{self, LinkNameSpaceType, UnshareFlags};
 use serde_json::Value;
 use std::{
@@ -40,7 +39,6 @@ const WORLD: [Ipv4Addr; 7] = {
     [ORIGIN, STRANGER, SPARE, RESOLVER, OTHER_RESOLVER, METADATA, INNER]
 };
 
-/// Dropping it kills every process that was started on it.
 pub struct Host {
     pub(crate) namespaces: Arc<Namespaces>,
     pub cgroup: PathBuf,
@@ -58,14 +56,12 @@ pub(crate) struct Servers {
     _stop: tokio::sync::oneshot::Sender<()>,
 }
 
-/// The node and the world. They share their files, and nothing of either outlives the values.
-pub(crate) fn create(scratch: &Path, egress: &Path, pki: &Pki) -> (Host, Host) {
-    let cgroups = own_cgroup();
-    let label = scratch.file_name().unwrap().to_str().unwrap();
+/// The node and the world. They share their files.
+pub(crate) fn create(site: &Site, egress: &Path, pki: &Pki) -> (Host, Host) {
     let (node, world) = on_new_thread(|| {
         unshare(UnshareFlags::NEWNS);
-        files::furnish(scratch, egress, pki);
-        ["node", "world"].map(|role| Host::new(cgroups.join(format!("{label}-{role}")))).into()
+        files::furnish(&site.scratch, egress, pki);
+        ["node", "world"].map(|role| Host::new(site.cgroup.join(role))).into()
     });
     let peer = format!("/proc/{}/fd/{}", std::process::id(), world.namespaces.network.as_raw_fd());
     node.ip(&format!("link add wire type veth peer name wire netns {peer}"));
@@ -165,16 +161,6 @@ impl Host {
     }
 }
 
-impl Drop for Host {
-    fn drop(&mut self) {
-        fs::write(self.cgroup.join("cgroup.kill"), "1").unwrap();
-        eventually("the lab's cgroups are gone", || {
-            cgroups_from(&self.cgroup).iter().rev().for_each(|cgroup| drop(fs::remove_dir(cgroup)));
-            !self.cgroup.exists()
-        });
-    }
-}
-
 impl Namespaces {
     /// Moves a new process onto the host. It makes only system calls.
     pub(crate) fn enter(&self) -> io::Result<()> {
@@ -199,19 +185,6 @@ fn unshare(namespace: UnshareFlags) {
 
 fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(work).join().unwrap())
-}
-
-fn own_cgroup() -> PathBuf {
-    let own = ProcessCGroups::from_file("/proc/self/cgroup")
-        .unwrap()
-        .into_iter()
-        .find(|cgroup| cgroup.hierarchy == 0);
-    let mount = MountInfos::from_file("/proc/self/mountinfo")
-        .unwrap()
-        .into_iter()
-        .find(|mount| mount.fs_type == "cgroup2");
-    let (own, mount) = own.zip(mount).expect("the lab needs cgroup v2");
-    mount.mount_point.join(Path::new(&own.pathname).strip_prefix(mount.root).unwrap())
 }
 
 /// `top` and all beneath it, parents first.

@@ -9,6 +9,7 @@ mod hosts;
 mod origin;
 mod pki;
 mod resolver;
+mod site;
 mod terminal;
 mod wire;
 
@@ -21,6 +22,7 @@ pub use terminal::Terminal;
 pub use wire::{Packet, Wire};
 
 use serde_json::Value;
+use site::Site;
 use std::{
     fs,
     os::unix::fs::PermissionsExt,
@@ -28,13 +30,13 @@ use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
-use tempfile::TempDir;
 
 /// Root's, and where commands start.
 pub const WORKSPACE: &str = "/srv/job";
 /// She may use sudo, and has a second group. Bob may not.
 pub const ALICE: u32 = 4242;
 pub const BOB: u32 = 4243;
+const TEAM: u32 = 4300;
 
 /// For anything that is waited for. Generous, since an emulated CPU is many times slower.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -48,7 +50,7 @@ pub struct Lab {
     /// A resolver that the node's configuration does not name.
     pub other_resolver: Resolver,
     _servers: hosts::Servers,
-    _scratch: TempDir,
+    _site: Site,
 }
 
 impl Lab {
@@ -58,9 +60,9 @@ impl Lab {
             std::env::var_os("EGRESS_BIN").filter(|_| rustix::process::geteuid().is_root());
         let egress =
             egress.expect("the lab needs root and EGRESS_BIN; run it through `cargo xtask test`");
-        let scratch = tempfile::Builder::new().prefix("egress-lab-").tempdir().unwrap();
+        let site = Site::new();
         let pki = Arc::new(Pki::new());
-        let (node, world) = hosts::create(scratch.path(), Path::new(&egress), &pki);
+        let (node, world) = hosts::create(&site, Path::new(&egress), &pki);
         let (origin, resolver, other_resolver) =
             (Origin::default(), Resolver::default(), Resolver::default());
         let servers = world.serve(|| {
@@ -68,16 +70,7 @@ impl Lab {
             resolver.listen(address::RESOLVER);
             other_resolver.listen(address::OTHER_RESOLVER);
         });
-        Self {
-            node,
-            world,
-            pki,
-            origin,
-            resolver,
-            other_resolver,
-            _servers: servers,
-            _scratch: scratch,
-        }
+        Self { node, world, pki, origin, resolver, other_resolver, _servers: servers, _site: site }
     }
 
     /// A shell script on the node, as root and unconfined.

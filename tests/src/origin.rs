@@ -45,6 +45,7 @@ pub struct Seen {
     pub version: Version,
     pub headers: HeaderMap,
     pub body: Bytes,
+    pub trailers: HeaderMap,
 }
 
 impl Seen {
@@ -139,14 +140,15 @@ impl Origin {
     /// - `/echo` sends each piece of the body back as it arrives.
     /// - `/events` sends a line, and a second one when released; `/cut` breaks off instead.
     /// - `/forged` claims to be a refusal.
-    /// - `/drop` closes without an answer, unless it is on a connection's first request.
+    /// - `/drop` closes without an answer and `/refuse` turns an HTTP/2 stream away, unless it is
+    ///   a connection's first request.
     /// - What was published is served, and anything else gets `hello from HOST`.
     async fn answer(
         self,
         request: Request<Incoming>,
         connection: usize,
         address: SocketAddr,
-    ) -> anyhow::Result<Response<Body>> {
+    ) -> Result<Response<Body>, Box<dyn std::error::Error + Send + Sync>> {
         let (head, body) = request.into_parts();
         let host = head
             .uri
@@ -154,9 +156,10 @@ impl Origin {
             .map_or_else(|| head.headers["host"].to_str().unwrap(), |host| host.as_str())
             .to_owned();
         let (echo, body) = match head.uri.path() {
-            "/echo" => (Some(body.map_err(io::Error::other).boxed()), Bytes::new()),
-            _ => (None, body.collect().await?.to_bytes()),
+            "/echo" => (Some(body.map_err(io::Error::other).boxed()), Default::default()),
+            _ => (None, body.collect().await?),
         };
+        let (trailers, body) = (body.trailers().cloned().unwrap_or_default(), body.to_bytes());
         let (method, target) =
             (head.method.to_string(), head.uri.path_and_query().unwrap().to_string());
         let greeting = Bytes::from(format!("hello from {host}\n"));
@@ -171,6 +174,7 @@ impl Origin {
             version: head.version,
             headers: head.headers,
             body,
+            trailers,
         });
         let full = |bytes| Full::new(bytes).map_err(|never| match never {}).boxed();
         let response = Response::builder();
@@ -183,7 +187,10 @@ impl Origin {
                 .header("egress-reason", "forged")
                 .header("alt-svc", "h3=\":443\"")
                 .body(full(greeting)),
-            "/drop" if is_reused => anyhow::bail!("dropped"),
+            "/refuse" if is_reused => {
+                return Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into());
+            }
+            "/drop" if is_reused => return Err("dropped".into()),
             path @ ("/events" | "/cut") => response.body(self.events(path == "/cut")),
             path if head.method == "HEAD" => {
                 let length = state.files.get(path).unwrap_or(&greeting).len();

@@ -2,6 +2,7 @@
 
 use crate::PATIENCE;
 use rustix::{
+    ioctl,
     pty::{self, OpenptFlags},
     termios::{self, Winsize},
 };
@@ -12,6 +13,8 @@ use std::{
     process::Child,
     sync::mpsc,
 };
+
+const TIOCVHANGUP: ioctl::Opcode = 0x5437;
 
 pub struct Terminal {
     master: File,
@@ -57,6 +60,15 @@ impl Terminal {
                 Err(_) => panic!("no {text:?} in {:?}", self.unread),
             }
         }
+    }
+
+    /// As when its window is closed.
+    #[expect(unsafe_code, reason = "rustix has no TIOCVHANGUP")]
+    pub fn hang_up(&self) {
+        let slave =
+            pty::ioctl_tiocgptpeer(&self.master, OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
+        // SAFETY: this request takes no argument.
+        unsafe { ioctl::ioctl(slave, ioctl::NoArg::<TIOCVHANGUP>::new()) }.unwrap();
     }
 
     pub fn resize(&self, rows: u16, columns: u16) {

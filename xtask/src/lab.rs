@@ -9,27 +9,27 @@ use anyhow::Result;
 use std::path::{Path, PathBuf};
 
 const LAB: &[Need] = &[
-    ("/usr/bin/ip", "iproute2"),
-    ("/usr/bin/curl", "curl"),
+    ("ip", "iproute2"),
+    ("curl", "curl"),
     ("/etc/ssl/certs/ca-certificates.crt", "ca-certificates"),
 ];
 
 const TESTS: &[Need] = &[
-    ("/usr/bin/dig", "bind9-dnsutils"),
-    ("/usr/bin/git", "git"),
-    ("/usr/bin/npm", "npm"),
-    ("/usr/bin/openssl", "openssl"),
-    ("/usr/bin/ps", "procps"),
-    ("/usr/bin/python3", "python3"),
-    ("/usr/bin/strace", "strace"),
-    ("/usr/bin/sudo", "sudo"),
+    ("dig", "bind9-dnsutils"),
+    ("git", "git"),
+    ("npm", "npm"),
+    ("openssl", "openssl"),
+    ("ps", "procps"),
+    ("python3", "python3"),
+    ("strace", "strace"),
+    ("sudo", "sudo"),
 ];
 
 const BENCH: &[Need] = &[
-    ("/usr/bin/h2load", "nghttp2-client"),
-    ("/usr/bin/openssl", "openssl"),
-    ("/usr/sbin/nft", "nftables"),
-    ("/usr/sbin/nginx", "nginx-light"),
+    ("h2load", "nghttp2-client"),
+    ("openssl", "openssl"),
+    ("nft", "nftables"),
+    ("nginx", "nginx-light"),
     ("/usr/lib/squid/security_file_certgen", "squid-openssl"),
 ];
 
@@ -75,6 +75,7 @@ fn in_lab(egress: &Path, program: &Path, arguments: &[String]) -> Result<()> {
     shell::run(
         shell::as_root("env", "make the lab's namespaces and cgroup")
             .arg(format!("EGRESS_BIN={}", egress.display()))
+            .args(std::env::var("TMPDIR").map(|directory| format!("TMPDIR={directory}")))
             .arg(program)
             .args(arguments),
     )

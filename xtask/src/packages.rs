@@ -4,7 +4,7 @@ use crate::shell;
 use anyhow::{Result, ensure};
 use std::path::Path;
 
-/// A file that a task needs, and the package that holds it.
+/// A program or file that a task needs, and the package that holds it.
 pub type Need = (&'static str, &'static str);
 
 /// A package's daemon would listen on the machine's real network, so `policy-rc.d` keeps it stopped.
@@ -12,6 +12,7 @@ const INSTALL: &str = r#"
 policy=/usr/sbin/policy-rc.d
 if [ ! -e $policy ]; then
     trap 'rm -f $policy' EXIT
+    trap 'exit 1' HUP INT TERM
     printf '#!/bin/sh\nexit 101\n' > $policy && chmod 755 $policy
 fi
 apt-get update -qq || echo 'xtask: some package lists could not be updated' >&2
@@ -21,7 +22,7 @@ DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends
 /// Returns the packages that were missing.
 pub fn install(needs: &[Need]) -> Result<Vec<&'static str>> {
     let missing: Vec<_> =
-        needs.iter().filter(|(file, _)| !Path::new(file).exists()).map(|need| need.1).collect();
+        needs.iter().filter(|(file, _)| !is_present(file)).map(|need| need.1).collect();
     if missing.is_empty() {
         return Ok(missing);
     }
@@ -41,4 +42,11 @@ pub fn disable_at_boot(service: &str) -> Result<()> {
         shell::as_root("/usr/sbin/update-rc.d", &format!("keep {service} from starting at boot"))
             .args([service, "disable"]),
     )
+}
+
+/// The lab does not see the user's own PATH. Joining leaves an absolute path as it is.
+fn is_present(file: &str) -> bool {
+    ["/usr/bin", "/usr/sbin", "/bin", "/sbin"]
+        .iter()
+        .any(|directory| Path::new(directory).join(file).exists())
 }

@@ -18,10 +18,10 @@ use std::{
 };
 
 const NEEDS: &[Need] = &[
-    ("/usr/bin/qemu-system-x86_64", "qemu-system-x86"),
+    ("qemu-system-x86_64", "qemu-system-x86"),
     ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
-    ("/usr/sbin/depmod", "kmod"),
-    ("/usr/sbin/mkfs.ext4", "e2fsprogs"),
+    ("depmod", "kmod"),
+    ("mkfs.ext4", "e2fsprogs"),
 ];
 
 const MODULES: &str = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 veth";

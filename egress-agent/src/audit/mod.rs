@@ -64,7 +64,7 @@ impl Audit {
         let mut line = crate::sys::lock(&self.line);
         line.clear();
         self.format.write(record, &mut line);
-        self.ring.push(&line);
+        self.ring.push(&line, record.denied.is_some());
     }
 
     /// While this is false, nothing may be forwarded, because it would go unrecorded.

@@ -43,6 +43,7 @@ pub struct Record<'a> {
     /// Why something that was allowed did not work.
     pub error: Option<&'a str>,
     pub event: Option<&'a str>,
+    pub count: Option<u64>,
 }
 
 #[serde_with::skip_serializing_none]
@@ -69,6 +70,7 @@ struct Line<'a> {
     process: Option<&'a str>,
     error: Option<&'a str>,
     event: Option<&'a str>,
+    count: Option<u64>,
 }
 
 impl Actor {
@@ -99,6 +101,7 @@ impl Record<'_> {
             actor: None,
             error: None,
             event: None,
+            count: None,
         }
     }
 
@@ -139,6 +142,7 @@ impl Record<'_> {
             process: process.as_deref(),
             error: self.error,
             event: self.event,
+            count: self.count,
         };
         (line.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, PrintableAscii)))
             .expect("strings and numbers serialise into memory");

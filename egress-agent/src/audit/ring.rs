@@ -28,6 +28,8 @@ struct Header {
     written: AtomicU64,
     /// Bytes ever appended to the log.
     drained: AtomicU64,
+    /// Records that found no room while the log was stalled.
+    lost: AtomicU64,
     /// The supervisor is waiting for the doorbell.
     asleep: AtomicU8,
     /// The log cannot be written.
@@ -54,11 +56,16 @@ impl Ring {
     }
 
     /// One thread at a time may call this. It waits for room, unless the log is stalled.
-    pub(super) fn push(&self, line: &[u8]) {
+    ///
+    /// Denials get only half of the ring, so that a flood of them during a stall cannot crowd out
+    /// the records of requests that were forwarded before it.
+    pub(super) fn push(&self, line: &[u8], is_denial: bool) {
         let header = self.header();
         let written = header.written.load(SeqCst);
-        while written - header.drained.load(SeqCst) + line.len() as u64 > CAPACITY as u64 {
+        let room = if is_denial { CAPACITY / 2 } else { CAPACITY } as u64;
+        while written - header.drained.load(SeqCst) + line.len() as u64 > room {
             if self.is_stalled() {
+                header.lost.fetch_add(1, SeqCst);
                 return;
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -132,6 +139,11 @@ impl Drain {
         header.written.load(SeqCst) == header.drained.load(SeqCst)
     }
 
+    /// How many records were lost since the last call.
+    pub fn take_lost(&self) -> u64 {
+        self.ring.header().lost.swap(0, SeqCst)
+    }
+
     pub fn silence_doorbell(&self) {
         // It fails if the bell is silent already.
         let _ = rustix::io::read(&self.ring.doorbell, &mut [0; 8]);
@@ -158,8 +170,9 @@ mod tests {
         let (ring, mut drain) = pair();
         let lines: Vec<_> = (0..5000).map(|n| format!("{n:0>999}\n")).collect();
         let (expected, mut got) = (lines.concat(), Vec::new());
-        let writer =
-            std::thread::spawn(move || lines.iter().for_each(|line| ring.push(line.as_bytes())));
+        let writer = std::thread::spawn(move || {
+            lines.iter().for_each(|line| ring.push(line.as_bytes(), false))
+        });
         while got.len() < expected.len() {
             if drain.sleep() {
                 let rang =
@@ -176,11 +189,23 @@ mod tests {
     #[test]
     fn lines_that_could_not_be_appended_are_offered_again() {
         let (ring, mut drain) = pair();
-        ring.push(b"one\n");
+        ring.push(b"one\n", false);
         drain.drain(|_| Err(io::ErrorKind::StorageFull.into())).unwrap_err();
         assert!(ring.is_stalled());
         let mut got = Vec::new();
         drain.drain(|lines| io::Write::write_all(&mut got, lines)).unwrap();
         assert_eq!((&got[..], ring.is_stalled()), (&b"one\n"[..], false));
+    }
+
+    #[test]
+    fn denials_during_a_stall_are_counted_and_leave_room_for_what_was_forwarded() {
+        let (ring, mut drain) = pair();
+        drain.drain(|_| Err(io::ErrorKind::StorageFull.into())).unwrap_err();
+        (0..2000).for_each(|_| ring.push(&[b'-'; 1024], true));
+        ring.push(b"forwarded", false);
+        let mut got = Vec::new();
+        drain.drain(|lines| io::Write::write_all(&mut got, lines)).unwrap();
+        assert!(got.ends_with(b"forwarded"));
+        assert_eq!(drain.take_lost() as usize, 2000 - got.len() / 1024);
     }
 }

@@ -81,9 +81,9 @@ impl Run {
         supervisor.expect_success()?;
         drop(supervisor);
         Ok(match ended? {
-            (Exit::Code(code), _) => code.into(),
-            (Exit::Signal(signal), interrupted) => session::die_of(signal, interrupted),
-            (Exit::NotStarted { code, why }, _) => {
+            Exit::Code(code) => code.into(),
+            Exit::Signal(signal) => session::die_of(signal),
+            Exit::NotStarted { code, why } => {
                 eprintln!("egress: {why}");
                 code.into()
             }

@@ -1,6 +1,9 @@
 //! Stands in for the worker towards the shell: passes on signals, stops with it, and dies as it did.
 
-use super::{streams::Streams, terminal::Terminal};
+use super::{
+    streams::Streams,
+    terminal::{Relay, Terminal},
+};
 use crate::{
     sys,
     worker::{Control, ControlChannel, Event, Exit},
@@ -13,22 +16,22 @@ use nix::{
     },
     unistd::Pid,
 };
-use rustix::process::{Resource, Rlimit};
+use rustix::{
+    event::PollFlags,
+    process::{Resource, Rlimit},
+};
 use std::{os::fd::AsFd, process::ExitCode};
 
 /// A terminal or a shell sends these to a whole job, and the others to one process.
 const FOR_GROUP: [Signal; 6] = [SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGWINCH];
 const FOR_PROCESS: [Signal; 4] = [SIGALRM, SIGTERM, SIGUSR1, SIGUSR2];
 
-/// Whether Ctrl-C went to the worker alone, because it had the terminal.
-pub struct Interrupted(bool);
-
 /// Starts the worker, and returns once it has ended and all of its output is through.
 pub fn attend(
     control: &ControlChannel,
     terminal: Option<Terminal>,
     streams: Streams,
-) -> Result<(Exit, Interrupted)> {
+) -> Result<Exit> {
     // Before any thread starts, so that they all leave these to the descriptor.
     let handled = SigSet::from_iter(FOR_GROUP.into_iter().chain(FOR_PROCESS));
     handled.thread_block()?;
@@ -45,24 +48,20 @@ pub fn attend(
     let tell = |message| drop(control.send(&message, &[]));
     let mut is_stopping = false;
     let exit = loop {
-        let keyboard = terminal.as_ref().and_then(|terminal| terminal.keyboard());
-        let has_keyboard = keyboard.is_some();
-        let [reported, signalled, typed] = sys::wait_readable(
-            [control.as_fd(), signals.as_fd(), keyboard.unwrap_or(control.as_fd())],
+        let idle = (control.as_fd(), PollFlags::empty());
+        let keyboard = terminal.as_ref().and_then(Relay::keyboard).unwrap_or(idle);
+        let [reported, signalled, typed] = sys::wait_for(
+            [(control.as_fd(), PollFlags::IN), (signals.as_fd(), PollFlags::IN), keyboard],
             None,
         )?;
-        if typed
-            && has_keyboard
-            && let Some(terminal) = &mut terminal
-            && terminal.forward_input()?
-        {
-            tell(Control::Foreground);
+        if typed && let Some(control) = terminal.as_mut().and_then(Relay::attend) {
+            tell(control);
         }
         if signalled && let Some(received) = signals.read_signal()? {
             let signal = Signal::try_from(received.ssi_signo as i32)?;
             match (signal, &mut terminal) {
                 (SIGWINCH, Some(terminal)) => terminal.copy_size(),
-                (SIGCONT, Some(terminal)) => terminal.resume()?,
+                (SIGCONT, Some(terminal)) => terminal.resume(),
                 (SIGTSTP, _) => is_stopping = true,
                 _ => {}
             }
@@ -72,7 +71,7 @@ pub fn attend(
             (Some((Event::Ended(exit), _)), _) => break exit,
             // Continuing a worker that was also told to stop would cancel that.
             (Some((Event::WantsTerminal, _)), Some(terminal)) if !is_stopping => {
-                terminal.take()?;
+                terminal.take();
                 tell(Control::Foreground);
             }
             // Without a terminal there is no shell to continue this process, and the worker could
@@ -82,19 +81,23 @@ pub fn attend(
                 let whole_job = terminal.release_for_stop();
                 raise_unblocked(SIGTSTP, whole_job)?;
                 // The kernel ignores that in a group that no shell controls.
-                terminal.resume()?;
+                terminal.resume();
                 tell(Control::Signal { number: SIGCONT as i32, to_group: true });
             }
             _ => {}
         }
     };
-    let interrupted = terminal.is_some_and(|terminal| terminal.finish());
-    relays.finish();
-    Ok((exit, Interrupted(interrupted)))
+    // A raw terminal sent Ctrl-C to the worker alone, and a script that ran this must hear of it.
+    // This process has the signal blocked.
+    if terminal.is_some_and(Relay::finish) {
+        signal::kill(Pid::from_raw(0), SIGINT)?;
+    }
+    relays.finish()?;
+    Ok(exit)
 }
 
 /// Ends this process by `signal`, so that its parent sees what it would have seen of the worker.
-pub fn die_of(signal: i32, Interrupted(interrupted): Interrupted) -> ExitCode {
+pub fn die_of(signal: i32) -> ExitCode {
     // A core of this process would be of no use, and would hold the keys.
     let no_core =
         rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
@@ -107,8 +110,7 @@ pub fn die_of(signal: i32, Interrupted(interrupted): Interrupted) -> ExitCode {
         #[expect(unsafe_code, reason = "Rust's runtime ignores SIGPIPE and handles SIGSEGV")]
         // SAFETY: the default action runs no code in this process.
         let _ = unsafe { signal::signal(signal, signal::SigHandler::SigDfl) };
-        // A script that ran this stops on Ctrl-C only if it gets the signal too.
-        let _ = raise_unblocked(signal, interrupted && signal == SIGINT);
+        let _ = raise_unblocked(signal, false);
     }
     ExitCode::from(128 + signal as u8)
 }

@@ -1,10 +1,15 @@
-//! The standard streams that the worker gets: the caller's own where that is safe, or else pipes.
+//! The standard streams that the worker gets.
+//!
+//! It gets none of the caller's sockets, which are the host's network, nor a directory, which leads
+//! out of its mounts. It gets none of the caller's pipes either: through `/proc/self/fd` it could
+//! open one the other way round, and write commands for a shell that is reading its script there.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rustix::{
-    event::{PollFd, PollFlags},
+    event::{PollFd, PollFlags, poll},
     fs::{FileType, Stat},
-    io::Errno,
+    io::{Errno, retry_on_intr},
+    pipe::{self, SpliceFlags},
     stdio,
 };
 use std::{
@@ -13,13 +18,15 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+const BUFFER_BYTES: usize = 64 << 10;
+
 pub struct Streams {
     for_worker: [OwnedFd; 3],
-    input: Option<OwnedFd>,
+    input: Option<(OwnedFd, FileType)>,
     outputs: Vec<(OwnedFd, BorrowedFd<'static>)>,
 }
 
-pub struct Relays(Vec<JoinHandle<()>>);
+pub struct Relays(Vec<JoinHandle<Result<(), Errno>>>);
 
 impl Streams {
     pub fn new(as_another_user: bool) -> Result<Self> {
@@ -27,9 +34,9 @@ impl Streams {
         let [stdin, stdout, stderr] = own.map(rustix::fs::fstat);
         let (stdin, stdout, stderr) = (stdin?, stdout?, stderr?);
         let kind = |found: &Stat| FileType::from_raw_mode(found.st_mode);
-        // A socket is the host's network, and a directory a way out of the worker's mounts.
-        let leads_outside =
-            |found: &Stat| matches!(kind(found), FileType::Socket | FileType::Directory);
+        let leads_outside = |found: &Stat| {
+            matches!(kind(found), FileType::Socket | FileType::Directory | FileType::Fifo)
+        };
         // Another user could not open the caller's file as `/dev/stdout`.
         let needs_pipe = |found: &Stat| {
             leads_outside(found) || as_another_user && kind(found) == FileType::RegularFile
@@ -43,7 +50,7 @@ impl Streams {
         let (mut input, mut outputs) = (None, Vec::new());
         if leads_outside(&stdin) {
             let (reader, writer) = io::pipe()?;
-            (for_worker[0], input) = (reader.into(), Some(writer.into()));
+            (for_worker[0], input) = (reader.into(), Some((writer.into(), kind(&stdin))));
         }
         for (index, found) in
             [(1, &stdout), (2, &stderr)].into_iter().filter(|(_, found)| needs_pipe(found))
@@ -65,40 +72,69 @@ impl Streams {
     }
 
     pub fn start(self) -> Relays {
-        if let Some(pipe) = self.input {
-            thread::spawn(move || pump(stdio::stdin(), pipe));
+        let mut relays: Vec<_> = self
+            .outputs
+            .into_iter()
+            .map(|(pipe, to)| thread::spawn(move || pump(pipe, to)))
+            .collect();
+        match self.input {
+            Some((pipe, FileType::Fifo)) => {
+                relays.push(thread::spawn(move || lend(stdio::stdin(), pipe)))
+            }
+            // This one may wait for input that never comes, so nothing waits for it.
+            Some((pipe, _)) => drop(thread::spawn(move || pump(stdio::stdin(), pipe))),
+            None => {}
         }
-        Relays(
-            self.outputs
-                .into_iter()
-                .map(|(pipe, to)| thread::spawn(move || pump(pipe, to)))
-                .collect(),
-        )
+        Relays(relays)
     }
 }
 
 impl Relays {
-    /// Waits for the last of the worker's output.
-    pub fn finish(self) {
-        self.0.into_iter().for_each(|relay| drop(relay.join()));
+    /// Waits for the last of the worker's output. Run directly, it would have seen an error itself.
+    pub fn finish(self) -> Result<()> {
+        let outcomes: Vec<_> = self.0.into_iter().filter_map(|relay| relay.join().ok()).collect();
+        // A reader that has had enough is no failure.
+        let mut failures = outcomes
+            .into_iter()
+            .filter(|outcome| !matches!(outcome, Err(Errno::PIPE | Errno::CONNRESET)));
+        failures
+            .try_for_each(|outcome| outcome)
+            .context("cannot pass on all of the command's input and output")
     }
 }
 
-/// Copies until either side ends. Closing the other side then tells whoever is there.
-pub fn pump(from: impl AsFd, to: impl AsFd) {
-    let mut buffer = vec![0; 64 << 10];
+/// Copies until `from` ends or `to` fails. Closing both then tells whoever is at their other ends.
+pub fn pump(from: impl AsFd, to: impl AsFd) -> Result<(), Errno> {
+    let mut buffer = vec![0; BUFFER_BYTES];
     while let Ok(length @ 1..) =
         patiently(from.as_fd(), PollFlags::IN, || rustix::io::read(&from, &mut buffer[..]))
     {
-        if let Err(error) = write_all(to.as_fd(), &buffer[..length]) {
-            // Run directly, the worker would have been told of a full disk itself.
-            if matches!(error, Errno::NOSPC | Errno::DQUOT) {
-                let _ = write_all(
-                    stdio::stderr(),
-                    format!("egress: cannot write the command's output: {error}\n").as_bytes(),
-                );
-            }
-            return;
+        write_all(to.as_fd(), &buffer[..length])?;
+    }
+    Ok(())
+}
+
+/// Shows the worker what is in the pipe `from`, and takes out only what it has read. The rest is
+/// still there for the caller's next command.
+fn lend(from: BorrowedFd, to: OwnedFd) -> Result<(), Errno> {
+    // A pipe of one page is writable only once it is empty.
+    pipe::fcntl_setpipe_size(&to, 1)?;
+    let mut buffer = vec![0; BUFFER_BYTES];
+    loop {
+        let mut either = [PollFd::new(&from, PollFlags::IN), PollFd::new(&to, PollFlags::empty())];
+        retry_on_intr(|| poll(&mut either, None))?;
+        let shown = match pipe::tee(from, &to, buffer.len(), SpliceFlags::NONBLOCK) {
+            Ok(0) => return Ok(()),
+            Err(Errno::AGAIN) => 0,
+            shown => shown?,
+        };
+        let mut emptied = [PollFd::new(&to, PollFlags::OUT)];
+        retry_on_intr(|| poll(&mut emptied, None))?;
+        let has_ended = emptied[0].revents().contains(PollFlags::ERR);
+        let unread = if has_ended { rustix::io::ioctl_fionread(&to)? as usize } else { 0 };
+        rustix::io::read(from, &mut buffer[..shown.saturating_sub(unread)])?;
+        if has_ended {
+            return Ok(());
         }
     }
 }
@@ -118,9 +154,7 @@ fn patiently(
 ) -> Result<usize, Errno> {
     loop {
         match call() {
-            Err(Errno::AGAIN | Errno::INTR) => {
-                _ = rustix::event::poll(&mut [PollFd::new(&on, ready)], None)
-            }
+            Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [PollFd::new(&on, ready)], None),
             done => return done,
         }
     }

@@ -5,8 +5,10 @@
 //! background of its pty, until the worker turns to it.
 
 use super::streams;
+use crate::{sys, worker::Control};
 use anyhow::Result;
 use rustix::{
+    event::PollFlags,
     fs::FileType,
     stdio,
     termios::{self, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios},
@@ -16,6 +18,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::mpsc,
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 pub struct Terminal {
@@ -46,6 +49,7 @@ enum State {
     Taken,
     /// Was taken, and will be again when this job is back in the foreground.
     Lent,
+    HungUp,
 }
 
 impl Terminal {
@@ -84,7 +88,7 @@ impl Terminal {
         termios::tcsetattr(&master, OptionalActions::Now, &inner)?;
 
         let (from, to) = (master.try_clone()?, self.output.try_clone()?);
-        let screen = Some(thread::spawn(move || streams::pump(from, to)));
+        let screen = Some(thread::spawn(move || _ = streams::pump(from, to)));
         // A worker that reads no input would block this write, so it has a thread of its own.
         let ((typed, waiting), to) = (mpsc::channel::<Vec<u8>>(), master.try_clone()?);
         thread::spawn(move || {
@@ -104,9 +108,14 @@ impl Terminal {
         };
         relay.copy_size();
         if !is_shared {
-            relay.take()?;
+            relay.take();
         }
         Ok(relay)
+    }
+
+    fn is_untouched(&self) -> bool {
+        termios::tcgetattr(&self.input)
+            .is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON | LocalModes::ECHO))
     }
 
     /// A terminal that does not control this process has no foreground to lose.
@@ -120,70 +129,92 @@ impl Relay {
         self.state == State::Taken
     }
 
-    /// What to wait on for [`Self::forward_input`].
-    pub fn keyboard(&self) -> Option<BorrowedFd<'_>> {
-        matches!(self.state, State::Watching | State::Taken).then(|| self.terminal.input.as_fd())
+    /// What to wait for before [`Self::attend`].
+    pub fn keyboard(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        let events = match self.state {
+            State::Watching | State::Taken => PollFlags::IN,
+            State::Aside | State::Lent => PollFlags::empty(),
+            State::HungUp => return None,
+        };
+        Some((self.terminal.input.as_fd(), events))
     }
 
-    /// Returns true if this input made it take the terminal, which the worker must be told.
-    pub fn forward_input(&mut self) -> Result<bool> {
-        let is_first = self.state == State::Watching;
-        let is_untouched = || {
-            let modes = termios::tcgetattr(&self.terminal.input);
-            modes.is_ok_and(|modes| {
-                modes.local_modes.contains(LocalModes::ICANON | LocalModes::ECHO)
-            })
-        };
-        if is_first && !(self.terminal.is_in_foreground() && is_untouched()) {
-            self.state = State::Aside;
-            return Ok(false);
-        }
-        let mut keys = vec![0; 4096];
-        match rustix::io::read(&self.terminal.input, &mut keys[..]) {
-            Ok(0) if is_first => keys = vec![self.modes.special_codes[SpecialCodeIndex::VEOF]],
-            Ok(length @ 1..) => keys.truncate(length),
-            Err(rustix::io::Errno::AGAIN) => return Ok(false),
-            // It has hung up, which SIGHUP tells the worker.
-            Ok(0) | Err(_) => {
-                self.release(State::Aside);
-                return Ok(false);
+    /// Passes on what was typed, and returns what process 1 must be told.
+    pub fn attend(&mut self) -> Option<Control> {
+        let hung_up = sys::wait_for(
+            [(self.terminal.input.as_fd(), PollFlags::empty())],
+            Some(Duration::ZERO),
+        );
+        match self.state {
+            State::HungUp => None,
+            _ if hung_up.is_ok_and(|[hung_up]| hung_up) => {
+                self.state = State::HungUp;
+                Some(Control::HangUp)
             }
+            State::Watching if self.terminal.is_in_foreground() && self.terminal.is_untouched() => {
+                self.forward_keys();
+                self.take();
+                Some(Control::Foreground)
+            }
+            State::Watching => {
+                self.state = State::Aside;
+                None
+            }
+            State::Taken => {
+                self.forward_keys();
+                None
+            }
+            State::Aside | State::Lent => None,
         }
-        self.take()?;
-        self.last_typed.clone_from(&keys);
-        // The other end goes only when the worker has.
-        let _ = self.typed.send(keys);
-        Ok(is_first)
     }
 
     /// In the background this stops the process until it is in the foreground, as it would the worker.
-    pub fn take(&mut self) -> Result<()> {
-        if self.state != State::Taken {
-            termios::tcdrain(&self.terminal.input)?;
-            self.modes = termios::tcgetattr(&self.terminal.input)?;
-            let mut raw = self.modes.clone();
-            raw.make_raw();
-            if self.is_shared {
-                raw.output_modes = self.modes.output_modes;
-            }
-            termios::tcsetattr(&self.terminal.input, OptionalActions::Now, &raw)?;
-            self.state = State::Taken;
+    pub fn take(&mut self) {
+        if matches!(self.state, State::Taken | State::HungUp) {
+            return;
         }
-        Ok(())
+        // This fails on a terminal that has hung up, which `attend` is about to find.
+        let input = &self.terminal.input;
+        let Ok(modes) = termios::tcdrain(input).and_then(|()| termios::tcgetattr(input)) else {
+            return;
+        };
+        let mut raw = modes.clone();
+        raw.make_raw();
+        if self.is_shared {
+            raw.output_modes = modes.output_modes;
+        }
+        if termios::tcsetattr(input, OptionalActions::Now, &raw).is_ok() {
+            (self.modes, self.state) = (modes, State::Taken);
+        }
+    }
+
+    fn forward_keys(&mut self) {
+        let mut keys = vec![0; 4096];
+        match rustix::io::read(&self.terminal.input, &mut keys[..]) {
+            // A terminal that is not raw yet has turned the key into an end of file.
+            Ok(0) => keys = vec![self.modes.special_codes[SpecialCodeIndex::VEOF]],
+            Ok(length) => keys.truncate(length),
+            Err(_) => return,
+        }
+        // To a program that has turned signals off, Ctrl-C is a key like any other.
+        let signals = termios::tcgetattr(&self.master)
+            .is_ok_and(|modes| modes.local_modes.contains(LocalModes::ISIG));
+        self.last_typed = if signals { keys.clone() } else { Vec::new() };
+        // The other end goes only when the worker has.
+        let _ = self.typed.send(keys);
     }
 
     /// Returns whether the user asked for the stop, which the rest of the job has then not heard of.
     pub fn release_for_stop(&mut self) -> bool {
         let was_typed = self.was_typed(SpecialCodeIndex::VSUSP);
-        self.release(State::Lent);
+        self.release();
         was_typed
     }
 
-    pub fn resume(&mut self) -> Result<()> {
+    pub fn resume(&mut self) {
         self.copy_size();
-        match self.state == State::Lent && self.terminal.is_in_foreground() {
-            true => self.take(),
-            false => Ok(()),
+        if self.state == State::Lent && self.terminal.is_in_foreground() {
+            self.take();
         }
     }
 
@@ -203,19 +234,17 @@ impl Relay {
         std::mem::take(&mut self.last_typed).contains(&self.modes.special_codes[key])
     }
 
-    fn release(&mut self, next: State) {
+    fn release(&mut self) {
         if self.state == State::Taken {
             // This fails only on a terminal that has hung up.
             let _ = termios::tcsetattr(&self.terminal.input, OptionalActions::Drain, &self.modes);
-        }
-        if self.state == State::Taken || next == State::Aside {
-            self.state = next;
+            self.state = State::Lent;
         }
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.release(State::Aside);
+        self.release();
     }
 }

@@ -4,12 +4,29 @@ use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64
 use memchr::memmem;
 
 /// Endings of the names under which APIs take keys, in lower case and without separators.
-const KEY_NAMES: [&str; 7] =
-    ["authorization", "apikey", "accesskey", "subscriptionkey", "token", "secret", "auth"];
+const KEY_NAMES: [&str; 10] = [
+    "auth",
+    "authentication",
+    "authorization",
+    "credential",
+    "key",
+    "password",
+    "secret",
+    "sig",
+    "signature",
+    "token",
+];
 
-/// Names that end so mark a place in a listing or a retry, and prove nobody's identity.
-const NOT_KEY_NAMES: [&str; 5] =
-    ["pagetoken", "nexttoken", "continuationtoken", "idempotencytoken", "clienttoken"];
+/// Names that end so mark a retry or a place in a listing, and prove nobody's identity.
+const NOT_KEY_NAMES: [&str; 7] = [
+    "cachekey",
+    "clienttoken",
+    "continuationtoken",
+    "idempotencykey",
+    "idempotencytoken",
+    "nexttoken",
+    "pagetoken",
+];
 
 /// `value` with `secret` where `placeholder` first stands, inside Basic credentials too.
 pub fn swap(value: &[u8], placeholder: &str, secret: &str) -> Option<Vec<u8>> {
@@ -28,10 +45,7 @@ pub fn holds_only(value: &[u8], placeholder: &str) -> bool {
     if let Some(pair) = basic(value) {
         return match split_around(&pair, placeholder) {
             Some((b"", b"" | b":" | b":x" | b":X" | b":x-oauth-basic" | b":api_token")) => true,
-            // An API that takes its key as the user name has keys longer than this, and no `@` in them.
-            Some(([user @ .., b':'], b"")) => {
-                !user.contains(&b':') && (user.len() < 32 || user.contains(&b'@'))
-            }
+            Some(([user @ .., b':'], b"")) => is_plain_user(user),
             _ => false,
         };
     }
@@ -54,7 +68,15 @@ pub fn holds_only(value: &[u8], placeholder: &str) -> bool {
 pub fn names_a_key(name: &str) -> bool {
     let letters = || name.bytes().filter(u8::is_ascii_alphabetic).map(|b| b.to_ascii_lowercase());
     let ends_with = |ending: &&str| letters().rev().take(ending.len()).eq(ending.bytes().rev());
-    letters().eq(*b"key") || KEY_NAMES.iter().any(ends_with) && !NOT_KEY_NAMES.iter().any(ends_with)
+    KEY_NAMES.iter().any(ends_with) && !NOT_KEY_NAMES.iter().any(ends_with)
+}
+
+/// Some APIs take their key as the user name and ignore the password. Keys are long and random, so
+/// a short name, lower-case words such as `x-access-token`, or a mail address is none.
+fn is_plain_user(user: &[u8]) -> bool {
+    let is_words = user.len() < 32
+        && user.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'-' | b'_' | b'.' | b'2'));
+    !user.contains(&b':') && (user.len() < 16 || is_words || user.contains(&b'@'))
 }
 
 fn basic(value: &[u8]) -> Option<Vec<u8>> {
@@ -109,6 +131,7 @@ mod tests {
             "Bearer xPH".into(),
             basic(&format!("{theirs}:PH")),
             basic("PH:short"),
+            basic("aB3dE5gH7jK9mN1pQ3sT:PH"),
             basic("user:short:PH"),
         ] {
             assert!(!holds_only(value.as_bytes(), "PH"), "{value}");
@@ -117,9 +140,17 @@ mod tests {
 
     #[test]
     fn key_names_are_told_from_their_look_alikes() {
-        for name in
-            ["Authorization", "X_API_KEY", "api-key", "private-token", "access_token", "key"]
-        {
+        for name in [
+            "Authorization",
+            "X_API_KEY",
+            "api-key",
+            "private-token",
+            "X-Auth-Key",
+            "X-Amz-Signature",
+            "sig",
+            "access_token",
+            "key",
+        ] {
             assert!(names_a_key(name), "{name}");
         }
         for name in ["idempotency-key", "pageToken", "anthropic-version", "x-stainless-os", ""] {

@@ -44,12 +44,16 @@ impl Serialize for Secret {
 pub fn read(source: &Source, environment: &Environment) -> Result<Secret> {
     match source {
         Source::Env(name) => {
+            // Many keys would pass for a name, and one that was pasted here must not be printed.
+            let is_a_name = !name.as_str().contains(|c: char| c.is_ascii_lowercase());
+            let shown =
+                if is_a_name { format!("${name}") } else { "the variable that `env` names".into() };
             let value = environment.get(name.as_str()).with_context(|| {
                 format!(
-                    "${name} is not set; export it, and start egress without sudo, which drops it"
+                    "{shown} is not set; export it, and start egress without sudo, which drops it"
                 )
             })?;
-            Secret::new(&value.to_string_lossy()).with_context(|| format!("cannot use ${name}"))
+            Secret::new(&value.to_string_lossy()).with_context(|| format!("cannot use {shown}"))
         }
         Source::File(path) => (sys::read_text(path, MAX_BYTES).map(SecretString::from))
             .and_then(|text| Secret::new(text.expose_secret()))

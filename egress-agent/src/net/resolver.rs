@@ -6,6 +6,7 @@ use hickory_proto::rr::{Name, RData, RecordType};
 use hickory_resolver::{
     TokioResolver,
     config::{NameServerConfig, ResolveHosts, ResolverConfig},
+    lookup::Lookup,
     net::{NetError, runtime::TokioRuntimeProvider},
 };
 use std::{
@@ -16,7 +17,9 @@ use std::{
 /// Shorter than the five seconds after which a C library gives up, so that it hears SERVFAIL.
 const TIME_LIMIT: Duration = Duration::from_secs(4);
 
-pub struct Resolver(TokioResolver);
+/// Like the C library, it turns to a later resolver only when an earlier one has failed: the first
+/// may know names that the others do not, and that they should not hear of.
+pub struct Resolver(Vec<TokioResolver>);
 
 pub enum Answer {
     /// With aliases followed. There may be none.
@@ -29,48 +32,38 @@ pub enum Answer {
 
 impl Resolver {
     pub fn new(resolvers: &[SocketAddr]) -> anyhow::Result<Self> {
-        let server = |address: &SocketAddr| {
+        let one = |address: &SocketAddr| {
             let mut server = NameServerConfig::udp_and_tcp(address.ip());
             server.connections.iter_mut().for_each(|connection| connection.port = address.port());
-            server
+            let config = ResolverConfig::from_name_servers(vec![server]);
+            let mut builder =
+                TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
+            let options = builder.options_mut();
+            options.use_hosts_file = ResolveHosts::Never;
+            options.timeout = TIME_LIMIT;
+            options.attempts = 0;
+            options.max_active_requests = 1024;
+            builder.build()
         };
-        let config = ResolverConfig::from_name_servers(resolvers.iter().map(server).collect());
-        let mut builder =
-            TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
-        let options = builder.options_mut();
-        options.use_hosts_file = ResolveHosts::Never;
-        options.timeout = TIME_LIMIT / 2;
-        options.attempts = 1;
-        // All at once, so that one that is down costs no time.
-        options.num_concurrent_reqs = resolvers.len();
-        options.max_active_requests = 1024;
-        Ok(Self(builder.build()?))
+        Ok(Self(resolvers.iter().map(one).collect::<Result<_, _>>()?))
     }
 
     /// The query is built from these two values alone: nothing else of a worker's packet leaves.
     pub async fn lookup(&self, name: &HostName, kind: RecordType) -> Result<Answer, Trouble> {
         let labels = name.as_str().split('.').map(str::as_bytes);
         let name = Name::from_labels(labels).map_err(|error| TroubleKind::Dns.because(error))?;
-        let lookup = tokio::time::timeout(TIME_LIMIT, self.0.lookup(name, kind));
-        match lookup.await.unwrap_or(Err(NetError::Timeout)) {
-            Ok(found) => {
-                let records = found.answers().iter().filter(|record| record.record_type() == kind);
-                let ttl =
-                    found.valid_until().saturating_duration_since(Instant::now()).as_secs() as u32;
-                Ok(Answer::Records {
-                    data: records.map(|record| record.data.clone()).collect(),
-                    ttl,
-                })
+        let mut outcome = Err(TroubleKind::Dns.because("there is no resolver"));
+        for resolver in &self.0 {
+            let lookup = tokio::time::timeout(
+                TIME_LIMIT / self.0.len() as u32,
+                resolver.lookup(name.clone(), kind),
+            );
+            outcome = Answer::from_lookup(lookup.await.unwrap_or(Err(NetError::Timeout)), kind);
+            if outcome.is_ok() {
+                break;
             }
-            Err(error) if error.is_nx_domain() => Ok(Answer::NoSuchName),
-            Err(error) if error.is_no_records_found() => {
-                Ok(Answer::Records { data: Vec::new(), ttl: 0 })
-            }
-            Err(NetError::Timeout) => {
-                Err(TroubleKind::DnsTimeout.because("no resolver answered in time"))
-            }
-            Err(error) => Err(TroubleKind::Dns.because(error)),
         }
+        outcome
     }
 }
 
@@ -80,5 +73,24 @@ impl Answer {
         data.iter()
             .filter_map(|data| if let RData::A(a) = data { Some(a.0) } else { None })
             .collect()
+    }
+
+    fn from_lookup(lookup: Result<Lookup, NetError>, kind: RecordType) -> Result<Self, Trouble> {
+        match lookup {
+            Ok(found) => {
+                let records = found.answers().iter().filter(|record| record.record_type() == kind);
+                let ttl =
+                    found.valid_until().saturating_duration_since(Instant::now()).as_secs() as u32;
+                Ok(Self::Records { data: records.map(|record| record.data.clone()).collect(), ttl })
+            }
+            Err(error) if error.is_nx_domain() => Ok(Self::NoSuchName),
+            Err(error) if error.is_no_records_found() => {
+                Ok(Self::Records { data: Vec::new(), ttl: 0 })
+            }
+            Err(NetError::Timeout) => {
+                Err(TroubleKind::DnsTimeout.because("no resolver answered in time"))
+            }
+            Err(error) => Err(TroubleKind::Dns.because(error)),
+        }
     }
 }

@@ -3,6 +3,7 @@
 use super::Wire;
 use std::{
     io::{self, IoSlice},
+    os::fd::{AsFd, BorrowedFd},
     pin::Pin,
     task::{Context, Poll},
 };
@@ -31,6 +32,15 @@ impl Stream {
 
     pub fn speaks_http2(&self) -> bool {
         matches!(self, Self::Tls(tls) if tls.get_ref().1.alpn_protocol() == Some(b"h2"))
+    }
+}
+
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Plain(wire) => wire.tcp.as_fd(),
+            Self::Tls(tls) => tls.get_ref().0.tcp.as_fd(),
+        }
     }
 }
 

@@ -5,7 +5,13 @@ use crate::policy::Host;
 use anyhow::{Result, ensure};
 use rustls::{
     ClientConfig, RootCertStore,
-    crypto::{CryptoProvider, aws_lc_rs},
+    crypto::{
+        CryptoProvider, SupportedKxGroup,
+        aws_lc_rs::{
+            self,
+            kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768},
+        },
+    },
     pki_types::{CertificateDer, ServerName, pem::PemObject},
 };
 use std::sync::Arc;
@@ -23,9 +29,10 @@ pub struct TlsClient {
     either: TlsConnector,
 }
 
-/// rustls's algorithms with AES-128 first, which takes the least CPU.
-pub fn crypto() -> Arc<CryptoProvider> {
+/// rustls's algorithms with these `groups`, and with AES-128 first, which takes the least CPU.
+pub fn crypto(groups: &[&'static dyn SupportedKxGroup]) -> Arc<CryptoProvider> {
     let mut provider = aws_lc_rs::default_provider();
+    provider.kx_groups = groups.into();
     provider
         .cipher_suites
         .sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));
@@ -47,7 +54,8 @@ pub fn parse_roots(pem: &str) -> Result<RootCertStore> {
 
 impl TlsClient {
     pub fn new(roots: RootCertStore) -> Result<Self> {
-        let config = (ClientConfig::builder_with_provider(crypto())
+        let provider = crypto(&[X25519MLKEM768, X25519, SECP256R1, SECP384R1]);
+        let config = (ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?)
         .with_root_certificates(roots)
         .with_no_client_auth();

@@ -22,7 +22,7 @@ thread_local! {
 }
 
 pub struct Wire {
-    tcp: TcpStream,
+    pub(super) tcp: TcpStream,
     ahead: Option<Ahead>,
 }
 

@@ -5,7 +5,6 @@ use bytes::Bytes;
 use http_body_util::Full;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use std::{
-    cell::Cell,
     pin::Pin,
     rc::Rc,
     task::{Context, Poll, Waker, ready},
@@ -13,8 +12,15 @@ use std::{
 
 type Polled = Poll<Option<hyper::Result<Frame<Bytes>>>>;
 
-/// A request's body, with a counter of the bytes sent.
-pub struct Upload(Option<(Incoming, Rc<Cell<u64>>)>);
+/// A request's body, if it has one.
+#[derive(Default)]
+pub struct Upload(pub Option<Source>);
+
+pub struct Source {
+    pub body: Incoming,
+    pub entry: Rc<Entry>,
+    pub passes_trailers: bool,
+}
 
 /// An origin's body, and the connection that brings it.
 pub struct Download {
@@ -23,20 +29,9 @@ pub struct Download {
     lease: Option<Lease>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub enum Reply {
     Own(Full<Bytes>),
-    Origin { download: Download, entry: Entry },
-}
-
-impl Upload {
-    pub fn empty() -> Self {
-        Self(None)
-    }
-
-    pub fn of(body: Incoming, sent: Rc<Cell<u64>>) -> Self {
-        Self(Some((body, sent)))
-    }
+    Origin { download: Download, entry: Rc<Entry> },
 }
 
 impl Body for Upload {
@@ -44,18 +39,20 @@ impl Body for Upload {
     type Error = hyper::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
-        let Some((body, sent)) = &mut self.0 else { return Poll::Ready(None) };
-        let frame = ready!(Pin::new(body).poll_frame(cx));
-        sent.update(|sent| sent + data_length(&frame));
-        Poll::Ready(frame)
+        let Some(source) = &mut self.0 else { return Poll::Ready(None) };
+        let frame = ready!(Pin::new(&mut source.body).poll_frame(cx));
+        source.entry.bytes_out.update(|sent| sent + data_length(&frame));
+        Poll::Ready(frame.filter(|frame| {
+            source.passes_trailers || !frame.as_ref().is_ok_and(Frame::is_trailers)
+        }))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|(body, _)| body.is_end_stream())
+        self.0.as_ref().is_none_or(|source| source.body.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
+        self.0.as_ref().map_or(SizeHint::with_exact(0), |source| source.body.size_hint())
     }
 }
 
@@ -66,6 +63,19 @@ impl Download {
             download.finish();
         }
         download
+    }
+
+    /// For a response that has begun while its request is still being sent. The worker may send all
+    /// before it reads anything, so the connection cannot wait to be driven by that reading.
+    pub fn run_by_itself(&mut self) {
+        if let Some(link) = self.lease.as_mut().and_then(Lease::driven_here) {
+            link.detach();
+            self.lease = None;
+        }
+    }
+
+    pub fn length(&self) -> Option<u64> {
+        self.body.size_hint().exact()
     }
 
     fn poll_frame(&mut self, cx: &mut Context) -> Polled {
@@ -106,9 +116,9 @@ impl Body for Reply {
             Self::Own(text) => Pin::new(text).poll_frame(cx).map_err(|never| match never {}),
             Self::Origin { download, entry } => {
                 let frame = ready!(download.poll_frame(cx));
-                entry.bytes_in += data_length(&frame);
+                entry.bytes_in.update(|received| received + data_length(&frame));
                 if let Some(Err(_)) = frame {
-                    entry.error = Some("http_response_incomplete");
+                    entry.error.set(Some("http_response_incomplete"));
                 }
                 Poll::Ready(frame)
             }

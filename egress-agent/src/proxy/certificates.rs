@@ -9,7 +9,7 @@ use rcgen::{
 };
 use rustls::{
     ConfigBuilder, ServerConfig,
-    crypto::aws_lc_rs::{Ticketer, sign::any_ecdsa_type},
+    crypto::aws_lc_rs::{Ticketer, kx_group, sign::any_ecdsa_type},
     pki_types::PrivatePkcs8KeyDer,
     server::{ProducesTickets, WantsServerCert},
     sign::{CertifiedKey, SigningKey, SingleCertAndKey},
@@ -80,11 +80,14 @@ impl CaFiles {
 impl Certificates {
     pub fn new(ca: &CaFiles) -> Result<Self> {
         let leaf_key = KeyPair::generate()?;
+        // This leg never leaves the machine. Offered a costlier group, rustls would insist on it,
+        // which takes most clients a second round trip and doubles the CPU of a handshake.
+        let provider = net::crypto(&[kx_group::X25519, kx_group::SECP256R1]);
         Ok(Self {
             issuer: Issuer::from_ca_cert_pem(&ca.certificate, KeyPair::from_pem(&ca.key)?)?,
             signer: any_ecdsa_type(&PrivatePkcs8KeyDer::from(leaf_key.serialize_der()).into())?,
             leaf_key,
-            builder: (ServerConfig::builder_with_provider(net::crypto())
+            builder: (ServerConfig::builder_with_provider(provider)
                 .with_safe_default_protocol_versions()?)
             .with_no_client_auth(),
             tickets: Ticketer::new()?,

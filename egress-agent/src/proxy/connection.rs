@@ -65,6 +65,7 @@ pub async fn serve(lane: Rc<Lane>, stream: TcpStream, peer: SocketAddr) {
     } else {
         let mut builder = http1::Builder::new();
         builder.auto_date_header(false).preserve_header_case(true).header_read_timeout(None);
+        builder.max_header_size(MAX_HEAD_BYTES);
         builder.serve_connection(TokioIo::new(stream), service).await
     };
     if served.is_err_and(|error| error.is_parse()) {

@@ -1,4 +1,5 @@
-//! What is known of a request, written to the audit log however the request ends.
+//! What is known of a request. It is written to the audit log once both of its bodies have ended,
+//! however they do.
 
 use super::connection::Client;
 use crate::{
@@ -7,16 +8,20 @@ use crate::{
     policy::{CredentialId, Host, Reason},
 };
 use http::{Method, StatusCode, Uri, request::Parts};
-use std::{cell::Cell, rc::Rc, time::Instant};
+use std::{
+    cell::{Cell, OnceCell},
+    rc::Rc,
+    time::Instant,
+};
 
 pub struct Entry {
-    pub host: Option<Host>,
-    pub credential: Option<CredentialId>,
-    pub status: Option<StatusCode>,
-    pub bytes_in: u64,
-    pub error: Option<&'static str>,
-    denied: Option<Reason>,
-    bytes_out: Option<Rc<Cell<u64>>>,
+    pub host: OnceCell<Host>,
+    pub credential: Cell<Option<CredentialId>>,
+    pub status: Cell<Option<StatusCode>>,
+    pub bytes_out: Cell<u64>,
+    pub bytes_in: Cell<u64>,
+    pub error: Cell<Option<&'static str>>,
+    denied: Cell<Option<Reason>>,
     client: Rc<Client>,
     method: Method,
     uri: Uri,
@@ -24,33 +29,30 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn new(client: Rc<Client>, head: &Parts) -> Self {
+    pub fn new(client: Rc<Client>, head: &Parts) -> Rc<Self> {
         client.lane.open_requests.update(|open| open + 1);
-        Self {
-            host: None,
-            credential: None,
-            status: None,
-            bytes_in: 0,
-            error: None,
-            denied: None,
-            bytes_out: None,
+        Rc::new(Self {
+            host: OnceCell::new(),
+            credential: Cell::default(),
+            status: Cell::default(),
+            bytes_out: Cell::default(),
+            bytes_in: Cell::default(),
+            error: Cell::default(),
+            denied: Cell::default(),
             client,
             method: head.method.clone(),
             uri: head.uri.clone(),
             started: Instant::now(),
-        }
+        })
     }
 
-    pub fn count_upload(&mut self) -> Rc<Cell<u64>> {
-        self.bytes_out.get_or_insert_default().clone()
-    }
-
-    pub fn failed(&mut self, failure: &Failure) {
+    pub fn failed(&self, failure: &Failure) {
         match failure {
             Failure::Refused(refusal) => {
-                (self.denied, self.credential) = (Some(refusal.reason), None)
+                self.denied.set(Some(refusal.reason));
+                self.credential.set(None);
             }
-            Failure::Trouble(trouble) => self.error = Some(trouble.kind.code()),
+            Failure::Trouble(trouble) => self.error.set(Some(trouble.kind.code())),
         }
     }
 }
@@ -60,18 +62,18 @@ impl Drop for Entry {
         let lane = &self.client.lane;
         lane.open_requests.update(|open| open - 1);
         lane.shared.audit.record(&Record {
-            denied: self.denied,
-            host: self.host.as_ref(),
+            denied: self.denied.get(),
+            host: self.host.get(),
             port: Some(self.client.channel.port),
             method: Some(self.method.as_str()),
             path: Some(self.uri.path()),
-            status: self.status.map(u16::from),
-            bytes_out: Some(self.bytes_out.as_ref().map_or(0, |bytes| bytes.get())),
-            bytes_in: Some(self.bytes_in),
+            status: self.status.get().map(u16::from),
+            bytes_out: Some(self.bytes_out.get()),
+            bytes_in: Some(self.bytes_in.get()),
             duration: Some(self.started.elapsed()),
-            credential: self.credential.map(|id| lane.shared.keyring.name(id)),
+            credential: self.credential.get().map(|id| lane.shared.keyring.name(id)),
             actor: self.client.actor.as_ref(),
-            error: self.error.or(self.status.is_none().then_some("client_left")),
+            error: self.error.get().or(self.status.get().is_none().then_some("client_left")),
             ..Record::new(Kind::Http)
         });
     }

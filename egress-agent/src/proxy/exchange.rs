@@ -1,7 +1,7 @@
 //! One request: judge it, put in the keys, send it, and hand back the answer.
 
 use super::{
-    body::{Download, Reply, Upload},
+    body::{Download, Reply, Source, Upload},
     connection::Client,
     entry::Entry,
     head, reply,
@@ -27,6 +27,7 @@ pub struct Admitted {
     pub target: Target,
     pub host_header: HeaderValue,
     pub is_read: bool,
+    passes_trailers: bool,
 }
 
 pub async fn handle(
@@ -44,31 +45,46 @@ pub async fn handle(
 
 async fn answer(client: Rc<Client>, request: Request<Incoming>) -> Response<Reply> {
     let (mut head, body) = request.into_parts();
+    // A client that waits for `100 Continue` sends nothing, unless reading makes hyper ask for it.
+    let is_sending = !body.is_end_stream() && !head.headers.contains_key(header::EXPECT);
+    let discard = |mut body: Incoming| {
+        let read_all = async move { while let Some(Ok(_)) = body.frame().await {} };
+        is_sending.then(|| tokio::task::spawn_local(tokio::time::timeout(LINGER_TIME, read_all)));
+    };
     if !client.lane.shared.audit.is_working() {
-        discard(&head, body);
+        discard(body);
         return reply::cannot_record();
     }
-    let mut entry = Entry::new(client.clone(), &head);
+    let entry = Entry::new(client.clone(), &head);
     let has_body = !body.is_end_stream() && body.size_hint().exact() != Some(0);
-    let answer = match admit(&client, &mut head, has_body, &mut entry) {
+    let answer = match admit(&client, &mut head, has_body, &entry) {
         Ok(admitted) => {
-            let upload =
-                if has_body { Upload::of(body, entry.count_upload()) } else { Upload::empty() };
-            client.lane.pool.send(&admitted, head, upload).await.and_then(pass_on)
+            let passes_trailers = admitted.passes_trailers;
+            let mut upload =
+                Upload(has_body.then(|| Source { body, entry: entry.clone(), passes_trailers }));
+            let answer = client.lane.pool.send(&admitted, head, &mut upload).await;
+            if let Some(unsent) = upload.0 {
+                discard(unsent.body);
+            }
+            answer.and_then(pass_on)
         }
         Err(refusal) => {
-            discard(&head, body);
+            discard(body);
             Err(refusal.into())
         }
     };
     match answer {
-        Ok(response) => {
-            entry.status = Some(response.status());
+        Ok(mut response) => {
+            entry.status.set(Some(response.status()));
+            // The upload holds the only other reference, until it has ended.
+            if Rc::strong_count(&entry) > 1 {
+                response.body_mut().run_by_itself();
+            }
             response.map(|download| Reply::Origin { download, entry })
         }
         Err(failure) => {
-            let response = reply::explain(&failure, entry.host.as_ref());
-            entry.status = Some(response.status());
+            let response = reply::explain(&failure, entry.host.get());
+            entry.status.set(Some(response.status()));
             entry.failed(&failure);
             response
         }
@@ -79,11 +95,11 @@ fn admit(
     client: &Client,
     head: &mut Parts,
     has_body: bool,
-    entry: &mut Entry,
+    entry: &Entry,
 ) -> Result<Admitted, policy::Refusal> {
     let (shared, channel) = (&client.lane.shared, &client.channel);
     let (named, host_header) = head::host(head)?;
-    entry.host = Some(named.host.clone());
+    entry.host.get_or_init(|| named.host.clone());
     head::check(head, &named, channel)?;
     if client.lane.open_requests.get() > MAX_OPEN_REQUESTS {
         return Err(Reason::LimitReached
@@ -106,10 +122,17 @@ fn admit(
     // First, or `Connection: authorization` would remove a placeholder after it had counted.
     head::remove_hop_headers(&mut head.headers, |_| false);
     let query_names = head::query_names(head.uri.query().unwrap_or_default());
-    entry.credential = shared.keyring.inject(&permit, &mut head.headers, query_names)?;
+    entry.credential.set(shared.keyring.inject(&permit, &mut head.headers, query_names)?);
+    // A trailer could carry the key that the headers may not.
+    let passes_trailers = permit.needs_one_of.is_empty();
     // Speaking the client's version where the origin can keeps header case, and costs the least.
     let alpn = if head.version == Version::HTTP_2 { Alpn::Either } else { Alpn::Http1 };
-    Ok(Admitted { target: Target { host, port, tls: tls.then_some(alpn) }, host_header, is_read })
+    Ok(Admitted {
+        target: Target { host, port, tls: tls.then_some(alpn) },
+        host_header,
+        is_read,
+        passes_trailers,
+    })
 }
 
 fn pass_on(mut response: Response<Download>) -> Result<Response<Download>, Failure> {
@@ -124,14 +147,13 @@ fn pass_on(mut response: Response<Download>) -> Result<Response<Download>, Failu
     head::remove_hop_headers(response.headers_mut(), |name| {
         name == header::ALT_SVC || name == reply::EGRESS_REASON
     });
+    // hyper reads `5, 5` as a length, but will not write it.
+    if let Some(length) = response.body().length()
+        && let Some(stated) = response.headers_mut().get_mut(header::CONTENT_LENGTH)
+        && stated.as_bytes().contains(&b',')
+    {
+        *stated = length.into();
+    }
     *response.version_mut() = Version::default();
     Ok(response)
-}
-
-fn discard(head: &Parts, mut body: Incoming) {
-    // A client that waits for `100 Continue` sends nothing, unless reading made hyper ask for it.
-    if !body.is_end_stream() && !head.headers.contains_key(header::EXPECT) {
-        let read_all = async move { while let Some(Ok(_)) = body.frame().await {} };
-        tokio::task::spawn_local(tokio::time::timeout(LINGER_TIME, read_all));
-    }
 }

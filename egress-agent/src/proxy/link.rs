@@ -1,7 +1,7 @@
 //! An HTTP connection to an origin.
 
 use super::{ThisThread, body::Upload, connection::MAX_HEAD_BYTES};
-use crate::net::Stream;
+use crate::net::{Stream, Trouble};
 use http::{Request, Response};
 use hyper::{
     body::Incoming,
@@ -9,7 +9,9 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use std::{
+    error::Error,
     future::poll_fn,
+    io,
     pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll, Waker},
@@ -20,6 +22,9 @@ use std::{
 pub const MAX_STREAMS: usize = 32;
 /// Carries 40 MB/s over a round trip of 50 ms.
 const STREAM_WINDOW: u32 = 2 << 20;
+
+const MAX_HEADERS: usize = 200;
+const DEAD_AFTER_MILLISECONDS: u32 = 30_000;
 
 pub type Sent = Result<Response<Incoming>, TrySendError<Request<Upload>>>;
 
@@ -38,13 +43,20 @@ pub struct Http1 {
 }
 
 impl Link {
-    pub async fn new(stream: Stream) -> hyper::Result<Self> {
+    pub async fn new(stream: Stream) -> Result<Self, Trouble> {
         if !stream.speaks_http2() {
             let mut builder = http1::Builder::new();
+            // As lenient as curl. The response is framed anew, so nothing ambiguous is passed on.
+            builder.max_headers(MAX_HEADERS).allow_spaces_after_header_name_in_responses(true);
+            builder.allow_obsolete_multiline_headers_in_responses(true);
             let (sender, connection) =
                 builder.preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
             return Ok(Self::Http1(Box::new(Http1 { sender, connection: Some(connection) })));
         }
+        // Every request would otherwise join a connection that died without a word. An HTTP/2 peer
+        // always reads, so data that goes unacknowledged for this long means that it is gone.
+        rustix::net::sockopt::set_tcp_user_timeout(&stream, DEAD_AFTER_MILLISECONDS)
+            .map_err(io::Error::from)?;
         let (sender, connection) = http2::Builder::new(ThisThread)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS as u32)
@@ -61,7 +73,9 @@ impl Link {
                 http2::SendRequest::clone(sender).try_send_request(request).await
             }
             Self::Http1(link) => {
-                let mut response = pin!(link.sender.try_send_request(request));
+                // If tokio's budget ran out here, it would wake only the waker that does nothing.
+                let mut response =
+                    pin!(tokio::task::unconstrained(link.sender.try_send_request(request)));
                 poll_fn(|cx| {
                     link.drive(cx);
                     response.as_mut().poll(&mut Context::from_waker(Waker::noop()))
@@ -72,7 +86,21 @@ impl Link {
     }
 }
 
+/// Whether an HTTP/2 origin has said that it did not process the request (RFC 9113, section 8.7).
+pub fn was_turned_away(error: &hyper::Error) -> bool {
+    let error = error.source().and_then(|source| source.downcast_ref::<h2::Error>());
+    error.filter(|error| error.is_remote()).is_some_and(|error| match error.reason() {
+        Some(h2::Reason::NO_ERROR) => error.is_go_away(),
+        reason => reason == Some(h2::Reason::REFUSED_STREAM),
+    })
+}
+
 impl Http1 {
+    /// Gives the connection a task of its own, which ends with the present request.
+    pub fn detach(&mut self) {
+        self.connection.take().map(tokio::task::spawn_local);
+    }
+
     pub fn drive(&mut self, cx: &mut Context) {
         // Its error, if any, reaches whoever waits for the response or the body.
         if self

@@ -5,7 +5,7 @@ use super::{
     body::{Download, Upload},
     exchange::Admitted,
     head,
-    link::{Http1, Link, MAX_STREAMS},
+    link::{self, Http1, Link, MAX_STREAMS},
 };
 use crate::net::{Alpn, Dialler, Failure, Target, Trouble, TroubleKind};
 use foldhash::HashMap;
@@ -23,6 +23,8 @@ use tokio::{sync::Mutex, task::spawn_local};
 
 /// To resolve, connect and shake hands.
 const DIAL_TIME: Duration = Duration::from_secs(20);
+
+const MAX_ATTEMPTS: u32 = 3;
 
 /// A connection that goes unused between two sweeps is closed. Most servers wait 60 s or longer.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(20);
@@ -78,17 +80,18 @@ impl Pool {
         pool
     }
 
+    /// If no connection comes about, `upload` is left as it was.
     pub async fn send(
         &self,
         admitted: &Admitted,
-        head: Parts,
-        upload: Upload,
+        mut head: Parts,
+        upload: &mut Upload,
     ) -> Result<Response<Download>, Failure> {
         let origin = self.origin(&admitted.target);
-        let (mut head, mut upload, mut pooled) = (head, upload, origin.take());
+        let (mut pooled, mut attempts) = (origin.take(), 0);
         loop {
             // An origin may close an idle connection just as a request sets out on it.
-            let may_be_stale = pooled.is_some();
+            let is_safe_to_repeat = pooled.is_some() && admitted.is_read;
             let mut link = match pooled.take() {
                 Some(link) => link,
                 None => Box::pin(self.dial(&origin, &admitted.target)).await?,
@@ -102,17 +105,25 @@ impl Pool {
                 Link::Http2(_) => head::for_http2(&mut head, &admitted.host_header)
                     .map_err(|error| TroubleKind::Http.because(error))?,
             }
-            let spare = (may_be_stale && admitted.is_read).then(|| head.clone());
-            let mut failed = match link.send(Request::from_parts(head, upload)).await {
-                Ok(response) => {
-                    return Ok(response.map(|body| Download::new(body, Lease { link, origin })));
+            let may_repeat =
+                is_safe_to_repeat || matches!(link, Link::Http2(_)) && upload.0.is_none();
+            let spare = may_repeat.then(|| head.clone());
+            let mut failed =
+                match link.send(Request::from_parts(head, std::mem::take(upload))).await {
+                    Ok(response) => {
+                        return Ok(response.map(|body| Download::new(body, Lease { link, origin })));
+                    }
+                    Err(failed) => failed,
+                };
+            attempts += 1;
+            let was_lost = is_safe_to_repeat && !failed.error().is_parse()
+                || link::was_turned_away(failed.error());
+            // A write is sent again only if the origin cannot have acted on it.
+            (head, *upload) = match (failed.take_message(), spare) {
+                (Some(unsent), _) if attempts < MAX_ATTEMPTS => unsent.into_parts(),
+                (None, Some(spare)) if attempts < MAX_ATTEMPTS && was_lost => {
+                    (spare, Upload::default())
                 }
-                Err(failed) => failed,
-            };
-            // A write is sent again only if none of it left.
-            (head, upload) = match (failed.take_message(), spare) {
-                (Some(unsent), _) if may_be_stale => unsent.into_parts(),
-                (None, Some(spare)) if !failed.error().is_parse() => (spare, Upload::empty()),
                 _ => return Err(failed.into_error().into()),
             };
             origin.forget(&link);
@@ -223,7 +234,7 @@ impl Lease {
         match link.poll_ready(&mut std::task::Context::from_waker(std::task::Waker::noop())) {
             Poll::Ready(true) => origin.keep(link),
             Poll::Ready(false) => {}
-            // The origin answered early, and the request's body is still on its way.
+            // The origin answered early, and the end of the request is still being written.
             Poll::Pending => drop(spawn_local(async move {
                 if poll_fn(|cx| link.poll_ready(cx)).await {
                     origin.keep(link);

@@ -20,7 +20,6 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 
 /// Besides `LC_*`. None of these is a place where people keep a key.
 const PASSED_ON: &[&str] = &[
-    "PATH",
     "SHELL",
     "TZ",
     "LANG",
@@ -79,6 +78,7 @@ pub struct Sources<'a> {
     pub key_variables: Vec<&'a str>,
     pub user: Option<&'a str>,
     pub home: &'a Path,
+    pub search_path: Option<OsString>,
     pub workspace: &'a Path,
 }
 
@@ -97,8 +97,10 @@ impl Variable {
 pub fn for_worker(sources: &Sources) -> Result<Environment> {
     let Sources { caller, credentials, key_variables, .. } = sources;
     let is_key_variable = |name: &OsStr| key_variables.iter().any(|key| name == *key);
-    let mut variables =
-        BTreeMap::<OsString, OsString>::from([("PATH".into(), DEFAULT_PATH.into())]);
+    let mut variables = BTreeMap::<OsString, OsString>::from([(
+        "PATH".into(),
+        sources.search_path.clone().unwrap_or(DEFAULT_PATH.into()),
+    )]);
     let is_passed_on = |name: &OsStr| {
         PASSED_ON.iter().any(|known| name == *known) || name.as_bytes().starts_with(b"LC_")
     };

@@ -2,8 +2,8 @@
 
 use crate::sys::{Environment, Ids};
 use anyhow::{Context, Result, ensure};
-use nix::unistd::{Group, User};
-use std::{ops::RangeInclusive, path::PathBuf};
+use nix::unistd::{Group, User, getgrouplist};
+use std::{ffi::CString, ops::RangeInclusive, path::PathBuf};
 
 /// Neither Debian nor systemd hands these out, so a proxy needs no account and shares no one's.
 const PROXY_IDS: RangeInclusive<u32> = 65520..=65529;
@@ -11,7 +11,8 @@ const NOBODY: Ids = Ids { uid: 65534, gid: 65534 };
 
 pub struct Identity {
     pub ids: Ids,
-    pub is_caller: bool,
+    /// If this is the user who ran `egress`: all the groups of their account.
+    pub callers_groups: Option<Vec<u32>>,
     /// From the account, if there is one.
     pub name: Option<String>,
     pub home: Option<PathBuf>,
@@ -36,7 +37,12 @@ pub fn worker(wanted: Option<&str>, client: Ids, environment: &Environment) -> R
         ids.gid = NOBODY.gid;
     }
     let (name, home) = User::from_uid(ids.uid.into())?.map(|user| (user.name, user.dir)).unzip();
-    Ok(Identity { ids, is_caller: ids.uid == caller.uid, name, home })
+    let groups = || {
+        let groups = getgrouplist(&CString::new(name.clone()?).ok()?, ids.gid.into()).ok()?;
+        Some(groups.into_iter().map(|group| group.as_raw()).collect())
+    };
+    let callers_groups = (ids.uid == caller.uid).then(|| groups().unwrap_or_default());
+    Ok(Identity { ids, callers_groups, name, home })
 }
 
 pub fn proxy() -> Result<Ids> {

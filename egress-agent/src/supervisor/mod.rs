@@ -5,6 +5,7 @@ mod claim;
 mod environment;
 mod identity;
 mod keeper;
+mod paths;
 mod plan;
 mod proxy_child;
 mod recorder;

@@ -3,30 +3,22 @@
 use super::{
     Job,
     environment::{self, BUNDLE_FILE, CA_FILE, Sources},
-    identity::{self, Identity},
+    identity,
+    paths::{self, resolved},
     state::StateDir,
-    workspace,
 };
 use crate::{
     audit::Log,
-    config::{self, Config, Document, SandboxName, Source},
+    config::{self, Config, Document, Source},
     credentials,
+    kernel::Network,
     net::{self, HostDns, RESOLV_CONF, SystemRoots},
     proxy::Setup,
     sys::{self, Environment, Ids},
-    worker::{PRIVATE_DIRECTORIES, PRIVATE_HOME, Spec},
+    worker::{PRIVATE_HOME, Spec},
 };
-use anyhow::{Context, Result, bail};
-use nix::unistd::User;
-use std::{
-    ffi::OsStr,
-    fs,
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{FileTypeExt, MetadataExt},
-    },
-    path::{Path, PathBuf},
-};
+use anyhow::{Context, Result};
+use std::path::{Path, PathBuf};
 
 const MAX_ROOTS_BYTES: u64 = 4 << 20;
 
@@ -38,72 +30,61 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(job: Job, client: Ids) -> Result<Self> {
-        let default = Path::new(config::DEFAULT_PATH);
-        let config_file =
-            job.config.as_deref().or_else(|| default.symlink_metadata().is_ok().then_some(default));
-        let mut config =
-            Config::parse(&config_file.map(Document::read).transpose()?.unwrap_or_default())?;
-        if config_file.is_none() {
-            config.credentials = credentials::discover(&job.environment);
-        }
+        let config = load_config(&job)?;
         let mut rules = config.rules_for(&job.policy)?;
         let credentials =
             credentials::fetch(&config.credentials, &job.policy.credentials, &job.environment)?;
         rules.credentials = credentials.iter().map(|credential| credential.scope.clone()).collect();
-        let (mut key_variables, mut key_files) = (Vec::new(), Vec::new());
-        for credential in &config.credentials {
-            match &credential.value.source {
-                Source::Env(name) => key_variables.push(name.as_str()),
-                Source::File(path) => key_files.push(path.as_path()),
-            }
-        }
 
         let user = identity::worker(job.user.as_deref(), client, &job.environment)?;
-        check_workspace(&job, &user)?;
+        paths::check_workspace(&job, &user)?;
+        let home = paths::home(&job, &user, client);
+        let key_variables =
+            config.credentials.iter().filter_map(|credential| match &credential.value.source {
+                Source::Env(name) => Some(name.as_str()),
+                Source::File(_) => None,
+            });
         let environment = environment::for_worker(&Sources {
             caller: &job.environment,
             requested: &job.variables,
             credentials: &credentials,
-            key_variables,
+            key_variables: key_variables.collect(),
             user: user.name.as_deref(),
-            home: &home(&job, &user, client),
+            home: home.as_deref().unwrap_or(Path::new(PRIVATE_HOME)),
+            search_path: job.environment.get("PATH").map(paths::search_path),
             workspace: &job.workspace,
         })?;
+        // This is also the way out where a home's file system cannot be overlaid.
+        let is_in_use = |home: &PathBuf| {
+            environment.get("HOME") != Some(PRIVATE_HOME.as_ref())
+                && !home.starts_with(&job.workspace)
+        };
+        let home = home.filter(is_in_use);
         let (dns, system) = (HostDns::read()?, SystemRoots::read()?);
         let roots = roots(&system, &config, &job.environment)?;
 
         let state = StateDir::open(&job.state_dir)?;
         let ca = state.ca()?;
-        let bundle = format!("{}\n{}", system.pem, ca.certificate);
-        let mut files =
-            vec![(CA_FILE.into(), ca.certificate.clone()), (BUNDLE_FILE.into(), bundle.clone())];
-        files.extend(resolved(system.path).into_iter().map(|path| (path, bundle.clone())));
-        files
-            .extend(resolved([RESOLV_CONF]).into_iter().map(|path| (path, dns.for_worker.clone())));
-        let mut hidden = resolved(
-            key_files.into_iter().chain(config_file).chain([job.state_dir.as_path(), default]),
-        );
-        // The node's own state, should this run keep its own elsewhere.
-        hidden.extend(resolved([super::state::DEFAULT_PATH]));
-        hidden.extend(host_sockets()?);
-        // What the next run would trust, should it lie where the worker can write.
-        let trusted = config
-            .ca_files
-            .iter()
-            .map(|file| file.value.as_path())
-            .chain(job.policy.file.as_ref().map(Document::path));
-        let read_only = resolved(trusted.chain([Path::new("/proc/self/exe")]));
-
-        let name: SandboxName = match job.name {
-            Some(name) => name,
-            None => {
-                format!("run-{}", sys::random_hex::<4>()?).parse().map_err(anyhow::Error::msg)?
-            }
+        let worker = Spec {
+            files: files(&ca.certificate, system, &dns),
+            hidden: paths::hidden(&job, &config)?,
+            read_only: paths::read_only(&job, &config),
+            launch: job.launch,
+            environment,
+            user: user.ids,
+            callers_groups: user.callers_groups,
+            workspace: job.workspace,
+            home,
         };
         let proxy = Setup {
             user: identity::proxy()?,
-            sandbox: name,
-            sandbox_id: crate::kernel::Network::LAYOUT.id,
+            sandbox: match job.name {
+                Some(name) => name,
+                None => format!("run-{}", sys::random_hex::<4>()?)
+                    .parse()
+                    .map_err(anyhow::Error::msg)?,
+            },
+            sandbox_id: Network::LAYOUT.id,
             rules,
             credentials,
             ranges: config.ranges,
@@ -112,56 +93,31 @@ impl Plan {
             roots,
             ca,
         };
-        let (workspace, launch) = (job.workspace, job.launch);
-        let worker = Spec {
-            launch,
-            environment,
-            user: user.ids,
-            is_caller: user.is_caller,
-            workspace,
-            files,
-            hidden,
-            read_only,
-        };
         Ok(Self { proxy, worker, log: state.audit_log()? })
     }
 }
 
-fn check_workspace(job: &Job, user: &Identity) -> Result<()> {
-    let shown = job.workspace.display();
-    let owner = job
-        .workspace
-        .metadata()
-        .with_context(|| format!("cannot use {shown} as the workspace"))?
-        .uid();
-    let owners_home = User::from_uid(owner.into())?.map(|owner| owner.dir);
-    // A `$HOME` that was made for the job may lie inside its workspace.
-    let stated_home =
-        resolved(job.environment.get("HOME")).into_iter().filter(|home| *home == job.workspace);
-    let homes = resolved(stated_home.chain(owners_home).chain(user.home.clone()));
-    let state_dir = job.state_dir.canonicalize().unwrap_or_else(|_| job.state_dir.clone());
-    match workspace::objection(&job.workspace, &homes, &state_dir) {
-        Some(objection) => bail!(
-            "the worker can write the current directory, and {shown} is {objection}; \
-             change to the project's own directory, or to a new one"
-        ),
-        None => Ok(()),
+fn load_config(job: &Job) -> Result<Config> {
+    let default = Path::new(config::DEFAULT_PATH);
+    let file =
+        job.config.as_deref().or_else(|| default.symlink_metadata().is_ok().then_some(default));
+    let mut config = Config::parse(&file.map(Document::read).transpose()?.unwrap_or_default())?;
+    if file.is_none() {
+        config.credentials = credentials::discover(&job.environment);
     }
+    Ok(config)
 }
 
-/// The user's own, where the sandbox shows it.
-fn home(job: &Job, user: &Identity, client: Ids) -> PathBuf {
-    let stated =
-        job.environment.get("HOME").filter(|_| client.uid == user.ids.uid).map(PathBuf::from);
-    let is_shown = |home: &PathBuf| {
-        home.starts_with(&job.workspace)
-            || !PRIVATE_DIRECTORIES.iter().any(|(private, _)| home.starts_with(private))
-    };
-    let is_own = |home: &PathBuf| home.metadata().is_ok_and(|found| found.uid() == user.ids.uid);
-    stated
-        .or_else(|| user.home.clone())
-        .filter(|home| is_shown(home) && is_own(home))
-        .unwrap_or(PRIVATE_HOME.into())
+/// The system's bundle is replaced too, for the clients that read no variable.
+fn files(ca: &str, system: SystemRoots, dns: &HostDns) -> Vec<(PathBuf, String)> {
+    let bundle = format!("{}\n{ca}", system.pem);
+    let bundles = resolved(system.path)
+        .into_iter()
+        .chain([BUNDLE_FILE.into()])
+        .map(|path| (path, bundle.clone()));
+    let resolv_conf =
+        resolved([RESOLV_CONF]).into_iter().map(|path| (path, dns.for_worker.clone()));
+    bundles.chain(resolv_conf).chain([(CA_FILE.into(), ca.into())]).collect()
 }
 
 /// What the caller's own tools trust, and what the config adds.
@@ -177,22 +133,4 @@ fn roots(system: &SystemRoots, config: &Config, environment: &Environment) -> Re
     };
     let system = system.path.iter().map(|_| Ok(system.pem.clone()));
     added.chain(stated.map(|path| ("$SSL_CERT_FILE", path))).map(read).chain(system).collect()
-}
-
-/// The sockets that the host's programs listen on. Most are in `/run` or `/tmp`, but not all.
-fn host_sockets() -> Result<Vec<PathBuf>> {
-    let table = fs::read("/proc/net/unix").context("cannot list the host's sockets")?;
-    let paths = table
-        .split(|byte| *byte == b'\n')
-        .filter_map(|row| Some(&row[memchr::memmem::find(row, b" /")? + 1..]));
-    // Every connection to a socket has a row of its own.
-    let paths: std::collections::BTreeSet<_> = paths.map(OsStr::from_bytes).collect();
-    let is_socket =
-        |path: &PathBuf| path.metadata().is_ok_and(|found| found.file_type().is_socket());
-    Ok(resolved(paths).into_iter().filter(is_socket).collect())
-}
-
-/// Those of `paths` that exist, without symlinks.
-fn resolved(paths: impl IntoIterator<Item: AsRef<Path>>) -> Vec<PathBuf> {
-    paths.into_iter().filter_map(|path| path.as_ref().canonicalize().ok()).collect()
 }

@@ -81,6 +81,13 @@ impl Recorder {
     }
 
     fn write(&mut self) -> io::Result<()> {
+        if let lost @ 1.. = self.drain.take_lost() {
+            self.add(&Record {
+                event: Some("records-lost"),
+                count: Some(lost),
+                ..Record::new(Kind::Agent)
+            });
+        }
         self.drain.drain(|lines| self.log.append(&[lines, &self.own_lines]))?;
         self.own_lines.clear();
         Ok(())

@@ -36,7 +36,15 @@ pub fn wait_readable<const N: usize>(
     descriptors: [BorrowedFd; N],
     timeout: Option<Duration>,
 ) -> io::Result<[bool; N]> {
-    let mut polled = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    wait_for(descriptors.map(|fd| (fd, PollFlags::IN)), timeout)
+}
+
+/// The same, with the events to wait for on each. A close always counts.
+pub fn wait_for<const N: usize>(
+    descriptors: [(BorrowedFd, PollFlags); N],
+    timeout: Option<Duration>,
+) -> io::Result<[bool; N]> {
+    let mut polled = descriptors.map(|(fd, events)| PollFd::from_borrowed_fd(fd, events));
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, timeout.as_ref()))?;
     Ok(polled.map(|fd| !fd.revents().is_empty()))

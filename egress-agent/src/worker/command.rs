@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use nix::sys::{signal::SigSet, statfs::FsType};
 use rustix::{
     fs::Mode,
+    ioctl,
     process::{self, Pid},
     pty::{self, OpenptFlags},
 };
@@ -38,6 +39,15 @@ impl Pty {
         };
         open().context("cannot make a terminal for the worker")
     }
+
+    /// From now on, reading it gives an end of file and writing it an error.
+    #[expect(unsafe_code, reason = "rustix has no TIOCVHANGUP")]
+    pub fn hang_up(&self) -> rustix::io::Result<()> {
+        // SAFETY: this request takes no argument.
+        unsafe {
+            ioctl::ioctl(&self.0, ioctl::NoArg::<{ libc::TIOCVHANGUP as ioctl::Opcode }>::new())
+        }
+    }
 }
 
 impl AsFd for Pty {
@@ -58,7 +68,7 @@ pub fn spawn(
         if let Some(pty) = pty.filter(|_| is_terminal) {
             *stream = pty.0.try_clone()?;
         } else if nix::sys::statfs::fstatfs(&*stream)?.filesystem_type() == PIPEFS_MAGIC {
-            // `/dev/stdout` opens the pipe anew, which only its owner may.
+            // `/dev/stdout` opens the pipe anew, which only its owner may. The client made it for this.
             fchown(&*stream, Some(spec.user.uid), None)?;
         }
     }

@@ -10,7 +10,7 @@ use std::{
     io,
     os::{
         fd::{AsFd, BorrowedFd},
-        unix::fs::{DirBuilderExt, OpenOptionsExt},
+        unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
 };
@@ -26,9 +26,13 @@ pub struct Guards {
 impl Guards {
     pub fn place(spec: &Spec, staging: &Path) -> Result<Self> {
         // What lay in a private directory is gone already, and the worker may use its name.
-        let shown = |paths: &[PathBuf]| {
-            paths.iter().filter(|path| path.exists()).cloned().collect::<Vec<_>>()
+        // A device or a pipe, as in `--config /dev/null`, holds nothing to guard.
+        let is_shown = |path: &&PathBuf| {
+            path.metadata().is_ok_and(|found| {
+                found.is_file() || found.is_dir() || found.file_type().is_socket()
+            })
         };
+        let shown = |paths: &[PathBuf]| paths.iter().filter(is_shown).cloned().collect::<Vec<_>>();
         let (hidden, read_only) = (shown(&spec.hidden), shown(&spec.read_only));
         // A mount point cannot be renamed. If a parent could, the worker would put a config of its
         // own in the real one's place, for the next run to read.

@@ -7,6 +7,7 @@ use super::{
     Control, Event, Exit, Spec,
     command::{self, Pty},
     guard::Guards,
+    input::InputFile,
     view,
 };
 use crate::{
@@ -36,8 +37,10 @@ struct Init {
 pub fn main() -> Result<()> {
     let supervisor = Channel::<Result<(), String>, Spec>::from_stdin()?;
     let Some((spec, descriptors)) = supervisor.receive()? else { return Ok(()) };
-    let [network, client, streams @ ..] = sys::take::<5>(descriptors)?;
+    let [network, client, stdin, stdout, stderr] = sys::take::<5>(descriptors)?;
     let client = Channel::from(client);
+    let input = InputFile::reopen(&stdin);
+    let streams = [input.as_ref().map_or(Ok(stdin), InputFile::for_worker)?, stdout, stderr];
     let (guards, pty) = match confine(&spec, network, &client) {
         Ok((guards, pty, listener)) => {
             supervisor.send(&Ok(()), &[listener.as_fd()])?;
@@ -51,6 +54,7 @@ pub fn main() -> Result<()> {
         Ok(worker) => init.watch(worker)?,
         Err(not_started) => Some(not_started),
     };
+    drop(input);
     exit.map_or(Ok(()), |exit| init.client.send(&Event::Ended(exit), &[]))
 }
 
@@ -115,6 +119,7 @@ impl Init {
     fn obey(&mut self, control: Control, worker: Pid) {
         let _ = match control {
             Control::Start { .. } => Ok(()),
+            Control::HangUp => self.pty.iter().try_for_each(Pty::hang_up),
             Control::Foreground => {
                 if let (Some(pty), false) =
                     (&self.pty, std::mem::replace(&mut self.in_foreground, true))

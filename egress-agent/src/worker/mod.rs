@@ -3,6 +3,7 @@
 mod command;
 mod guard;
 mod init;
+mod input;
 mod mount;
 mod view;
 mod workspace;
@@ -32,10 +33,12 @@ pub struct Spec {
     pub launch: Launch,
     pub environment: Environment,
     pub user: Ids,
-    /// Whether `user` is the one who ran `egress`.
-    pub is_caller: bool,
+    /// If `user` is the one who ran `egress`: all the groups that they have outside.
+    pub callers_groups: Option<Vec<u32>>,
     /// Like every path here, with symlinks resolved.
     pub workspace: PathBuf,
+    /// The user's home, if the worker is to have a copy of it that is thrown away.
+    pub home: Option<PathBuf>,
     /// Files that the worker sees in place of the host's, with their text.
     pub files: Vec<(PathBuf, String)>,
     pub hidden: Vec<PathBuf>,
@@ -66,6 +69,8 @@ pub enum Control {
     },
     /// Gives the worker its terminal, and lets it go on.
     Foreground,
+    /// The caller's terminal has gone, so the worker's goes too.
+    HangUp,
     Signal {
         number: i32,
         to_group: bool,

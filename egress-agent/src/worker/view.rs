@@ -7,8 +7,11 @@ use rustix::{
     mount::{MountFlags, MountPropagationFlags},
 };
 use std::{
-    fs,
-    os::unix::fs::{DirBuilderExt, chown},
+    fs::{self, File},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, MetadataExt, chown},
+    },
     path::Path,
 };
 
@@ -24,14 +27,14 @@ pub struct View {
 /// Call it in a new mount namespace.
 pub fn build(spec: &Spec) -> Result<View> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    // The host's later mounts and unmounts still arrive here, and none of these reach the host.
-    rustix::mount::mount_change(
-        "/",
-        MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
-    )?;
-    mount::new("proc", Path::new("/proc"), MountFlags::NODEV | MountFlags::NOEXEC, "")?;
-    // Taken first, since it may lie in a directory that is about to be covered.
+    // A mount that the host made later would arrive writable.
+    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    // What the worker could write outside its workspace, the host would later run. This covers the
+    // cgroups too, some of which a user may own. The workspace is taken first, to stay as it is.
     let workspace = Workspace::detach(spec)?;
+    mount::make_read_only(mount::locate(Path::new("/"))?)
+        .context("cannot make the host's files read-only")?;
+    mount::new("proc", Path::new("/proc"), MountFlags::NODEV | MountFlags::NOEXEC, "")?;
     let is_directory = |path: &Path| path.symlink_metadata().is_ok_and(|found| found.is_dir());
     for (directory, mode) in
         PRIVATE_DIRECTORIES.map(|(directory, mode)| (Path::new(directory), mode))
@@ -47,19 +50,44 @@ pub fn build(spec: &Spec) -> Result<View> {
             mount::new(kind, Path::new(directory), MountFlags::NOEXEC, options)?;
         }
     }
-    // A user may own cgroups, and could move a process to one of them.
-    mount::make_read_only(mount::locate(Path::new("/sys"))?)
-        .context("cannot make /sys read-only")?;
-    let writes_as_another = workspace.attach(spec)?;
-
     fs::create_dir_all(PRIVATE_HOME)?;
     chown(PRIVATE_HOME, Some(spec.user.uid), Some(spec.user.gid))?;
     fs::DirBuilder::new().mode(0o700).create(STAGING)?;
+    if let Some(home) = &spec.home {
+        overlay(home).with_context(|| {
+            format!(
+                "cannot overlay {}; pass `--env HOME={PRIVATE_HOME}` to do without it",
+                home.display()
+            )
+        })?;
+        // Beside the workspace, as in `../.git`, a write should fail and not seem to work.
+        let top = spec.workspace.ancestors().skip(1).find(|parent| parent.parent() == Some(home));
+        top.map(mount::locate).transpose()?.map(|top| mount::cover(&top, &top)).transpose()?;
+    }
+    let writes_as_another = workspace.attach(spec)?;
     for (index, (path, text)) in spec.files.iter().enumerate() {
         provide(path, text, &Path::new(STAGING).join(index.to_string()))
             .with_context(|| format!("cannot give the worker its own {}", path.display()))?;
     }
     Ok(View { guards: Guards::place(spec, Path::new(STAGING))?, writes_as_another })
+}
+
+/// Lets tools write their caches to `home`, in memory and for this job only. The overlay also has
+/// inodes of its own, so no socket there leads to the host's, whenever it was made.
+fn overlay(home: &Path) -> Result<()> {
+    let lower = File::from(mount::locate(home)?);
+    let found = lower.metadata()?;
+    let (upper, work) = (format!("{STAGING}/home"), format!("{STAGING}/work"));
+    fs::create_dir(&work)?;
+    fs::create_dir(&upper)?;
+    fs::set_permissions(&upper, found.permissions())?;
+    chown(&upper, Some(found.uid()), Some(found.gid()))?;
+    // By descriptor, since a comma or a colon in its name would be taken for a separator.
+    let options = format!(
+        "lowerdir=/proc/self/fd/{},upperdir={upper},workdir={work},redirect_dir=on",
+        lower.as_raw_fd()
+    );
+    mount::new("overlay", home, MountFlags::NODEV, &options)
 }
 
 fn provide(path: &Path, text: &str, staged: &Path) -> Result<()> {

@@ -9,35 +9,40 @@ use nix::{
 };
 use std::{
     fs::{self, File, Metadata},
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    os::unix::fs::MetadataExt,
 };
 
 const SEARCH: u32 = 0o1;
 const SEARCH_AND_WRITE: u32 = 0o3;
 
-pub struct Workspace {
-    tree: OwnedFd,
-    is_mapped: bool,
-}
+/// A copy of its mounts that is attached nowhere.
+pub struct Workspace(File);
 
 impl Workspace {
+    pub fn detach(spec: &Spec) -> Result<Self> {
+        let tree = mount::locate(&spec.workspace).and_then(mount::copy);
+        Ok(Self(tree.with_context(|| format!("cannot open {}", spec.workspace.display()))?.into()))
+    }
+
     /// If the worker does not own the workspace, its mount shows it as the owner. What the worker
     /// creates then belongs to the real owner, as if they had run the command themselves.
-    pub fn detach(spec: &Spec) -> Result<Self> {
-        let path = spec.workspace.display();
-        let place = File::from(
-            mount::locate(&spec.workspace).with_context(|| format!("cannot open {path}"))?,
-        );
-        let (found, tree) = (place.metadata()?, mount::copy(&place)?);
+    fn map_owners(&self, spec: &Spec) -> Result<bool> {
+        let (path, found) = (spec.workspace.display(), self.0.metadata()?);
         let is_writable = allows(&found, spec.user, SEARCH_AND_WRITE);
-        if found.uid() == spec.user.uid || spec.is_caller && is_writable {
-            return Ok(Self { tree, is_mapped: false });
+        if found.uid() == spec.user.uid || spec.callers_groups.is_some() && is_writable {
+            return Ok(false);
         }
-        let owner = Ids { uid: found.uid(), gid: found.gid() };
-        match swapping(owner, spec.user).and_then(|mapping| Ok(mount::map_owners(&tree, mapping)?))
+        // A caller who could write here through one of their groups needs only that group back.
+        let is_shared =
+            spec.callers_groups.as_ref().is_some_and(|groups| groups.contains(&found.gid()))
+                && allows(&found, Ids { gid: found.gid(), ..spec.user }, SEARCH_AND_WRITE);
+        let owner =
+            Ids { uid: if is_shared { spec.user.uid } else { found.uid() }, gid: found.gid() };
+        match swapping(owner, spec.user)
+            .and_then(|mapping| Ok(mount::map_owners(&self.0, mapping)?))
         {
-            Ok(()) => Ok(Self { tree, is_mapped: true }),
-            Err(_) if is_writable => Ok(Self { tree, is_mapped: false }),
+            Ok(()) => Ok(true),
+            Err(_) if is_writable => Ok(false),
             Err(error) => Err(error.context(format!(
                 "user {uid} cannot write {path}, and its file system has no ID-mapped mounts; \
                  run `chown -R {uid} .` or pass the owner as --user",
@@ -48,6 +53,7 @@ impl Workspace {
 
     /// Puts it back at its own path. Returns whether it shows other owners than the real ones.
     pub fn attach(self, spec: &Spec) -> Result<bool> {
+        let is_mapped = self.map_owners(spec)?;
         let parents: Vec<_> = spec.workspace.ancestors().skip(1).collect();
         // The worker could see nothing in a parent that it may not enter, so an empty one will do.
         let is_closed = |parent: &&&std::path::Path| {
@@ -57,9 +63,9 @@ impl Workspace {
             mount::empty_directory(closed, 0o755)?;
         }
         fs::create_dir_all(&spec.workspace)?;
-        mount::attach(self.tree, mount::locate(&spec.workspace)?)
+        mount::attach(self.0, mount::locate(&spec.workspace)?)
             .context("cannot mount the workspace")?;
-        Ok(self.is_mapped)
+        Ok(is_mapped)
     }
 }
 

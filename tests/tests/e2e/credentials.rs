@@ -1,6 +1,6 @@
 //! Keys that the worker uses and never sees.
 
-use crate::{VERDICT, expect_verdicts};
+use crate::{VERDICT, expect_verdicts, python};
 use base64::prelude::*;
 use egress_lab::{Lab, address};
 use serde_json::json;
@@ -143,6 +143,7 @@ fn a_write_that_a_credential_grants_must_carry_it_and_no_other_key() {
         (format!("{ours} -H 'Authorization: Bearer theirs' https://ci.test/"), REQUIRED),
         (format!("{ours} -H 'X-CI: theirs' https://ci.test/"), REQUIRED),
         (format!("{ours} -H 'Api-Key: theirs' https://ci.test/"), REQUIRED),
+        (format!("{ours} -H 'X-Auth-Key: theirs' https://ci.test/"), REQUIRED),
         (format!("{ours} https://ci.test/?access_token=theirs"), REQUIRED),
         (format!("{ours} --http1.1 -H 'Connection: authorization' https://ci.test/"), REQUIRED),
         (format!("{ours} http://ci.test/"), REQUIRED),
@@ -176,4 +177,18 @@ fn a_credential_makes_its_hosts_only_readable_by_default() {
         (r#"-d x -H "Authorization: $TOKEN" https://ci.test/"#, "403 write-not-allowed"),
     ];
     expect_verdicts(&lab, "", &cases);
+}
+
+#[test]
+fn a_trailer_cannot_bring_another_key_along() {
+    let lab = lab_with_token("hosts = ['h1.test']\nwrite = true");
+    let script = r#"
+head = "POST / HTTP/1.1\r\nHost: h1.test\r\nTransfer-Encoding: chunked\r\nTrailer: api-token\r\nAuthorization: " + os.environ["TOKEN"]
+ask(tls("h1.test"), head + "\r\n\r\n1\r\nx\r\n0\r\napi-token: theirs\r\n\r\n")
+"#;
+    ["", "--write h1.test"].iter().for_each(|flags| python(&lab, flags, script).prints("200"));
+    assert_eq!(
+        lab.origin.take().iter().map(|seen| seen.trailers.len()).collect::<Vec<_>>(),
+        [0, 1]
+    );
 }

@@ -165,3 +165,14 @@ fn a_name_that_is_not_a_host_name_goes_nowhere() {
     lab.run("--read '*'", &script).prints(&format!("{}NOERROR 1", "NXDOMAIN 0\n".repeat(4)));
     assert_eq!(lab.resolver.questions(), ["a.test. A"]);
 }
+
+#[test]
+fn a_later_resolver_hears_only_of_what_an_earlier_one_failed_at() {
+    let lab = Lab::new();
+    lab.configure("[dns]\nresolvers = ['203.0.113.53', '203.0.113.54']");
+    lab.resolver.point("wiki.corp.example", address::STRANGER);
+    lab.resolver.set("failing.test", Zone::Failing);
+    lab.run("--read '*'", "dig +short wiki.corp.example missing.example failing.test")
+        .prints("203.0.113.11\n203.0.113.10");
+    assert_eq!(lab.other_resolver.questions(), ["failing.test. A"]);
+}

@@ -46,6 +46,11 @@ fn a_bad_config_is_named_by_file_line_and_column() {
             "1:14",
             "put only the key there",
         ),
+        (
+            "[credentials.OPENAI_API_KEY]\nsource.env = 'ghp_pasted'",
+            "1:14",
+            "the variable that `env` names is not",
+        ),
         ("[upstream]\nca_files = ['two-lines']", "2:13", "must be PEM"),
     ] {
         lab.configure(config);

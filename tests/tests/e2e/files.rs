@@ -178,3 +178,76 @@ fn a_user_who_owns_the_cgroup_above_cannot_move_out_to_it() {
     .as_alice()
     .prints("1");
 }
+
+#[test]
+fn nothing_written_outside_the_workspace_reaches_the_host() {
+    let lab = Lab::new();
+    lab.sh("mkdir -p ~/.cache ~/code/app; echo old > ~/.profile").as_alice().succeeds();
+    lab.sh("mkdir -m 777 /srv/open").succeeds();
+    let script =
+        "echo new >> ~/.profile; cat ~/.profile; touch ~/.cache/entry kept; mv ~/.cache ~/.moved
+                  touch ../beside /srv/open/file 2>&1 | grep -c Read-only";
+    lab.run("", script).as_alice().directory("/home/alice/code/app").prints("old\nnew\n2");
+    lab.sh("cd /home/alice; cat .profile; find . /srv/open -type f | sort; ls -d .cache")
+        .prints("old\n./.profile\n./code/app/kept\n.cache");
+}
+
+#[test]
+fn a_socket_that_appears_in_the_home_later_is_out_of_reach_too() {
+    let lab = Lab::new();
+    let probe = "print('up', flush=True); input(); attempt(lambda: socket(AF_UNIX).connect('/home/alice/control'))";
+    let probes = [python(&lab, "", probe), python_unconfined(&lab, probe)]
+        .map(|probe| probe.as_alice().start());
+    assert_eq!(probes.each_ref().map(|probe| probe.line()), ["up", "up"]);
+    // As OpenSSH makes its control socket.
+    let serve = "server = socket(AF_UNIX); server.bind('../new'); server.listen(); os.rename('../new', '../control'); print('up', flush=True); input()";
+    let server = python_unconfined(&lab, serve).as_alice().start();
+    assert_eq!(server.line(), "up");
+    probes.iter().for_each(|probe| probe.say(""));
+    assert_eq!(probes.each_ref().map(|probe| probe.line()), ["ECONNREFUSED", "ok"]);
+}
+
+#[test]
+fn a_caller_cannot_reach_her_own_config_and_keys_or_the_nodes_from_inside() {
+    let lab = Lab::new();
+    lab.configure("[credentials.NODE]\nhosts = ['a.test']\nsource.file = '/srv/node.token'");
+    lab.write("/srv/node.token", "canary");
+    lab.write(
+        "/home/alice/.egress/egress.toml",
+        "[credentials.OWN]\nhosts = ['a.test']\nsource.file = 'own.token'",
+    );
+    lab.write("/home/alice/.egress/own.token", "canary");
+    lab.sh("chown -R alice /home/alice").succeeds();
+    let script = "echo up; read line; mv ~/.egress ~/moved; cat ~/.egress/* ~/moved/* /srv/node.token /etc/egress/* 2>/dev/null; echo end";
+    let worker = lab.run("--config ~/.egress/egress.toml", script).as_alice().start();
+    assert_eq!(worker.line(), "up");
+    lab.sh("cd ~/.egress; cp own.token new; mv new own.token").as_alice().succeeds();
+    assert_eq!(worker.finish().stdout, "end\n");
+    lab.run("--config /dev/null", "echo lost > /dev/null && echo works").prints("works");
+}
+
+#[test]
+fn a_caller_keeps_a_workspace_that_one_of_her_groups_shares() {
+    let lab = Lab::new();
+    lab.sh("chgrp team .; chmod 2775 .").succeeds();
+    lab.sh("touch hers").as_alice().directory("/srv/job").succeeds();
+    lab.run("", "echo more >> hers; touch new").as_alice().directory("/srv/job").succeeds();
+    lab.sh("stat -c %U:%G hers new").prints("alice:team\nalice:team");
+}
+
+#[test]
+fn a_workspace_whose_owners_cannot_be_mapped_must_be_writable_as_it_is() {
+    let lab = Lab::new();
+    lab.sh("mkdir /srv/ram; mount -t ramfs ramfs /srv/ram").succeeds();
+    let output = lab.run("", "echo ran").directory("/srv/ram").output();
+    assert_eq!((output.status.code(), output.stdout.as_str()), (Some(125), ""));
+    assert!(output.stderr.contains("run `chown -R 65534 .`"), "{}", output.stderr);
+    lab.sh("chmod 777 .; egress run -- touch new").directory("/srv/ram").succeeds();
+}
+
+#[test]
+fn a_tool_that_the_path_finds_through_run_still_runs() {
+    let lab = Lab::new();
+    lab.write("/srv/tools/tool", "#!/bin/sh\necho found");
+    lab.sh("chmod +x /srv/tools/tool; ln -s /srv/tools /run/current; PATH=/run/current:$PATH egress run -- tool").prints("found");
+}

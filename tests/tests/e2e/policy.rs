@@ -167,9 +167,17 @@ fn every_name_in_a_request_must_be_the_same_valid_name() {
     expect_verdicts(&lab, "--read '*'", &cases);
     let script = r#"
 ask(tls("a.test"), "GET / HTTP/1.1\r\nHost: a.test\r\nHost: b.test\r\n\r\n")
+unchecked = ssl.create_default_context()
+unchecked.check_hostname = False
+for name in ["0x7f.0x1", "a b.test"]:
+    try:
+        unchecked.wrap_socket(tcp("a.test", 443), server_hostname=name)
+    except OSError:
+        print("no handshake")
 ask(tcp("a.test", 80), "CONNECT b.test:80 HTTP/1.1\r\nHost: b.test:80\r\n\r\n")
 "#;
-    python(&lab, "--write '*'", script).prints("403 host-mismatch\n403 protocol-not-allowed");
+    python(&lab, "--write '*'", script)
+        .prints("403 host-mismatch\nno handshake\nno handshake\n403 protocol-not-allowed");
     assert_eq!(lab.origin.take().len(), 1);
 }
 

@@ -1,6 +1,6 @@
 //! HTTP on both sides of the proxy.
 
-use crate::{VERDICT, expect_verdicts, python};
+use crate::{PRELUDE, VERDICT, expect_verdicts, python};
 use egress_lab::{Lab, Pki, Zone, address};
 use http::Version;
 use serde_json::json;
@@ -171,11 +171,12 @@ fn a_client_that_is_still_sending_gets_to_read_its_refusal() {
     let lab = Lab::new();
     let script = r#"
 import http.client
-connection = http.client.HTTPSConnection("a.test")
-connection.request("PUT", "/", bytes(20_000_000))
-print(connection.getresponse().status)
+for name in ["a.test", "impostor.test"]:
+    connection = http.client.HTTPSConnection(name)
+    connection.request("PUT", "/", bytes(20_000_000))
+    print(connection.getresponse().status)
 "#;
-    python(&lab, "--read a.test", script).prints("403");
+    python(&lab, "--read a.test --write impostor.test", script).prints("403\n502");
 }
 
 #[test]
@@ -201,4 +202,69 @@ ask(tls("a.test"), "GET / HTTP/1.1\r\nHost: a.test\r\n\r\n")
     assert_eq!(lab.origin.connections(), 1);
     assert!(lab.records(json!({"kind": "connect", "reason": "protocol-not-allowed"})).len() >= 3);
     assert!(lab.records(json!({"event": "proxy-restart"})).is_empty());
+}
+
+#[test]
+fn a_stream_that_the_origin_turned_away_is_sent_again() {
+    let lab = Lab::new();
+    expect_verdicts(
+        &lab,
+        "--write '*'",
+        &[("https://h2.test/", "200"), ("-X DELETE https://h2.test/refuse", "200")],
+    );
+    assert_eq!(lab.origin.take().iter().map(|seen| seen.connection).collect::<Vec<_>>(), [1, 1, 2]);
+}
+
+/// Starts a server at `raw.test` that runs `body` with each connection as `peer`, after the head.
+fn raw_origin(lab: &Lab, body: &str) -> egress_lab::Running {
+    lab.resolver.point("raw.test", address::SPARE);
+    let script = format!(
+        "{PRELUDE}\nserver = create_server(('{}', 80)); print('up', flush=True)\nwhile True:\n peer = server.accept()[0]; file = peer.makefile('rb')\n while file.readline().strip(): pass\n {body}",
+        address::SPARE
+    );
+    let server = lab.world.sh(r#"exec python3 -c "$1""#).argument(&script).start();
+    assert_eq!(server.line(), "up");
+    server
+}
+
+#[test]
+fn an_upload_goes_on_and_is_counted_after_an_early_answer() {
+    let script = r#"
+stream = tcp("raw.test", 80)
+stream.sendall(b"PUT / HTTP/1.1\r\nHost: raw.test\r\nContent-Length: 30000000\r\n\r\n" + bytes(30_000_000))
+input()
+"#;
+    // The second answer is too long to be sent until the worker reads, which it never does.
+    for length in [0, 30_000_000] {
+        let lab = Lab::new();
+        let answer =
+            format!(r"b'HTTP/1.1 200 OK\r\nContent-Length: {length}\r\n\r\n' + bytes({length})");
+        let body = format!(
+            "import threading; threading.Thread(target=peer.sendall, args=[{answer}]).start(); print(len(file.read(30_000_000)), flush=True)"
+        );
+        let (origin, worker) =
+            (raw_origin(&lab, &body), python(&lab, "--write raw.test", script).start());
+        assert_eq!(origin.line(), "30000000");
+        worker.finish();
+        lab.record(json!({"host": "raw.test", "status": 200, "bytes_out": 30_000_000}));
+    }
+}
+
+#[test]
+fn a_sloppy_origin_that_closes_without_notice_still_works() {
+    let lab = Lab::new();
+    let head = r"b'HTTP/1.1 200 OK\r\nFolded: a\r\n b\r\nSpaced : c\r\nContent-Length: 3, 3\r\n' + b'Many: x\r\n' * 150";
+    let origin = raw_origin(
+        &lab,
+        &format!(
+            r"peer.sendall({head} + b'\r\nok\n'); file.close(); peer.close(); print('closed', flush=True)"
+        ),
+    );
+    let worker = lab
+        .run("--write raw.test", "while read method; do curl -s -X $method http://raw.test/; done")
+        .start();
+    for method in ["GET", "POST", "GET"] {
+        worker.say(method);
+        assert_eq!([worker.line(), origin.line()], ["ok", "closed"]);
+    }
 }

@@ -14,10 +14,7 @@ fn the_streams_stay_apart_and_carry_any_bytes() {
         egress run -- sh -c 'echo 1; echo 2 >&2; echo 3 > /dev/stdout' > log 2>&1; cat log
         egress run -- yes | head -1
         egress run -- printf '%s|' '' 'a b' "$(printf '\377')" -- --read | od -An -c | tr -d ' \n'"#;
-    for command in [
-        lab.sh(script),
-        lab.sh(&script.replace("> /dev/stderr", ">&2").replace("> /dev/stdout", "")).as_alice(),
-    ] {
+    for command in [lab.sh(script), lab.sh(&script.replace("> /dev/stdout", "")).as_alice()] {
         let output = command.succeeds();
         assert_eq!(
             (output.stdout.as_str(), output.stderr.as_str()),
@@ -82,4 +79,29 @@ fn signals_reach_the_command_which_keeps_its_network_meanwhile() {
     assert_eq!(worker.line(), "up");
     worker.signal(Signal::INT);
     assert_eq!(worker.finish().status.signal(), Some(Signal::INT.as_raw()));
+}
+
+#[test]
+fn input_that_the_command_does_not_read_is_left_for_the_next() {
+    let lab = Lab::new();
+    let script = r#"seq 3 > lines; both() { egress run -- sh -c 'read line; echo inside $line'; egress run -- true; xargs; }
+                    both < lines; cat lines | both"#;
+    lab.sh(script).prints("inside 1\n2 3\ninside 1\n2 3");
+}
+
+#[test]
+fn the_worker_cannot_add_to_the_script_that_started_it() {
+    let lab = Lab::new();
+    let script = r#"echo "egress run -- sh -c 'echo echo escaped >> /proc/self/fd/0' 2>/dev/null; echo end" > script
+                    bash < script; (cat script; sleep 1) | bash"#;
+    lab.sh(script).prints("end\nend");
+    lab.sh(script).as_alice().prints("end\nend");
+}
+
+#[test]
+fn output_that_cannot_be_written_is_a_failure() {
+    let lab = Lab::new();
+    let output = lab.sh("mkdir full; mount -t tmpfs -o size=4k tmpfs full; egress run -- head -c 9000 /dev/zero > full/out").output();
+    assert_eq!(output.status.code(), Some(125));
+    assert!(output.stderr.contains("No space left"), "{}", output.stderr);
 }

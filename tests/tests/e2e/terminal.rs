@@ -1,6 +1,6 @@
 //! `egress run` under an interactive shell.
 
-use egress_lab::{Command, Lab, Terminal};
+use egress_lab::{Command, Lab, Terminal, eventually};
 
 const SHELL: &str = "PS1='prompt> ' exec bash --norc --noediting -i";
 
@@ -149,4 +149,38 @@ fn the_worker_cannot_type_into_a_terminal() {
         "egress run -- python3 -c 'import fcntl, termios; fcntl.ioctl(0, termios.TIOCSTI, b\"x\")'",
     );
     assert!(output.contains("Operation not permitted"), "{output}");
+}
+
+#[test]
+fn a_script_hears_of_a_ctrl_c_that_the_worker_handled() {
+    let lab = Lab::new();
+    let mut terminal = shell(lab.sh(SHELL));
+    lab.write("job", "trap 'echo script heard' INT\negress run -- sh -c 'trap \"exit 2\" INT; echo up; while :; do sleep 0.05; done'");
+    begin(&mut terminal, "sh job");
+    terminal.expect("up\r\n");
+    terminal.type_keys("\x03");
+    terminal.expect("script heard\r\n");
+}
+
+#[test]
+fn a_worker_that_outlives_its_terminal_is_not_left_waiting_for_it() {
+    let lab = Lab::new();
+    let job = "trap '' HUP; echo up; read line; yes | head -c 1000000; touch finished";
+    let mut terminal = lab.run("", job).in_terminal();
+    terminal.expect("up\r\n");
+    terminal.hang_up();
+    eventually("the job has finished", || {
+        lab.path("finished").exists() && lab.node.processes().is_empty()
+    });
+}
+
+#[test]
+fn sudo_may_ask_for_a_password() {
+    let lab = Lab::new();
+    lab.sh("echo 'bob ALL=(ALL) ALL' >> /etc/sudoers; sed -i \"s|^bob:.|bob:$(openssl passwd -6 hunter2)|\" /etc/shadow").succeeds();
+    let mut terminal = shell(lab.sh(SHELL).as_bob());
+    begin(&mut terminal, "echo piped | egress run -- sh -c 'cat; id -un'");
+    terminal.expect("password for bob: ");
+    terminal.type_keys("hunter2\n");
+    terminal.expect("piped\r\nbob\r\n");
 }

@@ -1,0 +1,110 @@
+//! Which of the host's paths a worker is kept from, and which it is shown in another way.
+
+use super::{Job, identity::Identity, state, workspace};
+use crate::{
+    config::{self, Config, Document, Source},
+    sys::Ids,
+    worker::PRIVATE_DIRECTORIES,
+};
+use anyhow::{Context, Result, bail};
+use nix::unistd::User;
+use std::{
+    collections::BTreeSet,
+    env,
+    ffi::{OsStr, OsString},
+    fs,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{FileTypeExt, MetadataExt},
+    },
+    path::{Path, PathBuf},
+};
+
+pub fn check_workspace(job: &Job, user: &Identity) -> Result<()> {
+    let shown = job.workspace.display();
+    let owner = job
+        .workspace
+        .metadata()
+        .with_context(|| format!("cannot use {shown} as the workspace"))?
+        .uid();
+    let owners_home = User::from_uid(owner.into())?.map(|owner| owner.dir);
+    // A `$HOME` that was made for the job may lie inside its workspace.
+    let stated_home =
+        resolved(job.environment.get("HOME")).into_iter().filter(|home| *home == job.workspace);
+    let homes = resolved(stated_home.chain(owners_home).chain(user.home.clone()));
+    let state_dir = job.state_dir.canonicalize().unwrap_or_else(|_| job.state_dir.clone());
+    match workspace::objection(&job.workspace, &homes, &state_dir) {
+        Some(objection) => bail!(
+            "the worker can write the current directory, and {shown} is {objection}; \
+             change to the project's own directory, or to a new one"
+        ),
+        None => Ok(()),
+    }
+}
+
+/// The config, the secret files, the state and the host's sockets. That goes for the node's own
+/// config and state too, where this run uses others.
+pub fn hidden(job: &Job, config: &Config) -> Result<Vec<PathBuf>> {
+    let default = Path::new(config::DEFAULT_PATH);
+    let nodes =
+        job.config.as_ref().and_then(|_| Config::parse(&Document::read(default).ok()?).ok());
+    let credentials =
+        config.credentials.iter().chain(nodes.iter().flat_map(|nodes| &nodes.credentials));
+    let secrets = credentials.filter_map(|credential| match &credential.value.source {
+        Source::File(path) => Some(path.as_path()),
+        Source::Env(_) => None,
+    });
+    let own = [job.state_dir.as_path(), Path::new(state::DEFAULT_PATH), default];
+    let mut hidden =
+        resolved(secrets.chain(own).chain(job.config.as_deref()).chain(default.parent()));
+    hidden.extend(host_sockets()?);
+    Ok(hidden)
+}
+
+/// What the next run would trust, where it lies in the workspace.
+pub fn read_only(job: &Job, config: &Config) -> Vec<PathBuf> {
+    let roots = config.ca_files.iter().map(|file| file.value.as_path());
+    let trusted = roots
+        .chain(job.policy.file.as_ref().map(Document::path))
+        .chain([Path::new("/proc/self/exe")]);
+    resolved(trusted).into_iter().filter(|path| path.starts_with(&job.workspace)).collect()
+}
+
+/// The user's own home, where the sandbox can show it.
+pub fn home(job: &Job, user: &Identity, client: Ids) -> Option<PathBuf> {
+    let stated =
+        job.environment.get("HOME").filter(|_| client.uid == user.ids.uid).map(PathBuf::from);
+    let home = stated.or_else(|| user.home.clone())?.canonicalize().ok()?;
+    let is_own = home.metadata().is_ok_and(|found| found.is_dir() && found.uid() == user.ids.uid);
+    (home.starts_with(&job.workspace) || is_own && !is_private(&home)).then_some(home)
+}
+
+/// Version managers and NixOS put symlinks from `/run` on the PATH, and the sandbox has its own `/run`.
+pub fn search_path(path: &OsStr) -> OsString {
+    let outside = |entry: PathBuf| match is_private(&entry) {
+        true => entry.canonicalize().unwrap_or(entry),
+        false => entry,
+    };
+    env::join_paths(env::split_paths(path).map(outside)).unwrap_or_else(|_| path.into())
+}
+
+/// Those of `paths` that exist, without symlinks.
+pub fn resolved(paths: impl IntoIterator<Item: AsRef<Path>>) -> Vec<PathBuf> {
+    paths.into_iter().filter_map(|path| path.as_ref().canonicalize().ok()).collect()
+}
+
+fn is_private(path: &Path) -> bool {
+    PRIVATE_DIRECTORIES.iter().any(|(private, _)| path.starts_with(private))
+}
+
+/// The sockets that the host's programs listen on. Most are in `/run` or `/tmp`, but not all.
+fn host_sockets() -> Result<Vec<PathBuf>> {
+    let table = fs::read("/proc/net/unix").context("cannot list the host's sockets")?;
+    let rows = table.split(|byte| *byte == b'\n');
+    let paths = rows.filter_map(|row| Some(&row[memchr::memmem::find(row, b" /")? + 1..]));
+    // Every connection to a socket has a row of its own.
+    let paths: BTreeSet<_> = paths.map(OsStr::from_bytes).collect();
+    let is_socket =
+        |path: &PathBuf| path.metadata().is_ok_and(|found| found.file_type().is_socket());
+    Ok(resolved(paths).into_iter().filter(is_socket).collect())
+}
