@@ -8,7 +8,7 @@ const KEY: &str = "the-real-key";
 const ON_PROXY_CORE: &str = "taskset -c 0";
 const ON_OTHER_CORE: &str = "taskset -c 1";
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Egress,
     Nginx,
@@ -76,7 +76,15 @@ impl Contender {
                 "{version} -n {requests} -c {} {}",
                 workload.connections, workload.arguments
             );
-            assert_eq!(self.successes(&arguments, workload.path), requests, "{}", workload.name);
+            let successes = self.successes(&arguments, workload.path);
+            // Squid now and then loses one of the requests that close their connection.
+            let may_fail = if self.kind == Kind::Squid { requests.div_ceil(200) } else { 0 };
+            assert!(
+                successes + may_fail >= requests,
+                "{:?}, {}: {successes} of {requests}",
+                self.kind,
+                workload.name
+            );
             requests
         };
         // Fills the pool of connections to the origin.
