@@ -10,6 +10,8 @@ mod kernel;
 mod proxy;
 mod worker;
 
+mod terms;
+
 mod credentials;
 
 mod audit;

@@ -8,7 +8,5 @@ mod maps;
 mod verdict;
 
 pub use address::{Endpoint, Ip, Ipv4};
-pub use maps::{
-    AddressKey, ClientKey, DNS_SLOTS, Denial, Origin, PortKey, Process, Sandbox, StoredName,
-};
+pub use maps::*;
 pub use verdict::{Protocol, Reason, Tables, Verdict, decide};

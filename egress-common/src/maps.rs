@@ -7,21 +7,62 @@ use crate::{Endpoint, Ipv4};
 /// Each slot is a listening address of its own, so a reply's source tells which one was asked.
 pub const DNS_SLOTS: usize = 4;
 
-/// Where one sandbox's traffic goes. Stored on the cgroup that the programs are attached to.
+/// Every sandbox listens on these, at addresses of its own. They are privileged and unassigned, so
+/// while no proxy runs, nothing else answers there.
+pub const PROXY_PORT: u16 = 2;
+pub const DNS_PORT: u16 = 3;
+
+/// IDs start at 1. Each has a gateway address in 198.19.252.0/22.
+pub const MAX_SANDBOX_ID: u32 = 1023;
+
+/// Where the traffic of a sandbox's interfaces is sent.
+#[inline(always)]
+pub const fn gateway(sandbox: u32) -> Ipv4 {
+    Ipv4((u32::from_be_bytes([198, 19, 252, 0]) + sandbox).to_be_bytes())
+}
+
+/// Docker's helper that joins a published port to its container, and nothing else.
+pub const PORT_RELAY: &str = "docker-proxy";
+
+/// What a cgroup's processes are to their sandbox.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Workers with a network namespace to themselves.
+    Alone = 0,
+    /// Workers on the host's network, whose loopback holds the servers of others too.
+    OnHost = 1,
+    /// A Docker daemon, which is trusted but fetches what workers tell it to.
+    Daemon = 2,
+}
+
+/// Where one sandbox's traffic goes. Stored on each cgroup that the programs are attached to.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Sandbox {
-    /// Zero until user space has filled in the rest; the programs refuse everything until then.
+    /// The cookie of the network namespace that the listeners are in.
+    pub namespace: u64,
+    /// Zero until user space has filled in the rest; nothing is sent until then.
     pub id: u32,
-    /// The first of [`DNS_SLOTS`] loopback addresses, aligned to that number.
-    pub listeners: Ipv4,
-    /// The one address besides loopback that is the worker's own.
+    /// The one address besides loopback that is the worker's own, or 0.0.0.0.
     pub own_address: Ipv4,
-    pub proxy_port: u16,
-    pub dns_port: u16,
+    /// The first of [`DNS_SLOTS`] loopback addresses, aligned to that number.
+    listeners: Ipv4,
+    role: u32,
 }
 
 impl Sandbox {
+    pub const fn new(id: u32, role: Role, namespace: u64, own_address: Ipv4) -> Self {
+        let listeners =
+            Ipv4((u32::from_be_bytes([127, 77, 0, 0]) + id * DNS_SLOTS as u32).to_be_bytes());
+        Self { namespace, id, own_address, listeners, role: role as u32 }
+    }
+
+    #[inline(always)]
+    pub const fn has_role(&self, role: Role) -> bool {
+        self.role == role as u32
+    }
+
     #[inline(always)]
     pub const fn listener(&self, slot: usize) -> Ipv4 {
         let [a, b, c, d] = self.listeners.0;
@@ -44,7 +85,7 @@ pub struct AddressKey {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortKey {
     pub sandbox: u32,
     pub port: u32,
@@ -66,6 +107,22 @@ pub struct Process {
     pub pid: u32,
     /// Padded with zeros. The worker chooses it.
     pub name: [u8; 16],
+}
+
+/// What the programs remember about a socket.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Note {
+    /// The sandbox that it belongs to.
+    pub sandbox: u32,
+    /// Not zero if the programs leave it alone.
+    pub exempt: u32,
+    /// The packet hook may run on behalf of no process at all, so it cannot ask.
+    pub process: Process,
+    /// The address that the worker asked for, by the slot that it was sent to. TCP uses slot 0.
+    pub asked: [Ipv4; DNS_SLOTS],
+    pub asked_port: u16,
+    pub next_slot: u16,
 }
 
 /// What a redirected connection was meant for, and who opened it.
@@ -108,12 +165,13 @@ mod plain_data {
 
     plain_data!(
         Ipv4 = 4,
-        Sandbox = 16,
+        Sandbox = 24,
         AddressKey = 8,
         PortKey = 8,
         ClientKey = 12,
         Origin = 40,
         StoredName = 256,
-        Denial = 48
+        Denial = 48,
+        Note = 48
     );
 }

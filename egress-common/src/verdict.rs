@@ -51,7 +51,7 @@ impl Reason {
 pub enum Verdict {
     Dns,
     Proxy,
-    /// The worker is talking to itself.
+    /// It stays on this host. Whose server is there is for the caller to check.
     Local,
     Refuse(Reason),
 }
@@ -103,13 +103,7 @@ mod tests {
     use super::{Protocol::*, Verdict::*, *};
     use core::net::SocketAddr;
 
-    const SANDBOX: Sandbox = Sandbox {
-        id: 1,
-        listeners: Ipv4([127, 77, 0, 4]),
-        own_address: Ipv4([192, 0, 0, 8]),
-        proxy_port: 2,
-        dns_port: 53,
-    };
+    const SANDBOX: Sandbox = Sandbox::new(1, crate::Role::Alone, 0, Ipv4([192, 0, 0, 8]));
 
     struct Fixed;
 

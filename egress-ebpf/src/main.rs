@@ -6,14 +6,16 @@
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
 
 mod address;
+mod interface;
+mod loopback;
 mod maps;
 mod packet;
 mod socket;
 
 use address::Family::{V4, V6};
 use aya_ebpf::{
-    macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr},
-    programs::{SkBuffContext, SockAddrContext, SockContext},
+    macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr, sk_lookup},
+    programs::{SkBuffContext, SkLookupContext, SockAddrContext, SockContext},
 };
 
 /// The call fails with `EPERM`, or the packet is dropped.
@@ -79,6 +81,33 @@ fn getpeername4(ctx: SockAddrContext) -> i32 {
 fn getpeername6(ctx: SockAddrContext) -> i32 {
     socket::show_asked_address(&ctx, V6);
     1
+}
+
+#[cgroup_sock_addr(bind4)]
+fn bind4(ctx: SockAddrContext) -> i32 {
+    action(socket::bind(&ctx, V4))
+}
+
+#[cgroup_sock_addr(bind6)]
+fn bind6(ctx: SockAddrContext) -> i32 {
+    action(socket::bind(&ctx, V6))
+}
+
+#[cgroup_sock_addr(getsockname4)]
+fn getsockname4(ctx: SockAddrContext) -> i32 {
+    socket::adopt(&ctx);
+    1
+}
+
+#[cgroup_sock_addr(getsockname6)]
+fn getsockname6(ctx: SockAddrContext) -> i32 {
+    socket::adopt(&ctx);
+    1
+}
+
+#[sk_lookup]
+fn host_ports(ctx: SkLookupContext) -> u32 {
+    action(interface::check(&ctx)) as u32
 }
 
 #[unsafe(link_section = "license")]

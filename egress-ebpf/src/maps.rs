@@ -2,14 +2,17 @@
 
 use crate::Refused;
 use aya_ebpf::{
-    bindings::{BPF_F_NO_PREALLOC, BPF_SK_STORAGE_GET_F_CREATE, bpf_sock},
-    btf_maps::{HashMap, LpmTrie, LruHashMap, RingBuf, SkStorage, lpm_trie::Key},
+    bindings::{
+        BPF_F_CLONE, BPF_F_NO_PREALLOC, BPF_SK_STORAGE_GET_F_CREATE,
+        bpf_map_type::BPF_MAP_TYPE_SK_STORAGE, bpf_sock,
+    },
+    btf_maps::{HashMap, LpmTrie, LruHashMap, RingBuf, lpm_trie::Key},
     helpers::generated::bpf_sk_storage_get,
     macros::btf_map,
 };
 use core::ptr;
 use egress_common::{
-    AddressKey, ClientKey, DNS_SLOTS, Denial, Endpoint, Ipv4, Origin, PortKey, Process, Protocol,
+    AddressKey, ClientKey, Denial, Endpoint, Ipv4, Note, Origin, PortKey, Process, Protocol,
     Reason, Sandbox, StoredName, Tables,
 };
 
@@ -37,19 +40,32 @@ pub static ORIGINS: LruHashMap<ClientKey, Origin, 16_384> = LruHashMap::new();
 #[btf_map]
 static DENIALS: RingBuf<Denial, { 1 << 19 }> = RingBuf::new();
 
+/// The sandbox of each guarded interface, by the interface's index.
 #[btf_map]
-static NOTES: SkStorage<Note> = SkStorage::new();
+pub static INTERFACES: HashMap<u32, u32, 16_384, ON_DEMAND> = HashMap::new();
 
-/// What the hooks remember about a socket.
+#[btf_map]
+static NOTES: Notes = Notes {
+    r#type: ptr::null(),
+    key: ptr::null(),
+    value: ptr::null(),
+    max_entries: ptr::null(),
+    map_flags: ptr::null(),
+};
+
+/// Socket storage that an accepted socket inherits from its listener; aya's own has no such flag.
+/// The loader reads a map's definition from these types.
 #[repr(C)]
-pub struct Note {
-    /// The packet hook may run on behalf of no process at all, so it cannot ask.
-    pub process: Process,
-    /// The address that the worker asked for, by the slot that it was sent to. TCP uses slot 0.
-    pub asked: [Ipv4; DNS_SLOTS],
-    pub asked_port: u16,
-    pub next_slot: u16,
+struct Notes {
+    r#type: *const [i32; BPF_MAP_TYPE_SK_STORAGE as usize],
+    key: *const i32,
+    value: *const Note,
+    max_entries: *const [i32; 0],
+    map_flags: *const [i32; ON_DEMAND | BPF_F_CLONE as usize],
 }
+
+// SAFETY: the pointers are never followed.
+unsafe impl Sync for Notes {}
 
 /// The sandbox whose cgroup the running program is attached to.
 #[inline(always)]
@@ -69,7 +85,6 @@ pub fn note_or_new(socket: *mut bpf_sock) -> Option<&'static mut Note> {
     note_with(socket, BPF_SK_STORAGE_GET_F_CREATE.into())
 }
 
-// aya's own accessors take only a socket-address context.
 #[inline(always)]
 fn note_with(socket: *mut bpf_sock, flags: u64) -> Option<&'static mut Note> {
     let map = ptr::from_ref(&NOTES).cast_mut().cast();

@@ -1,13 +1,14 @@
 //! The packet hook, which sees every packet that a socket of the sandbox sends.
 
 use crate::{
-    Refused,
-    maps::{self, Maps, Note},
+    Refused, loopback,
+    maps::{self, Maps},
 };
 use aya_ebpf::{bindings::BPF_TCP_SYN_SENT, programs::SkBuffContext};
 use aya_log_ebpf::debug;
 use egress_common::{
-    ClientKey, Endpoint, Ip, Ipv4, Origin, Process, Protocol, Reason, Sandbox, Verdict, decide,
+    ClientKey, DNS_PORT, Endpoint, Ip, Ipv4, Note, Origin, PROXY_PORT, Process, Protocol, Reason,
+    Sandbox, Verdict, decide,
 };
 
 const ETH_P_IP: u16 = 0x0800;
@@ -28,25 +29,51 @@ struct Ipv6Header {
     _before_next_header: [u8; 6],
     next_header: u8,
     _hop_limit: u8,
-    _source: Ip,
+    source: Ip,
     destination: Ip,
 }
 
 struct Packet {
     protocol: Protocol,
-    source: Ipv4,
-    source_port: u32,
+    from: Endpoint,
     to: Endpoint,
 }
 
 #[inline(always)]
 pub fn check(ctx: &SkBuffContext) -> Result<(), Refused> {
     let sandbox = maps::sandbox()?;
-    let packet = parse(ctx)?;
-    if packet.to.ip.ipv4().is_some_and(|ip| sandbox.slot_of(ip).is_some()) {
-        return to_listener(ctx, sandbox, &packet);
+    let note = note(ctx).map(|note| &*note);
+    if note.is_some_and(|note| note.exempt != 0) {
+        return Ok(());
     }
+    let packet = parse(ctx)?;
+    // SAFETY: the kernel passes a valid context, whose socket is null or valid.
+    let state = unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk.as_ref() }.map(|socket| socket.state);
+    let is_syn = packet.protocol == Protocol::Tcp && state == Some(BPF_TCP_SYN_SENT);
+    if packet.to.ip.ipv4().is_some_and(|ip| sandbox.slot_of(ip).is_some()) {
+        // A server of the host's that listens on every address is at this one too.
+        return match packet.to.port as u16 {
+            PROXY_PORT if is_syn => {
+                publish_origin(ctx, sandbox, note.ok_or(Refused)?, &packet.from)
+            }
+            PROXY_PORT | DNS_PORT => Ok(()),
+            _ => Err(Refused),
+        };
+    }
+    let opens_flow = is_syn || packet.protocol == Protocol::Udp;
     let reason = match decide(sandbox, packet.protocol, &packet.to, &Maps) {
+        Verdict::Local
+            if opens_flow
+                && loopback::is_anothers(
+                    ctx,
+                    sandbox,
+                    packet.protocol,
+                    &packet.from,
+                    &packet.to,
+                ) =>
+        {
+            Reason::Address
+        }
         Verdict::Local => return Ok(()),
         Verdict::Refuse(reason) => reason,
         Verdict::Dns | Verdict::Proxy => {
@@ -54,21 +81,21 @@ pub fn check(ctx: &SkBuffContext) -> Result<(), Refused> {
             Reason::Protocol
         }
     };
-    let process = note(ctx).map_or(Process::default(), |note| note.process);
+    let process = note.map_or(Process::default(), |note| note.process);
     Err(maps::refuse(sandbox, packet.protocol, packet.to, process, reason))
 }
 
 /// A SYN is the first moment at which the source port is known, and the proxy has yet to accept.
 #[inline(always)]
-fn to_listener(ctx: &SkBuffContext, sandbox: &Sandbox, packet: &Packet) -> Result<(), Refused> {
-    // SAFETY: the kernel passes a valid context, whose socket is null or valid.
-    let state = unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk.as_ref() }.map(|socket| socket.state);
-    if packet.protocol != Protocol::Tcp || state != Some(BPF_TCP_SYN_SENT) {
-        return Ok(());
-    }
-    let note = note(ctx).ok_or(Refused)?;
+fn publish_origin(
+    ctx: &SkBuffContext,
+    sandbox: &Sandbox,
+    note: &Note,
+    from: &Endpoint,
+) -> Result<(), Refused> {
     let client =
-        ClientKey { sandbox: sandbox.id, address: packet.source, port: packet.source_port };
+        ClientKey { sandbox: sandbox.id, address: Ipv4::from_word(from.ip.0[3]), port: from.port };
+    debug!(ctx, "redirected {:i}:{}", u32::from_be_bytes(note.asked[0].0), note.asked_port);
     let destination = Endpoint { ip: Ip::mapped(note.asked[0]), port: note.asked_port.into() };
     maps::ORIGINS.insert(client, Origin { destination, process: note.process }, 0).or(Err(Refused))
 }
@@ -79,7 +106,7 @@ fn parse(ctx: &SkBuffContext) -> Result<Packet, Refused> {
         ETH_P_IP => {
             let header: Ipv4Header = ctx.load(0).or(Err(Refused))?;
             let length = usize::from(header.version_and_length & 0x0f) * 4;
-            (header.protocol, header.source, Ip::mapped(header.destination), length)
+            (header.protocol, Ip::mapped(header.source), Ip::mapped(header.destination), length)
         }
         ETH_P_IPV6 => {
             let header: Ipv6Header = ctx.load(0).or(Err(Refused))?;
@@ -87,7 +114,7 @@ fn parse(ctx: &SkBuffContext) -> Result<Packet, Refused> {
             if header.destination.ipv4().is_some() {
                 return Err(Refused);
             }
-            (header.next_header, Ipv4::default(), header.destination, size_of::<Ipv6Header>())
+            (header.next_header, header.source, header.destination, size_of::<Ipv6Header>())
         }
         _ => return Err(Refused),
     };
@@ -97,7 +124,11 @@ fn parse(ctx: &SkBuffContext) -> Result<Packet, Refused> {
         _ => [0, 0],
     }
     .map(|port| u32::from(u16::from_be(port)));
-    Ok(Packet { protocol, source, source_port, to: Endpoint { ip, port } })
+    Ok(Packet {
+        protocol,
+        from: Endpoint { ip: source, port: source_port },
+        to: Endpoint { ip, port },
+    })
 }
 
 #[inline(always)]

@@ -3,15 +3,19 @@
 use crate::{
     Refused,
     address::{self, Family},
-    maps::{self, Maps, Note},
+    loopback,
+    maps::{self, Maps},
 };
 use aya_ebpf::{
+    EbpfContext,
     bindings::bpf_sock,
-    helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid},
+    helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid, generated::bpf_get_netns_cookie},
     programs::{SockAddrContext, SockContext},
 };
-use aya_log_ebpf::debug;
-use egress_common::{DNS_SLOTS, Endpoint, Ipv4, Process, Protocol, Reason, Verdict, decide};
+use egress_common::{
+    DNS_PORT, DNS_SLOTS, Endpoint, Ipv4, Note, PORT_RELAY, PROXY_PORT, Process, Protocol, Reason,
+    Role, Sandbox, Verdict, decide,
+};
 
 const SOCK_RAW: u32 = 3;
 const IPPROTO_MPTCP: u32 = 262;
@@ -25,7 +29,11 @@ pub enum Call {
 /// Admits only the kinds of socket that the other hooks understand.
 #[inline(always)]
 pub fn create(ctx: &SockContext) -> Result<(), Refused> {
-    let sandbox = maps::sandbox()?;
+    // While the programs are being attached. The supervisor tags it next, and the packet hook holds.
+    let Ok(sandbox) = maps::sandbox() else { return Ok(()) };
+    if tag(ctx, ctx.sock, sandbox)? {
+        return Ok(());
+    }
     // SAFETY: the kernel passes a valid context.
     let (kind, number) = unsafe { ((*ctx.sock).type_, (*ctx.sock).protocol) };
     let protocol = if kind == SOCK_RAW { Protocol::Raw } else { Protocol::from_number(number) };
@@ -33,6 +41,8 @@ pub fn create(ctx: &SockContext) -> Result<(), Refused> {
         Protocol::Tcp | Protocol::Udp => Ok(()),
         // A ping socket's sends pass no socket hook, so this is the one chance to note its owner.
         Protocol::Icmp => note_caller(ctx.sock).map(drop),
+        // The iptables command talks to the kernel through one. The packet hook still sees it.
+        Protocol::Raw if sandbox.has_role(Role::Daemon) => Ok(()),
         // Go tries this for every listener and then uses TCP. No flow was stopped.
         _ if number == IPPROTO_MPTCP => Err(Refused),
         _ => Err(maps::refuse(sandbox, protocol, Endpoint::default(), caller(), Reason::Protocol)),
@@ -43,18 +53,27 @@ pub fn create(ctx: &SockContext) -> Result<(), Refused> {
 #[inline(always)]
 pub fn steer(ctx: &SockAddrContext, family: Family, call: Call) -> Result<(), Refused> {
     let sandbox = maps::sandbox()?;
+    if is_exempt(ctx) {
+        return Ok(());
+    }
     let to = address::read(ctx, family);
     // A connected dual-stack socket shows each send here, with the address it was redirected to.
     let is_for_listener = to.ip.ipv4().is_some_and(|ip| sandbox.slot_of(ip).is_some());
-    if call == Call::Send && is_for_listener && to.port == sandbox.dns_port.into() {
+    if call == Call::Send && is_for_listener && to.port == DNS_PORT.into() {
         return Ok(());
     }
     // SAFETY: the kernel passes a valid context.
     let protocol = Protocol::from_number(unsafe { (*ctx.sock_addr).protocol });
     let port = match decide(sandbox, protocol, &to, &Maps) {
+        Verdict::Local
+            if protocol == Protocol::Tcp
+                && loopback::is_anothers(ctx, sandbox, protocol, &Endpoint::default(), &to) =>
+        {
+            return Err(maps::refuse(sandbox, protocol, to, caller(), Reason::Address));
+        }
         Verdict::Local => return Ok(()),
-        Verdict::Dns => sandbox.dns_port,
-        Verdict::Proxy => sandbox.proxy_port,
+        Verdict::Dns => DNS_PORT,
+        Verdict::Proxy => PROXY_PORT,
         // Resolvers connect datagram sockets just to sort addresses. The packet hook refuses a send.
         Verdict::Refuse(_) if call == Call::Connect && protocol != Protocol::Tcp => {
             return note_caller(socket(ctx)).map(drop);
@@ -69,8 +88,56 @@ pub fn steer(ctx: &SockAddrContext, family: Family, call: Call) -> Result<(), Re
     note.asked[slot % DNS_SLOTS] = asked;
     note.asked_port = to.port as u16;
     address::replace(ctx, family, sandbox.listener(slot), port);
-    debug!(ctx, "redirected {:i}:{}", u32::from_be_bytes(asked.0), to.port);
     Ok(())
+}
+
+/// While no proxy runs, a worker must not take its place.
+#[inline(always)]
+pub fn bind(ctx: &SockAddrContext, family: Family) -> Result<(), Refused> {
+    // Each program must use the storage, or its hook has none for user space to fill in.
+    let _ = maps::sandbox();
+    let port = address::read(ctx, family).port as u16;
+    if (port == PROXY_PORT || port == DNS_PORT) && !is_exempt(ctx) { Err(Refused) } else { Ok(()) }
+}
+
+/// Tags a socket that is older than the programs. The supervisor calls `getsockname` to have that
+/// done, and learns from a tag that stays missing that the socket belongs to another cgroup.
+#[inline(always)]
+pub fn adopt(ctx: &SockAddrContext) {
+    if let Ok(sandbox) = maps::sandbox()
+        && maps::note(socket(ctx)).is_none()
+    {
+        // Without a tag it is treated as strictly as can be.
+        let _ = tag(ctx, socket(ctx), sandbox);
+    }
+}
+
+/// Notes whose the socket is, and returns whether it is exempt.
+///
+/// A nested namespace, such as a container's, has a loopback of its own and none of our listeners.
+/// What leaves it is caught further on, at the process that relays it or at the host's end of its veth.
+#[inline(always)]
+fn tag(ctx: &impl EbpfContext, socket: *mut bpf_sock, sandbox: &Sandbox) -> Result<bool, Refused> {
+    // SAFETY: the kernel passes a valid context.
+    let is_nested = unsafe { bpf_get_netns_cookie(ctx.as_ptr()) } != sandbox.namespace;
+    if sandbox.has_role(Role::Alone) && !is_nested {
+        return Ok(false);
+    }
+    let note = note_caller(socket)?;
+    const RELAY: u128 = {
+        let mut name = [0; 16];
+        name.split_at_mut(PORT_RELAY.len()).0.copy_from_slice(PORT_RELAY.as_bytes());
+        u128::from_ne_bytes(name)
+    };
+    let is_port_relay =
+        sandbox.has_role(Role::Daemon) && u128::from_ne_bytes(note.process.name) == RELAY;
+    (note.sandbox, note.exempt) = (sandbox.id, (is_nested || is_port_relay).into());
+    Ok(is_nested || is_port_relay)
+}
+
+#[inline(always)]
+fn is_exempt(ctx: &SockAddrContext) -> bool {
+    maps::note(socket(ctx)).is_some_and(|note| note.exempt != 0)
 }
 
 /// Undoes a redirect in what `getpeername` or `recvmsg` reports.
@@ -80,6 +147,7 @@ pub fn show_asked_address(ctx: &SockAddrContext, family: Family) {
         && let Some(peer) = address::read(ctx, family).ip.ipv4()
         && let Some(slot) = sandbox.slot_of(peer)
         && let Some(note) = maps::note(socket(ctx))
+        && note.asked_port != 0
     {
         address::replace(ctx, family, note.asked[slot], note.asked_port);
     }

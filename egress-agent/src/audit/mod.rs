@@ -10,36 +10,54 @@ pub use ring::{Drain, Ring};
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::Result;
-use std::{borrow::Cow, sync::Mutex};
+use std::{
+    borrow::Cow,
+    sync::{Arc, Mutex},
+};
 
 /// Cuts a path that a worker made long, so that a record has a bounded size.
 const MAX_TEXT_BYTES: usize = 2048;
 
 /// Turns one sandbox's records into lines with no secret in them.
+#[derive(Clone)]
 pub struct Format {
-    sandbox: String,
+    /// `None` for what concerns the whole node.
+    sandbox: Option<String>,
     secrets: AhoCorasick,
 }
 
-/// The proxy's end of the log.
+/// The proxy's end of the log, for one sandbox.
 pub struct Audit {
     format: Format,
+    writer: Arc<Writer>,
+}
+
+pub struct Writer {
     ring: Ring,
     /// Holding it makes this thread the ring's one writer.
     line: Mutex<Vec<u8>>,
 }
 
 impl Format {
-    pub fn new<'a>(sandbox: &str, secrets: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+    pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         let secrets = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             .ascii_case_insensitive(true)
             .build(secrets)?;
-        Ok(Self { sandbox: sandbox.into(), secrets })
+        Ok(Self { sandbox: None, secrets })
+    }
+
+    pub fn named(&self, sandbox: &str) -> Self {
+        Self { sandbox: Some(sandbox.into()), secrets: self.secrets.clone() }
     }
 
     pub fn write(&self, record: &Record, line: &mut Vec<u8>) {
-        record.write_line(jiff::Timestamp::now(), &self.sandbox, |text| self.clean(text), line);
+        record.write_line(
+            jiff::Timestamp::now(),
+            self.sandbox.as_deref(),
+            |text| self.clean(text),
+            line,
+        );
     }
 
     fn clean<'t>(&self, text: &'t str) -> Cow<'t, str> {
@@ -54,22 +72,28 @@ impl Format {
     }
 }
 
+impl Writer {
+    pub fn new(ring: Ring) -> Arc<Self> {
+        Arc::new(Self { ring, line: Mutex::default() })
+    }
+}
+
 impl Audit {
-    pub fn new(format: Format, ring: Ring) -> Self {
-        Self { format, ring, line: Mutex::default() }
+    pub fn new(format: Format, writer: Arc<Writer>) -> Self {
+        Self { format, writer }
     }
 
     /// Waits while the log is behind, which holds up the requests that would add to it.
     pub fn record(&self, record: &Record) {
-        let mut line = crate::sys::lock(&self.line);
+        let mut line = crate::sys::lock(&self.writer.line);
         line.clear();
         self.format.write(record, &mut line);
-        self.ring.push(&line, record.denied.is_some());
+        self.writer.ring.push(&line, record.denied.is_some());
     }
 
     /// While this is false, nothing may be forwarded, because it would go unrecorded.
     pub fn is_working(&self) -> bool {
-        !self.ring.is_stalled()
+        !self.writer.ring.is_stalled()
     }
 }
 
@@ -82,7 +106,7 @@ mod tests {
         let path = format!("/SK-real/\"\n\u{1b}[2J\u{7f}\u{9b}\u{202e}é😀{}", "a".repeat(5000));
         let record = Record { path: Some(&path), ..Record::new(Kind::Http) };
         let mut line = Vec::new();
-        Format::new("job", ["sk-real"]).unwrap().write(&record, &mut line);
+        Format::new(["sk-real"]).unwrap().named("job").write(&record, &mut line);
         assert_eq!(line.pop(), Some(b'\n'));
         assert!(line.iter().all(|byte| (b' '..=b'~').contains(byte)));
         let parsed: serde_json::Value = serde_json::from_slice(&line).unwrap();

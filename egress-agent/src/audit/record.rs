@@ -50,7 +50,7 @@ pub struct Record<'a> {
 #[derive(Serialize)]
 struct Line<'a> {
     time: &'a str,
-    sandbox: &'a str,
+    sandbox: Option<&'a str>,
     kind: Kind,
     verdict: &'a str,
     reason: Option<&'a str>,
@@ -109,7 +109,7 @@ impl Record<'_> {
     pub(super) fn write_line(
         &self,
         now: Timestamp,
-        sandbox: &str,
+        sandbox: Option<&str>,
         clean: impl Fn(&str) -> Cow<str>,
         out: &mut Vec<u8>,
     ) {

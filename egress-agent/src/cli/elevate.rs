@@ -3,7 +3,7 @@
 //! The client stays the user's own process, so that its terminal, signals and status are the usual
 //! ones. sudo only starts the supervisor and ends; the job and its keys go over a socket.
 
-use crate::{supervisor::JobChannel, sys};
+use crate::{supervisor::run::JobChannel, sys};
 use anyhow::{Context, Result, ensure};
 use std::{
     os::{

@@ -1,7 +1,11 @@
 //! The roles in which egress starts itself. They are no interface for anyone else.
 
 use super::elevate;
-use crate::{proxy, supervisor, sys, worker};
+use crate::{
+    proxy,
+    supervisor::{Locations, agent, run},
+    sys, worker,
+};
 use anyhow::Result;
 use clap::Subcommand;
 use std::ffi::CStr;
@@ -11,12 +15,15 @@ pub enum Role {
     Elevated { socket: String },
     Keeper,
     Supervisor,
+    Agent,
+    Seal,
+    SealUnit,
     Proxy,
     Init,
 }
 
 impl Role {
-    pub fn play(self) -> Result<()> {
+    pub fn play(self, locations: &Locations) -> Result<()> {
         sys::close_inherited_descriptors()?;
         let named = |name: &CStr, main: fn() -> Result<()>| {
             rustix::thread::set_name(name)?;
@@ -24,8 +31,11 @@ impl Role {
         };
         match self {
             Self::Elevated { socket } => elevate::answer(&socket),
-            Self::Keeper => named(c"egress-keeper", supervisor::keep),
-            Self::Supervisor => named(c"egress-super", supervisor::main),
+            Self::Keeper => named(c"egress-keeper", run::keep),
+            Self::Supervisor => named(c"egress-super", run::main),
+            Self::Agent => named(c"egress-agent", agent::in_background),
+            Self::Seal => agent::lifecycle::seal(locations),
+            Self::SealUnit => agent::lifecycle::seal_own_cgroup(locations),
             Self::Proxy => named(c"egress-proxy", proxy::main),
             Self::Init => named(c"egress-init", worker::main),
         }

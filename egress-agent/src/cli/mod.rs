@@ -1,17 +1,30 @@
 //! The command line: parse, call, print.
 
+mod attach;
+mod config;
 mod elevate;
+mod env;
+mod flags;
 mod internal;
 mod run;
 mod session;
 mod streams;
 mod terminal;
 
-use clap::{Args, Parser, Subcommand};
-use std::{path::PathBuf, process::ExitCode};
+use crate::{
+    config::SandboxName,
+    supervisor::{
+        Locations,
+        agent::{self, Connection, Request, lifecycle, setup, systemd},
+    },
+};
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+use flags::{NodeOptions, Output};
+use std::{fmt::Display, io::Write, process::ExitCode};
 
-/// For everything that is egress's failure and not the command's, as with `env` and `docker run`.
-const FAILURE: u8 = 125;
+/// For a mistake on the command line, and for all that is `run`'s own failure and not its command's.
+const NOT_RUN: u8 = 125;
 
 /// Confines untrusted commands to the network that policy allows, and keeps their API keys from them
 #[derive(Parser)]
@@ -23,22 +36,49 @@ struct Cli {
     command: Command,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Options of every command")]
-struct NodeOptions {
-    /// The config file [default: /etc/egress/egress.toml, if it exists]
-    #[arg(long, global = true, env = "EGRESS_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Where the CA and the audit log are kept
-    #[arg(long, global = true, env = "EGRESS_STATE_DIR", value_name = "DIR", default_value = crate::supervisor::DEFAULT_STATE_DIR)]
-    state_dir: PathBuf,
-}
-
 #[derive(Subcommand)]
 enum Command {
     Run(Box<run::Run>),
+    #[command(flatten)]
+    Node(NodeCommand),
+    /// Show, check or describe the config
+    #[command(subcommand)]
+    Config(config::Action),
     #[command(hide = true, subcommand)]
     Internal(internal::Role),
+}
+
+/// These need root.
+#[derive(Subcommand)]
+enum NodeCommand {
+    /// Make the CA and a config, and store the keys in the environment for the agent
+    Setup {
+        /// Give every attached sandbox new placeholders
+        #[arg(long)]
+        rotate_tokens: bool,
+    },
+    /// Install the agent's systemd units and the proxy's user
+    Install,
+    /// Start the node's agent, and return once it enforces
+    Start {
+        /// Stay in the foreground, and tell systemd when it is ready
+        #[arg(long)]
+        foreground: bool,
+    },
+    /// Stop the agent; its sandboxes stay sealed
+    Stop,
+    /// Apply the config, or keep the old one if it is bad
+    Reload,
+    /// Show the agent and its sandboxes; exits 0 only when all is well
+    Status(Output),
+    /// Stop the agent and remove all enforcement
+    Disable,
+    Attach(Box<attach::Attach>),
+    /// Release a sandbox, which opens its network
+    Detach {
+        name: SandboxName,
+    },
+    Env(env::Env),
 }
 
 pub fn main() -> ExitCode {
@@ -47,15 +87,79 @@ pub fn main() -> ExitCode {
         Err(error) => {
             // Nothing can be done about a closed output.
             let _ = error.print();
-            return ExitCode::from(if error.use_stderr() { FAILURE } else { 0 });
+            return ExitCode::from(if error.use_stderr() { NOT_RUN } else { 0 });
         }
     };
-    let outcome = match cli.command {
-        Command::Run(run) => run.execute(cli.node),
-        Command::Internal(role) => role.play().map(|()| ExitCode::SUCCESS),
+    let failure = match cli.command {
+        Command::Run(_) => NOT_RUN.into(),
+        // To systemd, any other status of a condition is no failure, and `Restart=` would not retry.
+        Command::Internal(internal::Role::SealUnit) => u8::MAX.into(),
+        _ => ExitCode::FAILURE,
     };
+    let outcome = cli.node.locations().and_then(|locations| match cli.command {
+        Command::Run(run) => run.execute(locations),
+        Command::Node(command) => command.execute(locations),
+        Command::Config(action) => action.execute(&locations),
+        Command::Internal(role) => role.play(&locations).map(|()| ExitCode::SUCCESS),
+    });
     outcome.unwrap_or_else(|error| {
-        eprintln!("egress: {error:#}");
-        ExitCode::from(FAILURE)
+        say(format_args!("{error:#}"));
+        failure
     })
+}
+
+impl NodeCommand {
+    fn execute(self, locations: Locations) -> Result<ExitCode> {
+        ensure!(rustix::process::geteuid().is_root(), "this command needs root; run it with sudo");
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+        match self {
+            Self::Setup { rotate_tokens } => {
+                setup::run(&locations, rotate_tokens)?.iter().for_each(say)
+            }
+            Self::Install => systemd::install(&locations)?.iter().for_each(say),
+            Self::Start { foreground: true } => agent::in_foreground(locations)?,
+            Self::Start { foreground: false } => {
+                say(if lifecycle::start(&locations)? { "started" } else { "already running" })
+            }
+            Self::Stop => say(if lifecycle::stop()? {
+                "stopped; sandboxes stay sealed"
+            } else {
+                "not running"
+            }),
+            Self::Reload => {
+                Connection::require()?.ask(&Request::Reload, &[]).map(|_| say("reloaded"))?
+            }
+            Self::Status(Output { json }) => {
+                let status = lifecycle::status(&locations)?;
+                print(if json {
+                    serde_json::to_string_pretty(&status)?
+                } else {
+                    status.to_string()
+                })?;
+                return Ok(if status.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+            }
+            Self::Disable => {
+                lifecycle::disable(&locations).map(|()| say("disabled; nothing is confined"))?
+            }
+            Self::Attach(attach) => attach.execute()?,
+            Self::Detach { name } => lifecycle::detach(&locations, &name)
+                .map(|()| say(format_args!("detached {name}")))?,
+            Self::Env(env) => env.execute()?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// A message of egress's own.
+fn say(message: impl Display) {
+    // Nothing can be done about a closed output.
+    let _ = writeln!(std::io::stderr(), "egress: {message}");
+}
+
+/// A result. A reader that has had enough is no failure.
+fn print(text: String) -> Result<()> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
 }

@@ -1,10 +1,14 @@
 //! `egress run`.
 
-use super::{NodeOptions, elevate::Supervisor, session, streams::Streams, terminal::Terminal};
+use super::{
+    elevate::Supervisor, flags::PolicyOptions, say, session, streams::Streams, terminal::Terminal,
+};
 use crate::{
-    config::{Document, PolicyFlags, SandboxName, VariableName},
-    policy::Entry,
-    supervisor::{Job, Variable},
+    config::SandboxName,
+    supervisor::{
+        Locations,
+        run::{Job, Variable},
+    },
     sys::Environment,
     worker::{ControlChannel, Exit, Launch},
 };
@@ -14,14 +18,7 @@ use clap::{
     builder::{OsStringValueParser, TypedValueParser},
 };
 use rustix::{fs::Mode, process};
-use std::{
-    env,
-    ffi::OsString,
-    io,
-    os::fd::AsFd,
-    path::{PathBuf, absolute},
-    process::ExitCode,
-};
+use std::{env, ffi::OsString, io, os::fd::AsFd, process::ExitCode};
 
 const EXAMPLES: &str = "\
 A RULE is [METHOD ]HOST[:PORT][/PATH] or @preset. Nothing is reachable until a rule or a credential
@@ -39,18 +36,8 @@ pub struct Run {
     /// The sandbox's name in the audit log [default: a random one]
     #[arg(long)]
     name: Option<SandboxName>,
-    /// Allow GET, HEAD and OPTIONS; '*' is any public host
-    #[arg(long, value_name = "RULE")]
-    read: Vec<Entry>,
-    /// Allow writes and reads
-    #[arg(long, value_name = "RULE")]
-    write: Vec<Entry>,
-    /// A file whose allow lists replace the config's, and whose denies add to it
-    #[arg(long, value_name = "FILE")]
-    policy: Option<PathBuf>,
-    /// Offer only this credential [default: all of them]
-    #[arg(long, value_name = "NAME")]
-    credential: Vec<VariableName>,
+    #[command(flatten)]
+    policy: PolicyOptions,
     /// Run as this user, never root [default: the caller, or nobody if that is root]
     #[arg(long, value_name = "USER[:GROUP]")]
     user: Option<String>,
@@ -63,10 +50,10 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn execute(self, node: NodeOptions) -> Result<ExitCode> {
+    pub fn execute(self, locations: Locations) -> Result<ExitCode> {
         let terminal = Terminal::find()?;
         let streams = Streams::new(self.user.is_some() || process::geteuid().is_root())?;
-        let job = self.job(node, terminal.as_ref())?;
+        let job = self.job(locations, terminal.as_ref())?;
         let supervisor = Supervisor::start()?;
         let (control, for_init) = ControlChannel::pair()?;
         let [stdin, stdout, stderr] = streams.for_worker();
@@ -84,25 +71,19 @@ impl Run {
             Exit::Code(code) => code.into(),
             Exit::Signal(signal) => session::die_of(signal),
             Exit::NotStarted { code, why } => {
-                eprintln!("egress: {why}");
+                say(why);
                 code.into()
             }
         })
     }
 
-    fn job(self, node: NodeOptions, terminal: Option<&Terminal>) -> Result<Job> {
+    fn job(self, locations: Locations, terminal: Option<&Terminal>) -> Result<Job> {
         let workspace = env::current_dir()
             .context("the current directory is gone; change to one that exists")?;
         anyhow::ensure!(
             workspace.to_str().is_some(),
             "the current directory's name is not UTF-8; rename it"
         );
-        let policy = PolicyFlags {
-            file: self.policy.map(|path| Document::read(&absolute(path)?)).transpose()?,
-            read: self.read,
-            write: self.write,
-            credentials: self.credential,
-        };
         // The only way to read it is to set it.
         let umask = process::umask(Mode::empty());
         process::umask(umask);
@@ -115,12 +96,11 @@ impl Run {
         };
         Ok(Job {
             name: self.name,
-            config: node.config.map(absolute).transpose()?,
-            state_dir: absolute(node.state_dir)?,
-            policy,
+            locations,
+            policy: self.policy.read()?,
             user: self.user,
             variables: self.env,
-            environment: Environment(env::vars_os().collect()),
+            environment: Environment::own(),
             workspace,
             launch,
         })

@@ -11,7 +11,7 @@ use toml::Spanned;
 
 const MAX_BYTES: u64 = 4 << 20;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Document {
     path: PathBuf,
     text: String,
@@ -39,6 +39,9 @@ impl Document {
                 Some('“' | '”' | '‘' | '’' | '„') => "; use straight quotes",
                 Some(c) if c.is_whitespace() && !c.is_ascii() => {
                     "; this is not a plain space, so retype it"
+                }
+                _ if self.text.lines().any(|line| line.starts_with("```")) => {
+                    "; remove the ``` lines around the text"
                 }
                 _ => "",
             };

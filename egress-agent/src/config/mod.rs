@@ -29,8 +29,8 @@ pub struct Config {
     pub resolvers: Vec<SocketAddr>,
     pub ca_files: Vec<Located<PathBuf>>,
     pub credentials: Vec<Located<Credential>>,
-    rules: Rules,
-    presets: Presets,
+    pub rules: Rules,
+    pub presets: Presets,
 }
 
 /// A value with the `FILE:LINE:COLUMN` that set it, for errors that show only when it is used.
@@ -54,7 +54,7 @@ pub enum Source {
 }
 
 /// What the command line adds to the config for one sandbox.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PolicyFlags {
     pub file: Option<Document>,
     pub read: Vec<Entry>,
@@ -67,6 +67,15 @@ pub struct PolicyFlags {
 enum List {
     Read,
     Other,
+}
+
+impl PolicyFlags {
+    pub fn is_empty(&self) -> bool {
+        self.file.is_none()
+            && self.read.is_empty()
+            && self.write.is_empty()
+            && self.credentials.is_empty()
+    }
 }
 
 impl Config {
@@ -263,6 +272,7 @@ mod tests {
             ("[http]\nread = ['POST a.example']", "2:9", "under `write`"),
             ("[http]\nread = 'a.example'", "2:8", "expected a list"),
             ("[http]\nread = [“a.example”]", "2:9", "straight quotes"),
+            ("```toml\n[http]\n```", "1:8", "remove the ``` lines"),
             ("[presets]\ngithub = []", "2:1", "built in"),
             ("[network]\ndeny_cidrs = ['10.0.0.0/33']", "2:15", "not an address range"),
             ("[dns]\nresolvers = ['dns.example']", "2:14", "an address"),

@@ -9,7 +9,7 @@ use std::{fmt, str::FromStr};
 pub struct VariableName(String);
 
 /// Safe as a file name and in a terminal.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SandboxName(String);
 
 /// A header that can carry a key.

@@ -10,9 +10,10 @@ pub use source::Secret;
 use crate::{
     config::{self, HeaderName, Located, Source, VariableName},
     policy::{CredentialScope, Rule},
-    sys::{self, Environment},
+    sys::Environment,
 };
 use anyhow::{Context, Result, bail};
+use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, sync::LazyLock};
 
@@ -37,6 +38,32 @@ pub struct Credential {
     pub scope: CredentialScope,
 }
 
+/// A credential of the node's, before it has a placeholder in any sandbox.
+pub struct Key {
+    pub name: VariableName,
+    pub secret: Secret,
+    pub headers: Vec<HeaderName>,
+    pub scope: CredentialScope,
+    prefix: String,
+}
+
+impl Key {
+    /// The same `salt` gives the same placeholder, and one placeholder tells nothing of another.
+    pub fn issue(&self, salt: &str) -> Credential {
+        let tag = hmac::sign(
+            &hmac::Key::new(hmac::HMAC_SHA256, salt.as_bytes()),
+            self.name.as_str().as_bytes(),
+        );
+        Credential {
+            name: self.name.clone(),
+            placeholder: format!("{}egress-{}", self.prefix, crate::sys::hex(&tag.as_ref()[..20])),
+            secret: self.secret.clone(),
+            headers: self.headers.clone(),
+            scope: self.scope.clone(),
+        }
+    }
+}
+
 /// What stands in for a config file's credentials where there is no file: the providers' keys
 /// that `environment` holds.
 pub fn discover(environment: &Environment) -> Vec<Located<config::Credential>> {
@@ -58,28 +85,41 @@ pub fn discover(environment: &Environment) -> Vec<Located<config::Credential>> {
         .collect()
 }
 
-/// Fetches the credentials that `only` names, or all if it is empty, and gives each a new placeholder.
-pub fn fetch(
-    configured: &[Located<config::Credential>],
+/// Those of `all` that `only` names, or all of them if it is empty.
+pub fn choose<'a, T>(
+    all: &'a [T],
+    name: fn(&T) -> &VariableName,
     only: &[VariableName],
-    environment: &Environment,
-) -> Result<Vec<Credential>> {
-    if let Some(unknown) =
-        only.iter().find(|name| configured.iter().all(|c| c.value.name != **name))
-    {
+) -> Result<Vec<&'a T>> {
+    if let Some(unknown) = only.iter().find(|wanted| all.iter().all(|one| name(one) != *wanted)) {
         bail!(
             "--credential: there is no credential {unknown}; add [credentials.{unknown}] to the config"
         );
     }
-    (configured.iter().filter(|c| only.is_empty() || only.contains(&c.value.name)))
-        .map(|Located { value, place }| {
-            fetch_one(value, environment)
-                .with_context(|| format!("{place}: credential {}", value.name))
-        })
-        .collect()
+    Ok(all.iter().filter(|one| only.is_empty() || only.contains(name(one))).collect())
 }
 
-fn fetch_one(written: &config::Credential, environment: &Environment) -> Result<Credential> {
+pub fn fetch(
+    Located { value, place }: &Located<config::Credential>,
+    environment: &Environment,
+) -> Result<Key> {
+    let fetch = || {
+        let (scope, headers, prefix) = complete(value)?;
+        anyhow::Ok(Key {
+            name: value.name.clone(),
+            secret: source::read(&value.source, environment)?,
+            headers,
+            scope,
+            prefix,
+        })
+    };
+    fetch().with_context(|| format!("{place}: credential {}", value.name))
+}
+
+/// Its scope, headers and placeholder prefix, with what was left out taken from its provider.
+pub fn complete(
+    written: &config::Credential,
+) -> Result<(CredentialScope, Vec<HeaderName>, String)> {
     let provider = PROVIDERS.get(&written.name).cloned().unwrap_or_else(|| Provider {
         hosts: Vec::new(),
         headers: vec![HeaderName(http::header::AUTHORIZATION)],
@@ -94,11 +134,9 @@ fn fetch_one(written: &config::Credential, environment: &Environment) -> Result<
     if headers.is_empty() {
         bail!("it has no headers; name one, or remove `headers` to use the default");
     }
-    Ok(Credential {
-        name: written.name.clone(),
-        placeholder: format!("{}egress-{}", provider.prefix, sys::random_hex::<20>()?),
-        secret: source::read(&written.source, environment)?,
+    Ok((
+        CredentialScope { hosts, write: written.write.unwrap_or(provider.write) },
         headers,
-        scope: CredentialScope { hosts, write: written.write.unwrap_or(provider.write) },
-    })
+        provider.prefix,
+    ))
 }

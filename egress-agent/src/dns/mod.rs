@@ -5,6 +5,5 @@ mod plan;
 mod responder;
 mod server;
 
-pub use names::Names;
 pub use responder::Responder;
 pub use server::{serve_tcp, serve_udp};

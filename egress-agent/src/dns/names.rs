@@ -5,9 +5,9 @@ use foldhash::{HashMap, fast::FixedState};
 use lru::LruCache;
 use std::{hash::BuildHasher, net::Ipv4Addr, num::NonZeroUsize};
 
-/// 198.18.0.0/15 is set aside for benchmarks, so it is no real host's.
+/// 198.18.0.0/15 is set aside for benchmarks, so it is no real host's. Its last /22 holds the gateways.
 const POOL_START: u32 = Ipv4Addr::new(198, 18, 0, 0).to_bits();
-const POOL_SIZE: u32 = 1 << 17;
+const POOL_SIZE: u32 = (1 << 17) - (1 << 10);
 
 /// Of each kind. Past this, the name that has gone unused the longest gives up its place.
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -60,6 +60,10 @@ impl Names {
         store(address, Some(name))?;
         self.insert(address, name.clone());
         Ok(address)
+    }
+
+    pub fn synthetic_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
+        self.by_synthetic.keys().copied()
     }
 
     pub fn note_real(&mut self, address: Ipv4Addr, name: &HostName) {

@@ -1,15 +1,16 @@
 //! Turns a query into its reply.
 
 use super::{
-    Names,
+    names::Names,
     plan::{Plan, plan},
 };
 use crate::{
     audit::{Audit, Kind, Record},
     kernel::SyntheticMap,
-    net::{Answer, Dialler, Trouble, TroubleKind},
-    policy::{Host, HostName, Policy, Reason},
+    net::{Answer, Trouble, TroubleKind},
+    policy::{Host, HostName, Reason},
     sys,
+    terms::{Current, Terms},
 };
 use hickory_proto::{
     op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode},
@@ -25,12 +26,10 @@ const OWN_TTL: u32 = 30;
 const MAX_UDP_BYTES: u16 = 1232;
 
 pub struct Responder {
-    pub policy: Arc<Policy>,
-    pub dialler: Arc<Dialler>,
-    pub audit: Arc<Audit>,
-    pub search: Vec<HostName>,
-    pub names: Mutex<Names>,
-    pub kernel: Mutex<SyntheticMap>,
+    terms: Current,
+    sandbox: u32,
+    names: Mutex<Names>,
+    kernel: Arc<SyntheticMap>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +39,19 @@ pub enum Transport {
 }
 
 impl Responder {
+    pub fn new(sandbox: u32, terms: Current, kernel: Arc<SyntheticMap>, is_resumed: bool) -> Self {
+        let issued = if is_resumed { kernel.issued(sandbox) } else { Vec::new() };
+        Self { terms, sandbox, names: Names::new(issued).into(), kernel }
+    }
+
+    /// Call it when the sandbox has gone, since its ID will be used again.
+    pub fn withdraw_all(&self) {
+        for address in sys::lock(&self.names).synthetic_addresses() {
+            // It fails only for one that is gone already.
+            let _ = self.kernel.store(self.sandbox, address, None);
+        }
+    }
+
     /// `None` for a packet that is no query.
     pub(super) async fn reply(&self, packet: &[u8], transport: Transport) -> Option<Vec<u8>> {
         let request =
@@ -82,12 +94,13 @@ impl Responder {
             self.record_unreadable();
             return ResponseCode::NXDomain;
         };
-        if !self.audit.is_working() {
+        let terms = self.terms.load_full();
+        if !terms.audit.is_working() {
             return ResponseCode::ServFail;
         }
         let (host, kind) = (Host::Name(name.clone()), query.query_type);
-        let mut entry = Entry { audit: &self.audit, host, kind, denied: None, trouble: None };
-        match self.carry_out(&name, kind, &mut entry.denied).await {
+        let mut entry = Entry { audit: &terms.audit, host, kind, denied: None, trouble: None };
+        match self.carry_out(&terms, &name, kind, &mut entry.denied).await {
             Ok(Answer::Records { data, ttl }) => {
                 answers.extend(
                     data.into_iter()
@@ -105,14 +118,15 @@ impl Responder {
 
     async fn carry_out(
         &self,
+        terms: &Terms,
         name: &HostName,
         kind: RecordType,
         denied: &mut Option<Reason>,
     ) -> Result<Answer, Trouble> {
         let answer;
-        (answer, *denied) = match plan(name, kind, &self.policy, &self.search) {
-            Plan::Resolve if kind == RecordType::A => self.resolve_addresses(name).await?,
-            Plan::Resolve => (self.dialler.resolver.lookup(name, kind).await?, None),
+        (answer, *denied) = match plan(name, kind, &terms.policy, &terms.search) {
+            Plan::Resolve if kind == RecordType::A => self.resolve_addresses(terms, name).await?,
+            Plan::Resolve => (terms.dialler.resolver.lookup(name, kind).await?, None),
             Plan::Synthesise(reason) => (self.synthesise(name)?, Some(reason)),
             Plan::Loopback => (addresses(&[Ipv4Addr::LOCALHOST], OWN_TTL), None),
             Plan::Empty(reason) => (addresses(&[], 0), reason),
@@ -124,14 +138,15 @@ impl Responder {
     /// The real addresses that the kernel would let through, or else a synthetic one.
     async fn resolve_addresses(
         &self,
+        terms: &Terms,
         name: &HostName,
     ) -> Result<(Answer, Option<Reason>), Trouble> {
-        let answer = self.dialler.resolver.lookup(name, RecordType::A).await?;
+        let answer = terms.dialler.resolver.lookup(name, RecordType::A).await?;
         let (Answer::Records { ttl, .. }, real @ [_, ..]) = (&answer, &answer.addresses()[..])
         else {
             return Ok((answer, None));
         };
-        let (ranges, own) = (&self.dialler.ranges, self.dialler.own_addresses()?);
+        let (ranges, own) = (&terms.dialler.ranges, terms.dialler.own_addresses()?);
         let open: Vec<_> =
             real.iter().copied().filter(|ip| !ranges.denies((*ip).into(), &own)).collect();
         if open.is_empty() {
@@ -145,13 +160,17 @@ impl Responder {
     }
 
     fn synthesise(&self, name: &HostName) -> Result<Answer, Trouble> {
-        let store = |address, name: Option<&HostName>| sys::lock(&self.kernel).store(address, name);
+        let store =
+            |address, name: Option<&HostName>| self.kernel.store(self.sandbox, address, name);
         let address = sys::lock(&self.names).synthesise(name, store);
         Ok(addresses(&[address.map_err(|error| TroubleKind::Dns.because(error))?], OWN_TTL))
     }
 
     fn record_unreadable(&self) {
-        self.audit.record(&Record { denied: Some(Reason::BadRequest), ..Record::new(Kind::Dns) });
+        self.terms
+            .load()
+            .audit
+            .record(&Record { denied: Some(Reason::BadRequest), ..Record::new(Kind::Dns) });
     }
 }
 

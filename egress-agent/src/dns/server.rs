@@ -6,8 +6,7 @@ use std::{io, rc::Rc, sync::Arc, time::Duration};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream, UdpSocket},
-    sync::Semaphore,
-    task::spawn_local,
+    task::JoinSet,
 };
 
 /// For each socket. Further queries and connections wait in the kernel's queue.
@@ -16,35 +15,42 @@ const MAX_IN_PROGRESS: usize = 512;
 const MAX_QUERY_BYTES: usize = 1500;
 const TCP_IDLE_TIME: Duration = Duration::from_secs(10);
 
+/// Dropping either of these futures ends all that it has started.
 pub async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
-    let (socket, places) = (Rc::new(socket), Arc::new(Semaphore::new(MAX_IN_PROGRESS)));
-    let mut packet = [0; MAX_QUERY_BYTES];
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let (socket, mut tasks, mut packet) = (Rc::new(socket), JoinSet::new(), [0; MAX_QUERY_BYTES]);
+    loop {
+        make_room(&mut tasks).await;
         let Ok((length, client)) = socket.recv_from(&mut packet).await else { continue };
         let (query, socket, responder) =
             (packet[..length].to_vec(), socket.clone(), responder.clone());
-        spawn_local(async move {
+        tasks.spawn_local(async move {
             if let Some(reply) = responder.reply(&query, Transport::Udp).await {
                 // A client that misses a reply asks again.
                 let _ = socket.send_to(&reply, client).await;
             }
-            drop(place);
         });
     }
 }
 
 pub async fn serve_tcp(listener: TcpListener, responder: Arc<Responder>) {
-    let places = Arc::new(Semaphore::new(MAX_IN_PROGRESS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let mut tasks = JoinSet::new();
+    loop {
+        make_room(&mut tasks).await;
         let ((stream, _), responder) = (net::accept(&listener).await, responder.clone());
-        spawn_local(async move {
+        tasks.spawn_local(async move {
             let Ok(mut stream) = TcpStream::from_std(stream) else { return };
             while let Ok(Ok(())) =
                 tokio::time::timeout(TCP_IDLE_TIME, exchange(&mut stream, &responder)).await
             {
             }
-            drop(place);
         });
+    }
+}
+
+async fn make_room(tasks: &mut JoinSet<()>) {
+    while tasks.try_join_next().is_some() {}
+    if tasks.len() >= MAX_IN_PROGRESS {
+        tasks.join_next().await;
     }
 }
 

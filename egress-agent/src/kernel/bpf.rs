@@ -3,21 +3,26 @@
 use super::{Cgroup, ProxyMaps};
 use anyhow::{Context, Result, bail};
 use aya::{
-    Ebpf, EbpfLoader,
-    maps::{HashMap, LpmTrie, Map, MapData, lpm_trie::Key},
-    programs::{CgroupAttachMode, CgroupSkbAttachType, Program},
+    Ebpf, EbpfLoader, Pod,
+    maps::{HashMap, LpmTrie, Map, MapData, SkStorage, lpm_trie::Key},
+    programs::{CgroupAttachMode, CgroupSkbAttachType, Program, SkLookup, links::FdLink},
 };
 use aya_log::EbpfLogger;
-use egress_common::{Ipv4, PortKey, Sandbox};
+use egress_common::{Ipv4, Note, PortKey, Sandbox};
 use ipnet::Ipv4Net;
-use std::os::fd::{AsFd, OwnedFd};
+use std::{
+    collections::{BTreeMap, HashSet},
+    fs::File,
+    hash::Hash,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
 
 /// Built by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("egress.bpf.o");
 
 /// Each program with the number of its hook in the kernel's `enum bpf_attach_type`.
 /// The packet hook comes first, so that the rest never run without it.
-const PROGRAMS: [(&str, u32); 10] = [
+const PROGRAMS: [(&str, u32); 14] = [
     ("packet_egress", 1),
     ("sock_create", 2),
     ("connect4", 10),
@@ -28,41 +33,119 @@ const PROGRAMS: [(&str, u32); 10] = [
     ("recvmsg6", 20),
     ("getpeername4", 29),
     ("getpeername6", 30),
+    ("bind4", 8),
+    ("bind6", 9),
+    ("getsockname4", 31),
+    ("getsockname6", 32),
 ];
 
 const NEEDS: &str = "egress needs Linux 6.1 or later with CONFIG_BPF_SYSCALL and CONFIG_CGROUP_BPF, \
                      and real root: a container must be privileged";
 
-/// The loaded programs. They stay attached for as long as this value lives.
+/// Shared by all sandboxes of one supervisor.
 pub struct Programs {
     object: Ebpf,
 }
 
+/// The programs stay attached for as long as one of these or a pin holds them.
+#[derive(Default)]
+pub struct Links(pub(super) Vec<FdLink>);
+
 impl Programs {
-    pub fn load(denied: impl IntoIterator<Item = Ipv4Net>) -> Result<Self> {
-        let mut programs = Self::load_object()
-            .with_context(|| format!("cannot load the eBPF programs ({NEEDS})"))?;
-        let mut trie = LpmTrie::<_, Ipv4, u8>::try_from(programs.map("DENIED")?)?;
+    /// For up to `sandboxes` at once.
+    pub fn load(sandboxes: u32) -> Result<Self> {
+        Self::load_object(sandboxes)
+            .with_context(|| format!("cannot load the eBPF programs ({NEEDS})"))
+    }
+
+    /// Adds before it removes, so a range that stays is never open.
+    pub fn set_denied(&mut self, denied: &[Ipv4Net]) -> Result<()> {
+        let mut trie = LpmTrie::<_, Ipv4, u8>::try_from(self.map("DENIED")?)?;
         for range in denied {
             let key = Key::new(range.prefix_len().into(), Ipv4(range.network().octets()));
             trie.insert(&key, 1, 0)
                 .with_context(|| format!("cannot deny {range} in the kernel"))?;
         }
-        Ok(programs)
+        let wanted: HashSet<_> = denied
+            .iter()
+            .map(|range| (range.prefix_len().into(), range.network().octets()))
+            .collect();
+        let keys: Vec<_> = trie.keys().collect::<Result<_, _>>()?;
+        let mut stale =
+            keys.iter().filter(|key| !wanted.contains(&(key.prefix_len(), key.data().0)));
+        Ok(stale.try_for_each(|key| trie.remove(key))?)
     }
 
-    /// Confines `cgroup` and all beneath it. `ports` go to the proxy, besides 80 and 443.
-    pub fn attach(&mut self, cgroup: &Cgroup, sandbox: Sandbox, ports: &[u16]) -> Result<()> {
-        let mut named = HashMap::<_, PortKey, u8>::try_from(self.map("PORTS")?)?;
-        for port in ports {
-            named.insert(PortKey { sandbox: sandbox.id, port: (*port).into() }, 1, 0)?;
-        }
+    /// The ports that go to the proxy for each sandbox, besides 80 and 443.
+    pub fn set_ports(&mut self, ports: &BTreeMap<u32, Vec<u16>>) -> Result<()> {
+        let ports =
+            ports.iter().flat_map(|(sandbox, ports)| ports.iter().map(|port| (*sandbox, *port)));
+        self.replace(
+            "PORTS",
+            ports.map(|(sandbox, port)| (PortKey { sandbox, port: port.into() }, 1u8)),
+        )
+    }
+
+    /// The sandbox of each interface, by its index.
+    pub fn set_interfaces(
+        &mut self,
+        interfaces: impl IntoIterator<Item = (u32, u32)>,
+    ) -> Result<()> {
+        self.replace("INTERFACES", interfaces)
+    }
+
+    /// Confines `cgroup` and all beneath it.
+    pub fn attach(&mut self, cgroup: &Cgroup, sandbox: Sandbox) -> Result<Links> {
+        let mut links = Links::default();
         for (name, hook) in PROGRAMS {
-            self.attach_program(name, cgroup)
-                .with_context(|| format!("cannot attach the eBPF program {name} ({NEEDS})"))?;
+            let link = self.attach_program(name, cgroup);
+            links.0.push(
+                link.with_context(|| format!("cannot attach the eBPF program {name} ({NEEDS})"))?,
+            );
             self.store(cgroup, hook, sandbox)?;
         }
+        Ok(links)
+    }
+
+    /// Closes the ports of this network namespace to what comes in at the interfaces that are set.
+    pub fn guard_host_ports(&mut self) -> Result<Links> {
+        let program: &mut SkLookup = self
+            .object
+            .program_mut("host_ports")
+            .context("the object has no host_ports")?
+            .try_into()?;
+        let link = program.attach(File::open("/proc/self/ns/net")?)?;
+        Ok(Links(vec![program.take_link(link)?.into()]))
+    }
+
+    /// Whether the programs see this socket's traffic. They do if it was made in one of their cgroups.
+    pub fn covers(&mut self, socket: BorrowedFd) -> Result<bool> {
+        // The hook on this call tags a socket that is older than the programs.
+        rustix::net::getsockname(socket)?;
+        Ok(self.note(socket).is_some())
+    }
+
+    /// Whether the programs have sent this socket to the proxy, or have chosen to leave it alone.
+    pub fn is_accounted_for(&mut self, socket: BorrowedFd) -> bool {
+        self.note(socket).is_some_and(|note| note.asked_port != 0 || note.exempt != 0)
+    }
+
+    /// Has the programs leave a socket of theirs alone.
+    pub fn exempt(&mut self, socket: BorrowedFd) -> Result<()> {
+        if self.covers(socket)?
+            && let Some(note) = self.note(socket)
+        {
+            SkStorage::try_from(self.map("NOTES")?)?.insert(
+                &socket,
+                Note { exempt: 1, ..note },
+                0,
+            )?;
+        }
         Ok(())
+    }
+
+    fn note(&mut self, socket: BorrowedFd) -> Option<Note> {
+        SkStorage::try_from(self.map("NOTES").ok()?).ok()?.get(&socket, 0).ok()
     }
 
     /// Prints what the programs log, from a thread of its own, if `EGRESS_LOG` asks for it.
@@ -92,11 +175,13 @@ impl Programs {
         ProxyMaps::NAMES.into_iter().map(descriptor).collect()
     }
 
-    fn load_object() -> Result<Self> {
+    fn load_object(sandboxes: u32) -> Result<Self> {
         // The verifier skips log statements below this level as dead code.
         let level = log::max_level() as u8;
-        let mut object = EbpfLoader::new()
+        let mut object = loader()?
             .btf(None)
+            // Room for every sandbox's whole pool would cost more than they ever use together.
+            .map_max_entries("SYNTHETIC", sandboxes.min(64) * 4096)
             .override_global(aya_log::LEVEL, &level, true)
             .load(OBJECT)?;
         for (name, program) in object.programs_mut() {
@@ -104,6 +189,7 @@ impl Programs {
                 Program::CgroupSkb(program) => program.load(),
                 Program::CgroupSock(program) => program.load(),
                 Program::CgroupSockAddr(program) => program.load(),
+                Program::SkLookup(program) => program.load(),
                 _ => bail!("{name} has an unexpected type"),
             }
             .with_context(|| format!("the kernel refused {name}"))?;
@@ -111,18 +197,39 @@ impl Programs {
         Ok(Self { object })
     }
 
-    fn attach_program(&mut self, name: &str, cgroup: &Cgroup) -> Result<()> {
+    fn attach_program(&mut self, name: &str, cgroup: &Cgroup) -> Result<FdLink> {
         // The mode for links: they share a hook with other programs, and a child cannot override them.
         let mode = CgroupAttachMode::Single;
-        match self.object.program_mut(name) {
+        Ok(match self.object.program_mut(name) {
             Some(Program::CgroupSkb(program)) => {
-                program.attach(cgroup, CgroupSkbAttachType::Egress, mode).map(drop)?
+                let link = program.attach(cgroup, CgroupSkbAttachType::Egress, mode)?;
+                program.take_link(link)?.try_into()?
             }
-            Some(Program::CgroupSock(program)) => program.attach(cgroup, mode).map(drop)?,
-            Some(Program::CgroupSockAddr(program)) => program.attach(cgroup, mode).map(drop)?,
+            Some(Program::CgroupSock(program)) => {
+                let link = program.attach(cgroup, mode)?;
+                program.take_link(link)?.try_into()?
+            }
+            Some(Program::CgroupSockAddr(program)) => {
+                let link = program.attach(cgroup, mode)?;
+                program.take_link(link)?.try_into()?
+            }
             _ => bail!("the object has no such program"),
+        })
+    }
+
+    fn replace<K: Pod + Eq + Hash, V: Pod>(
+        &mut self,
+        name: &str,
+        entries: impl IntoIterator<Item = (K, V)>,
+    ) -> Result<()> {
+        let mut map = HashMap::<_, K, V>::try_from(self.map(name)?)?;
+        let mut stale: HashSet<K> = map.keys().collect::<Result<_, _>>()?;
+        for (key, value) in entries {
+            stale.remove(&key);
+            map.insert(key, value, 0)
+                .with_context(|| format!("the kernel's table {name} is full"))?;
         }
-        Ok(())
+        Ok(stale.iter().try_for_each(|key| map.remove(key))?)
     }
 
     #[expect(deprecated, reason = "the successor of this map type needs Linux 6.2")]
@@ -135,4 +242,14 @@ impl Programs {
     fn map(&mut self, name: &str) -> Result<&mut Map> {
         self.object.map_mut(name).with_context(|| format!("the eBPF object has no map {name}"))
     }
+}
+
+/// aya's loader parses the kernel's 6 MB of type information, which takes longer than all the rest
+/// of a start and which these programs do not use. On a thread that sees no files, it finds none.
+fn loader<'a>() -> Result<EbpfLoader<'a>> {
+    crate::sys::on_own_thread(|| {
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS)?;
+        rustix::process::chroot("/proc/self/fdinfo")?;
+        Ok(EbpfLoader::new())
+    })
 }

@@ -1,16 +1,17 @@
 //! A sandbox's cgroup, in the v2 hierarchy wherever that is mounted.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use procfs_core::{FromRead, ProcessCGroups, process::MountInfos};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use std::{
+    fmt::Display,
     fs::{self, File},
     io,
     os::{
         fd::{AsFd, BorrowedFd},
         unix::fs::{FileExt, MetadataExt},
     },
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 /// How long killed processes may take to go. Only one that is stuck in the kernel takes long.
@@ -18,30 +19,112 @@ const EMPTYING_TIME: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
 
 pub struct Cgroup(File);
 
-impl Cgroup {
-    /// The directory of this process's cgroup. Beneath it, a sandbox shares the caller's limits.
-    pub fn own_directory() -> Result<PathBuf> {
-        let own = ProcessCGroups::from_file("/proc/self/cgroup")?
-            .into_iter()
-            .find(|cgroup| cgroup.hierarchy == 0);
-        let mounts = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
+/// The v2 hierarchy, as this process sees it.
+pub struct Hierarchy {
+    mount_point: PathBuf,
+    /// The cgroup that is mounted there.
+    root: PathBuf,
+}
+
+impl Hierarchy {
+    pub fn find() -> Result<Self> {
+        let own = cgroup_of("self");
+        let mounts = Self::mounted_for("self")?.into_iter().map(|(hierarchy, _)| hierarchy);
+        // A mount that another has covered is listed all the same.
+        let holds_own = |hierarchy: &Self| {
+            own.as_ref()
+                .and_then(|own| hierarchy.directory(own))
+                .is_some_and(|own| own.join("cgroup.procs").exists())
+        };
+        mounts.into_iter().find(holds_own).context(
+            "cgroup v2 is not mounted; mount it with `mount -t cgroup2 none /sys/fs/cgroup`",
+        )
+    }
+
+    /// The directory of a process's cgroup. `process` is an ID or `self`.
+    pub fn directory_of(&self, process: impl Display) -> Result<PathBuf> {
+        cgroup_of(&process)
+            .and_then(|cgroup| self.directory(&cgroup))
+            .with_context(|| format!("cannot find the cgroup of process {process}"))
+    }
+
+    /// The directory for what a user wrote: the directory itself, or a path as `/proc/PID/cgroup` has it.
+    pub fn resolve(&self, written: &Path) -> Result<PathBuf> {
+        let shown = (written.display(), self.mount_point.display());
+        ensure!(
+            written.components().all(|part| part != Component::ParentDir),
+            "{} has `..` in it; write it out",
+            shown.0
+        );
+        if written.starts_with(&self.mount_point) {
+            return Ok(written.components().collect());
+        }
+        ensure!(
+            !written.starts_with("/sys/fs/cgroup"),
+            "{} is not in cgroup v2, which is at {}",
+            shown.0,
+            shown.1
+        );
+        Ok(self
+            .mount_point
+            .join(written.strip_prefix("/").unwrap_or(written))
+            .components()
+            .collect())
+    }
+
+    /// The topmost cgroup of each mount that `process` could write through.
+    pub fn writable_for(&self, process: u32) -> Result<Vec<PathBuf>> {
+        let writable =
+            Self::mounted_for(process)?.into_iter().filter(|(_, is_writable)| *is_writable);
+        Ok(writable
+            .map(|(theirs, _)| self.directory(&theirs.root).unwrap_or(self.mount_point.clone()))
+            .collect())
+    }
+
+    fn directory(&self, cgroup: &Path) -> Option<PathBuf> {
+        Some(self.mount_point.join(cgroup.strip_prefix(&self.root).ok()?).components().collect())
+    }
+
+    fn mounted_for(process: impl Display) -> Result<Vec<(Self, bool)>> {
+        let mounts =
+            String::from_utf8_lossy(&fs::read(format!("/proc/{process}/mountinfo"))?).into_owned();
         let mounts = MountInfos::from_read(mounts.as_bytes())?
             .into_iter()
             .filter(|mount| mount.fs_type == "cgroup2");
-        // A mount that another has covered is listed all the same.
-        (mounts.filter_map(|mount| {
-            Some(
-                mount
-                    .mount_point
-                    .join(Path::new(&own.as_ref()?.pathname).strip_prefix(&mount.root).ok()?),
-            )
-        }))
-        .find(|directory| directory.join("cgroup.procs").exists())
-        .context("cgroup v2 is not mounted; mount it with `mount -t cgroup2 none /sys/fs/cgroup`")
+        Ok(mounts
+            .map(|mount| {
+                (
+                    Self { mount_point: mount.mount_point, root: mount.root.into() },
+                    mount.mount_options.contains_key("rw"),
+                )
+            })
+            .collect())
+    }
+}
+
+fn cgroup_of(process: impl Display) -> Option<PathBuf> {
+    let cgroups = ProcessCGroups::from_file(format!("/proc/{process}/cgroup")).ok()?;
+    cgroups.into_iter().find(|cgroup| cgroup.hierarchy == 0).map(|cgroup| cgroup.pathname.into())
+}
+
+impl Cgroup {
+    /// The processes in the cgroup at `path` and beneath it.
+    pub fn processes(path: &Path) -> Vec<u32> {
+        let own = fs::read_to_string(path.join("cgroup.procs")).unwrap_or_default();
+        let children = fs::read_dir(path)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        own.lines()
+            .filter_map(|pid| pid.parse().ok())
+            .chain(children.flat_map(|child| Self::processes(&child.path())))
+            .collect()
     }
 
+    /// Opens it, and makes it first if it is missing.
     pub fn create(path: &Path) -> Result<Self> {
-        (fs::create_dir(path).and_then(|()| File::open(path)).map(Self)).with_context(|| {
+        (fs::create_dir_all(path).and_then(|()| File::open(path)).map(Self)).with_context(|| {
             format!(
                 "cannot make the cgroup {}; egress needs cgroup v2 mounted writable",
                 path.display()
@@ -73,6 +156,12 @@ impl Cgroup {
             }
         }
         fs::remove_dir(path)
+    }
+}
+
+impl From<std::os::fd::OwnedFd> for Cgroup {
+    fn from(directory: std::os::fd::OwnedFd) -> Self {
+        Self(directory.into())
     }
 }
 

@@ -1,6 +1,6 @@
 //! The proxy's side of the eBPF maps.
 
-use crate::policy::HostName;
+use crate::{policy::HostName, sys};
 use anyhow::Result;
 use aya::maps::{HashMap, Map, MapData, MapError, RingBuf};
 use egress_common::{AddressKey, ClientKey, Denial, Ipv4, Origin, StoredName};
@@ -8,6 +8,7 @@ use std::{
     io,
     net::{Ipv4Addr, SocketAddr},
     os::fd::OwnedFd,
+    sync::Mutex,
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -17,63 +18,66 @@ pub struct ProxyMaps {
     pub denials: Denials,
 }
 
-pub struct OriginMap {
-    sandbox: u32,
-    map: HashMap<MapData, ClientKey, Origin>,
-}
+pub struct OriginMap(Mutex<HashMap<MapData, ClientKey, Origin>>);
 
-pub struct SyntheticMap {
-    sandbox: u32,
-    map: HashMap<MapData, AddressKey, StoredName>,
-}
+pub struct SyntheticMap(Mutex<HashMap<MapData, AddressKey, StoredName>>);
 
 pub struct Denials(AsyncFd<RingBuf<MapData>>);
 
 impl ProxyMaps {
     pub(super) const NAMES: [&str; 3] = ["ORIGINS", "SYNTHETIC", "DENIALS"];
 
-    pub fn open(sandbox: u32, [origins, synthetic, denials]: [OwnedFd; 3]) -> Result<Self> {
+    pub fn open([origins, synthetic, denials]: [OwnedFd; 3]) -> Result<Self> {
         let map = |descriptor| Map::from_map_data(MapData::from_fd(descriptor)?);
         Ok(Self {
-            origins: OriginMap { sandbox, map: map(origins)?.try_into()? },
-            synthetic: SyntheticMap { sandbox, map: map(synthetic)?.try_into()? },
+            origins: OriginMap(Mutex::new(map(origins)?.try_into()?)),
+            synthetic: SyntheticMap(Mutex::new(map(synthetic)?.try_into()?)),
             denials: Denials::new(map(denials)?.try_into()?)?,
         })
     }
 }
 
 impl OriginMap {
-    /// Where the connection from `peer` was going, and who opened it.
-    pub fn of(&self, peer: SocketAddr) -> Option<Origin> {
+    /// Where the connection from `peer` was going, and who opened it. The entry goes, so that nobody
+    /// else on the host can connect from the same port and pass for the sandbox.
+    pub fn take(&self, sandbox: u32, peer: SocketAddr) -> Option<Origin> {
         let SocketAddr::V4(peer) = peer else { return None };
-        let key = ClientKey {
-            sandbox: self.sandbox,
-            address: Ipv4(peer.ip().octets()),
-            port: peer.port().into(),
-        };
-        self.map.get(&key, 0).ok()
+        let key =
+            ClientKey { sandbox, address: Ipv4(peer.ip().octets()), port: peer.port().into() };
+        let mut map = sys::lock(&self.0);
+        map.get(&key, 0).ok().filter(|_| map.remove(&key).is_ok())
     }
 }
 
 impl SyntheticMap {
-    pub fn issued(&self) -> impl Iterator<Item = (Ipv4Addr, HostName)> {
-        self.map.iter().flatten().filter(|(key, _)| key.sandbox == self.sandbox).filter_map(
-            |(key, name)| {
-                Some((
-                    key.address.0.into(),
-                    str::from_utf8(&name.0).ok()?.trim_end_matches('\0').parse().ok()?,
-                ))
-            },
-        )
+    pub fn issued(&self, sandbox: u32) -> Vec<(Ipv4Addr, HostName)> {
+        let read = |(key, name): (AddressKey, StoredName)| {
+            Some((
+                key.address.0.into(),
+                str::from_utf8(&name.0).ok()?.trim_end_matches('\0').parse().ok()?,
+            ))
+        };
+        sys::lock(&self.0)
+            .iter()
+            .flatten()
+            .filter(|(key, _)| key.sandbox == sandbox)
+            .filter_map(read)
+            .collect()
     }
 
     /// Issues `address` for a name, or withdraws it.
-    pub fn store(&mut self, address: Ipv4Addr, name: Option<&HostName>) -> Result<(), MapError> {
-        let key = AddressKey { sandbox: self.sandbox, address: Ipv4(address.octets()) };
-        let Some(name) = name.map(HostName::as_str) else { return self.map.remove(&key) };
+    pub fn store(
+        &self,
+        sandbox: u32,
+        address: Ipv4Addr,
+        name: Option<&HostName>,
+    ) -> Result<(), MapError> {
+        let (key, mut map) =
+            (AddressKey { sandbox, address: Ipv4(address.octets()) }, sys::lock(&self.0));
+        let Some(name) = name.map(HostName::as_str) else { return map.remove(&key) };
         let mut stored = StoredName([0; _]);
         stored.0[..name.len()].copy_from_slice(name.as_bytes());
-        self.map.insert(key, stored, 0)
+        map.insert(key, stored, 0)
     }
 }
 

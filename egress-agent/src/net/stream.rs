@@ -30,6 +30,17 @@ impl Stream {
         Self::Tls(Box::new(stream.into()))
     }
 
+    pub fn peer(&self) -> io::Result<std::net::SocketAddr> {
+        self.tcp().peer_addr()
+    }
+
+    fn tcp(&self) -> &tokio::net::TcpStream {
+        match self {
+            Self::Plain(wire) => &wire.tcp,
+            Self::Tls(tls) => &tls.get_ref().0.tcp,
+        }
+    }
+
     pub fn speaks_http2(&self) -> bool {
         matches!(self, Self::Tls(tls) if tls.get_ref().1.alpn_protocol() == Some(b"h2"))
     }
@@ -37,10 +48,7 @@ impl Stream {
 
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        match self {
-            Self::Plain(wire) => wire.tcp.as_fd(),
-            Self::Tls(tls) => tls.get_ref().0.tcp.as_fd(),
-        }
+        self.tcp().as_fd()
     }
 }
 

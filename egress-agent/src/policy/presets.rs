@@ -13,6 +13,7 @@ pub enum Entry {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PresetName(String);
 
+#[derive(serde::Serialize)]
 pub struct Presets(BTreeMap<PresetName, Vec<Rule>>);
 
 impl Presets {

@@ -1,6 +1,9 @@
 //! Bodies on their way through, a frame at a time.
 
-use super::{entry::Entry, pool::Lease};
+use super::{
+    entry::{Entry, Side},
+    pool::Lease,
+};
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -10,7 +13,8 @@ use std::{
     task::{Context, Poll, Waker, ready},
 };
 
-type Polled = Poll<Option<hyper::Result<Frame<Bytes>>>>;
+type Error = Box<dyn std::error::Error + Send + Sync>;
+type Polled<E = Error> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 /// A request's body, if it has one.
 #[derive(Default)]
@@ -36,11 +40,14 @@ pub enum Reply {
 
 impl Body for Upload {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
         let Some(source) = &mut self.0 else { return Poll::Ready(None) };
-        let frame = ready!(Pin::new(&mut source.body).poll_frame(cx));
+        let frame = ready!(while_allowed(&source.entry, Side::Request, cx, |cx| Pin::new(
+            &mut source.body
+        )
+        .poll_frame(cx)));
         source.entry.bytes_out.update(|sent| sent + data_length(&frame));
         Poll::Ready(frame.filter(|frame| {
             source.passes_trailers || !frame.as_ref().is_ok_and(Frame::is_trailers)
@@ -78,7 +85,7 @@ impl Download {
         self.body.size_hint().exact()
     }
 
-    fn poll_frame(&mut self, cx: &mut Context) -> Polled {
+    fn poll_frame(&mut self, cx: &mut Context) -> Polled<hyper::Error> {
         let mut body = Pin::new(&mut self.body);
         let frame = ready!(match self.lease.as_mut().and_then(Lease::driven_here) {
             // Only the connection can make the body ready, and it holds the waker.
@@ -109,13 +116,14 @@ impl Download {
 
 impl Body for Reply {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = Error;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Polled {
         match self.get_mut() {
             Self::Own(text) => Pin::new(text).poll_frame(cx).map_err(|never| match never {}),
             Self::Origin { download, entry } => {
-                let frame = ready!(download.poll_frame(cx));
+                let frame =
+                    ready!(while_allowed(entry, Side::Response, cx, |cx| download.poll_frame(cx)));
                 entry.bytes_in.update(|received| received + data_length(&frame));
                 if let Some(Err(_)) = frame {
                     entry.error.set(Some("http_response_incomplete"));
@@ -141,7 +149,21 @@ impl Body for Reply {
     }
 }
 
-fn data_length(frame: &Option<hyper::Result<Frame<Bytes>>>) -> u64 {
+/// An error breaks off the stream, so that neither end takes what it has for the whole.
+fn while_allowed(
+    entry: &Entry,
+    side: Side,
+    cx: &mut Context,
+    poll: impl FnOnce(&mut Context) -> Polled<hyper::Error>,
+) -> Polled {
+    if let Some(refusal) = entry.revocation() {
+        return Poll::Ready(Some(Err(refusal.reason.code().into())));
+    }
+    let polled = poll(cx).map_err(Error::from);
+    entry.wake_if_revoked(side, cx, polled)
+}
+
+fn data_length(frame: &Option<Result<Frame<Bytes>, Error>>) -> u64 {
     match frame {
         Some(Ok(frame)) => frame.data_ref().map_or(0, |data| data.len() as u64),
         _ => 0,

@@ -30,7 +30,7 @@ const LEAF_RENEWAL: Duration = DAY;
 const MAX_LEAVES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// Both in PEM.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct CaFiles {
     pub certificate: String,
     pub key: String,

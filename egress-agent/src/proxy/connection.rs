@@ -1,8 +1,9 @@
 //! One connection from the worker: finds out what it speaks, and serves its requests.
 
-use super::{ThisThread, exchange, head::Channel, lanes::Lane};
+use super::{ThisThread, exchange, head::Channel, tenant::Tenant};
 use crate::{
     audit::{Actor, Kind, Record},
+    kernel::Way,
     net::{Stream, Wire},
     policy::{Host, Reason},
 };
@@ -28,26 +29,19 @@ const MAX_STREAMS: u32 = 256;
 const TLS_HANDSHAKE_RECORD: u8 = 22;
 
 pub struct Client {
-    pub lane: Rc<Lane>,
+    pub tenant: Rc<Tenant>,
     pub channel: Channel,
     pub actor: Option<Actor>,
     /// Where the worker meant to go. It is recorded, and never dialled.
     asked: SocketAddr,
 }
 
-pub async fn serve(lane: Rc<Lane>, stream: TcpStream, peer: SocketAddr) {
-    // Without the kernel's word on where this was going, there is nothing to judge it by.
-    let Some(origin) = lane.shared.origins.of(peer) else {
-        let denied = Some(Reason::DeniedAddress);
-        return lane.shared.audit.record(&Record {
-            denied,
-            protocol: Some("tcp"),
-            ..Record::new(Kind::Connect)
-        });
+pub async fn serve(tenant: Rc<Tenant>, way: Way, stream: TcpStream, peer: SocketAddr) {
+    let Some((asked, actor)) = tenant.sandbox.origin(way, &stream, peer) else {
+        return tenant.sandbox.record_closed(Reason::DeniedAddress);
     };
-    let asked = SocketAddr::from(origin.destination);
     let channel = Channel { port: asked.port(), tls_name: None };
-    let mut client = Client { lane, channel, actor: Actor::from_kernel(origin.process), asked };
+    let mut client = Client { tenant, channel, actor, asked };
     // Boxed, so that the handshake's state does not weigh on the connection for its whole life.
     let greeting = Box::pin(tokio::time::timeout(GREETING_TIME, client.greet(stream)));
     let stream = match greeting.await.unwrap_or(Ok(None)) {
@@ -89,7 +83,7 @@ impl Client {
             None => Host::Ip(self.asked.ip()),
         };
         let name = self.channel.tls_name.insert(name);
-        let config = self.lane.shared.certificates.config_for(name, SystemTime::now());
+        let config = self.tenant.sandbox.certificates.config_for(name, SystemTime::now());
         match handshake.into_stream(config.map_err(io::Error::other)?).await {
             Ok(tls) => Ok(Some(Stream::tls(tls))),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(error),
@@ -98,7 +92,7 @@ impl Client {
     }
 
     fn record_refusal(&self, reason: Reason) {
-        self.lane.shared.audit.record(&Record {
+        self.tenant.sandbox.terms.load().audit.record(&Record {
             denied: Some(reason),
             host: Some(self.channel.tls_name.as_ref().unwrap_or(&Host::Ip(self.asked.ip()))),
             address: Some(self.asked.ip()),

@@ -1,67 +1,166 @@
-//! What is known of a request. It is written to the audit log once both of its bodies have ended,
-//! however they do.
+//! What is known of an open request. It is written to the audit log once both of its bodies have
+//! ended, however they do.
 
-use super::connection::Client;
+use super::{connection::Client, tenant::Outfit};
 use crate::{
     audit::{Kind, Record},
     net::Failure,
-    policy::{CredentialId, Host, Reason},
+    policy::{self, Action, CredentialId, Host, Permit, Reason, Refusal},
+    terms::Terms,
 };
 use http::{Method, StatusCode, Uri, request::Parts};
 use std::{
     cell::{Cell, OnceCell},
+    net::SocketAddr,
     rc::Rc,
+    task::{Context, Poll, Waker},
     time::Instant,
 };
 
 pub struct Entry {
+    pub outfit: Rc<Outfit>,
     pub host: OnceCell<Host>,
     pub credential: Cell<Option<CredentialId>>,
+    /// The origin's, once there is a connection.
+    pub address: Cell<Option<SocketAddr>>,
     pub status: Cell<Option<StatusCode>>,
     pub bytes_out: Cell<u64>,
     pub bytes_in: Cell<u64>,
     pub error: Cell<Option<&'static str>>,
+    /// What it was admitted as, so that a reload can judge it again.
+    admitted: Cell<Option<Admission>>,
+    revoked: OnceCell<Refusal>,
+    waiting: [Cell<Option<Waker>>; 2],
     denied: Cell<Option<Reason>>,
     client: Rc<Client>,
+    slot: usize,
     method: Method,
     uri: Uri,
     started: Instant,
 }
 
+#[derive(Clone, Copy)]
+struct Admission {
+    has_payload: bool,
+    has_override: bool,
+    needed_credential: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Side {
+    Request,
+    Response,
+}
+
 impl Entry {
-    pub fn new(client: Rc<Client>, head: &Parts) -> Rc<Self> {
-        client.lane.open_requests.update(|open| open + 1);
-        Rc::new(Self {
-            host: OnceCell::new(),
-            credential: Cell::default(),
-            status: Cell::default(),
-            bytes_out: Cell::default(),
-            bytes_in: Cell::default(),
-            error: Cell::default(),
-            denied: Cell::default(),
-            client,
-            method: head.method.clone(),
-            uri: head.uri.clone(),
-            started: Instant::now(),
+    pub fn new(client: Rc<Client>, outfit: Rc<Outfit>, head: &Parts) -> Rc<Self> {
+        Rc::new_cyclic(|own| {
+            let slot = client.tenant.open_requests.borrow_mut().insert(own.clone());
+            Self {
+                outfit,
+                host: OnceCell::new(),
+                credential: Cell::default(),
+                address: Cell::default(),
+                status: Cell::default(),
+                bytes_out: Cell::default(),
+                bytes_in: Cell::default(),
+                error: Cell::default(),
+                admitted: Cell::default(),
+                revoked: OnceCell::new(),
+                waiting: Default::default(),
+                denied: Cell::default(),
+                client,
+                slot,
+                method: head.method.clone(),
+                uri: head.uri.clone(),
+                started: Instant::now(),
+            }
         })
+    }
+
+    /// The permit, and whether the request is a read.
+    pub fn judge(
+        &self,
+        host: &Host,
+        has_payload: bool,
+        has_override: bool,
+    ) -> Result<(Permit, bool), Refusal> {
+        let action = Action::new(&self.method, has_payload, has_override);
+        let permit = self.decide(&self.outfit.terms, host, action)?;
+        self.admitted.set(Some(Admission {
+            has_payload,
+            has_override,
+            needed_credential: !permit.needs_one_of.is_empty(),
+        }));
+        Ok((permit, action.is_read()))
+    }
+
+    /// Ends the request if `terms` would not have let it through.
+    pub fn review(&self, terms: &Terms) {
+        if let Err(refusal) = self.still_allowed(terms) {
+            self.denied.set(Some(self.revoked.get_or_init(|| refusal).reason));
+            self.waiting.iter().filter_map(Cell::take).for_each(Waker::wake);
+        }
+    }
+
+    pub fn revocation(&self) -> Option<&Refusal> {
+        self.revoked.get()
+    }
+
+    /// Passes on `polled`, and if that has to wait, sees to it that a revocation ends the wait.
+    pub fn wake_if_revoked<T>(&self, side: Side, cx: &Context, polled: Poll<T>) -> Poll<T> {
+        if polled.is_pending() {
+            let slot = &self.waiting[side as usize];
+            slot.set(
+                slot.take()
+                    .filter(|waker| waker.will_wake(cx.waker()))
+                    .or_else(|| Some(cx.waker().clone())),
+            );
+        }
+        polled
     }
 
     pub fn failed(&self, failure: &Failure) {
         match failure {
             Failure::Refused(refusal) => {
                 self.denied.set(Some(refusal.reason));
-                self.credential.set(None);
+                self.credential.update(|used| used.filter(|_| self.address.get().is_some()));
             }
             Failure::Trouble(trouble) => self.error.set(Some(trouble.kind.code())),
         }
+    }
+
+    fn decide(&self, terms: &Terms, host: &Host, action: Action) -> Result<Permit, Refusal> {
+        let (port, tls) = (self.client.channel.port, self.client.channel.tls_name.is_some());
+        terms.policy.decide(&policy::Request { host, port, tls, action, path: self.uri.path() })
+    }
+
+    fn still_allowed(&self, terms: &Terms) -> Result<(), Refusal> {
+        let Some((host, was)) = self.host.get().zip(self.admitted.get()) else { return Ok(()) };
+        let permit =
+            self.decide(terms, host, Action::new(&self.method, was.has_payload, was.has_override))?;
+        let used = self.credential.get().map(|id| self.outfit.terms.keyring.name(id));
+        let is_among =
+            |ids: &[CredentialId]| ids.iter().any(|id| Some(terms.keyring.name(*id)) == used);
+        let keeps_key = used.is_none() || is_among(&permit.credentials);
+        let meets_terms = permit.needs_one_of.is_empty()
+            || was.needed_credential && is_among(&permit.needs_one_of);
+        if !(keeps_key && meets_terms) {
+            return Err(Reason::CredentialRequired
+                .because("The credentials for this host changed while the request was open."));
+        }
+        let own = terms.dialler.own_addresses().unwrap_or_default();
+        self.address
+            .get()
+            .map_or(Ok(()), |address| terms.dialler.ranges.vet(host, address, &own).map(drop))
     }
 }
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        let lane = &self.client.lane;
-        lane.open_requests.update(|open| open - 1);
-        lane.shared.audit.record(&Record {
+        self.client.tenant.open_requests.borrow_mut().try_remove(self.slot);
+        let terms = &self.outfit.terms;
+        terms.audit.record(&Record {
             denied: self.denied.get(),
             host: self.host.get(),
             port: Some(self.client.channel.port),
@@ -71,7 +170,7 @@ impl Drop for Entry {
             bytes_out: Some(self.bytes_out.get()),
             bytes_in: Some(self.bytes_in.get()),
             duration: Some(self.started.elapsed()),
-            credential: self.credential.get().map(|id| lane.shared.keyring.name(id)),
+            credential: self.credential.get().map(|id| terms.keyring.name(id)),
             actor: self.client.actor.as_ref(),
             error: self.error.get().or(self.status.get().is_none().then_some("client_left")),
             ..Record::new(Kind::Http)

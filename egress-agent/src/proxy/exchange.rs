@@ -3,19 +3,26 @@
 use super::{
     body::{Download, Reply, Source, Upload},
     connection::Client,
-    entry::Entry,
+    entry::{Entry, Side},
     head, reply,
 };
 use crate::{
     net::{Alpn, Failure, Target, TroubleKind},
-    policy::{self, Action, Reason},
+    policy::{self, Reason},
 };
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header, request::Parts};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use std::{convert::Infallible, rc::Rc, time::Duration};
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    pin::{Pin, pin},
+    rc::Rc,
+    task::Poll,
+    time::Duration,
+};
 
-/// For each thread of the proxy.
+/// For each sandbox on each thread of the proxy.
 const MAX_OPEN_REQUESTS: usize = 8192;
 
 /// How long a refused request's body is read and thrown away. Closing on a client that is still
@@ -51,18 +58,23 @@ async fn answer(client: Rc<Client>, request: Request<Incoming>) -> Response<Repl
         let read_all = async move { while let Some(Ok(_)) = body.frame().await {} };
         is_sending.then(|| tokio::task::spawn_local(tokio::time::timeout(LINGER_TIME, read_all)));
     };
-    if !client.lane.shared.audit.is_working() {
+    let outfit = client.tenant.outfit();
+    if !outfit.terms.audit.is_working() {
         discard(body);
         return reply::cannot_record();
     }
-    let entry = Entry::new(client.clone(), &head);
+    let entry = Entry::new(client.clone(), outfit, &head);
     let has_body = !body.is_end_stream() && body.size_hint().exact() != Some(0);
     let answer = match admit(&client, &mut head, has_body, &entry) {
         Ok(admitted) => {
             let passes_trailers = admitted.passes_trailers;
             let mut upload =
                 Upload(has_body.then(|| Source { body, entry: entry.clone(), passes_trailers }));
-            let answer = client.lane.pool.send(&admitted, head, &mut upload).await;
+            let answer = unless_revoked(
+                &entry,
+                pin!(entry.outfit.pool.send(&admitted, head, &mut upload, &entry.address)),
+            )
+            .await;
             if let Some(unsent) = upload.0 {
                 discard(unsent.body);
             }
@@ -97,32 +109,29 @@ fn admit(
     has_body: bool,
     entry: &Entry,
 ) -> Result<Admitted, policy::Refusal> {
-    let (shared, channel) = (&client.lane.shared, &client.channel);
+    let channel = &client.channel;
     let (named, host_header) = head::host(head)?;
     entry.host.get_or_init(|| named.host.clone());
     head::check(head, &named, channel)?;
-    if client.lane.open_requests.get() > MAX_OPEN_REQUESTS {
+    if client.tenant.open_requests.borrow().len() > MAX_OPEN_REQUESTS {
         return Err(Reason::LimitReached
             .because(format!("Over {MAX_OPEN_REQUESTS} requests are open; finish some.")));
     }
     let marks = head::marks(head);
-    let action = Action::new(&head.method, has_body || marks.upgrade, marks.method_override);
+    let (permit, is_read) =
+        entry.judge(&named.host, has_body || marks.upgrade, marks.method_override)?;
     let (host, port, tls) = (named.host, channel.port, channel.tls_name.is_some());
-    let permit = shared.policy.decide(&policy::Request {
-        host: &host,
-        port,
-        tls,
-        action,
-        path: head.uri.path(),
-    })?;
     if marks.websocket {
         return Err(Reason::ProtocolNotAllowed.because("WebSocket is not forwarded."));
     }
-    let is_read = action.is_read();
     // First, or `Connection: authorization` would remove a placeholder after it had counted.
     head::remove_hop_headers(&mut head.headers, |_| false);
     let query_names = head::query_names(head.uri.query().unwrap_or_default());
-    entry.credential.set(shared.keyring.inject(&permit, &mut head.headers, query_names)?);
+    entry.credential.set(entry.outfit.terms.keyring.inject(
+        &permit,
+        &mut head.headers,
+        query_names,
+    )?);
     // A trailer could carry the key that the headers may not.
     let passes_trailers = permit.needs_one_of.is_empty();
     // Speaking the client's version where the origin can keeps header case, and costs the least.
@@ -133,6 +142,20 @@ fn admit(
         is_read,
         passes_trailers,
     })
+}
+
+async fn unless_revoked<T>(
+    entry: &Entry,
+    mut work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
+) -> Result<T, Failure> {
+    poll_fn(|cx| match entry.revocation() {
+        Some(refusal) => Poll::Ready(Err(refusal.clone().into())),
+        None => {
+            let polled = work.as_mut().poll(cx);
+            entry.wake_if_revoked(Side::Response, cx, polled)
+        }
+    })
+    .await
 }
 
 fn pass_on(mut response: Response<Download>) -> Result<Response<Download>, Failure> {

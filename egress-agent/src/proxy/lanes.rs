@@ -3,15 +3,10 @@
 //! A connection stays on its lane for life, so a request takes no lock but the audit log's and
 //! wakes no other thread.
 
-use super::{Shared, connection, pool::Pool};
-use crate::{
-    audit::{Kind, Record},
-    net,
-    policy::Reason,
-};
-use anyhow::Result;
+use super::{connection, sandbox::Sandbox, tenant::Tenant};
+use crate::{kernel::Way, policy::Reason};
+use foldhash::HashMap;
 use std::{
-    cell::Cell,
     io,
     net::{SocketAddr, TcpStream},
     num::NonZero,
@@ -20,43 +15,40 @@ use std::{
     thread::{self, JoinHandle},
 };
 use tokio::{
-    net::TcpListener,
     runtime::{Builder, LocalOptions, LocalRuntime},
     sync::mpsc,
-    task::spawn_local,
+    task::{JoinSet, spawn_local},
 };
 
-/// Each needs a second descriptor towards its origin; both fit a hard limit of 20,000 files.
+/// For each sandbox. With a second descriptor towards the origin, they fit a limit of 20,000 files.
 const MAX_CONNECTIONS: usize = 8192;
 
 /// A lane takes this many connections before another is started. A light job then keeps one warm
 /// pool, and costs one thread however many cores there are.
 const CONNECTIONS_BEFORE_SPREADING: usize = 2;
 
-/// What the connections of one thread share.
-pub struct Lane {
-    pub shared: Arc<Shared>,
-    pub pool: Rc<Pool>,
-    pub open_requests: Cell<usize>,
-}
-
 pub struct Lanes {
-    shared: Arc<Shared>,
     doors: Vec<Door>,
     threads: Vec<JoinHandle<()>>,
     cores: usize,
 }
 
 struct Door {
-    sender: mpsc::UnboundedSender<Accepted>,
+    sender: mpsc::UnboundedSender<Message>,
     /// Each open connection holds a clone, so the number of references is the lane's load.
     load: Arc<()>,
 }
 
-struct Accepted {
-    stream: TcpStream,
-    peer: SocketAddr,
-    load: Arc<()>,
+enum Message {
+    Serve {
+        sandbox: Arc<Sandbox>,
+        way: Way,
+        stream: TcpStream,
+        peer: SocketAddr,
+        counted: [Arc<()>; 2],
+    },
+    Review(u32),
+    Evict(u32),
 }
 
 pub fn runtime() -> io::Result<LocalRuntime> {
@@ -64,50 +56,58 @@ pub fn runtime() -> io::Result<LocalRuntime> {
 }
 
 impl Lanes {
-    pub fn new(shared: Arc<Shared>) -> Self {
+    /// The first lane is the calling thread.
+    pub fn new() -> Self {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        spawn_local(run_lane(receiver));
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
-        Self { shared, doors: Vec::new(), threads: Vec::new(), cores }
+        Self { doors: vec![Door { sender, load: Arc::default() }], threads: Vec::new(), cores }
     }
 
-    pub async fn accept_from(&mut self, listener: &TcpListener) -> Result<()> {
-        loop {
-            let (stream, peer) = net::accept(listener).await;
-            if self.doors.iter().map(Door::connections).sum::<usize>() >= MAX_CONNECTIONS {
-                let denied = Some(Reason::LimitReached);
-                self.shared.audit.record(&Record {
-                    denied,
-                    protocol: Some("tcp"),
-                    ..Record::new(Kind::Connect)
-                });
-                continue;
-            }
-            let is_busy = |door: &Door| door.connections() >= CONNECTIONS_BEFORE_SPREADING;
-            if self.doors.len() < self.cores && self.doors.iter().all(is_busy) {
-                self.open_lane()?;
-            }
-            let quietest = self
-                .doors
-                .iter()
-                .min_by_key(|door| door.connections() / CONNECTIONS_BEFORE_SPREADING);
-            let door = quietest.unwrap_or(&self.doors[0]);
-            door.sender.send(Accepted { stream, peer, load: door.load.clone() })?;
+    pub fn admit(&mut self, sandbox: &Arc<Sandbox>, way: Way, stream: TcpStream, peer: SocketAddr) {
+        if Arc::strong_count(&sandbox.connections) > MAX_CONNECTIONS {
+            return sandbox.record_closed(Reason::LimitReached);
+        }
+        self.doors.retain(|door| !door.sender.is_closed());
+        let is_busy = |door: &Door| door.connections() >= CONNECTIONS_BEFORE_SPREADING;
+        // Without another thread, those that there are will do.
+        if self.threads.len() + 1 < self.cores
+            && self.doors.iter().all(is_busy)
+            && self.open_lane().is_err()
+        {
+            self.cores = 0;
+        }
+        if let Some(door) =
+            self.doors.iter().min_by_key(|door| door.connections() / CONNECTIONS_BEFORE_SPREADING)
+        {
+            let counted = [door.load.clone(), sandbox.connections.clone()];
+            door.tell(Message::Serve { sandbox: sandbox.clone(), way, stream, peer, counted });
         }
     }
 
-    /// The first lane is the thread that accepts.
+    /// Has a sandbox's open requests judged by its new terms.
+    pub fn review(&self, sandbox: u32) {
+        self.doors.iter().for_each(|door| door.tell(Message::Review(sandbox)));
+    }
+
+    /// Closes a sandbox's connections.
+    pub fn evict(&self, sandbox: u32) {
+        self.doors.iter().for_each(|door| door.tell(Message::Evict(sandbox)));
+    }
+
+    /// Waits until the other threads have recorded the requests that were still open.
+    pub fn close(&mut self) {
+        self.doors.clear();
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+
     fn open_lane(&mut self) -> io::Result<()> {
         let (sender, receiver) = mpsc::unbounded_channel();
-        let shared = self.shared.clone();
-        if self.doors.is_empty() {
-            spawn_local(run_lane(shared, receiver));
-        } else {
-            // Without a runtime the lane's door closes, which ends this proxy and starts another.
-            let run = || match runtime() {
-                Ok(runtime) => runtime.block_on(run_lane(shared, receiver)),
-                Err(error) => eprintln!("egress: cannot start a thread of the proxy: {error}"),
-            };
-            self.threads.push(thread::Builder::new().name("egress-lane".into()).spawn(run)?);
-        }
+        let run = || match runtime() {
+            Ok(runtime) => runtime.block_on(run_lane(receiver)),
+            Err(error) => eprintln!("egress: cannot start a thread of the proxy: {error}"),
+        };
+        self.threads.push(thread::Builder::new().name("egress-lane".into()).spawn(run)?);
         self.doors.push(Door { sender, load: Arc::default() });
         Ok(())
     }
@@ -117,24 +117,32 @@ impl Door {
     fn connections(&self) -> usize {
         Arc::strong_count(&self.load) - 1
     }
-}
 
-/// Waits until the lanes have recorded the requests that were still open.
-impl Drop for Lanes {
-    fn drop(&mut self) {
-        self.doors.clear();
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    fn tell(&self, message: Message) {
+        // A lane that could not start has nothing to be told of, and a connection just closes.
+        let _ = self.sender.send(message);
     }
 }
 
-async fn run_lane(shared: Arc<Shared>, mut door: mpsc::UnboundedReceiver<Accepted>) {
-    let pool = Pool::new(shared.dialler.clone());
-    let lane = Rc::new(Lane { shared, pool, open_requests: Cell::new(0) });
-    while let Some(Accepted { stream, peer, load }) = door.recv().await {
-        let lane = lane.clone();
-        spawn_local(async move {
-            connection::serve(lane, stream, peer).await;
-            drop(load);
-        });
+async fn run_lane(mut door: mpsc::UnboundedReceiver<Message>) {
+    let mut tenants: HashMap<u32, (Rc<Tenant>, JoinSet<()>)> = HashMap::default();
+    while let Some(message) = door.recv().await {
+        match message {
+            Message::Serve { sandbox, way, stream, peer, counted } => {
+                let (tenant, connections) = tenants
+                    .entry(sandbox.id)
+                    .or_insert_with(|| (Tenant::new(sandbox), JoinSet::new()));
+                while connections.try_join_next().is_some() {}
+                let tenant = tenant.clone();
+                connections.spawn_local(async move {
+                    connection::serve(tenant, way, stream, peer).await;
+                    drop(counted);
+                });
+            }
+            Message::Review(sandbox) => {
+                drop(tenants.get(&sandbox).map(|(tenant, _)| tenant.outfit()))
+            }
+            Message::Evict(sandbox) => drop(tenants.remove(&sandbox)),
+        }
     }
 }

@@ -12,6 +12,7 @@ use std::{
     error::Error,
     future::poll_fn,
     io,
+    net::SocketAddr,
     pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll, Waker},
@@ -31,12 +32,18 @@ pub type Sent = Result<Response<Incoming>, TrySendError<Request<Upload>>>;
 pub enum Link {
     Http1(Box<Http1>),
     /// Each stream holds a clone, so the number of references is the load.
-    Http2(Rc<http2::SendRequest<Upload>>),
+    Http2(Rc<Http2>),
+}
+
+pub struct Http2 {
+    address: SocketAddr,
+    sender: http2::SendRequest<Upload>,
 }
 
 /// Has no task of its own: whoever waits for it drives it. A response's head and first bytes are
 /// then ready in the same poll, and reach the worker in one write and one TLS record.
 pub struct Http1 {
+    address: SocketAddr,
     sender: http1::SendRequest<Upload>,
     /// Until it closes.
     connection: Option<http1::Connection<TokioIo<Stream>, Upload>>,
@@ -44,6 +51,7 @@ pub struct Http1 {
 
 impl Link {
     pub async fn new(stream: Stream) -> Result<Self, Trouble> {
+        let address = stream.peer()?;
         if !stream.speaks_http2() {
             let mut builder = http1::Builder::new();
             // As lenient as curl. The response is framed anew, so nothing ambiguous is passed on.
@@ -51,7 +59,11 @@ impl Link {
             builder.allow_obsolete_multiline_headers_in_responses(true);
             let (sender, connection) =
                 builder.preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
-            return Ok(Self::Http1(Box::new(Http1 { sender, connection: Some(connection) })));
+            return Ok(Self::Http1(Box::new(Http1 {
+                address,
+                sender,
+                connection: Some(connection),
+            })));
         }
         // Every request would otherwise join a connection that died without a word. An HTTP/2 peer
         // always reads, so data that goes unacknowledged for this long means that it is gone.
@@ -64,14 +76,19 @@ impl Link {
             .handshake(TokioIo::new(stream))
             .await?;
         tokio::task::spawn_local(connection);
-        Ok(Self::Http2(Rc::new(sender)))
+        Ok(Self::Http2(Rc::new(Http2 { address, sender })))
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        match self {
+            Self::Http1(link) => link.address,
+            Self::Http2(link) => link.address,
+        }
     }
 
     pub async fn send(&mut self, request: Request<Upload>) -> Sent {
         match self {
-            Self::Http2(sender) => {
-                http2::SendRequest::clone(sender).try_send_request(request).await
-            }
+            Self::Http2(link) => link.sender.clone().try_send_request(request).await,
             Self::Http1(link) => {
                 // If tokio's budget ran out here, it would wake only the waker that does nothing.
                 let mut response =
@@ -93,6 +110,12 @@ pub fn was_turned_away(error: &hyper::Error) -> bool {
         Some(h2::Reason::NO_ERROR) => error.is_go_away(),
         reason => reason == Some(h2::Reason::REFUSED_STREAM),
     })
+}
+
+impl Http2 {
+    pub fn is_open(&self) -> bool {
+        !self.sender.is_closed()
+    }
 }
 
 impl Http1 {

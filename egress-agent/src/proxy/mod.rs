@@ -8,25 +8,16 @@ mod exchange;
 mod head;
 mod lanes;
 mod link;
+mod orders;
 mod pool;
 mod process;
 mod reply;
+mod sandbox;
+mod tenant;
 
 pub use certificates::CaFiles;
-pub use process::{Setup, SetupChannel, main};
-
-use crate::{audit::Audit, credentials::Keyring, kernel::OriginMap, net::Dialler, policy::Policy};
-use std::sync::Arc;
-
-/// What all threads of the proxy share.
-struct Shared {
-    policy: Arc<Policy>,
-    dialler: Arc<Dialler>,
-    audit: Arc<Audit>,
-    keyring: Keyring,
-    certificates: certificates::Certificates,
-    origins: OriginMap,
-}
+pub use orders::{NodeSetup, Order, OrderChannel, SandboxSetup};
+pub use process::main;
 
 /// Runs hyper's background work on the calling thread, so that nothing need be `Send`.
 #[derive(Clone, Copy)]

@@ -5,15 +5,16 @@ use super::{
     body::{Download, Upload},
     exchange::Admitted,
     head,
-    link::{self, Http1, Link, MAX_STREAMS},
+    link::{self, Http1, Http2, Link, MAX_STREAMS},
 };
 use crate::net::{Alpn, Dialler, Failure, Target, Trouble, TroubleKind};
 use foldhash::HashMap;
 use http::{Request, Response, request::Parts};
-use hyper::{body::Body, client::conn::http2};
+use hyper::body::Body;
 use std::{
     cell::{Cell, RefCell},
     future::poll_fn,
+    net::SocketAddr,
     rc::Rc,
     sync::Arc,
     task::Poll,
@@ -42,7 +43,7 @@ pub struct Pool {
 
 struct Origin {
     idle: RefCell<Vec<Idle>>,
-    multiplexed: RefCell<Vec<Rc<http2::SendRequest<Upload>>>>,
+    multiplexed: RefCell<Vec<Rc<Http2>>>,
     /// While the next connection may be HTTP/2, requests dial in turn, so that they can share it.
     turn: Mutex<()>,
     may_multiplex: Cell<bool>,
@@ -67,10 +68,11 @@ impl Pool {
     pub fn new(dialler: Arc<Dialler>) -> Rc<Self> {
         let pool =
             Rc::new(Self { dialler, origins: RefCell::default(), idle_count: Rc::default() });
-        let swept = pool.clone();
+        let swept = Rc::downgrade(&pool);
         spawn_local(async move {
             loop {
                 tokio::time::sleep(SWEEP_INTERVAL).await;
+                let Some(swept) = swept.upgrade() else { return };
                 swept
                     .origins
                     .borrow_mut()
@@ -80,12 +82,13 @@ impl Pool {
         pool
     }
 
-    /// If no connection comes about, `upload` is left as it was.
+    /// If no connection comes about, `upload` is left as it was. If one does, `address` is its peer.
     pub async fn send(
         &self,
         admitted: &Admitted,
         mut head: Parts,
         upload: &mut Upload,
+        address: &Cell<Option<SocketAddr>>,
     ) -> Result<Response<Download>, Failure> {
         let origin = self.origin(&admitted.target);
         let (mut pooled, mut attempts) = (origin.take(), 0);
@@ -96,6 +99,7 @@ impl Pool {
                 Some(link) => link,
                 None => Box::pin(self.dial(&origin, &admitted.target)).await?,
             };
+            address.set(Some(link.address()));
             match link {
                 Link::Http1(_) => head::for_http1(
                     &mut head,
@@ -186,7 +190,7 @@ impl Origin {
 
     fn share(&self) -> Option<Link> {
         let mut multiplexed = self.multiplexed.borrow_mut();
-        multiplexed.retain(|sender| !sender.is_closed());
+        multiplexed.retain(|sender| sender.is_open());
         multiplexed
             .iter()
             .find(|sender| Rc::strong_count(sender) <= MAX_STREAMS)

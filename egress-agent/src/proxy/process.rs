@@ -1,72 +1,76 @@
-//! The proxy's life: leave root, take its set-up, serve, and stop when told.
+//! The proxy's life: leave root, and serve as it is ordered to until the supervisor hangs up.
 
-use super::{CaFiles, Shared, certificates::Certificates, lanes::Lanes};
+use super::{
+    CaFiles, NodeSetup, Order, SandboxSetup,
+    certificates::Certificates,
+    lanes::{self, Lanes},
+    sandbox::Sandbox,
+};
 use crate::{
-    audit::{Actor, Audit, Format, Kind, Record, Ring},
-    config::SandboxName,
-    credentials::{Credential, Keyring},
-    dns::{self, Names, Responder},
-    kernel::{Denials, Listeners, ProxyMaps},
+    audit::{Audit, Format, Ring, Writer},
+    credentials::{Keyring, Secret},
+    dns::{self, Responder},
+    kernel::{Denials, Listeners, OriginMap, ProxyMaps, SyntheticMap},
     net::{self, Dialler, Resolver, TlsClient},
-    policy::{DenyRanges, Host, HostName, Policy, Rules},
+    policy::{HostName, Policy},
     sys::{self, Channel, Ids},
+    terms::Terms,
 };
-use anyhow::{Context, Result};
-use egress_common::{Denial, Protocol};
-use rustix::process::{self, DumpableBehavior, Resource, Signal};
-use serde::{Deserialize, Serialize};
-use std::{
-    net::{IpAddr, SocketAddr},
-    os::fd::OwnedFd,
-    sync::Arc,
-};
+use anyhow::{Context, Result, bail};
+use arc_swap::ArcSwap;
+use egress_common::Denial;
+use foldhash::HashMap;
+use rustix::process::{self, DumpableBehavior, Signal};
+use std::{cell::RefCell, os::fd::OwnedFd, rc::Rc, sync::Arc};
 use tokio::{
-    io::AsyncReadExt,
-    net::{TcpListener, UdpSocket, UnixStream},
-    task::spawn_local,
+    net::{TcpListener, UdpSocket},
+    sync::mpsc,
+    task::JoinSet,
 };
 
-/// Comes with the descriptors of the audit ring, the [`ProxyMaps`] and the [`Listeners`].
-#[derive(Serialize, Deserialize)]
-pub struct Setup {
-    pub user: Ids,
-    pub sandbox: SandboxName,
-    pub sandbox_id: u32,
-    pub rules: Rules,
-    pub credentials: Vec<Credential>,
-    pub ranges: DenyRanges,
-    pub resolvers: Vec<SocketAddr>,
-    pub search: Vec<HostName>,
-    /// PEM files of the roots that origins are verified against.
-    pub roots: Vec<String>,
-    pub ca: CaFiles,
+type Supervisor = Channel<Result<(), String>, Order>;
+
+struct Proxy {
+    sandboxes: HashMap<u32, Served>,
+    node: Option<Node>,
+    lanes: Rc<RefCell<Lanes>>,
+    writer: Arc<Writer>,
+    certificates: Arc<Certificates>,
+    origins: Arc<OriginMap>,
+    synthetic: Arc<SyntheticMap>,
+    denials: Denials,
 }
 
-/// The supervisor's end. The proxy answers once, when it serves or has failed to.
-pub type SetupChannel = Channel<Setup, Result<(), String>>;
+struct Served {
+    sandbox: Arc<Sandbox>,
+    listening: JoinSet<()>,
+}
+
+/// What the terms of all sandboxes have in common.
+struct Node {
+    dialler: Arc<Dialler>,
+    search: Vec<HostName>,
+    format: Format,
+}
 
 pub fn main() -> Result<()> {
-    let channel = Channel::<Result<(), String>, Setup>::from_stdin()?;
-    let Some((setup, descriptors)) = channel.receive()? else { return Ok(()) };
-    let started = leave_root(setup.user).and_then(|()| {
-        let runtime = super::lanes::runtime()?;
-        let proxy = runtime.block_on(Proxy::start(setup, descriptors))?;
+    let supervisor = Arc::new(Supervisor::from_stdin()?);
+    let Some((Order::Start { user, ca }, descriptors)) = supervisor.receive()? else {
+        return Ok(());
+    };
+    let started = leave_root(user).and_then(|()| {
+        let runtime = lanes::runtime()?;
+        let proxy = runtime.block_on(async { Proxy::new(&ca, descriptors) })?;
         Ok((runtime, proxy))
     });
-    channel.send(&started.as_ref().map(drop).map_err(|error| format!("{error:#}")), &[])?;
+    answer(&supervisor, &started)?;
     let Ok((runtime, proxy)) = started else { return Ok(()) };
     // Dropping the runtime then drops each open request, which records it.
-    runtime.block_on(async {
-        // The supervisor sends nothing more, so a read returns when it hangs up.
-        let mut supervisor = UnixStream::from_std(channel.into_nonblocking()?)?;
-        proxy.serve_until(supervisor.read_u8()).await
-    })
+    runtime.block_on(proxy.serve(supervisor))
 }
 
 fn leave_root(user: Ids) -> Result<()> {
-    let mut files = process::getrlimit(Resource::Nofile);
-    files.current = files.maximum;
-    process::setrlimit(Resource::Nofile, files)?;
+    sys::allow_many_files()?;
     process::chdir("/")?;
     sys::become_user(user).context("cannot become the proxy's user")?;
     // A change of user resets both of these.
@@ -74,91 +78,144 @@ fn leave_root(user: Ids) -> Result<()> {
     Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
-struct Proxy {
-    listener: TcpListener,
-    lanes: Lanes,
-    denials: Denials,
-    responder: Arc<Responder>,
+fn answer<T>(supervisor: &Supervisor, outcome: &Result<T>) -> Result<()> {
+    supervisor.send(&outcome.as_ref().map(drop).map_err(|error| format!("{error:#}")), &[])
 }
 
 impl Proxy {
-    async fn start(setup: Setup, descriptors: Vec<OwnedFd>) -> Result<Self> {
+    fn new(ca: &CaFiles, descriptors: Vec<OwnedFd>) -> Result<Self> {
         let mut descriptors = descriptors.into_iter();
-        let ring = Ring::open(sys::take(&mut descriptors)?)?;
-        let maps = ProxyMaps::open(setup.sandbox_id, sys::take(&mut descriptors)?)?;
-        let listeners = Listeners::from_descriptors(&mut descriptors)?;
+        let writer = Writer::new(Ring::open(sys::take(&mut descriptors)?)?);
+        let maps = ProxyMaps::open(sys::take(&mut descriptors)?)?;
+        Ok(Self {
+            sandboxes: HashMap::default(),
+            node: None,
+            lanes: Rc::new(Lanes::new().into()),
+            writer,
+            certificates: Arc::new(Certificates::new(ca)?),
+            origins: maps.origins.into(),
+            synthetic: maps.synthetic.into(),
+            denials: maps.denials,
+        })
+    }
 
+    async fn serve(mut self, supervisor: Arc<Supervisor>) -> Result<()> {
+        let ((sender, mut orders), reader) = (mpsc::unbounded_channel(), supervisor.clone());
+        std::thread::Builder::new().spawn(move || {
+            while let Ok(Some(order)) = reader.receive()
+                && sender.send(order).is_ok()
+            {}
+        })?;
+        loop {
+            tokio::select! {
+                denial = self.denials.next() => self.record(denial?),
+                order = orders.recv() => {
+                    // Refusals that came before a sandbox's end must still find it.
+                    self.denials.waiting().collect::<Vec<_>>().into_iter().for_each(|denial| self.record(denial));
+                    let Some((order, descriptors)) = order else { break };
+                    answer(&supervisor, &self.obey(order, descriptors).await)?;
+                }
+            }
+        }
+        self.lanes.borrow_mut().close();
+        Ok(())
+    }
+
+    async fn obey(&mut self, order: Order, descriptors: Vec<OwnedFd>) -> Result<()> {
+        match order {
+            Order::Start { .. } => bail!("the proxy has started already"),
+            Order::Configure { node, sandboxes } => {
+                // Those that come with the first may have had a proxy before this one.
+                let is_resumed = self.node.replace(Node::new(node)?).is_none();
+                sandboxes.into_iter().try_for_each(|setup| self.put(setup, is_resumed))
+            }
+            Order::Put(setup) => self.put(setup, false),
+            Order::Listen { sandbox, way } => self
+                .listen(sandbox, Listeners::from_descriptors(way, &mut descriptors.into_iter())?),
+            Order::Remove(id) => {
+                if let Some(mut served) = self.sandboxes.remove(&id) {
+                    served.listening.shutdown().await;
+                    served.sandbox.responder.withdraw_all();
+                    self.lanes.borrow().evict(id);
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn put(&mut self, setup: SandboxSetup, is_resumed: bool) -> Result<()> {
+        let node = self.node.as_ref().context("the proxy is not configured")?;
+        let terms = Arc::new(Terms {
+            policy: Policy::new(setup.rules),
+            keyring: Keyring::new(setup.credentials),
+            dialler: node.dialler.clone(),
+            search: node.search.clone(),
+            audit: Audit::new(node.format.named(setup.name.as_str()), self.writer.clone()),
+        });
+        if let Some(served) = self.sandboxes.get(&setup.id) {
+            served.sandbox.terms.store(terms);
+            self.lanes.borrow().review(setup.id);
+            return Ok(());
+        }
+        let (id, terms) = (setup.id, Arc::new(ArcSwap::new(terms)));
+        let responder =
+            Arc::new(Responder::new(id, terms.clone(), self.synthetic.clone(), is_resumed));
+        let (certificates, origins) = (self.certificates.clone(), self.origins.clone());
+        let sandbox = Arc::new(Sandbox {
+            id,
+            terms,
+            responder,
+            certificates,
+            origins,
+            connections: Arc::default(),
+        });
+        self.sandboxes.insert(id, Served { sandbox, listening: JoinSet::new() });
+        Ok(())
+    }
+
+    fn listen(&mut self, id: u32, listeners: Listeners) -> Result<()> {
+        let Served { sandbox, listening } =
+            self.sandboxes.get_mut(&id).context("there is no such sandbox")?;
+        listening.spawn_local(dns::serve_tcp(
+            TcpListener::from_std(listeners.dns_tcp)?,
+            sandbox.responder.clone(),
+        ));
+        for socket in listeners.dns_udp {
+            listening.spawn_local(dns::serve_udp(
+                UdpSocket::from_std(socket)?,
+                sandbox.responder.clone(),
+            ));
+        }
+        let (listener, lanes, sandbox) =
+            (TcpListener::from_std(listeners.proxy)?, self.lanes.clone(), sandbox.clone());
+        listening.spawn_local(async move {
+            loop {
+                let (stream, peer) = net::accept(&listener).await;
+                lanes.borrow_mut().admit(&sandbox, listeners.way, stream, peer);
+            }
+        });
+        Ok(())
+    }
+
+    fn record(&self, denial: Denial) {
+        if let Some(served) = self.sandboxes.get(&denial.sandbox) {
+            served.sandbox.record_denial(denial);
+        }
+    }
+}
+
+impl Node {
+    fn new(setup: NodeSetup) -> Result<Self> {
         let mut roots = rustls::RootCertStore::empty();
         for pem in &setup.roots {
             roots.extend(net::parse_roots(pem)?.roots);
         }
-        let resolver = Resolver::new(&setup.resolvers)?;
-        let secrets = setup.credentials.iter().map(|credential| credential.secret.expose());
-        let shared = Shared {
-            audit: Arc::new(Audit::new(Format::new(setup.sandbox.as_str(), secrets)?, ring)),
-            policy: Arc::new(Policy::new(setup.rules)),
-            dialler: Arc::new(Dialler::new(resolver, setup.ranges, TlsClient::new(roots)?)),
-            keyring: Keyring::new(setup.credentials),
-            certificates: Certificates::new(&setup.ca)?,
-            origins: maps.origins,
-        };
-        let responder = Arc::new(Responder {
-            policy: shared.policy.clone(),
-            dialler: shared.dialler.clone(),
-            audit: shared.audit.clone(),
-            search: setup.search,
-            names: Names::new(maps.synthetic.issued()).into(),
-            kernel: maps.synthetic.into(),
-        });
-        spawn_local(dns::serve_tcp(TcpListener::from_std(listeners.dns_tcp)?, responder.clone()));
-        for socket in listeners.dns_udp {
-            spawn_local(dns::serve_udp(UdpSocket::from_std(socket)?, responder.clone()));
-        }
+        let dialler =
+            Dialler::new(Resolver::new(&setup.resolvers)?, setup.ranges, TlsClient::new(roots)?);
         Ok(Self {
-            listener: TcpListener::from_std(listeners.proxy)?,
-            lanes: Lanes::new(Arc::new(shared)),
-            denials: maps.denials,
-            responder,
+            dialler: dialler.into(),
+            search: setup.search,
+            format: Format::new(setup.secrets.iter().map(Secret::expose))?,
         })
     }
-
-    async fn serve_until(mut self, stop: impl Future) -> Result<()> {
-        let record_denials = async {
-            loop {
-                record_denial(&self.responder, self.denials.next().await?);
-            }
-        };
-        let outcome = tokio::select! {
-            _ = stop => Ok(()),
-            failed = self.lanes.accept_from(&self.listener) => failed,
-            failed = record_denials => failed,
-        };
-        self.denials.waiting().for_each(|denial| record_denial(&self.responder, denial));
-        outcome
-    }
-}
-
-fn record_denial(responder: &Responder, denial: Denial) {
-    let to = SocketAddr::from(denial.destination);
-    let name = match to.ip() {
-        IpAddr::V4(ip) => responder.name_of(ip),
-        IpAddr::V6(_) => None,
-    };
-    // A socket that was refused at its creation had no destination yet.
-    let address = Some(to.ip()).filter(|ip| !ip.is_unspecified());
-    responder.audit.record(&Record {
-        denied: Some(egress_common::Reason::from_number(denial.reason).into()),
-        host: name.map(Host::Name).or(address.map(Host::Ip)).as_ref(),
-        address,
-        port: Some(to.port()).filter(|port| *port != 0),
-        protocol: Some(match Protocol::from_number(denial.protocol.into()) {
-            Protocol::Tcp => "tcp",
-            Protocol::Udp => "udp",
-            Protocol::Icmp => "icmp",
-            Protocol::Raw => "raw",
-            Protocol::Other => "other",
-        }),
-        actor: Actor::from_kernel(denial.process).as_ref(),
-        ..Record::new(Kind::Connect)
-    });
 }

@@ -1,71 +1,18 @@
-//! The root process behind one `egress run`. It owns every kernel object and file of the sandbox,
-//! and parses nothing that a worker or the network sent.
+//! The root processes: one for each `egress run`, and the node's agent. They own every kernel object
+//! and file, and parse nothing that a worker or the network sent.
 
-mod claim;
-mod environment;
-mod identity;
-mod keeper;
-mod paths;
-mod plan;
+pub mod agent;
+pub mod run;
+
 mod proxy_child;
 mod recorder;
-mod sandbox;
+mod service;
+mod settings;
 mod state;
-mod workspace;
+mod trust;
 
-pub use environment::Variable;
-pub use keeper::keep;
+pub use settings::{Locations, Settings};
 pub use state::DEFAULT_PATH as DEFAULT_STATE_DIR;
 
-use crate::{
-    config::{PolicyFlags, SandboxName},
-    sys::{self, Channel, Environment},
-    worker::Launch,
-};
-use anyhow::Result;
-use serde::{Deserialize, Serialize};
-use std::{os::fd::OwnedFd, path::PathBuf};
-
-/// Comes with the client's standard error, its socket to process 1, and the worker's three streams.
-#[derive(Serialize, Deserialize)]
-pub struct Job {
-    pub name: Option<SandboxName>,
-    /// `None` for the default file, which need not exist.
-    pub config: Option<PathBuf>,
-    pub state_dir: PathBuf,
-    pub policy: PolicyFlags,
-    pub user: Option<String>,
-    pub variables: Vec<Variable>,
-    pub environment: Environment,
-    pub workspace: PathBuf,
-    pub launch: Launch,
-}
-
-/// The client's end. It gets one answer when the sandbox stands and another when it is gone, or an
-/// error in place of either.
-pub type JobChannel = Channel<Job, Result<(), String>>;
-
-type Client = Channel<Result<(), String>, Job>;
-
-pub fn main() -> Result<()> {
-    let client = Client::from_stdin()?;
-    let Some((job, descriptors)) = client.receive()? else { return Ok(()) };
-    let [stderr, for_init @ ..] = sys::take::<5>(descriptors)?;
-    rustix::stdio::dup2_stderr(stderr)?;
-    if let Some(filter) = job.environment.get("EGRESS_LOG") {
-        env_logger::Builder::new().parse_filters(&filter.to_string_lossy()).init();
-    }
-    let outcome = supervise(job, for_init, &client).map_err(|error| format!("{error:#}"));
-    // If the client has been killed, there is nobody to tell.
-    let _ = client.send(&outcome, &[]);
-    Ok(())
-}
-
-fn supervise(job: Job, for_init: [OwnedFd; 4], client: &Client) -> Result<()> {
-    let caller = rustix::net::sockopt::socket_peercred(client)?;
-    let plan =
-        plan::Plan::new(job, sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() })?;
-    let sandbox = sandbox::Sandbox::start(plan, for_init)?;
-    client.send(&Ok(()), &[])?;
-    sandbox.run_until_done(client)
-}
+/// Sockets, locks, pins and trust files. It is gone after a reboot.
+const RUN_DIR: &str = "/run/egress";

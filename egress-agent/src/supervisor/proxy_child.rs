@@ -1,69 +1,74 @@
-//! The proxy process, and all that it takes to start another on the same listeners.
+//! The proxy process, from the supervisor's side.
 
 use super::recorder::Recorder;
 use crate::{
-    kernel::Listeners,
-    proxy::{Setup, SetupChannel},
-    sys::{self, Helper},
+    proxy::{Order, OrderChannel},
+    sys::{self, Helper, Ids},
 };
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, bail};
+use nix::unistd::{Group, User};
 use std::{
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    ops::RangeInclusive,
+    os::fd::{AsFd, BorrowedFd},
     time::{Duration, Instant},
 };
 
-/// So that a proxy that keeps dying does not take a whole core.
-const MIN_LIFE: Duration = Duration::from_millis(100);
-const STOPPING_TIME: Duration = Duration::from_secs(5);
+/// The account that `egress install` makes.
+pub const ACCOUNT: &str = "egress-proxy";
+/// Neither Debian nor systemd hands these out, so without that account a proxy shares no one's.
+const SPARE_IDS: RangeInclusive<u32> = 65520..=65529;
 
-pub struct Kit {
-    pub setup: Setup,
-    pub maps: Vec<OwnedFd>,
-    pub listeners: Listeners,
-}
+const ANSWER_TIME: Duration = Duration::from_secs(30);
 
 /// Reads as readable once the process has ended.
 pub struct ProxyChild {
     process: Helper,
-    channel: SetupChannel,
-    started: Instant,
+    channel: OrderChannel,
+    pub started: Instant,
+}
+
+pub fn user() -> Result<Ids> {
+    if let Some(user) = User::from_name(ACCOUNT)?.filter(|user| !user.uid.is_root()) {
+        return Ok(Ids { uid: user.uid.as_raw(), gid: user.gid.as_raw() });
+    }
+    for id in SPARE_IDS {
+        if User::from_uid(id.into())?.is_none() && Group::from_gid(id.into())?.is_none() {
+            return Ok(Ids { uid: id, gid: id });
+        }
+    }
+    bail!("the proxy needs a user of its own; run `egress install`")
 }
 
 impl ProxyChild {
-    /// Returns at once. [`Self::await_ready`] tells how it went.
-    pub fn spawn(kit: &Kit, recorder: &Recorder) -> Result<Self> {
-        let (channel, theirs) = SetupChannel::pair()?;
+    pub fn spawn() -> Result<Self> {
+        let (channel, theirs) = OrderChannel::pair()?;
         let process = Helper::spawn("proxy", theirs).context("cannot start the proxy")?;
-        let maps = kit.maps.iter().map(AsFd::as_fd);
-        let descriptors: Vec<_> = recorder
-            .drain
-            .descriptors()
-            .into_iter()
-            .chain(maps)
-            .chain(kit.listeners.descriptors())
-            .collect();
-        channel.send(&kit.setup, &descriptors).context("cannot set up the proxy")?;
         Ok(Self { process, channel, started: Instant::now() })
     }
 
-    pub fn await_ready(&self) -> Result<()> {
-        self.channel.expect("the proxy")?.0.map_err(Error::msg).context("cannot start the proxy")
+    /// The outer error is a proxy that has died or hangs, and the inner one is its answer.
+    pub fn order(
+        &self,
+        order: &Order,
+        descriptors: &[BorrowedFd],
+        recorder: &mut Recorder,
+    ) -> Result<Result<()>> {
+        self.channel.send(order, descriptors)?;
+        self.wait_on(self.channel.as_fd(), recorder)?;
+        Ok(self.channel.expect("the proxy")?.0.map_err(Error::msg))
     }
 
-    /// Connections that arrive meanwhile wait in the listeners' queues.
-    pub fn replace(&mut self, kit: &Kit, recorder: &Recorder) -> Result<()> {
-        std::thread::sleep(MIN_LIFE.saturating_sub(self.started.elapsed()));
-        *self = Self::spawn(kit, recorder)?;
-        self.await_ready()
-    }
-
-    /// Lets it record what was still open, which needs room in the ring.
-    pub fn stop(self, recorder: &mut Recorder) -> Result<()> {
+    /// Lets it record what was still open.
+    pub fn stop(&self, recorder: &mut Recorder) -> Result<()> {
         self.channel.hang_up();
-        let deadline = Instant::now() + STOPPING_TIME;
-        while Instant::now() < deadline
-            && sys::wait_readable([self.as_fd()], Some(Duration::from_millis(10)))? == [false]
-        {
+        self.wait_on(self.as_fd(), recorder)
+    }
+
+    /// The proxy may itself be waiting for room in the ring.
+    fn wait_on(&self, descriptor: BorrowedFd, recorder: &mut Recorder) -> Result<()> {
+        let deadline = Instant::now() + ANSWER_TIME;
+        while sys::wait_readable([descriptor], Some(Duration::from_millis(10)))? == [false] {
+            anyhow::ensure!(Instant::now() < deadline, "the proxy does not answer");
             recorder.tick(false);
         }
         Ok(())

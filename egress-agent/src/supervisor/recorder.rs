@@ -2,6 +2,8 @@
 
 use crate::{
     audit::{Actor, Drain, Format, Kind, Log, Record},
+    config::SandboxName,
+    credentials::Secret,
     kernel::seccomp::RefusedSocket,
     policy::Reason,
 };
@@ -27,26 +29,33 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(log: Log, format: Format) -> Result<Self> {
+    pub fn new(log: Log, secrets: &[Secret]) -> Result<Self> {
         Ok(Self {
             drain: Drain::new()?,
             log,
-            format,
+            format: Format::new(secrets.iter().map(Secret::expose))?,
             own_lines: Vec::new(),
             due: None,
             is_failing: false,
         })
     }
 
-    pub fn event(&mut self, event: &str) {
-        self.add(&Record { event: Some(event), ..Record::new(Kind::Agent) });
+    pub fn event(&mut self, sandbox: Option<&SandboxName>, event: &str) {
+        self.add(sandbox, &Record { event: Some(event), ..Record::new(Kind::Agent) });
     }
 
-    pub fn refused_socket(&mut self, RefusedSocket { pid, protocol }: RefusedSocket) {
+    pub fn refused_socket(
+        &mut self,
+        sandbox: &SandboxName,
+        RefusedSocket { pid, protocol }: RefusedSocket,
+    ) {
         let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         let actor = Actor { pid, name: String::from_utf8_lossy(name.trim_ascii_end()).into() };
         let (denied, protocol) = (Some(Reason::ProtocolNotAllowed), Some(protocol));
-        self.add(&Record { denied, protocol, actor: Some(&actor), ..Record::new(Kind::Connect) });
+        self.add(
+            Some(sandbox),
+            &Record { denied, protocol, actor: Some(&actor), ..Record::new(Kind::Connect) },
+        );
     }
 
     /// Writes a batch if one is due. Returns how long until the next, or `None` to await the doorbell.
@@ -70,23 +79,31 @@ impl Recorder {
         self.due.map(|due| due - now)
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.is_failing
+    }
+
     pub fn flush(&mut self) -> Result<()> {
         self.write().context("cannot write the audit log; free some space in the state directory")
     }
 
-    fn add(&mut self, record: &Record) {
+    fn add(&mut self, sandbox: Option<&SandboxName>, record: &Record) {
         if self.own_lines.len() < MAX_WAITING_BYTES {
-            self.format.write(record, &mut self.own_lines);
+            let named = sandbox.map(|name| self.format.named(name.as_str()));
+            named.as_ref().unwrap_or(&self.format).write(record, &mut self.own_lines);
         }
     }
 
     fn write(&mut self) -> io::Result<()> {
         if let lost @ 1.. = self.drain.take_lost() {
-            self.add(&Record {
-                event: Some("records-lost"),
-                count: Some(lost),
-                ..Record::new(Kind::Agent)
-            });
+            self.add(
+                None,
+                &Record {
+                    event: Some("records-lost"),
+                    count: Some(lost),
+                    ..Record::new(Kind::Agent)
+                },
+            );
         }
         self.drain.drain(|lines| self.log.append(&[lines, &self.own_lines]))?;
         self.own_lines.clear();

@@ -1,10 +1,15 @@
 //! The state directory, which several runs may share at once.
 
-use crate::{audit::Log, proxy::CaFiles};
+use crate::{
+    audit::Log,
+    proxy::CaFiles,
+    sys::{self, Environment},
+};
 use anyhow::{Context, Result, bail, ensure};
 use std::{
+    collections::BTreeMap,
     fs::{self, DirBuilder, File, OpenOptions, Permissions},
-    io::{self, Write},
+    io,
     os::{
         fd::AsRawFd,
         unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
@@ -16,8 +21,11 @@ use std::{
 pub const DEFAULT_PATH: &str = "/var/lib/egress";
 
 const FORMAT: &str = "1";
+const KEYS: &str = "keys.json";
 const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
+
+pub const SANDBOX_ENDING: &str = ".sandbox";
 
 /// Locked against other runs for as long as it lives.
 pub struct StateDir {
@@ -61,14 +69,70 @@ impl StateDir {
         ))
     }
 
+    /// The keys that `setup` found in its environment.
+    pub fn environment(&self) -> Result<Environment> {
+        let stored: BTreeMap<String, String> = match self.read_private(KEYS)? {
+            // The parser's own message could quote a key.
+            Some(text) => serde_json::from_str(&text).ok().with_context(|| {
+                format!(
+                    "{} is damaged; remove it and run `egress setup`",
+                    self.shown.join(KEYS).display()
+                )
+            })?,
+            None => BTreeMap::new(),
+        };
+        Ok(Environment(
+            stored.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+        ))
+    }
+
+    pub fn store_environment(&self, environment: &Environment) -> Result<()> {
+        let text = environment
+            .0
+            .iter()
+            .map(|(name, value)| (name.to_string_lossy(), value.to_string_lossy()));
+        self.write_private(KEYS, &serde_json::to_string_pretty(&text.collect::<BTreeMap<_, _>>())?)
+    }
+
+    pub fn read_private(&self, name: &str) -> Result<Option<String>> {
+        self.read(name, PRIVATE)
+    }
+
+    pub fn write_private(&self, name: &str, text: &str) -> Result<()> {
+        self.write(name, text, PRIVATE)
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        match fs::remove_file(self.path(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => Ok(removed.and_then(|()| self.directory.sync_all())?),
+        }
+    }
+
+    /// Without that ending.
+    pub fn names_ending_in(&self, ending: &str) -> Result<Vec<String>> {
+        let names = fs::read_dir(self.path(""))?
+            .map(|entry| Ok(entry?.file_name()))
+            .collect::<io::Result<Vec<_>>>()?;
+        Ok(names
+            .iter()
+            .filter_map(|name| name.to_str()?.strip_suffix(ending))
+            .map(String::from)
+            .collect())
+    }
+
     fn open_checked(path: &Path) -> Result<Self> {
         path.parent().map(fs::create_dir_all).transpose()?;
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let state = Self { directory: File::open(path)?, shown: path.into() };
         state.directory.lock()?;
-        // One with files in it may serve another purpose too, so its owner and mode stay as they are.
         if fs::read_dir(state.path(""))?.next().is_none() {
             fchown(&state.directory, Some(0), Some(0))?;
+        }
+        // One with other files in it serves another purpose too, so its mode is not ours to change.
+        if state.directory.metadata()?.uid() == 0
+            && state.names_ending_in("")?.iter().all(|name| is_ours(name))
+        {
             state.directory.set_permissions(Permissions::from_mode(0o700))?;
         }
         let found = state.directory.metadata()?;
@@ -122,17 +186,13 @@ impl StateDir {
         }
     }
 
-    /// Whole or not at all, and with its final mode from the first byte.
     fn write(&self, name: &str, text: &str, mode: u32) -> Result<()> {
-        let write = || {
-            let mut file = tempfile::Builder::new()
-                .permissions(Permissions::from_mode(mode))
-                .tempfile_in(self.path(""))?;
-            file.write_all(text.as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist(self.path(name))?;
-            self.directory.sync_all()
-        };
-        write().with_context(|| format!("cannot write {}", self.shown.join(name).display()))
+        sys::write_atomically(&self.path(name), text.as_bytes(), mode)
+            .with_context(|| format!("cannot write {}", self.shown.join(name).display()))
     }
+}
+
+fn is_ours(name: &str) -> bool {
+    ["audit.log", "ca.crt", "ca.key", "format", KEYS].contains(&name)
+        || name.ends_with(SANDBOX_ENDING)
 }

@@ -91,10 +91,6 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         self.receive()?.with_context(|| format!("{peer} ended unexpectedly"))
     }
 
-    pub fn into_nonblocking(self) -> io::Result<UnixStream> {
-        self.socket.set_nonblocking(true).map(|()| self.socket)
-    }
-
     /// Makes the other end's `receive` return `None`.
     pub fn hang_up(&self) {
         // This fails only if the other end has gone already.

@@ -13,19 +13,25 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};
 use std::{
     ffi::{OsStr, OsString},
-    fs::File,
-    io::{self, Read},
-    os::fd::BorrowedFd,
+    fs::{File, Permissions},
+    io::{self, Read, Write},
+    os::{fd::BorrowedFd, unix::fs::PermissionsExt},
     path::Path,
+    process::Command,
     sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 /// A process's variables. They may hold keys, so this is never printed.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Environment(pub Vec<(OsString, OsString)>);
 
 impl Environment {
+    pub fn own() -> Self {
+        Self(std::env::vars_os().collect())
+    }
+
+    /// Of two with one name, the first counts.
     pub fn get(&self, name: impl AsRef<OsStr>) -> Option<&OsStr> {
         self.0.iter().find(|(key, _)| key == name.as_ref()).map(|(_, value)| value.as_os_str())
     }
@@ -45,9 +51,36 @@ pub fn wait_for<const N: usize>(
     timeout: Option<Duration>,
 ) -> io::Result<[bool; N]> {
     let mut polled = descriptors.map(|(fd, events)| PollFd::from_borrowed_fd(fd, events));
-    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, timeout.as_ref()))?;
+    poll(&mut polled, timeout)?;
     Ok(polled.map(|fd| !fd.revents().is_empty()))
+}
+
+/// The same, for a number of descriptors that varies.
+pub fn wait_any_readable(
+    descriptors: &[BorrowedFd],
+    timeout: Option<Duration>,
+) -> io::Result<Vec<bool>> {
+    let mut polled: Vec<_> = descriptors.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+    poll(&mut polled, timeout)?;
+    Ok(polled.iter().map(|fd| !fd.revents().is_empty()).collect())
+}
+
+fn poll(descriptors: &mut [PollFd], timeout: Option<Duration>) -> io::Result<()> {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    Ok(rustix::io::retry_on_intr(|| rustix::event::poll(descriptors, timeout.as_ref()))
+        .map(drop)?)
+}
+
+/// For work that moves its thread to another namespace.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| scope.spawn(work).join())
+        .unwrap_or_else(|_| Err(anyhow!("a thread panicked")))
+}
+
+pub fn allow_many_files() -> io::Result<()> {
+    let mut files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    files.current = files.maximum;
+    Ok(rustix::process::setrlimit(rustix::process::Resource::Nofile, files)?)
 }
 
 /// A text file that a person saved, without its byte order mark.
@@ -64,6 +97,30 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
     Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
 }
 
+/// Whole or not at all, with its final mode from the first byte, and never through a symlink.
+pub fn write_atomically(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    let directory = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut file = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(mode))
+        .tempfile_in(directory)?;
+    file.write_all(contents)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(directory)?.sync_all()
+}
+
+/// What another program prints. If it fails, what it says is the error.
+pub fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.output().map_err(|error| anyhow!("cannot run {program}: {error}"))?;
+    ensure!(
+        output.status.success(),
+        "{program} failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
 pub fn random<const BYTES: usize>() -> io::Result<[u8; BYTES]> {
     let mut bytes = [0; BYTES];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
@@ -71,7 +128,11 @@ pub fn random<const BYTES: usize>() -> io::Result<[u8; BYTES]> {
 }
 
 pub fn random_hex<const BYTES: usize>() -> io::Result<String> {
-    Ok(random::<BYTES>()?.iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex(&random::<BYTES>()?))
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// A panic aborts the process, so no lock is ever found poisoned.

@@ -3,7 +3,11 @@
 //! The cgroup is the one kernel object that does not end with its process. So each run holds a lock
 //! on a file that names it, and whoever finds such a file unlocked removes what it names.
 
-use crate::{config::SandboxName, kernel::Cgroup};
+use crate::{
+    config::SandboxName,
+    kernel::{Cgroup, Hierarchy},
+    supervisor::RUN_DIR,
+};
 use anyhow::{Context, Result, bail};
 use std::{
     ffi::OsString,
@@ -16,7 +20,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-const DIRECTORY: &str = "/run/egress";
 const EXTENSION: &str = "run";
 
 pub struct Claim {
@@ -27,9 +30,10 @@ pub struct Claim {
 
 impl Claim {
     pub fn new(name: &SandboxName) -> Result<Self> {
-        let cgroup = Cgroup::own_directory()?.join(format!("egress-{name}"));
+        // Beneath the caller's own cgroup, a sandbox shares the caller's limits.
+        let cgroup = Hierarchy::find()?.directory_of("self")?.join(format!("egress-{name}"));
         let _alone = sweep()?;
-        let record = Path::new(DIRECTORY).join(format!("{name}.{EXTENSION}"));
+        let record = Path::new(RUN_DIR).join(format!("{name}.{EXTENSION}"));
         let mut file = match File::options().write(true).create_new(true).mode(0o600).open(&record)
         {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
@@ -52,15 +56,15 @@ impl Drop for Claim {
 /// Cleans up after runs that were killed. Until the result is dropped, no other run claims a name.
 pub fn sweep() -> Result<File> {
     let sweep = || {
-        fs::create_dir_all(DIRECTORY)?;
+        fs::create_dir_all(RUN_DIR)?;
         // Any user could open the directory itself, and hold its lock for ever.
         let alone = File::options()
             .append(true)
             .create(true)
             .mode(0o600)
-            .open(Path::new(DIRECTORY).join("lock"))?;
+            .open(Path::new(RUN_DIR).join("lock"))?;
         alone.lock()?;
-        for entry in fs::read_dir(DIRECTORY)? {
+        for entry in fs::read_dir(RUN_DIR)? {
             let record = entry?.path();
             if record.extension().is_some_and(|extension| extension == EXTENSION)
                 && let Ok(file) = File::open(&record)
@@ -72,7 +76,7 @@ pub fn sweep() -> Result<File> {
         }
         io::Result::Ok(alone)
     };
-    sweep().with_context(|| format!("cannot use {DIRECTORY}"))
+    sweep().with_context(|| format!("cannot use {RUN_DIR}"))
 }
 
 /// If the cgroup will not go, its record stays for the next sweep.

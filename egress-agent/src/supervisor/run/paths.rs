@@ -1,8 +1,9 @@
 //! Which of the host's paths a worker is kept from, and which it is shown in another way.
 
-use super::{Job, identity::Identity, state, workspace};
+use super::{Job, identity::Identity, workspace};
 use crate::{
     config::{self, Config, Document, Source},
+    supervisor::state,
     sys::Ids,
     worker::PRIVATE_DIRECTORIES,
 };
@@ -32,7 +33,8 @@ pub fn check_workspace(job: &Job, user: &Identity) -> Result<()> {
     let stated_home =
         resolved(job.environment.get("HOME")).into_iter().filter(|home| *home == job.workspace);
     let homes = resolved(stated_home.chain(owners_home).chain(user.home.clone()));
-    let state_dir = job.state_dir.canonicalize().unwrap_or_else(|_| job.state_dir.clone());
+    let state_dir =
+        job.locations.state_dir.canonicalize().unwrap_or_else(|_| job.locations.state_dir.clone());
     match workspace::objection(&job.workspace, &homes, &state_dir) {
         Some(objection) => bail!(
             "the worker can write the current directory, and {shown} is {objection}; \
@@ -46,17 +48,20 @@ pub fn check_workspace(job: &Job, user: &Identity) -> Result<()> {
 /// config and state too, where this run uses others.
 pub fn hidden(job: &Job, config: &Config) -> Result<Vec<PathBuf>> {
     let default = Path::new(config::DEFAULT_PATH);
-    let nodes =
-        job.config.as_ref().and_then(|_| Config::parse(&Document::read(default).ok()?).ok());
+    let nodes = job
+        .locations
+        .config
+        .as_ref()
+        .and_then(|_| Config::parse(&Document::read(default).ok()?).ok());
     let credentials =
         config.credentials.iter().chain(nodes.iter().flat_map(|nodes| &nodes.credentials));
     let secrets = credentials.filter_map(|credential| match &credential.value.source {
         Source::File(path) => Some(path.as_path()),
         Source::Env(_) => None,
     });
-    let own = [job.state_dir.as_path(), Path::new(state::DEFAULT_PATH), default];
+    let own = [job.locations.state_dir.as_path(), Path::new(state::DEFAULT_PATH), default];
     let mut hidden =
-        resolved(secrets.chain(own).chain(job.config.as_deref()).chain(default.parent()));
+        resolved(secrets.chain(own).chain(job.locations.config.as_deref()).chain(default.parent()));
     hidden.extend(host_sockets()?);
     Ok(hidden)
 }

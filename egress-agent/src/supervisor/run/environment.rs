@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use crate::{credentials::Credential, sys::Environment};
+use crate::{credentials::Credential, supervisor::trust, sys::Environment};
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -11,10 +11,6 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::Path,
 };
-
-/// The CA alone, and the system's roots with the CA.
-pub const CA_FILE: &str = "/run/egress/trust/ca.crt";
-pub const BUNDLE_FILE: &str = "/run/egress/trust/bundle.crt";
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -48,21 +44,6 @@ const PASSED_ON: &[&str] = &[
     "CONDA_PREFIX",
 ];
 
-/// A variable that replaces a client's roots gets the bundle, and one that adds to them the CA.
-const TRUST: [(&str, &str); 11] = [
-    ("AWS_CA_BUNDLE", BUNDLE_FILE),
-    ("CARGO_HTTP_CAINFO", BUNDLE_FILE),
-    ("CURL_CA_BUNDLE", BUNDLE_FILE),
-    ("DENO_CERT", CA_FILE),
-    ("GIT_SSL_CAINFO", BUNDLE_FILE),
-    ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", BUNDLE_FILE),
-    ("NIX_SSL_CERT_FILE", BUNDLE_FILE),
-    ("NODE_EXTRA_CA_CERTS", CA_FILE),
-    ("PIP_CERT", BUNDLE_FILE),
-    ("REQUESTS_CA_BUNDLE", BUNDLE_FILE),
-    ("SSL_CERT_FILE", BUNDLE_FILE),
-];
-
 /// `--env NAME[=VALUE]`. Without a value it passes on the caller's, if there is one.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Variable {
@@ -75,7 +56,7 @@ pub struct Sources<'a> {
     pub requested: &'a [Variable],
     pub credentials: &'a [Credential],
     /// The variables that any of the node's credentials is read from.
-    pub key_variables: Vec<&'a str>,
+    pub key_variables: Vec<String>,
     pub user: Option<&'a str>,
     pub home: &'a Path,
     pub search_path: Option<OsString>,
@@ -96,7 +77,7 @@ impl Variable {
 
 pub fn for_worker(sources: &Sources) -> Result<Environment> {
     let Sources { caller, credentials, key_variables, .. } = sources;
-    let is_key_variable = |name: &OsStr| key_variables.iter().any(|key| name == *key);
+    let is_key_variable = |name: &OsStr| key_variables.iter().any(|key| name == key.as_str());
     let mut variables = BTreeMap::<OsString, OsString>::from([(
         "PATH".into(),
         sources.search_path.clone().unwrap_or(DEFAULT_PATH.into()),
@@ -116,14 +97,10 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
             .flat_map(|user| ["USER", "LOGNAME"].map(|name| (name.into(), user.into()))),
     );
 
-    let placeholders = credentials
-        .iter()
-        .map(|credential| (credential.name.as_str(), credential.placeholder.as_str()));
-    let ours: BTreeMap<&OsStr, &str> =
-        TRUST.into_iter().chain(placeholders).map(|(name, value)| (name.as_ref(), value)).collect();
+    let ours = trust::variables(credentials);
     for Variable { name, value } in sources.requested {
         let shown = name.display();
-        if ours.contains_key(name.as_os_str()) {
+        if ours.keys().any(|own| name == own.as_str()) {
             bail!(
                 "--env {shown}: egress sets this itself, to a placeholder or its CA; remove the flag"
             );

@@ -1,12 +1,13 @@
-//! Who the worker and the proxy run as.
+//! Who the worker runs as.
 
-use crate::sys::{Environment, Ids};
+use crate::{
+    supervisor::proxy_child,
+    sys::{Environment, Ids},
+};
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Group, User, getgrouplist};
-use std::{ffi::CString, ops::RangeInclusive, path::PathBuf};
+use std::{ffi::CString, path::PathBuf};
 
-/// Neither Debian nor systemd hands these out, so a proxy needs no account and shares no one's.
-const PROXY_IDS: RangeInclusive<u32> = 65520..=65529;
 const NOBODY: Ids = Ids { uid: 65534, gid: 65534 };
 
 pub struct Identity {
@@ -32,7 +33,11 @@ pub fn worker(wanted: Option<&str>, client: Ids, environment: &Environment) -> R
     };
     ensure!(ids.uid != 0, "the worker never runs as root; pass another --user, or none");
     ensure!(ids.uid != u32::MAX && ids.gid != u32::MAX, "{} is not a user or group ID", u32::MAX);
-    ensure!(ids.uid != proxy()?.uid, "user {} is the proxy's; pass another --user", ids.uid);
+    ensure!(
+        ids.uid != proxy_child::user()?.uid,
+        "user {} is the proxy's; pass another --user",
+        ids.uid
+    );
     if ids.gid == 0 {
         ids.gid = NOBODY.gid;
     }
@@ -43,15 +48,6 @@ pub fn worker(wanted: Option<&str>, client: Ids, environment: &Environment) -> R
     };
     let callers_groups = (ids.uid == caller.uid).then(|| groups().unwrap_or_default());
     Ok(Identity { ids, callers_groups, name, home })
-}
-
-pub fn proxy() -> Result<Ids> {
-    for id in PROXY_IDS {
-        if User::from_uid(id.into())?.is_none() && Group::from_gid(id.into())?.is_none() {
-            return Ok(Ids { uid: id, gid: id });
-        }
-    }
-    anyhow::bail!("the proxy needs an ID in {PROXY_IDS:?} that no user or group has; free one")
 }
 
 /// `NAME`, `UID` or either with `:GROUP`.

@@ -1,0 +1,77 @@
+//! `egress attach`.
+
+use super::{flags::PolicyOptions, say};
+use crate::{
+    config::SandboxName,
+    kernel::{Hierarchy, firewall},
+    supervisor::agent::{
+        Connection, InterfacePattern, NOT_RUNNING, Request, Targets, UnitName, docker, lifecycle,
+        systemd,
+    },
+};
+use anyhow::{Context, Result};
+use clap::Args;
+use std::path::PathBuf;
+
+const EXAMPLES: &str = "\
+Run again for the same NAME, it adds targets. Policy flags, if there are any, replace the earlier ones.
+
+Examples:
+  egress attach ci --unit runner.service --read '*'
+  egress attach job --cgroup /jobs/42 --policy job.toml
+  egress attach builds --docker-network bridge --interface 'br-*' --read @github";
+
+/// Confine workers that egress does not start, now and after a reboot
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Attach {
+    /// The sandbox
+    name: SandboxName,
+    /// A cgroup and all beneath it; it is made if it is missing
+    #[arg(long, value_name = "PATH")]
+    cgroup: Vec<PathBuf>,
+    /// A systemd service; it is restarted if it is running
+    #[arg(long)]
+    unit: Vec<UnitName>,
+    /// The host's end of a bridge, veth or tap; the name may end in '*'
+    #[arg(long, value_name = "PATTERN")]
+    interface: Vec<InterfacePattern>,
+    /// A bridge network of the host's Docker daemon, and that daemon's own pulls
+    #[arg(long, value_name = "NETWORK")]
+    docker_network: Vec<String>,
+    #[command(flatten)]
+    policy: PolicyOptions,
+}
+
+impl Attach {
+    pub fn execute(self) -> Result<()> {
+        let locations = lifecycle::running_locations()?.context(NOT_RUNNING)?;
+        systemd::check(&self.unit, &self.cgroup, &locations)?;
+        let (name, hierarchy) = (self.name, Hierarchy::find()?);
+        let cgroups =
+            self.cgroup.into_iter().chain(self.unit.first().map(|_| systemd::slice(&name)));
+        let mut targets = Targets {
+            cgroups: cgroups.map(|path| hierarchy.resolve(&path)).collect::<Result<_>>()?,
+            units: self.unit.iter().cloned().collect(),
+            interfaces: self.interface.into_iter().collect(),
+            ..Targets::default()
+        };
+        let daemon = docker::add(&name, &self.docker_network, &mut targets, &hierarchy)?;
+        let has_interfaces = targets.all_interfaces().next().is_some();
+        Connection::require()?.ask(
+            &Request::Attach { name: name.clone(), targets, policy: self.policy.read()? },
+            &[],
+        )?;
+        // Not the agent's job: a unit that restarts asks the agent to seal it.
+        if !self.unit.is_empty() || daemon.is_some() {
+            systemd::confine(&name, &self.unit, daemon.as_ref(), &locations)?;
+        }
+        say(format_args!(
+            "attached {name}; `egress env {name}` prints the variables that its workers need"
+        ));
+        if has_interfaces {
+            firewall::openings_needed()?.iter().for_each(say);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! `egress config`.
+
+use super::{flags::Output, print};
+use crate::{
+    config::{Config, Source},
+    credentials,
+    net::HostDns,
+    supervisor::{Locations, agent::setup},
+};
+use anyhow::{Context, Result};
+use clap::Subcommand;
+use serde_json::{Map, Value, json};
+use std::process::ExitCode;
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Print the config with its defaults and presets filled in, and no secret
+    Show(Output),
+    /// Check the config and all that it refers to; exits 0 if the agent could start with it
+    Check(Output),
+    /// Print a JSON Schema for editors
+    Schema,
+}
+
+impl Action {
+    pub fn execute(self, locations: &Locations) -> Result<ExitCode> {
+        match self {
+            Self::Show(Output { json }) => {
+                let shown = describe(&setup::read_config(locations)?.0)?;
+                print(if json {
+                    serde_json::to_string_pretty(&shown)?
+                } else {
+                    toml::to_string_pretty(&shown)?
+                })
+            }
+            Self::Check(Output { json: true }) => {
+                let error = setup::check(locations).err().map(|error| format!("{error:#}"));
+                print(json!({"valid": error.is_none(), "errors": error.as_slice()}).to_string())?;
+                return Ok(if error.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+            }
+            Self::Check(_) => setup::check(locations).and_then(|()| {
+                let verdict = if locations.has_config() {
+                    "is valid"
+                } else {
+                    "does not exist, so the defaults apply"
+                };
+                print(format!("{} {verdict}", locations.config_path().display()))
+            }),
+            Self::Schema => print(include_str!("../config/schema.json").into()),
+        }?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn describe(config: &Config) -> Result<Value> {
+    let mut credentials = Map::new();
+    for credential in &config.credentials {
+        let written = &credential.value;
+        let (scope, headers, _) = credentials::complete(written)
+            .with_context(|| format!("{}: credential {}", credential.place, written.name))?;
+        let source = match &written.source {
+            Source::Env(name) => json!({"env": name}),
+            Source::File(path) => json!({"file": path}),
+        };
+        credentials.insert(written.name.to_string(), json!({"hosts": scope.hosts, "write": scope.write, "headers": headers, "source": source}));
+    }
+    let resolvers = if config.resolvers.is_empty() {
+        HostDns::read()?.resolvers
+    } else {
+        config.resolvers.clone()
+    };
+    let (rules, ranges) = (&config.rules, &config.ranges);
+    Ok(json!({
+        "http": {"read": rules.read, "write": rules.write, "deny": rules.deny},
+        "presets": config.presets,
+        "network": {"private": ranges.private, "deny_cidrs": ranges.added, "builtin_deny_cidrs": ranges.built_in},
+        "dns": {"resolvers": resolvers},
+        "upstream": {"ca_files": config.ca_files.iter().map(|file| &file.value).collect::<Vec<_>>()},
+        "credentials": credentials,
+    }))
+}

@@ -1,0 +1,51 @@
+//! `egress env`.
+
+use super::{flags::Output, print};
+use crate::{
+    config::SandboxName,
+    supervisor::agent::{Connection, Reply, Request},
+};
+use anyhow::{Result, bail};
+use clap::{Args, ValueEnum};
+
+/// Print the variables that a sandbox's workers need: placeholders and CA trust
+#[derive(Args)]
+pub struct Env {
+    /// The sandbox
+    name: SandboxName,
+    #[arg(long, value_enum, default_value = "shell", conflicts_with = "json")]
+    format: Format,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    /// For `eval`
+    Shell,
+    /// For `docker run --env-file`
+    Docker,
+    /// For `EnvironmentFile=`
+    Systemd,
+    /// One flat object
+    Json,
+}
+
+impl Env {
+    pub fn execute(self) -> Result<()> {
+        let Reply::Variables(variables) =
+            Connection::require()?.ask(&Request::Variables(self.name), &[])?
+        else {
+            bail!("the agent is of another version; run `egress stop` and `egress start`");
+        };
+        // Names and values are egress's own, and hold nothing that any of these would need quoted.
+        let lines = |start| {
+            variables.iter().map(|(name, value)| format!("{start}{name}={value}\n")).collect()
+        };
+        print(match if self.output.json { Format::Json } else { self.format } {
+            Format::Shell => lines("export "),
+            Format::Docker | Format::Systemd => lines(""),
+            Format::Json => serde_json::to_string_pretty(&variables)?,
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! The flags that several commands share.
+
+use crate::{
+    config::{Document, PolicyFlags, VariableName},
+    policy::Entry,
+    supervisor::{DEFAULT_STATE_DIR, Locations},
+};
+use anyhow::Result;
+use clap::Args;
+use std::path::{PathBuf, absolute};
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct NodeOptions {
+    /// The config file [default: /etc/egress/egress.toml, if it exists]
+    #[arg(long, global = true, env = "EGRESS_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where the CA, the sandboxes and the audit log are kept
+    #[arg(long, global = true, env = "EGRESS_STATE_DIR", value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
+    state_dir: PathBuf,
+}
+
+#[derive(Args)]
+pub struct PolicyOptions {
+    /// Allow GET, HEAD and OPTIONS; '*' is any public host
+    #[arg(long, value_name = "RULE")]
+    read: Vec<Entry>,
+    /// Allow writes and reads
+    #[arg(long, value_name = "RULE")]
+    write: Vec<Entry>,
+    /// A file whose allow lists replace the config's, and whose denies add to it
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Offer only this credential [default: all of them]
+    #[arg(long, value_name = "NAME")]
+    credential: Vec<VariableName>,
+}
+
+#[derive(Args)]
+pub struct Output {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl NodeOptions {
+    pub fn locations(self) -> Result<Locations> {
+        Ok(Locations {
+            config: self.config.map(absolute).transpose()?,
+            state_dir: absolute(self.state_dir)?,
+        })
+    }
+}
+
+impl PolicyOptions {
+    pub fn read(self) -> Result<PolicyFlags> {
+        let file = self.policy.map(|path| Document::read(&absolute(path)?)).transpose()?;
+        Ok(PolicyFlags { file, read: self.read, write: self.write, credentials: self.credential })
+    }
+}

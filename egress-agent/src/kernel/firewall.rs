@@ -1,0 +1,124 @@
+//! Our one nftables table, as the kernel has it.
+
+use super::ruleset;
+use anyhow::{Context, Result, anyhow};
+use ipnet::Ipv4Net;
+use nftables::helper::{self, DEFAULT_ARGS, NftablesError};
+use serde_json::{Value, json};
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+pub const TABLE: &str = "egress";
+pub const GATEWAYS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 19, 252, 0), 22);
+
+/// The bit of the packet mark that lets a packet past our routing rule. Neither Kubernetes, Calico
+/// nor Cilium uses it.
+pub(super) const MAY_BE_ROUTED: u32 = 0x1000;
+
+/// The agent has no PATH.
+const PROGRAMS: [&str; 4] = ["/usr/sbin/nft", "/sbin/nft", "/usr/bin/nft", "/usr/local/sbin/nft"];
+
+pub struct Guarded<'a> {
+    pub sandbox: u32,
+    /// Names, which may end in `*`.
+    pub interfaces: Vec<&'a str>,
+    pub ports: &'a [u16],
+}
+
+/// Replaces the table in one transaction, or removes it if nothing is guarded.
+pub fn apply(guarded: &[Guarded], denied: &[Ipv4Net]) -> Result<()> {
+    let table = json!({"table": {"family": "inet", "name": TABLE}});
+    let mut commands = vec![json!({"add": table}), json!({"delete": table})];
+    if !guarded.is_empty() {
+        commands.extend(
+            [table]
+                .into_iter()
+                .chain(ruleset::contents(guarded, denied))
+                .map(|object| json!({"add": object})),
+        );
+    }
+    let ruleset = json!({"nftables": commands}).to_string();
+    helper::apply_ruleset_raw(&ruleset, program(), DEFAULT_ARGS).map(drop).map_err(explain)
+}
+
+/// The table as it stands, without its counts. `None` if it is missing.
+pub fn snapshot() -> Option<Vec<Value>> {
+    let mut objects = list(&["list", "table", "inet", TABLE]).ok()?;
+    objects.retain(|object| object.get("counter").is_none());
+    Some(objects)
+}
+
+/// The packets that each sandbox has had rejected since the table was applied.
+pub fn rejected() -> Result<BTreeMap<u32, u64>> {
+    let counters = objects(&["list", "counters", "table", "inet", TABLE], "counter")?;
+    let read = |counter: &Value| {
+        Some((
+            counter["name"].as_str()?.strip_prefix("rejected_")?.parse().ok()?,
+            counter["packets"].as_u64()?,
+        ))
+    };
+    Ok(counters.iter().filter_map(read).collect())
+}
+
+/// A drop in another table's input chain is final. This returns the problem and its fix for each chain that drops
+/// by default and whose table has no rule that could be meant for us.
+pub fn openings_needed() -> Result<Vec<String>> {
+    let (chains, rules) =
+        (objects(&["list", "chains"], "chain")?, objects(&["--terse", "list", "ruleset"], "rule")?);
+    let is_for_us = |rule: &Value| {
+        let text = rule["expr"].to_string();
+        text.contains("accept")
+            && (text.contains(&GATEWAYS.network().to_string())
+                || text.contains(r#""right":"dnat""#))
+    };
+    let closed = chains
+        .iter()
+        .filter(|chain| chain["hook"] == "input" && chain["policy"] == "drop")
+        .filter(|chain| {
+            let in_table = |rule: &&Value| {
+                rule["family"] == chain["family"] && rule["table"] == chain["table"]
+            };
+            (chain["family"] == "ip" || chain["family"] == "inet")
+                && !rules.iter().filter(in_table).any(is_for_us)
+        });
+    let command = |chain: &Value| match ["family", "table", "name"]
+        .map(|key| chain[key].as_str().unwrap_or_default())
+    {
+        ["ip", "filter", "INPUT"] => format!("iptables -I INPUT -d {GATEWAYS} -j ACCEPT"),
+        [family, table, name] => {
+            format!("nft insert rule {family} {table} {name} ip daddr {GATEWAYS} accept")
+        }
+    };
+    let problem = |command| {
+        format!(
+            "the host's firewall drops what attached interfaces send to egress; run `{command}`"
+        )
+    };
+    Ok(closed.map(command).map(problem).collect())
+}
+
+fn program() -> Option<&'static str> {
+    PROGRAMS.into_iter().find(|path| std::path::Path::new(path).exists())
+}
+
+fn list(arguments: &[&str]) -> Result<Vec<Value>> {
+    let mut listing: Value = serde_json::from_str(
+        &helper::get_current_ruleset_raw(program(), arguments).map_err(explain)?,
+    )?;
+    serde_json::from_value(listing["nftables"].take()).context("nft listed no objects")
+}
+
+fn objects(arguments: &[&str], kind: &str) -> Result<Vec<Value>> {
+    Ok(list(arguments)?.iter().filter_map(|object| object.get(kind).cloned()).collect())
+}
+
+fn explain(error: NftablesError) -> anyhow::Error {
+    match error {
+        NftablesError::NftFailed { stderr, .. } => {
+            anyhow!(
+                "nft failed: {}",
+                stderr.lines().find(|line| !line.is_empty()).unwrap_or_default()
+            )
+        }
+        error => anyhow!("{error}; attaching an interface needs the nftables package"),
+    }
+}

@@ -1,0 +1,112 @@
+//! A sandbox's listening sockets. None is ever on 0.0.0.0 or `::`.
+
+use crate::sys;
+use anyhow::{Context, Result};
+use egress_common::{DNS_PORT, DNS_SLOTS, Ipv4, PROXY_PORT, Role, Sandbox, gateway};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use serde::{Deserialize, Serialize};
+use std::{
+    io,
+    net::{SocketAddrV4, TcpListener, UdpSocket},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+};
+
+const BACKLOG: i32 = 4096;
+
+/// How traffic comes to a set of listeners, and so where its real destination is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Way {
+    /// By the eBPF programs, to loopback.
+    Redirected,
+    /// By NAT from an interface, to the sandbox's gateway address.
+    Translated,
+}
+
+pub struct Listeners {
+    pub way: Way,
+    pub proxy: TcpListener,
+    pub dns_tcp: TcpListener,
+    pub dns_udp: Vec<UdpSocket>,
+}
+
+impl Way {
+    fn addresses(self, id: u32) -> Vec<Ipv4> {
+        let sandbox = Sandbox::new(id, Role::Alone, 0, Ipv4::default());
+        match self {
+            Self::Redirected => (0..DNS_SLOTS).map(|slot| sandbox.listener(slot)).collect(),
+            Self::Translated => vec![gateway(id)],
+        }
+    }
+}
+
+impl Listeners {
+    /// In the calling thread's network namespace.
+    pub fn bind(way: Way, sandbox: u32) -> Result<Self> {
+        let addresses = way.addresses(sandbox);
+        let dns_udp =
+            addresses.iter().map(|ip| open(SocketType::DGRAM, *ip, DNS_PORT).map(UdpSocket::from));
+        Ok(Self {
+            way,
+            proxy: open(SocketType::STREAM, addresses[0], PROXY_PORT)?.into(),
+            dns_tcp: open(SocketType::STREAM, addresses[0], DNS_PORT)?.into(),
+            dns_udp: dns_udp.collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        [self.proxy.as_fd(), self.dns_tcp.as_fd()]
+            .into_iter()
+            .chain(self.dns_udp.iter().map(AsFd::as_fd))
+    }
+
+    pub fn from_descriptors(
+        way: Way,
+        descriptors: &mut impl Iterator<Item = OwnedFd>,
+    ) -> Result<Self> {
+        let [proxy, dns_tcp] = sys::take(&mut *descriptors)?.map(TcpListener::from);
+        let dns_udp = descriptors.take(way.addresses(1).len()).map(UdpSocket::from).collect();
+        Ok(Self { way, proxy, dns_tcp, dns_udp })
+    }
+
+    /// The cookie of the network namespace that they are in.
+    #[expect(unsafe_code, reason = "rustix has no SO_NETNS_COOKIE")]
+    pub fn namespace(socket: impl AsFd) -> io::Result<u64> {
+        const SO_NETNS_COOKIE: libc::c_int = 71;
+        let (mut cookie, mut size) = (0u64, size_of::<u64>() as libc::socklen_t);
+        // SAFETY: the kernel writes at most `size` bytes.
+        let result = unsafe {
+            libc::getsockopt(
+                socket.as_fd().as_raw_fd(),
+                libc::SOL_SOCKET,
+                SO_NETNS_COOKIE,
+                (&raw mut cookie).cast(),
+                &raw mut size,
+            )
+        };
+        Ok(nix::errno::Errno::result(result).map(|_| cookie)?)
+    }
+}
+
+fn open(kind: SocketType, ip: Ipv4, port: u16) -> Result<OwnedFd> {
+    let address = SocketAddrV4::new(ip.0.into(), port);
+    let open = || {
+        let socket = net::socket_with(
+            AddressFamily::INET,
+            kind,
+            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+            None,
+        )?;
+        // A gateway address is local only by a route, which may come later.
+        sockopt::set_ip_freebind(&socket, true)?;
+        // The connections of the last proxy may linger.
+        sockopt::set_socket_reuseaddr(&socket, kind == SocketType::STREAM)?;
+        net::bind(&socket, &address)?;
+        if kind == SocketType::STREAM {
+            net::listen(&socket, BACKLOG)?;
+        }
+        io::Result::Ok(socket)
+    };
+    open().with_context(|| {
+        format!("cannot listen on {address}; no other program may use port {port}")
+    })
+}

@@ -1,0 +1,197 @@
+//! The rules that steer and guard the interfaces of sandboxes, in nftables' JSON.
+//!
+//! A set in a rule costs nft far more to apply and to list than another rule does, so there are few.
+
+use super::firewall::{GATEWAYS, Guarded, MAY_BE_ROUTED, TABLE};
+use egress_common::{DNS_PORT, PROXY_PORT, gateway};
+use ipnet::Ipv4Net;
+use serde_json::{Value, json};
+use std::net::Ipv4Addr;
+
+const SYNTHETIC: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+
+/// Before Docker's NAT, which is at -100, and then after all NAT.
+const STEER_PRIORITY: i32 = -110;
+const GUARD_PRIORITY: i32 = -90;
+
+pub fn contents(guarded: &[Guarded], denied: &[Ipv4Net]) -> Vec<Value> {
+    let ranges: Vec<_> = Ipv4Net::aggregate(&denied.to_vec()).into_iter().map(prefix).collect();
+    let mut set = json!({"name": "denied", "type": "ipv4_addr", "flags": ["interval"]});
+    if !ranges.is_empty() {
+        set["elem"] = ranges.into();
+    }
+    let base = |name, kind, hook, priority| {
+        object(
+            "chain",
+            json!({"name": name, "type": kind, "hook": hook, "prio": priority, "policy": "accept"}),
+        )
+    };
+    let mut objects = vec![
+        object("set", set),
+        base("steer", "nat", "prerouting", STEER_PRIORITY),
+        base("guard", "filter", "prerouting", GUARD_PRIORITY),
+        base("to_host", "filter", "input", GUARD_PRIORITY),
+        base("from_host", "filter", "output", 0),
+        // What any sandbox may send: to its neighbours, from a published port, and in answer to the host.
+        object("chain", json!({"name": "harmless"})),
+        rule("harmless", [ipv4(), stays_on_link(), may_be_routed(), verdict("accept")]),
+        rule(
+            "harmless",
+            [
+                ipv4(),
+                direction("reply"),
+                conntrack("status", "dnat"),
+                may_be_routed(),
+                verdict("accept"),
+            ],
+        ),
+        rule(
+            "harmless",
+            [ipv4(), direction("reply"), is(fib("type", &["daddr"]), "local"), verdict("accept")],
+        ),
+    ];
+    objects.extend(guarded.iter().flat_map(sandbox));
+    // Only its own sandbox's chain, above, lets a packet reach a gateway.
+    objects.push(rule("guard", [is(destination(), prefix(GATEWAYS)), verdict("drop")]));
+    objects
+}
+
+fn sandbox(guarded: &Guarded) -> Vec<Value> {
+    let id = guarded.sandbox;
+    let (steer, guard, counter) =
+        (format!("steer_{id}"), format!("guard_{id}"), format!("rejected_{id}"));
+    let gateway = Ipv4Addr::from(gateway(id).0).to_string();
+    let redirect = |protocol, from: Value, to| {
+        let dnat = json!({"dnat": {"family": "ip", "addr": gateway, "port": to}});
+        rule(&steer, [ipv4(), is(header(protocol, "dport"), from), dnat])
+    };
+    let (count, reset) =
+        (|| json!({"counter": counter}), || json!({"reject": {"type": "tcp reset"}}));
+    let to_listener = is(header("th", "dport"), json!({"range": [PROXY_PORT, DNS_PORT]}));
+
+    let mut objects = vec![
+        object("counter", json!({"name": counter})),
+        object("chain", json!({"name": steer})),
+        rule(&steer, [stays_on_link(), verdict("accept")]),
+        redirect("udp", 53.into(), DNS_PORT),
+        redirect("tcp", 53.into(), DNS_PORT),
+        rule(
+            &steer,
+            [
+                is_not(destination(), prefix(SYNTHETIC)),
+                is(destination(), "@denied"),
+                verdict("accept"),
+            ],
+        ),
+        redirect("tcp", 443.into(), PROXY_PORT),
+        redirect("tcp", 80.into(), PROXY_PORT),
+        object("chain", json!({"name": guard})),
+        rule(
+            &guard,
+            [
+                conntrack("status", "dnat"),
+                is(destination(), gateway.as_str()),
+                to_listener,
+                verdict("accept"),
+            ],
+        ),
+        rule(&guard, [json!({"jump": {"target": "harmless"}})]),
+        rule(&guard, [is(meta("l4proto"), "tcp"), count(), reset()]),
+        rule(&guard, [count(), json!({"reject": {"type": "icmpx", "expr": "admin-prohibited"}})]),
+    ];
+    objects.extend(
+        guarded.ports.first().map(|_| redirect("tcp", json!({"set": guarded.ports}), PROXY_PORT)),
+    );
+    for interface in &guarded.interfaces {
+        let (from, towards) =
+            (|| is(meta("iifname"), *interface), is(fib("oifname", &["daddr"]), *interface));
+        let is_mid_stream = is_not(json!({"&": [header("tcp", "flags"), "syn"]}), "syn");
+        objects.extend([
+            rule("steer", [from(), json!({"goto": {"target": steer}})]),
+            rule("guard", [from(), json!({"goto": {"target": guard}})]),
+            // A broadcast stays on its link, but the host is on that link too.
+            rule(
+                "to_host",
+                [from(), is_not(fib("type", &["daddr"]), "local"), count(), verdict("drop")],
+            ),
+            // The reverse-path check of a packet for a published port meets our routing rule too.
+            rule(
+                "guard",
+                [conntrack("status", "dnat"), direction("original"), towards, may_be_routed()],
+            ),
+            // Tracked from the host's side, a connection from before the attach would pass for the host's.
+            rule(
+                "from_host",
+                [
+                    is(meta("oifname"), *interface),
+                    conntrack("state", "new"),
+                    is_mid_stream,
+                    reset(),
+                ],
+            ),
+        ]);
+    }
+    objects
+}
+
+/// With br_netfilter, what one container sends to another on its bridge comes by here too.
+fn stays_on_link() -> Value {
+    is(fib("oif", &["daddr", "iif"]), true)
+}
+
+fn may_be_routed() -> Value {
+    json!({"mangle": {"key": meta("mark"), "value": {"|": [meta("mark"), MAY_BE_ROUTED]}}})
+}
+
+fn ipv4() -> Value {
+    is(meta("nfproto"), "ipv4")
+}
+
+fn destination() -> Value {
+    header("ip", "daddr")
+}
+
+fn direction(direction: &str) -> Value {
+    is(json!({"ct": {"key": "direction"}}), direction)
+}
+
+fn conntrack(key: &str, flag: &str) -> Value {
+    json!({"match": {"op": "in", "left": {"ct": {"key": key}}, "right": flag}})
+}
+
+fn fib(result: &str, flags: &[&str]) -> Value {
+    json!({"fib": {"result": result, "flags": flags}})
+}
+
+fn verdict(name: &str) -> Value {
+    json!({name: null})
+}
+
+fn object(kind: &str, mut fields: Value) -> Value {
+    (fields["family"], fields["table"]) = ("inet".into(), TABLE.into());
+    json!({kind: fields})
+}
+
+fn rule(chain: &str, statements: impl Into<Vec<Value>>) -> Value {
+    object("rule", json!({"chain": chain, "expr": statements.into()}))
+}
+
+fn is(left: Value, right: impl Into<Value>) -> Value {
+    json!({"match": {"op": "==", "left": left, "right": right.into()}})
+}
+
+fn is_not(left: Value, right: impl Into<Value>) -> Value {
+    json!({"match": {"op": "!=", "left": left, "right": right.into()}})
+}
+
+fn meta(key: &str) -> Value {
+    json!({"meta": {"key": key}})
+}
+
+fn header(protocol: &str, field: &str) -> Value {
+    json!({"payload": {"protocol": protocol, "field": field}})
+}
+
+fn prefix(range: Ipv4Net) -> Value {
+    json!({"prefix": {"addr": range.network(), "len": range.prefix_len()}})
+}

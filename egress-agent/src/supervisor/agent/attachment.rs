@@ -1,0 +1,196 @@
+//! What was attached, as it is stored: all that a later agent needs to adopt the sandbox.
+
+use crate::{
+    config::{PolicyFlags, SandboxName},
+    policy::serde_as_text,
+    supervisor::state::{SANDBOX_ENDING, StateDir},
+};
+use anyhow::{Context, Result};
+use egress_common::Role;
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+pub type Attachments = BTreeMap<SandboxName, Attachment>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Attachment {
+    pub id: u32,
+    /// Determines the placeholders.
+    pub salt: String,
+    pub policy: PolicyFlags,
+    pub targets: Targets,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Targets {
+    /// Directories, those of the units' slice among them.
+    pub cgroups: BTreeSet<PathBuf>,
+    pub units: BTreeSet<UnitName>,
+    pub interfaces: BTreeSet<InterfacePattern>,
+    /// Each with its bridge.
+    pub docker_networks: BTreeMap<String, InterfacePattern>,
+    /// Where the Docker daemon of those networks runs.
+    pub daemon_cgroups: BTreeSet<PathBuf>,
+}
+
+/// The name of an interface, or the start of one followed by `*`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct InterfacePattern(String);
+
+/// A systemd service, with its suffix.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct UnitName(String);
+
+impl Attachment {
+    pub fn load_all(state: &StateDir) -> Result<Attachments> {
+        let load = |name: &str| {
+            let text = state.read_private(&format!("{name}{SANDBOX_ENDING}"))?.unwrap_or_default();
+            let attachment = serde_json::from_str(&text)
+                .with_context(|| format!("{name}{SANDBOX_ENDING} in the state directory is damaged; restore it, or run `egress disable`"))?;
+            Ok((name.parse().map_err(anyhow::Error::msg)?, attachment))
+        };
+        state.names_ending_in(SANDBOX_ENDING)?.iter().map(|name| load(name)).collect()
+    }
+
+    /// Stores it, or with `None` forgets it.
+    pub fn store(state: &StateDir, name: &SandboxName, attachment: Option<&Self>) -> Result<()> {
+        let file = format!("{name}{SANDBOX_ENDING}");
+        match attachment {
+            Some(attachment) => {
+                state.write_private(&file, &serde_json::to_string_pretty(attachment)?)
+            }
+            None => state.remove(&file),
+        }
+    }
+
+    /// It reads none of them, so this works on damaged ones too.
+    pub fn forget_all(state: &StateDir) -> Result<()> {
+        state
+            .names_ending_in(SANDBOX_ENDING)?
+            .iter()
+            .try_for_each(|name| state.remove(&format!("{name}{SANDBOX_ENDING}")))
+    }
+}
+
+impl Targets {
+    pub fn add(&mut self, more: Self) {
+        self.cgroups.extend(more.cgroups);
+        self.units.extend(more.units);
+        self.interfaces.extend(more.interfaces);
+        self.docker_networks.extend(more.docker_networks);
+        self.daemon_cgroups.extend(more.daemon_cgroups);
+    }
+
+    pub fn all_cgroups(&self) -> impl Iterator<Item = (&Path, Role)> {
+        let workers = self.cgroups.iter().map(|path| (path.as_path(), Role::OnHost));
+        workers.chain(self.daemon_cgroups.iter().map(|path| (path.as_path(), Role::Daemon)))
+    }
+
+    pub fn all_interfaces(&self) -> impl Iterator<Item = &InterfacePattern> {
+        self.interfaces.iter().chain(self.docker_networks.values())
+    }
+
+    pub fn has_interface(&self, name: &str) -> bool {
+        self.all_interfaces().any(|pattern| pattern.matches(name))
+    }
+
+    pub fn holds(&self, cgroup: &Path) -> bool {
+        self.all_cgroups().any(|(path, _)| cgroup.starts_with(path))
+    }
+
+    /// Something that is in both. A flow must belong to one sandbox only.
+    pub fn overlap(&self, other: &Self) -> Option<String> {
+        let nested = |a: &Self, b: &Self| {
+            a.all_cgroups()
+                .find(|(path, _)| b.holds(path))
+                .map(|(path, _)| path.display().to_string())
+        };
+        let shared = |a: &Self, b: &Self| {
+            a.all_interfaces().find(|pattern| b.has_interface(&pattern.0)).map(ToString::to_string)
+        };
+        let unit = self.units.intersection(&other.units).next().map(ToString::to_string);
+        unit.or(nested(self, other))
+            .or(nested(other, self))
+            .or(shared(self, other))
+            .or(shared(other, self))
+    }
+
+    /// A cgroup that lies within another of these, and so would meet the programs twice.
+    pub fn nested_cgroup(&self) -> Option<&Path> {
+        let mut all = self.all_cgroups().map(|(path, _)| path);
+        all.find(|path| self.all_cgroups().filter(|(other, _)| path.starts_with(other)).count() > 1)
+    }
+}
+
+impl InterfacePattern {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn exact(&self) -> Option<&str> {
+        (!self.0.ends_with('*')).then_some(&self.0)
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.strip_suffix('*').map_or(name == self.0, |start| name.starts_with(start))
+    }
+}
+
+impl FromStr for InterfacePattern {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let start = text.strip_suffix('*').unwrap_or(text);
+        let is_name = (1..=15).contains(&start.len())
+            && start.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'));
+        match Self(text.into()) {
+            _ if !is_name => {
+                Err("expected an interface's name of up to 15 characters, which may end in `*`")
+            }
+            pattern if pattern.matches("lo") => Err(
+                "this covers the host's loopback; use --cgroup for processes on the host's network",
+            ),
+            pattern => Ok(pattern),
+        }
+    }
+}
+
+impl FromStr for UnitName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let name = text.strip_suffix(".service").unwrap_or(text);
+        let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| {
+                c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.' | '@' | ':' | '\\')
+            });
+        let is_other_kind = [".slice", ".scope", ".socket", ".target", ".timer", ".mount"]
+            .iter()
+            .any(|kind| text.ends_with(kind));
+        match name {
+            "egress" | "egress-seal" => Err("this is the agent's own unit"),
+            _ if is_name && !is_other_kind => Ok(Self(format!("{name}.service"))),
+            _ => Err("expected the name of a service; for a slice or a scope, use --cgroup"),
+        }
+    }
+}
+
+impl fmt::Display for InterfacePattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl fmt::Display for UnitName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+serde_as_text!(InterfacePattern);
+serde_as_text!(UnitName);

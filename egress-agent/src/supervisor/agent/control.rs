@@ -1,0 +1,130 @@
+//! The control socket, which only root can use.
+
+use super::{Status, Targets};
+use crate::{
+    config::{PolicyFlags, SandboxName},
+    credentials::Credential,
+    supervisor::Locations,
+    sys::{self, Channel},
+};
+use anyhow::{Context, Error, Result};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::BTreeMap,
+    io::ErrorKind,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+};
+
+const ANSWER_TIME: std::time::Duration = std::time::Duration::from_secs(60);
+
+pub const NOT_RUNNING: &str = "the agent is not running; run `egress start`";
+pub(super) const SOCKET: &str = "/run/egress/control.sock";
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Where its config and state are.
+    Locations,
+    Status,
+    Reload,
+    Attach {
+        name: SandboxName,
+        targets: Targets,
+        policy: PolicyFlags,
+    },
+    Detach(SandboxName),
+    Variables(SandboxName),
+    /// Enforce at once whatever has come undone.
+    Seal,
+    /// From `egress run`, with its cgroup and network namespace. The sandbox lasts as long as the connection.
+    Join {
+        name: SandboxName,
+        policy: PolicyFlags,
+        salt: String,
+        locations: Locations,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    /// All that a process in a sandbox hears, whatever it asked.
+    Confined,
+    Locations(Locations),
+    Status(Status),
+    Variables(BTreeMap<String, String>),
+    Joined(Vec<Credential>),
+}
+
+/// The agent's end.
+pub(super) type Caller = Channel<Result<Reply, String>, Request>;
+
+/// Good for one request.
+pub struct Connection(Channel<Request, Result<Reply, String>>);
+
+impl Connection {
+    /// `None` if no agent runs.
+    pub fn open() -> Result<Option<Self>> {
+        match UnixStream::connect(SOCKET) {
+            Ok(socket) => Ok(Some(Self(OwnedFd::from(socket).into()))),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error).context("cannot reach the agent; run this as root"),
+        }
+    }
+
+    pub fn require() -> Result<Self> {
+        Self::open()?.context(NOT_RUNNING)
+    }
+
+    pub fn ask(&self, request: &Request, descriptors: &[BorrowedFd]) -> Result<Reply> {
+        self.ask_if_alive(request, descriptors)?.context("the agent ended unexpectedly")
+    }
+
+    /// `None` if the agent was on its way out.
+    pub fn ask_if_alive(
+        &self,
+        request: &Request,
+        descriptors: &[BorrowedFd],
+    ) -> Result<Option<Reply>> {
+        match self.exchange(request, descriptors)? {
+            Some(Reply::Confined) => {
+                anyhow::bail!("this process is in a sandbox, and may not control the agent")
+            }
+            reply => Ok(reply),
+        }
+    }
+
+    /// Whether this process is in a sandbox that the agent has just made sure of.
+    pub fn is_confined(&self) -> Result<bool> {
+        Ok(matches!(self.exchange(&Request::Locations, &[])?, Some(Reply::Confined)))
+    }
+
+    fn exchange(&self, request: &Request, descriptors: &[BorrowedFd]) -> Result<Option<Reply>> {
+        // The agent may have answered already without listening. If it has died, that shows next.
+        let _ = self.0.send(request, descriptors);
+        let [has_answered] = sys::wait_readable([self.as_fd()], Some(ANSWER_TIME))?;
+        anyhow::ensure!(
+            has_answered,
+            "the agent does not answer; run `egress stop` and `egress start`"
+        );
+        self.0.receive()?.map(|(reply, _)| reply.map_err(Error::msg)).transpose()
+    }
+
+    /// Waits until the agent has let go of what this connection joined.
+    pub fn leave(self) {
+        self.0.hang_up();
+        while let Ok(Some(_)) = self.0.receive() {}
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

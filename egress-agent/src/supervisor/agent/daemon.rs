@@ -1,0 +1,281 @@
+//! The agent's process: takes the node, says that it is ready, and waits for things to do.
+
+use super::{
+    Reply, Request,
+    control::{Caller, SOCKET},
+    enforcer::Enforcer,
+    lifecycle::{self, Access},
+    node::Node,
+};
+use crate::{
+    kernel::{Cgroup, Network, firewall, netlink::Changes},
+    supervisor::Locations,
+    sys::{self, Channel, Environment},
+};
+use anyhow::{Context, Result, ensure};
+use nix::sys::{
+    signal::{SIGHUP, SIGINT, SIGTERM, SigSet},
+    signalfd::{SfdFlags, SignalFd},
+};
+use rustix::{fs::Mode, net::sockopt};
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::{UnixListener, UnixStream},
+    },
+    time::{Duration, Instant},
+};
+
+/// For what gives no word when it comes undone: a cgroup that is made anew, and a repair that failed.
+const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
+const CALLER_TIME: Duration = Duration::from_secs(5);
+
+/// `egress start`'s end.
+pub(super) type StartChannel = Channel<(Locations, Environment), Result<(), String>>;
+
+struct Agent {
+    node: Node,
+    listener: UnixListener,
+    signals: SignalFd,
+    network: Changes,
+    nftables: Option<Changes>,
+    /// The connections of the runs that have joined.
+    runs: BTreeMap<u32, Caller>,
+    /// Why the last repair failed.
+    trouble: Option<String>,
+    inspected: Instant,
+}
+
+pub fn in_foreground(locations: Locations) -> Result<()> {
+    let agent = Agent::start(locations, Environment::own())?
+        .context("another agent is running; run `egress stop` first")?;
+    sd_notify::notify(false, &[sd_notify::NotifyState::Ready])?;
+    agent.run()
+}
+
+pub fn in_background() -> Result<()> {
+    let starter = Channel::<Result<(), String>, (Locations, Environment)>::from_stdin()?;
+    let Some(((locations, environment), _)) = starter.receive()? else { return Ok(()) };
+    // Whoever waits for the output of `egress start` must see it end, so no child may inherit it.
+    rustix::stdio::dup2_stderr(File::options().write(true).open("/dev/null")?)?;
+    let started = Agent::start(locations, environment);
+    // If the starter has been killed, the agent is wanted all the same.
+    let _ = starter.send(&started.as_ref().map(drop).map_err(|error| format!("{error:#}")), &[]);
+    started?.map_or(Ok(()), Agent::run)
+}
+
+impl Agent {
+    /// `None` if another is running.
+    fn start(locations: Locations, environment: Environment) -> Result<Option<Self>> {
+        // The proxy inherits this, so that a signal to the whole unit ends it only through us.
+        let handled = SigSet::from_iter([SIGHUP, SIGINT, SIGTERM]);
+        handled.thread_block()?;
+        rustix::process::chdir("/")?;
+        rustix::process::umask(Mode::from_raw_mode(0o022));
+        let Access::Alone(lock) = lifecycle::access()? else { return Ok(None) };
+        // Before anything is enforced, so that no change falls between. A kernel may lack nftables.
+        let (network, nftables) = (Changes::of_network()?, Changes::of_nftables().ok());
+        // Before the config is read: a bad one must not leave a sandbox open after a reboot.
+        let enforcer = Enforcer::seal(lock, &locations.state_dir)?;
+        let node = Node::start(enforcer, locations, environment)?;
+        let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC)?;
+        let (runs, trouble, inspected) = (BTreeMap::new(), None, Instant::now());
+        Ok(Some(Self {
+            node,
+            listener: listen()?,
+            signals,
+            network,
+            nftables,
+            runs,
+            trouble,
+            inspected,
+        }))
+    }
+
+    fn run(mut self) -> Result<()> {
+        let outcome = self.watch();
+        let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Stopping]);
+        let stopped =
+            fs::remove_file(SOCKET).map_err(anyhow::Error::from).and(self.node.service.stop());
+        self.node.service.recorder.event(None, "stop");
+        outcome.and(stopped).and(self.node.service.recorder.flush())
+    }
+
+    fn watch(&mut self) -> Result<()> {
+        let mut for_service = [false; 2];
+        loop {
+            let due = self.node.service.attend(for_service)?.unwrap_or(INSPECTION_INTERVAL);
+            let nftables = self.nftables.as_ref().unwrap_or(&self.network);
+            let mut watched = vec![
+                self.signals.as_fd(),
+                self.listener.as_fd(),
+                self.network.as_fd(),
+                nftables.as_fd(),
+            ];
+            watched.extend(
+                self.node
+                    .service
+                    .descriptors()
+                    .into_iter()
+                    .chain(self.runs.values().map(AsFd::as_fd)),
+            );
+            let ready = sys::wait_any_readable(&watched, Some(due))?;
+            let [signalled, called, _, _, proxy, doorbell, ref runs @ ..] = ready[..] else {
+                continue;
+            };
+            for_service = [proxy, doorbell];
+            let left: Vec<_> =
+                self.runs.keys().zip(runs).filter(|(_, left)| **left).map(|(id, _)| *id).collect();
+            for id in left {
+                self.node.leave(id)?;
+                self.write_records();
+                self.runs.remove(&id);
+            }
+            self.repair(false);
+            if signalled && let Some(signal) = self.signals.read_signal()? {
+                if signal.ssi_signo != SIGHUP as u32 {
+                    return Ok(());
+                }
+                if let Err(error) = self.node.reload() {
+                    eprintln!("egress: the old policy stays: {error:#}");
+                }
+            }
+            if called && let Ok((caller, _)) = self.listener.accept() {
+                // Only this caller is affected by a failure to talk to it.
+                let _ = self.answer(caller);
+            }
+        }
+    }
+
+    /// Puts back what has come undone. With `now`, it looks at everything.
+    fn repair(&mut self, now: bool) {
+        let is_due = now || self.inspected.elapsed() >= INSPECTION_INTERVAL;
+        let retries = is_due && (now || self.trouble.is_some());
+        let network = self.network.take(b"") || retries;
+        let table =
+            self.nftables.as_ref().is_some_and(|changes| changes.take(firewall::TABLE.as_bytes()))
+                || retries;
+        if !(is_due || network || table) {
+            return;
+        }
+        let node = &mut self.node;
+        let mut steps = Vec::new();
+        if table {
+            let restored = node.enforcer.restore_table();
+            steps.push(restored.map(|restored| {
+                _ = restored.then(|| node.service.recorder.event(None, "firewall-restored"))
+            }));
+        }
+        if network {
+            steps.push(if node.enforcer.has_interfaces() {
+                node.enforcer.enforce_links()
+            } else {
+                Ok(())
+            });
+            steps.push(node.update_kernel());
+        }
+        if is_due {
+            self.inspected = Instant::now();
+            steps.extend([node.follow_resolvers(), self.restore_cgroups()]);
+        }
+        let trouble = steps.into_iter().find_map(Result::err).map(|error| format!("{error:#}"));
+        if trouble.is_some() || retries {
+            self.trouble = trouble;
+        }
+    }
+
+    fn restore_cgroups(&mut self) -> Result<()> {
+        for name in self.node.enforcer.enforce_all_cgroups()? {
+            self.node.service.recorder.event(Some(&name), "cgroup-restored");
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, socket: UnixStream) -> Result<()> {
+        socket
+            .set_read_timeout(Some(CALLER_TIME))
+            .and(socket.set_write_timeout(Some(CALLER_TIME)))?;
+        let peer = sockopt::socket_peercred(&socket)?;
+        ensure!(peer.uid.is_root(), "only root may ask");
+        let caller = Caller::from(OwnedFd::from(socket));
+        // A worker may be root too. Nothing that it sends is read, so it cannot keep the agent waiting.
+        let cgroup = self.node.enforcer.hierarchy.directory_of(peer.pid.as_raw_nonzero())?;
+        if self.node.enforcer.holds(&cgroup) {
+            // A confined unit calls before each start, when its slice may be a new one.
+            let _ = self.restore_cgroups();
+            let is_sealed = self.node.enforcer.is_enforced(&cgroup);
+            return caller.send(
+                &is_sealed.then_some(Reply::Confined).ok_or("its cgroup cannot be sealed".into()),
+                &[],
+            );
+        }
+        let (request, descriptors) = caller.expect("the caller")?;
+        let (reply, joined) = match self.carry_out(request, descriptors) {
+            Ok((reply, joined)) => (Ok(reply), joined),
+            Err(error) => (Err(format!("{error:#}")), None),
+        };
+        self.write_records();
+        let sent = caller.send(&reply, &[]);
+        self.runs.extend(joined.map(|id| (id, caller)));
+        sent
+    }
+
+    /// Returns the ID of a run that has joined, too.
+    fn carry_out(
+        &mut self,
+        request: Request,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<(Reply, Option<u32>)> {
+        let done = |outcome: Result<()>| outcome.map(|()| Reply::Done);
+        let reply = match request {
+            Request::Seal => {
+                self.repair(true);
+                done(
+                    self.trouble.clone().map_or(Ok(()), |trouble| Err(anyhow::Error::msg(trouble))),
+                )
+            }
+            Request::Locations => Ok(Reply::Locations(self.node.locations.clone())),
+            Request::Status => {
+                self.repair(true);
+                self.node.status(self.trouble.iter().cloned().collect()).map(Reply::Status)
+            }
+            Request::Reload => done(self.node.reload().context("the old policy stays")),
+            Request::Attach { name, targets, policy } => {
+                done(self.node.attach(&name, targets, policy))
+            }
+            Request::Detach(name) => done(self.node.detach(&name)),
+            Request::Variables(name) => self.node.variables(&name).map(Reply::Variables),
+            Request::Join { locations, .. } if !locations.is_same(&self.node.locations) => {
+                Ok(Reply::Done)
+            }
+            Request::Join { name, policy, salt, .. } => {
+                let [cgroup, network] = sys::take(descriptors)?;
+                let (id, credentials) = self.node.join(
+                    name,
+                    policy,
+                    salt,
+                    &Cgroup::from(cgroup),
+                    &Network::from(network),
+                )?;
+                return Ok((Reply::Joined(credentials), Some(id)));
+            }
+        };
+        reply.map(|reply| (reply, None))
+    }
+
+    /// So that a caller finds them when it is answered. The recorder reports and retries a failure.
+    fn write_records(&mut self) {
+        let _ = self.node.service.recorder.flush();
+    }
+}
+
+fn listen() -> Result<UnixListener> {
+    // The lock is ours, so a socket that is there is a dead agent's.
+    let _ = fs::remove_file(SOCKET);
+    let before = rustix::process::umask(Mode::from_raw_mode(0o177));
+    let listener = UnixListener::bind(SOCKET).with_context(|| format!("cannot listen on {SOCKET}"));
+    rustix::process::umask(before);
+    listener
+}

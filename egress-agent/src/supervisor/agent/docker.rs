@@ -1,0 +1,124 @@
+//! What it takes to confine a network of the host's Docker daemon.
+//!
+//! The bridge is not enough: the daemon pulls images, and may forward its containers' DNS queries,
+//! from the host's namespace. So its own cgroup joins the sandbox.
+
+use super::{InterfacePattern, Targets, UnitName, enforcer::Enforcer, systemd};
+use crate::{
+    config::SandboxName,
+    kernel::{Hierarchy, netlink::Link},
+    sys,
+};
+use anyhow::{Context, Result, bail, ensure};
+use procfs_core::{FromRead, process::Stat};
+use serde_json::Value;
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+/// Adds `networks` and their daemon to `targets`. Returns the daemon's unit, if it has one.
+pub fn add(
+    sandbox: &SandboxName,
+    networks: &[String],
+    targets: &mut Targets,
+    hierarchy: &Hierarchy,
+) -> Result<Option<UnitName>> {
+    if networks.is_empty() {
+        return Ok(None);
+    }
+    for network in networks {
+        let bridge = bridge_of(network)
+            .with_context(|| format!("cannot use the Docker network {network:?}"))?;
+        targets.docker_networks.insert(network.clone(), bridge);
+    }
+    let [cgroup] = &daemon_cgroups(hierarchy)[..] else {
+        bail!(
+            "--docker-network needs exactly one dockerd on the host's network; for rootless Docker, attach its cgroup with --cgroup"
+        );
+    };
+    ensure!(
+        !hierarchy.directory_of("self")?.starts_with(cgroup),
+        "dockerd's pulls cannot be confined, since its cgroup {} holds other programs too; start it in a cgroup of its own",
+        cgroup.display()
+    );
+    let unit =
+        cgroup.file_name().and_then(|name| name.to_str()).filter(|name| name.ends_with(".service"));
+    let unit: Option<UnitName> = unit.map(str::parse).transpose().map_err(anyhow::Error::msg)?;
+    let slice =
+        unit.as_ref().map(|_| hierarchy.resolve(&systemd::daemon_slice(sandbox))).transpose()?;
+    if !slice.as_ref().is_some_and(|slice| cgroup.starts_with(slice)) {
+        targets.daemon_cgroups.insert(cgroup.clone());
+    }
+    targets.daemon_cgroups.extend(slice);
+    Ok(unit)
+}
+
+pub(super) fn hazards(targets: &Targets, links: &[Link], enforcer: &Enforcer) -> Vec<String> {
+    let (hierarchy, is_held) =
+        (&enforcer.hierarchy, |cgroup: &Path| targets.holds(cgroup) || enforcer.holds(cgroup));
+    if targets.docker_networks.is_empty() {
+        return Vec::new();
+    }
+    let daemons = daemon_cgroups(hierarchy);
+    let strays = daemons.iter().filter(|cgroup| !targets.holds(cgroup));
+    let strays = strays.map(|cgroup| {
+        format!("dockerd now runs in {}, unconfined; attach its networks again", cgroup.display())
+    });
+    // A network that is made anew has another bridge.
+    let gone = targets.docker_networks.iter().filter(|(_, bridge)| {
+        !daemons.is_empty() && !links.iter().any(|link| bridge.matches(&link.name))
+    });
+    let gone = gone.map(|(network, _)| format!("the Docker network {network:?} has lost its bridge; attach it again, or add `--interface 'br-*'`"));
+    let is_shim = |parent: i32| {
+        Stat::from_file(format!("/proc/{parent}/stat"))
+            .is_ok_and(|parent| parent.comm.starts_with("containerd-shim"))
+    };
+    let containers = on_hosts_network().filter(|process| is_shim(process.ppid));
+    let loose = containers.filter(|process| {
+        hierarchy.directory_of(process.pid).is_ok_and(|cgroup| !is_held(&cgroup))
+    });
+    let loose = loose.map(|process| {
+        format!("process {} is an unconfined container on the host's network; give it a --cgroup-parent that is attached with --cgroup", process.pid)
+    });
+    strays.chain(gone).chain(loose).collect()
+}
+
+fn bridge_of(network: &str) -> Result<InterfacePattern> {
+    let found: Value = serde_json::from_str(&sys::output(
+        Command::new("docker").args(["network", "inspect", "--", network]),
+    )?)?;
+    let found = &found[0];
+    ensure!(
+        found["Driver"] == "bridge",
+        "it is no bridge; for the host network, give its containers a --cgroup-parent and attach that with --cgroup"
+    );
+    let named = found["Options"]["com.docker.network.bridge.name"].as_str().map(String::from);
+    let bridge = named.or_else(|| Some(format!("br-{}", found["Id"].as_str()?.get(..12)?)));
+    bridge.context("docker did not name its bridge")?.parse().map_err(anyhow::Error::msg)
+}
+
+/// Of each dockerd that root runs on the host's network.
+fn daemon_cgroups(hierarchy: &Hierarchy) -> Vec<PathBuf> {
+    let is_roots = |process: &Stat| {
+        fs::metadata(format!("/proc/{}", process.pid)).is_ok_and(|found| found.uid() == 0)
+    };
+    let daemons =
+        on_hosts_network().filter(|process| process.comm == "dockerd" && is_roots(process));
+    let mut cgroups: Vec<_> =
+        daemons.filter_map(|process| hierarchy.directory_of(process.pid).ok()).collect();
+    cgroups.dedup();
+    cgroups
+}
+
+fn on_hosts_network() -> impl Iterator<Item = Stat> {
+    let network =
+        |process: &Path| fs::metadata(process.join("ns/net")).ok().map(|found| found.ino());
+    let hosts = network("/proc/self".as_ref());
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
+    processes
+        .filter(move |process| network(process) == hosts)
+        .filter_map(|process| Stat::from_file(process.join("stat")).ok())
+}

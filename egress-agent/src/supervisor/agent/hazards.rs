@@ -1,0 +1,246 @@
+//! Ways out that neither the eBPF programs nor nftables can cover. `attach` refuses them, and
+//! `status` reports those that appear later. Each message ends in its fix.
+
+use super::{Targets, docker, enforcer::Enforcer, sockets};
+use crate::kernel::{
+    Cgroup, Network,
+    netlink::{self, Link},
+};
+use anyhow::Result;
+use procfs_core::{FromRead, process::Status};
+use rustix::{
+    fs::{Mode, OFlags, ResolveFlags},
+    thread::CapabilitySet,
+};
+use std::{
+    collections::HashSet,
+    fs::{self, File, Metadata},
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    path::Path,
+};
+
+/// Each lets a process open a packet socket, change the rules, or act through an unconfined process.
+const POWERS: [(CapabilitySet, &str); 6] = [
+    (CapabilitySet::NET_RAW, "CAP_NET_RAW"),
+    (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN"),
+    (CapabilitySet::SYS_ADMIN, "CAP_SYS_ADMIN"),
+    (CapabilitySet::SYS_MODULE, "CAP_SYS_MODULE"),
+    (CapabilitySet::SYS_PTRACE, "CAP_SYS_PTRACE"),
+    (CapabilitySet::BPF, "CAP_BPF"),
+];
+
+/// Services of the host that resolve names or start processes for whoever asks.
+const SERVICE_SOCKETS: [&str; 7] = [
+    "/run/containerd/containerd.sock",
+    "/run/dbus/system_bus_socket",
+    "/run/docker.sock",
+    "/run/nscd/socket",
+    "/run/podman/podman.sock",
+    "/run/systemd/private",
+    "/run/systemd/resolve/io.systemd.Resolve",
+];
+
+const WRITE: u32 = 0o2;
+
+struct Process {
+    pid: u32,
+    status: Status,
+}
+
+/// Those that can be seen before anything is attached.
+pub fn of_targets(targets: &Targets, enforcer: &Enforcer) -> Result<Vec<String>> {
+    let (links, mut found) = (netlink::links()?, Vec::new());
+    let is_guarded = |link: &Link| {
+        targets.has_interface(&link.name)
+            || enforcer.attachments.values().any(|one| one.targets.has_interface(&link.name))
+    };
+    let mut namespaces = HashSet::from([namespace("self", "net")]);
+    for cgroup in &targets.cgroups {
+        for process in Cgroup::processes(cgroup).into_iter().filter_map(Process::read) {
+            let is_first_in_namespace = namespaces.insert(namespace(process.pid, "net"));
+            let link =
+                is_first_in_namespace.then(|| process.open_link(&links, &is_guarded)).flatten();
+            let hazards = [
+                process.powers(),
+                process.can_leave(cgroup, enforcer),
+                process.service_socket(cgroup),
+                link,
+            ];
+            found.extend(hazards.into_iter().flatten().map(|hazard| format!("{process} {hazard}")));
+        }
+    }
+    found.extend(links.iter().filter_map(|link| of_link(link, &links, targets)));
+    found.extend(docker::hazards(targets, &links, enforcer));
+    Ok(found)
+}
+
+/// Those that show only once the programs are attached.
+pub fn of_sockets(targets: &Targets, enforcer: &mut Enforcer) -> Vec<String> {
+    let processes = targets.cgroups.iter().flat_map(|cgroup| Cgroup::processes(cgroup));
+    let namespace = enforcer.namespace();
+    let holders =
+        processes.filter(|pid| sockets::holds_uncovered(*pid, &mut enforcer.programs, namespace));
+    let hazard = "holds a packet socket, or a socket that was made in another cgroup; start it inside this one";
+    holders.filter_map(Process::read).map(|process| format!("{process} {hazard}")).collect()
+}
+
+fn of_link(link: &Link, links: &[Link], targets: &Targets) -> Option<String> {
+    let name = link.name.escape_debug();
+    let bridge = links.iter().find(|other| Some(other.index) == link.controller);
+    match (targets.has_interface(&link.name), bridge) {
+        (true, Some(bridge)) if !targets.has_interface(&bridge.name) => Some(format!(
+            "{name} is a port of {0}, where its packets arrive; attach {0}",
+            bridge.name.escape_debug()
+        )),
+        (true, _) if carries_default_route(&link.name) => {
+            Some(format!("{name} is the host's own way out; attach the workers' interface"))
+        }
+        (_, Some(bridge))
+            if targets.has_interface(&bridge.name)
+                && !matches!(link.kind.as_deref(), Some("veth" | "tun" | "dummy")) =>
+        {
+            Some(format!(
+                "{name} takes frames off the bridge {} unrouted; remove it from the bridge",
+                bridge.name.escape_debug()
+            ))
+        }
+        _ => None,
+    }
+}
+
+fn carries_default_route(interface: &str) -> bool {
+    let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
+    routes.lines().any(|route| matches!(route.split('\t').collect::<Vec<_>>()[..], [name, "00000000", _, _, _, _, _, "00000000", ..] if name == interface))
+}
+
+fn namespace(process: impl std::fmt::Display, kind: &str) -> Option<u64> {
+    fs::metadata(format!("/proc/{process}/ns/{kind}")).ok().map(|found| found.ino())
+}
+
+impl Process {
+    /// `None` if it has ended.
+    fn read(pid: u32) -> Option<Self> {
+        let text = fs::read(format!("/proc/{pid}/status")).ok()?;
+        let status = Status::from_read(String::from_utf8_lossy(&text).as_bytes()).ok()?;
+        namespace(pid, "net").map(|_| Self { pid, status })
+    }
+
+    fn shares(&self, kind: &str) -> bool {
+        namespace(self.pid, kind) == namespace("self", kind)
+    }
+
+    /// Those held in a user namespace, as in rootless Docker, give no power over the host.
+    fn powers(&self) -> Option<String> {
+        let mut held = CapabilitySet::from_bits_retain(if self.shares("user") {
+            self.status.capprm
+        } else {
+            0
+        });
+        if !self.shares("net") {
+            held -= CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN;
+        }
+        let names: Vec<_> = POWERS
+            .iter()
+            .filter(|(power, _)| held.contains(*power))
+            .map(|(_, name)| *name)
+            .collect();
+        (!names.is_empty()).then(|| {
+            format!("has {}; start it without, or attach its unit with --unit", names.join(", "))
+        })
+    }
+
+    /// Moving takes the right to write `cgroup.procs` of a cgroup above both ends.
+    fn can_leave(&self, cgroup: &Path, enforcer: &Enforcer) -> Option<String> {
+        let mounted = enforcer.hierarchy.writable_for(self.pid).ok()?;
+        let mut above = cgroup
+            .ancestors()
+            .skip(1)
+            .filter(|above| mounted.iter().any(|top| above.starts_with(top)));
+        let open = above.find(|above| {
+            above.join("cgroup.procs").metadata().is_ok_and(|found| self.may_write(&found))
+        })?;
+        Some(format!(
+            "can leave its cgroup through {}; make cgroups read-only for it, or attach its unit with --unit",
+            open.display()
+        ))
+    }
+
+    fn service_socket(&self, cgroup: &Path) -> Option<String> {
+        let root = File::open(format!("/proc/{}/root", self.pid)).ok()?;
+        let is_reachable = |path: &&str| {
+            let seen = rustix::fs::openat2(
+                &root,
+                *path,
+                OFlags::PATH | OFlags::CLOEXEC,
+                Mode::empty(),
+                ResolveFlags::IN_ROOT,
+            );
+            let seen = seen.ok().and_then(|seen| File::from(seen).metadata().ok());
+            seen.zip(fs::metadata(path).ok()).is_some_and(|(seen, hosts)| {
+                (seen.dev(), seen.ino()) == (hosts.dev(), hosts.ino()) && self.may_write(&hosts)
+            })
+        };
+        let users = ["bus", "systemd/private"]
+            .map(|socket| format!("/run/user/{}/{socket}", self.status.euid));
+        // A user's own manager is no way out if it is in the sandbox too.
+        let is_inside = cgroup.join(format!("user@{}.service", self.status.euid)).exists();
+        let users = if is_inside { &[] } else { &users[..] };
+        let socket = SERVICE_SOCKETS
+            .into_iter()
+            .chain(users.iter().map(String::as_str))
+            .find(is_reachable)?;
+        Some(format!(
+            "can reach the host's {socket}; hide it with a mount, or attach its unit with --unit"
+        ))
+    }
+
+    /// A link of its network namespace that leads to the host's and is not guarded there.
+    fn open_link(&self, hosts: &[Link], is_guarded: &impl Fn(&Link) -> bool) -> Option<String> {
+        let network =
+            Network::from(OwnedFd::from(File::open(format!("/proc/{}/ns/net", self.pid)).ok()?));
+        network.enter(netlink::links).ok()?.into_iter().find_map(|link| {
+            match link.kind.as_deref() {
+                Some("veth") => {
+                    let end = hosts.iter().find(|end| {
+                        Some(end.index) == link.foreign_peer && end.foreign_peer == Some(link.index)
+                    })?;
+                    let arrival = hosts
+                        .iter()
+                        .find(|bridge| Some(bridge.index) == end.controller)
+                        .unwrap_or(end);
+                    (!is_guarded(arrival)).then(|| {
+                        format!(
+                            "has a veth that leads to {0}; add `--interface {0}`",
+                            arrival.name.escape_debug()
+                        )
+                    })
+                }
+                kind => {
+                    let is_hardware = kind.is_none() && !link.is_loopback;
+                    let borrows_hosts = link.foreign_peer.is_some() && self.shares("user")
+                        || kind == Some("wireguard") && self.shares("user");
+                    (is_hardware || borrows_hosts).then(|| {
+                        format!(
+                            "has the link {}, which passes the host by; give it a veth",
+                            link.name.escape_debug()
+                        )
+                    })
+                }
+            }
+        })
+    }
+
+    fn may_write(&self, file: &Metadata) -> bool {
+        let is_in_group =
+            file.gid() == self.status.egid || self.status.groups.contains(&file.gid());
+        // The owner can give itself the right.
+        self.status.euid == file.uid()
+            || file.mode() >> if is_in_group { 3 } else { 0 } & WRITE != 0
+    }
+}
+
+impl std::fmt::Display for Process {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "process {} ({})", self.pid, self.status.name.escape_default())
+    }
+}

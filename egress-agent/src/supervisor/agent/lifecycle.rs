@@ -1,0 +1,164 @@
+//! What the commands do to the agent from outside, whether or not it is running.
+
+use super::{
+    Connection, Reply, Request, Status, attachment::Attachment, daemon::StartChannel,
+    enforcer::Enforcer, lock::Lock, node::no_such_sandbox, systemd,
+};
+use crate::{
+    config::SandboxName,
+    kernel::Pins,
+    supervisor::{Locations, state::StateDir, trust::CA_FILE},
+    sys::{self, Environment},
+};
+use anyhow::{Context, Error, Result, bail, ensure};
+use rustix::process::{Signal, pidfd_send_signal};
+use std::{
+    fs,
+    os::fd::AsFd,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+/// After this, an agent that was told to stop is killed. Its sandboxes are sealed either way.
+const STOPPING_TIME: Duration = Duration::from_secs(10);
+
+pub(super) enum Access {
+    Agent(Connection),
+    /// No agent runs, and none can start while this is held.
+    Alone(Lock),
+}
+
+/// Waits out an agent that is starting or stopping.
+pub(super) fn access() -> Result<Access> {
+    let deadline = Instant::now() + PATIENCE;
+    while Instant::now() < deadline {
+        if let Some(lock) = Lock::try_take()? {
+            return Ok(Access::Alone(lock));
+        }
+        if let Some(connection) = Connection::open()? {
+            return Ok(Access::Agent(connection));
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    bail!("an agent holds the lock and does not answer; run `egress stop`")
+}
+
+/// Those of the agent that is running, if one is.
+pub fn running_locations() -> Result<Option<Locations>> {
+    match Connection::open()?
+        .map(|agent| agent.ask_if_alive(&Request::Locations, &[]))
+        .transpose()?
+        .flatten()
+    {
+        Some(Reply::Locations(locations)) => Ok(Some(locations)),
+        _ => Ok(None),
+    }
+}
+
+/// Returns false if it was running already.
+pub fn start(locations: &Locations) -> Result<bool> {
+    if let Some(theirs) = running_locations()? {
+        ensure!(
+            theirs.is_same(locations),
+            "an agent is running with {} and {}; run `egress stop` first",
+            theirs.config_path().display(),
+            theirs.state_dir.display()
+        );
+        return Ok(false);
+    }
+    if systemd::manages(locations) {
+        return systemd::start().map(|()| true);
+    }
+    let (channel, theirs) = StartChannel::pair()?;
+    let mut agent = sys::spawn_detached("agent", theirs).context("cannot start the agent")?;
+    channel.send(&(locations.clone(), Environment::own()), &[])?;
+    let started = channel.expect("the agent").and_then(|(answer, _)| answer.map_err(Error::msg));
+    if started.is_err() {
+        agent.wait()?;
+    }
+    started.map(|()| true)
+}
+
+/// Returns false if it was not running.
+pub fn stop() -> Result<bool> {
+    let Some(agent) = Lock::holder()? else { return Ok(false) };
+    for signal in [Signal::TERM, Signal::KILL] {
+        // It fails if the agent has ended already.
+        let _ = pidfd_send_signal(&agent, signal);
+        if sys::wait_readable([agent.as_fd()], Some(STOPPING_TIME))? == [true] {
+            return Ok(true);
+        }
+    }
+    bail!("the agent is stuck in the kernel; its sandboxes are sealed")
+}
+
+pub fn status(locations: &Locations) -> Result<Status> {
+    if let Some(Reply::Status(status)) =
+        Connection::open()?.map(|agent| agent.ask(&Request::Status, &[])).transpose()?
+    {
+        return Ok(status);
+    }
+    let state =
+        locations.state_dir.exists().then(|| StateDir::open(&locations.state_dir)).transpose()?;
+    Ok(Status::stopped(state.as_ref().map(Attachment::load_all).transpose()?.unwrap_or_default()))
+}
+
+/// Makes sure that all that is stored is enforced. It needs no config.
+pub fn seal(locations: &Locations) -> Result<()> {
+    match access()? {
+        Access::Agent(agent) => agent.ask(&Request::Seal, &[]).map(drop),
+        Access::Alone(lock) => Enforcer::seal(lock, &locations.state_dir).map(drop),
+    }
+}
+
+/// Succeeds only if this process is confined, as a unit must be before it starts.
+pub fn seal_own_cgroup(locations: &Locations) -> Result<()> {
+    let is_confined = match access()? {
+        Access::Agent(agent) => agent.is_confined()?,
+        Access::Alone(lock) => {
+            // systemd gives this command mounts of its own, so one made here would end with it.
+            ensure!(
+                Pins::have_a_place(),
+                "nothing is sealed yet; run `systemctl restart egress-seal`"
+            );
+            let enforcer = Enforcer::seal(lock, &locations.state_dir)?;
+            enforcer.is_enforced(&enforcer.hierarchy.directory_of("self")?)
+        }
+    };
+    ensure!(
+        is_confined,
+        "this unit's slice is in no sandbox; attach the unit again, or run `egress disable`"
+    );
+    Ok(())
+}
+
+pub fn detach(locations: &Locations, name: &SandboxName) -> Result<()> {
+    match access()? {
+        Access::Agent(agent) => drop(agent.ask(&Request::Detach(name.clone()), &[])?),
+        Access::Alone(lock) => {
+            let mut enforcer = Enforcer::seal(lock, &locations.state_dir)?;
+            ensure!(enforcer.attachments.contains_key(name), no_such_sandbox(name));
+            enforcer.set(&locations.state_dir, name, None)?;
+        }
+    }
+    systemd::release(Some(name))
+}
+
+pub fn disable(locations: &Locations) -> Result<()> {
+    let locations = &running_locations()?.unwrap_or(locations.clone());
+    stop()?;
+    let Access::Alone(lock) = access()? else {
+        bail!("the agent was started again meanwhile; try once more")
+    };
+    Enforcer::release_all(&lock)?;
+    if locations.state_dir.exists() {
+        Attachment::forget_all(&StateDir::open(&locations.state_dir)?)?;
+    }
+    Path::new(CA_FILE)
+        .parent()
+        .filter(|trust| trust.exists())
+        .map(fs::remove_dir_all)
+        .transpose()?;
+    systemd::release(None)
+}

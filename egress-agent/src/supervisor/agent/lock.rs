@@ -1,0 +1,67 @@
+//! The right to change the node's enforcement. The agent holds it for life.
+//!
+//! It is a POSIX lock, since the kernel names the holder of one. A PID file could name a stranger.
+
+use crate::supervisor::RUN_DIR;
+use anyhow::{Context, Result};
+use rustix::{
+    fs::FlockOperation,
+    io::Errno,
+    process::{self, Flock, FlockType, PidfdFlags},
+};
+use std::{
+    fs::{self, File},
+    os::{fd::OwnedFd, unix::fs::OpenOptionsExt},
+    path::Path,
+};
+
+pub struct Lock {
+    _file: File,
+}
+
+impl Lock {
+    /// `None` while another process has it.
+    pub fn try_take() -> Result<Option<Self>> {
+        let file = open()?;
+        match rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => Ok(Some(Self { _file: file })),
+            Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// A pidfd of the process that has it. The holder itself must not ask: that would release it.
+    pub fn holder() -> Result<Option<OwnedFd>> {
+        let file = open()?;
+        let holder = || {
+            anyhow::Ok(
+                process::fcntl_getlk(&file, &Flock::from(FlockType::WriteLock))?
+                    .map(|lock| lock.pid),
+            )
+        };
+        while let Some(pid) = holder()? {
+            let pid = pid.context("the agent runs in another PID namespace; stop it from there")?;
+            // If it still has the lock afterwards, the ID was its own when the pidfd was opened.
+            match process::pidfd_open(pid, PidfdFlags::empty()) {
+                Ok(pidfd) if holder()? == Some(Some(pid)) => return Ok(Some(pidfd)),
+                Ok(_) | Err(Errno::SRCH) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn open() -> Result<File> {
+    let open = || {
+        File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(Path::new(RUN_DIR).join("agent.lock"))
+    };
+    fs::create_dir_all(RUN_DIR)
+        .and_then(|()| open())
+        .with_context(|| format!("cannot use {RUN_DIR}"))
+}

@@ -1,0 +1,20 @@
+//! The node's agent: one supervisor and one proxy for any number of sandboxes.
+
+mod attachment;
+mod control;
+mod daemon;
+pub mod docker;
+mod enforcer;
+mod hazards;
+pub mod lifecycle;
+mod lock;
+mod node;
+pub mod setup;
+mod sockets;
+mod status;
+pub mod systemd;
+
+pub use attachment::{InterfacePattern, Targets, UnitName};
+pub use control::{Connection, NOT_RUNNING, Reply, Request};
+pub use daemon::{in_background, in_foreground};
+pub use status::Status;

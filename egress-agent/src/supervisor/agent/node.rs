@@ -1,0 +1,384 @@
+//! What the running agent knows, and what it does for each request.
+
+use super::{
+    Targets,
+    attachment::Attachment,
+    enforcer::Enforcer,
+    hazards,
+    status::{SandboxStatus, Status},
+    systemd,
+};
+use crate::{
+    config::{PolicyFlags, SandboxName},
+    credentials::Credential,
+    kernel::{Cgroup, Links, Listeners, Network, Pins, Way, firewall},
+    net,
+    supervisor::{
+        Locations, Settings,
+        service::Service,
+        state::StateDir,
+        trust::{self, BUNDLE_FILE, CA_FILE},
+    },
+    sys::{self, Environment},
+};
+use anyhow::{Context, Result, bail, ensure};
+use egress_common::MAX_SANDBOX_ID;
+use std::{collections::BTreeMap, fs, path::Path};
+
+/// A worker can start any number of processes that each have a way out.
+const MAX_PROBLEMS_SHOWN: usize = 10;
+
+pub struct Node {
+    pub locations: Locations,
+    pub enforcer: Enforcer,
+    pub service: Service,
+    settings: Settings,
+    ca_certificate: String,
+    /// The agent's own variables, and those that `setup` had stored when they were last read.
+    environment: [Environment; 2],
+    runs: BTreeMap<u32, Run>,
+    last_id: u32,
+}
+
+struct Run {
+    name: SandboxName,
+    policy: PolicyFlags,
+    salt: String,
+    _links: Links,
+}
+
+impl Node {
+    pub fn start(mut enforcer: Enforcer, locations: Locations, own: Environment) -> Result<Self> {
+        let own_cgroup = enforcer.hierarchy.directory_of("self")?;
+        if let Some((name, _)) =
+            enforcer.attachments.iter().find(|(_, one)| one.targets.holds(&own_cgroup))
+        {
+            bail!("this process is in the sandbox {name}; start the agent from outside it");
+        }
+        let state = StateDir::open(&locations.state_dir)?;
+        let (ca, log, environment) = (state.ca()?, state.audit_log()?, [own, state.environment()?]);
+        drop(state);
+        let settings = read_settings(&locations, &environment)?;
+        let ca_certificate = ca.certificate.clone();
+        let service = Service::start(settings.node.clone(), ca, &mut enforcer.programs, log)?;
+        let mut node = Self {
+            locations,
+            enforcer,
+            service,
+            settings,
+            ca_certificate,
+            environment,
+            runs: BTreeMap::new(),
+            last_id: 0,
+        };
+        for (name, attachment) in node.enforcer.attachments.clone() {
+            node.serve(&name, &attachment)
+                .with_context(|| format!("cannot adopt the sandbox {name}"))?;
+        }
+        node.update_kernel()?;
+        node.service.recorder.event(None, "start");
+        node.service.recorder.flush()?;
+        node.publish_trust()?;
+        Ok(node)
+    }
+
+    /// Everything is read and checked before anything changes.
+    pub fn reload(&mut self) -> Result<()> {
+        let state = StateDir::open(&self.locations.state_dir)?;
+        let (stored, attachments) = (state.environment()?, Attachment::load_all(&state)?);
+        drop(state);
+        // A key that `setup` has stored since is newer than the one that the agent started with.
+        let [mut own, stored_before] = self.environment.clone();
+        own.0.retain(|(name, _)| stored.get(name) == stored_before.get(name));
+        let environment = [own, stored];
+        let settings = read_settings(&self.locations, &environment)?;
+        let salt = |name: &SandboxName, one: &Attachment| {
+            attachments.get(name).map_or(&one.salt, |stored| &stored.salt).clone()
+        };
+        let attached = self
+            .enforcer
+            .attachments
+            .iter()
+            .map(|(name, one)| (one.id, name, &one.policy, salt(name, one)));
+        let runs =
+            self.runs.iter().map(|(id, run)| (*id, &run.name, &run.policy, run.salt.clone()));
+        let setups = attached.chain(runs).map(|(id, name, policy, salt)| {
+            settings.sandbox(id, name, policy, &salt).with_context(|| format!("sandbox {name}"))
+        });
+        self.service.configure(settings.node.clone(), setups.collect::<Result<_>>()?)?;
+
+        for (name, one) in &mut self.enforcer.attachments {
+            one.salt = salt(name, one);
+        }
+        (self.settings, self.environment) = (settings, environment);
+        self.service.recorder.event(None, "reload");
+        self.update_kernel().and(self.publish_trust())
+    }
+
+    /// Adds targets to a sandbox, new or not. Policy flags, if there are any, replace its earlier ones.
+    pub fn attach(
+        &mut self,
+        name: &SandboxName,
+        added: Targets,
+        policy: PolicyFlags,
+    ) -> Result<()> {
+        ensure!(
+            self.runs.values().all(|run| run.name != *name),
+            "{name} is the name of a run; choose another"
+        );
+        let old = self.enforcer.attachments.get(name).cloned();
+        let mut new = match old.clone() {
+            Some(old) => old,
+            None => Attachment {
+                id: self.free_id()?,
+                salt: sys::random_hex::<16>()?,
+                policy: PolicyFlags::default(),
+                targets: Targets::default(),
+            },
+        };
+        if !policy.is_empty() {
+            new.policy = policy;
+        }
+        new.targets.add(added.clone());
+        self.check(name, &new.targets)?;
+        // What was there before is no reason to refuse more confinement.
+        let known = old
+            .as_ref()
+            .map(|old| hazards::of_targets(&old.targets, &self.enforcer))
+            .transpose()?
+            .unwrap_or_default();
+        refuse(
+            hazards::of_targets(&new.targets, &self.enforcer)?
+                .into_iter()
+                .filter(|hazard| !known.contains(hazard))
+                .collect(),
+        )?;
+
+        let attached = self.set(name, Some(new.clone())).and_then(|()| {
+            let is_new =
+                |path: &_| old.as_ref().is_none_or(|old| !old.targets.cgroups.contains(path));
+            refuse(hazards::of_sockets(
+                &Targets {
+                    cgroups: added.cgroups.into_iter().filter(is_new).collect(),
+                    ..Targets::default()
+                },
+                &mut self.enforcer,
+            ))
+        });
+        match attached {
+            Ok(()) => self.service.recorder.event(Some(name), "attach"),
+            Err(_) if old.is_none() => self.release(name, new.id)?,
+            Err(_) => self.set(name, old)?,
+        }
+        attached
+    }
+
+    pub fn detach(&mut self, name: &SandboxName) -> Result<()> {
+        self.release(name, self.attachment(name)?.id)?;
+        self.service.recorder.event(Some(name), "detach");
+        Ok(())
+    }
+
+    pub fn variables(&self, name: &SandboxName) -> Result<BTreeMap<String, String>> {
+        let setup = self.service.sandboxes().values().find(|setup| setup.name == *name);
+        Ok(trust::variables(&setup.with_context(|| no_such_sandbox(name))?.credentials))
+    }
+
+    /// Returns the sandbox's ID and credentials.
+    pub fn join(
+        &mut self,
+        name: SandboxName,
+        policy: PolicyFlags,
+        salt: String,
+        cgroup: &Cgroup,
+        network: &Network,
+    ) -> Result<(u32, Vec<Credential>)> {
+        ensure!(
+            !self.enforcer.attachments.contains_key(&name),
+            "a sandbox called {name} is attached; pass another --name"
+        );
+        let setup = self.settings.sandbox(self.last_id, &name, &policy, &salt)?;
+        let (id, credentials) = (self.free_id()?, setup.credentials.clone());
+        match self.service.put_alone(
+            crate::proxy::SandboxSetup { id, ..setup },
+            &mut self.enforcer.programs,
+            cgroup,
+            network,
+        ) {
+            Ok(links) => self.runs.insert(id, Run { name, policy, salt, _links: links }),
+            Err(error) => return self.leave(id).and(Err(error)),
+        };
+        Ok((id, credentials))
+    }
+
+    pub fn leave(&mut self, id: u32) -> Result<()> {
+        self.service.remove(id)?;
+        self.runs.remove(&id);
+        self.enforcer.programs.set_ports(&self.service.ports())
+    }
+
+    /// The host's addresses are among the denied ones, so this follows a change of them too.
+    pub fn update_kernel(&mut self) -> Result<()> {
+        self.enforcer.set_policy(
+            self.service.node().ranges.ipv4(&net::own_addresses()?),
+            self.service.ports(),
+        )
+    }
+
+    /// The host may get its resolvers after the agent has started, or change them.
+    pub fn follow_resolvers(&mut self) -> Result<()> {
+        if self.settings.follow_host_dns()? {
+            self.service.configure(
+                self.settings.node.clone(),
+                self.service.sandboxes().values().cloned().collect(),
+            )?;
+        }
+        Ok(())
+    }
+
+    pub fn status(&mut self, mut problems: Vec<String>) -> Result<Status> {
+        let (mut rejected, mut sandboxes) = (BTreeMap::new(), Vec::new());
+        if self.enforcer.has_interfaces() {
+            rejected = firewall::rejected().unwrap_or_default();
+            problems.extend(firewall::openings_needed().unwrap_or_default());
+        }
+        for (name, Attachment { id, targets, .. }) in self.enforcer.attachments.clone() {
+            let found = hazards::of_targets(&targets, &self.enforcer)?
+                .into_iter()
+                .chain(hazards::of_sockets(&targets, &mut self.enforcer));
+            let units: Vec<_> = targets.units.iter().cloned().collect();
+            let found = found.chain(systemd::problems(&name, &units, &self.enforcer.hierarchy)?);
+            problems.extend(
+                found.take(MAX_PROBLEMS_SHOWN).map(|hazard| format!("sandbox {name}: {hazard}")),
+            );
+            sandboxes.push(SandboxStatus {
+                name,
+                made_by: "attach".into(),
+                targets,
+                rejected_packets: rejected.get(&id).copied(),
+            });
+        }
+        let runs = self.runs.values().map(|run| run.name.clone());
+        sandboxes.extend(runs.map(|name| SandboxStatus {
+            name,
+            made_by: "run".into(),
+            targets: Targets::default(),
+            rejected_packets: None,
+        }));
+        if Pins::all().iter().any(|id| !self.service.sandboxes().contains_key(id)) {
+            problems.push("some cgroups are sealed that this state directory has no record of; use the right --state-dir, or run `egress disable`".into());
+        }
+        if self.service.recorder.is_failing() {
+            problems.push("the audit log cannot be written, so requests are refused; free some space in the state directory".into());
+        }
+        let version = Some(env!("CARGO_PKG_VERSION").into());
+        Ok(Status {
+            healthy: problems.is_empty(),
+            running: true,
+            pid: Some(std::process::id()),
+            version,
+            problems,
+            sandboxes,
+        })
+    }
+
+    fn attachment(&self, name: &SandboxName) -> Result<&Attachment> {
+        self.enforcer.attachments.get(name).with_context(|| no_such_sandbox(name))
+    }
+
+    fn check(&self, name: &SandboxName, targets: &Targets) -> Result<()> {
+        let own = self.enforcer.hierarchy.directory_of("self")?;
+        ensure!(
+            !targets.holds(&own),
+            "the agent itself runs in that cgroup, at {}; attach one beside it",
+            own.display()
+        );
+        if let Some(nested) = targets.nested_cgroup() {
+            bail!(
+                "{} lies within another cgroup of this sandbox; attach only the outer one",
+                nested.display()
+            );
+        }
+        for (other, attachment) in
+            self.enforcer.attachments.iter().filter(|(other, _)| *other != name)
+        {
+            if let Some(shared) = targets.overlap(&attachment.targets) {
+                bail!(
+                    "{shared} would be in the sandbox {other} too; attach it there, or detach {other}"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The listeners stand before anything is steered to them.
+    fn set(&mut self, name: &SandboxName, attachment: Option<Attachment>) -> Result<()> {
+        attachment.iter().try_for_each(|attachment| self.serve(name, attachment))?;
+        self.update_kernel()?;
+        self.enforcer.set(&self.locations.state_dir, name, attachment)
+    }
+
+    fn release(&mut self, name: &SandboxName, id: u32) -> Result<()> {
+        self.enforcer.set(&self.locations.state_dir, name, None)?;
+        self.service.remove(id)?;
+        self.update_kernel()
+    }
+
+    fn serve(
+        &mut self,
+        name: &SandboxName,
+        Attachment { id, salt, policy, targets }: &Attachment,
+    ) -> Result<()> {
+        self.service.put(self.settings.sandbox(*id, name, policy, salt)?)?;
+        let ways = [
+            (Way::Redirected, targets.all_cgroups().next().is_some()),
+            (Way::Translated, targets.all_interfaces().next().is_some()),
+        ];
+        for (way, is_needed) in ways {
+            if is_needed && !self.service.listens(*id, way) {
+                self.service.listen(*id, Listeners::bind(way, *id)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// They are handed out in turn, so that nothing on its way to an old sandbox reaches a new one.
+    fn free_id(&mut self) -> Result<u32> {
+        let pinned = Pins::all();
+        let mut ids = (0..MAX_SANDBOX_ID).map(|step| (self.last_id + step) % MAX_SANDBOX_ID + 1);
+        let free =
+            ids.find(|id| !self.service.sandboxes().contains_key(id) && !pinned.contains(id));
+        self.last_id = free.with_context(|| {
+            format!("a node holds at most {MAX_SANDBOX_ID} sandboxes; detach one")
+        })?;
+        Ok(self.last_id)
+    }
+
+    fn publish_trust(&self) -> Result<()> {
+        let bundle = trust::bundle(&self.settings.system_roots, &self.ca_certificate);
+        for (path, text) in [(CA_FILE, &self.ca_certificate), (BUNDLE_FILE, &bundle)] {
+            Path::new(path).parent().map(fs::create_dir_all).transpose()?;
+            sys::write_atomically(Path::new(path), text.as_bytes(), 0o644)
+                .with_context(|| format!("cannot write {path}"))?;
+        }
+        Ok(())
+    }
+}
+
+fn read_settings(locations: &Locations, [own, stored]: &[Environment; 2]) -> Result<Settings> {
+    let environment = Environment([own.0.clone(), stored.0.clone()].concat());
+    Settings::new(locations.read_config(&environment)?, &[], &environment)
+}
+
+fn refuse(hazards: Vec<String>) -> Result<()> {
+    ensure!(
+        hazards.is_empty(),
+        "there is a way out that egress cannot cover:\n  {}",
+        hazards[..hazards.len().min(MAX_PROBLEMS_SHOWN)].join("\n  ")
+    );
+    Ok(())
+}
+
+pub(super) fn no_such_sandbox(name: &SandboxName) -> String {
+    format!("there is no sandbox called {name}; `egress status` lists them")
+}

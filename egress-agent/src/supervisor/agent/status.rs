@@ -1,0 +1,90 @@
+//! What `egress status` reports.
+
+use super::{Targets, attachment::Attachments};
+use crate::config::SandboxName;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub healthy: bool,
+    pub running: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// Each names its cause and its fix.
+    pub problems: Vec<String>,
+    pub sandboxes: Vec<SandboxStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SandboxStatus {
+    pub name: SandboxName,
+    /// `attach` or `run`.
+    pub made_by: String,
+    #[serde(flatten)]
+    pub targets: Targets,
+    /// At its interfaces, since the nftables table was last applied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rejected_packets: Option<u64>,
+}
+
+impl Status {
+    pub(super) fn stopped(attachments: Attachments) -> Self {
+        let sandboxes = attachments.into_iter().map(|(name, one)| SandboxStatus {
+            name,
+            made_by: "attach".into(),
+            targets: one.targets,
+            rejected_packets: None,
+        });
+        let problems = vec![
+            "the agent is not running, so its sandboxes have no network; run `egress start`".into(),
+        ];
+        Self {
+            healthy: false,
+            running: false,
+            pid: None,
+            version: None,
+            problems,
+            sandboxes: sandboxes.collect(),
+        }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.version.as_ref().zip(self.pid) {
+            Some((version, pid)) => writeln!(
+                f,
+                "egress {version} (process {pid}) is {}",
+                if self.healthy { "healthy" } else { "NOT healthy" }
+            ),
+            None => writeln!(f, "egress is stopped"),
+        }?;
+        self.problems.iter().try_for_each(|problem| writeln!(f, "  problem: {problem}"))?;
+        for SandboxStatus { name, made_by, targets, rejected_packets } in &self.sandboxes {
+            writeln!(f, "\nsandbox {name} (egress {made_by})")?;
+            targets
+                .cgroups
+                .iter()
+                .try_for_each(|path| writeln!(f, "  cgroup          {}", path.display()))?;
+            targets.units.iter().try_for_each(|unit| writeln!(f, "  unit            {unit}"))?;
+            targets
+                .interfaces
+                .iter()
+                .try_for_each(|pattern| writeln!(f, "  interface       {pattern}"))?;
+            targets.docker_networks.iter().try_for_each(|(name, bridge)| {
+                writeln!(f, "  Docker network  {name} ({bridge})")
+            })?;
+            targets
+                .daemon_cgroups
+                .iter()
+                .try_for_each(|path| writeln!(f, "  Docker daemon   {}", path.display()))?;
+            rejected_packets
+                .iter()
+                .try_for_each(|count| writeln!(f, "  rejected        {count} packets"))?;
+        }
+        Ok(())
+    }
+}

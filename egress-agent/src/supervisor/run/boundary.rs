@@ -1,0 +1,149 @@
+//! What serves a run's flows: a proxy of its own, or the node's agent.
+
+use super::{Job, claim::Claim};
+use crate::{
+    config::{Config, SandboxName},
+    credentials::{Credential, Secret},
+    kernel::{Cgroup, Links, Network, Programs},
+    net,
+    proxy::CaFiles,
+    supervisor::{
+        Settings,
+        agent::{Connection, Reply, Request},
+        recorder::Recorder,
+        service::Service,
+        state::StateDir,
+    },
+    sys::{self, Environment},
+};
+use anyhow::Result;
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
+};
+
+/// While the agent is down, the worker has no network at all.
+const REJOIN_INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct Boundary {
+    pub name: SandboxName,
+    pub credentials: Vec<Credential>,
+    server: Server,
+    pub cgroup: Cgroup,
+    pub network: Network,
+    _claim: Claim,
+}
+
+enum Server {
+    Own { service: Box<Service>, _links: Links },
+    Agent { connection: Option<Connection>, join: Box<Request>, recorder: Box<Recorder> },
+}
+
+impl Boundary {
+    pub fn raise(job: &Job, config: Config, ca: CaFiles, state: StateDir) -> Result<Self> {
+        let name = match &job.name {
+            Some(name) => name.clone(),
+            None => {
+                format!("run-{}", sys::random_hex::<4>()?).parse().map_err(anyhow::Error::msg)?
+            }
+        };
+        let (log, salt, stored) =
+            (state.audit_log()?, sys::random_hex::<16>()?, state.environment()?);
+        // The agent may need its lock to answer.
+        drop(state);
+        let claim = Claim::new(&name)?;
+        let (cgroup, network) = (Cgroup::create(&claim.cgroup)?, Network::create()?);
+        let join = Request::Join {
+            name: name.clone(),
+            policy: job.policy.clone(),
+            salt: salt.clone(),
+            locations: job.locations.clone(),
+        };
+        // Keys that were found in the caller's environment are not the agent's.
+        let may_join = job.locations.has_config() || config.credentials.is_empty();
+        let (server, credentials) =
+            match may_join.then(|| try_join(&join, &cgroup, &network)).transpose()?.flatten() {
+                Some((connection, credentials)) => {
+                    let secrets: Vec<Secret> =
+                        credentials.iter().map(|credential| credential.secret.clone()).collect();
+                    let recorder = Recorder::new(log, &secrets)?.into();
+                    (
+                        Server::Agent { connection: Some(connection), join: join.into(), recorder },
+                        credentials,
+                    )
+                }
+                None => {
+                    let environment = Environment([job.environment.0.clone(), stored.0].concat());
+                    let settings = Settings::new(config, &job.policy.credentials, &environment)?;
+                    let setup = settings.sandbox(1, &name, &job.policy, &salt)?;
+                    let mut programs = Programs::load(1)?;
+                    programs.set_denied(&settings.node.ranges.ipv4(&net::own_addresses()?))?;
+                    programs.forward_diagnostics()?;
+                    let mut service = Service::start(settings.node, ca, &mut programs, log)?;
+                    let credentials = setup.credentials.clone();
+                    let links = service.put_alone(setup, &mut programs, &cgroup, &network)?;
+                    (Server::Own { service: service.into(), _links: links }, credentials)
+                }
+            };
+        Ok(Self { name, credentials, server, cgroup, network, _claim: claim })
+    }
+
+    pub fn recorder(&mut self) -> &mut Recorder {
+        match &mut self.server {
+            Server::Own { service, .. } => &mut service.recorder,
+            Server::Agent { recorder, .. } => recorder,
+        }
+    }
+
+    /// What to wait on for [`Self::attend`].
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        match &self.server {
+            Server::Own { service, .. } => service.descriptors(),
+            // No proxy rings this recorder's doorbell, so it stands for nothing to wait on.
+            Server::Agent { connection, recorder, .. } => [
+                connection.as_ref().map_or(recorder.drain.as_fd(), AsFd::as_fd),
+                recorder.drain.as_fd(),
+            ],
+        }
+    }
+
+    /// Returns how long the next wait may be.
+    pub fn attend(&mut self, ready: [bool; 2]) -> Result<Option<Duration>> {
+        match &mut self.server {
+            Server::Own { service, .. } => service.attend(ready),
+            Server::Agent { connection, join, recorder } => {
+                if ready[0] || connection.is_none() {
+                    *connection = try_join(join, &self.cgroup, &self.network)
+                        .ok()
+                        .flatten()
+                        .map(|(connection, _)| connection);
+                }
+                Ok(recorder.tick(false).or(connection.is_none().then_some(REJOIN_INTERVAL)))
+            }
+        }
+    }
+
+    /// Returns once what was still open has been recorded.
+    pub fn lower(&mut self) -> Result<()> {
+        match &mut self.server {
+            Server::Own { service, .. } => service.stop(),
+            Server::Agent { connection, .. } => {
+                connection.take().into_iter().for_each(Connection::leave);
+                Ok(())
+            }
+        }
+    }
+}
+
+/// `None` if no agent runs, or if it has another config or state directory.
+fn try_join(
+    join: &Request,
+    cgroup: &Cgroup,
+    network: &Network,
+) -> Result<Option<(Connection, Vec<Credential>)>> {
+    let Some(connection) = Connection::open()? else { return Ok(None) };
+    Ok(match connection.ask_if_alive(join, &[cgroup.as_fd(), network.as_fd()])? {
+        Some(Reply::Joined(credentials)) => Some((connection, credentials)),
+        _ => None,
+    })
+}

@@ -1,0 +1,66 @@
+//! The root process behind one `egress run`.
+
+mod boundary;
+mod claim;
+mod environment;
+mod identity;
+mod keeper;
+mod paths;
+mod plan;
+mod sandbox;
+mod workspace;
+
+pub use environment::Variable;
+pub use keeper::keep;
+
+use super::Locations;
+use crate::{
+    config::{PolicyFlags, SandboxName},
+    sys::{self, Channel, Environment},
+    worker::Launch,
+};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use std::{os::fd::OwnedFd, path::PathBuf};
+
+/// Comes with the client's standard error, its socket to process 1, and the worker's three streams.
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub name: Option<SandboxName>,
+    pub locations: Locations,
+    pub policy: PolicyFlags,
+    pub user: Option<String>,
+    pub variables: Vec<Variable>,
+    pub environment: Environment,
+    pub workspace: PathBuf,
+    pub launch: Launch,
+}
+
+/// The client's end. It gets one answer when the sandbox stands and another when it is gone, or an
+/// error in place of either.
+pub type JobChannel = Channel<Job, Result<(), String>>;
+
+type Client = Channel<Result<(), String>, Job>;
+
+pub fn main() -> Result<()> {
+    let client = Client::from_stdin()?;
+    let Some((job, descriptors)) = client.receive()? else { return Ok(()) };
+    let [stderr, for_init @ ..] = sys::take::<5>(descriptors)?;
+    rustix::stdio::dup2_stderr(stderr)?;
+    if let Some(filter) = job.environment.get("EGRESS_LOG") {
+        env_logger::Builder::new().parse_filters(&filter.to_string_lossy()).init();
+    }
+    let outcome = supervise(job, for_init, &client).map_err(|error| format!("{error:#}"));
+    // If the client has been killed, there is nobody to tell.
+    let _ = client.send(&outcome, &[]);
+    Ok(())
+}
+
+fn supervise(job: Job, for_init: [OwnedFd; 4], client: &Client) -> Result<()> {
+    let caller = rustix::net::sockopt::socket_peercred(client)?;
+    let (boundary, worker) =
+        plan::prepare(job, sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() })?;
+    let sandbox = sandbox::Sandbox::start(boundary, &worker, for_init)?;
+    client.send(&Ok(()), &[])?;
+    sandbox.run_until_done(client)
+}

@@ -1,0 +1,183 @@
+//! A proxy that is kept running, with all that it takes to start another on the same listeners.
+
+use super::{
+    proxy_child::{self, ProxyChild},
+    recorder::Recorder,
+};
+use crate::{
+    audit::Log,
+    kernel::{Cgroup, Links, Listeners, Network, Programs, Way},
+    proxy::{CaFiles, NodeSetup, Order, SandboxSetup},
+};
+use anyhow::{Context, Result};
+use egress_common::{Role, Sandbox};
+use std::{
+    collections::BTreeMap,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    time::Duration,
+};
+
+/// So that a proxy that keeps dying does not take a whole core.
+const MIN_LIFE: Duration = Duration::from_millis(100);
+const MAX_STARTS_IN_A_ROW: usize = 5;
+
+pub struct Service {
+    pub recorder: Recorder,
+    proxy: ProxyChild,
+    ca: CaFiles,
+    /// The audit ring and the eBPF maps.
+    shared: Vec<OwnedFd>,
+    node: NodeSetup,
+    sandboxes: BTreeMap<u32, SandboxSetup>,
+    listeners: Vec<(u32, Listeners)>,
+}
+
+impl Service {
+    pub fn start(node: NodeSetup, ca: CaFiles, programs: &mut Programs, log: Log) -> Result<Self> {
+        let recorder = Recorder::new(log, &node.secrets)?;
+        let mut shared: Vec<_> = recorder
+            .drain
+            .descriptors()
+            .iter()
+            .map(BorrowedFd::try_clone_to_owned)
+            .collect::<Result<_, _>>()?;
+        shared.extend(programs.maps_for_proxy()?);
+        let (sandboxes, listeners) = Default::default();
+        let mut service =
+            Self { recorder, proxy: ProxyChild::spawn()?, ca, shared, node, sandboxes, listeners };
+        service.brief().flatten().context("cannot start the proxy")?;
+        Ok(service)
+    }
+
+    pub fn node(&self) -> &NodeSetup {
+        &self.node
+    }
+
+    pub fn sandboxes(&self) -> &BTreeMap<u32, SandboxSetup> {
+        &self.sandboxes
+    }
+
+    pub fn ports(&self) -> BTreeMap<u32, Vec<u16>> {
+        self.sandboxes.iter().map(|(id, setup)| (*id, setup.rules.named_ports())).collect()
+    }
+
+    /// `sandboxes` are all that there are.
+    pub fn configure(&mut self, node: NodeSetup, sandboxes: Vec<SandboxSetup>) -> Result<()> {
+        self.order(&Order::Configure { node: node.clone(), sandboxes: sandboxes.clone() }, &[])?;
+        (self.node, self.sandboxes) =
+            (node, sandboxes.into_iter().map(|setup| (setup.id, setup)).collect());
+        Ok(())
+    }
+
+    pub fn put(&mut self, setup: SandboxSetup) -> Result<()> {
+        self.order(&Order::Put(setup.clone()), &[])?;
+        self.sandboxes.insert(setup.id, setup);
+        Ok(())
+    }
+
+    pub fn listens(&self, sandbox: u32, way: Way) -> bool {
+        self.listeners.iter().any(|(id, listeners)| *id == sandbox && listeners.way == way)
+    }
+
+    pub fn listen(&mut self, sandbox: u32, listeners: Listeners) -> Result<()> {
+        self.order(
+            &Order::Listen { sandbox, way: listeners.way },
+            &listeners.descriptors().collect::<Vec<_>>(),
+        )?;
+        self.listeners.push((sandbox, listeners));
+        Ok(())
+    }
+
+    /// Serves and confines the workers of `cgroup`, which have `network` to themselves.
+    pub fn put_alone(
+        &mut self,
+        setup: SandboxSetup,
+        programs: &mut Programs,
+        cgroup: &Cgroup,
+        network: &Network,
+    ) -> Result<Links> {
+        let id = setup.id;
+        let listeners = network.enter(|| Listeners::bind(Way::Redirected, id))?;
+        let sandbox = Sandbox::new(
+            id,
+            Role::Alone,
+            Listeners::namespace(&listeners.proxy)?,
+            Network::OWN_ADDRESS,
+        );
+        self.put(setup)?;
+        self.listen(id, listeners)?;
+        programs.set_ports(&self.ports())?;
+        programs.attach(cgroup, sandbox)
+    }
+
+    pub fn remove(&mut self, sandbox: u32) -> Result<()> {
+        self.sandboxes.remove(&sandbox);
+        self.listeners.retain(|(id, _)| *id != sandbox);
+        self.order(&Order::Remove(sandbox), &[])
+    }
+
+    /// What to wait on for [`Self::attend`].
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.proxy.as_fd(), self.recorder.drain.as_fd()]
+    }
+
+    /// Returns how long the next wait may be.
+    pub fn attend(&mut self, [proxy_ended, doorbell_rang]: [bool; 2]) -> Result<Option<Duration>> {
+        // An order may have had it replaced since the wait.
+        if proxy_ended
+            && crate::sys::wait_readable([self.proxy.as_fd()], Some(Duration::ZERO))? == [true]
+        {
+            self.restart()?;
+        }
+        Ok(self.recorder.tick(doorbell_rang))
+    }
+
+    pub fn stop(&mut self) -> Result<()> {
+        self.proxy.stop(&mut self.recorder)
+    }
+
+    fn order(&mut self, order: &Order, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.proxy.order(order, descriptors, &mut self.recorder).unwrap_or_else(|_| {
+            self.restart()?;
+            self.proxy.order(order, descriptors, &mut self.recorder).flatten()
+        })
+    }
+
+    /// Connections that arrive meanwhile wait in the listeners' queues.
+    fn restart(&mut self) -> Result<()> {
+        self.recorder.event(None, "proxy-restart");
+        for _ in 0..MAX_STARTS_IN_A_ROW {
+            std::thread::sleep(MIN_LIFE.saturating_sub(self.proxy.started.elapsed()));
+            self.proxy = ProxyChild::spawn()?;
+            if let Ok(answer) = self.brief() {
+                return answer;
+            }
+        }
+        anyhow::bail!("the proxy keeps dying")
+    }
+
+    /// Tells a new proxy everything. The errors are those of [`ProxyChild::order`].
+    fn brief(&mut self) -> Result<Result<()>> {
+        let start = Order::Start { user: proxy_child::user()?, ca: self.ca.clone() };
+        let configure = Order::Configure {
+            node: self.node.clone(),
+            sandboxes: self.sandboxes.values().cloned().collect(),
+        };
+        let listen = (self.listeners.iter()).map(|(sandbox, listeners)| {
+            (
+                Order::Listen { sandbox: *sandbox, way: listeners.way },
+                listeners.descriptors().collect(),
+            )
+        });
+        for (order, descriptors) in
+            [(start, self.shared.iter().map(AsFd::as_fd).collect()), (configure, Vec::new())]
+                .into_iter()
+                .chain(listen)
+        {
+            if let failed @ Err(_) = self.proxy.order(&order, &descriptors, &mut self.recorder)? {
+                return Ok(failed);
+            }
+        }
+        Ok(Ok(()))
+    }
+}

@@ -1,0 +1,20 @@
+//! All that decides the fate of one sandbox's flows. A reload replaces it whole, so no request or
+//! query sees a mix of old and new.
+
+use crate::{
+    audit::Audit,
+    credentials::Keyring,
+    net::Dialler,
+    policy::{HostName, Policy},
+};
+use std::sync::Arc;
+
+pub type Current = Arc<arc_swap::ArcSwap<Terms>>;
+
+pub struct Terms {
+    pub policy: Policy,
+    pub keyring: Keyring,
+    pub dialler: Arc<Dialler>,
+    pub search: Vec<HostName>,
+    pub audit: Audit,
+}
