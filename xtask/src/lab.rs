@@ -15,6 +15,14 @@ const LAB: &[Need] = &[
 ];
 
 const TESTS: &[Need] = &[
+    ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
+    ("docker-registry", "docker-registry"),
+    ("dockerd", "docker.io"),
+    ("newuidmap", "uidmap"),
+    ("nft", "nftables"),
+    ("rootlesskit", "rootlesskit"),
+    ("slirp4netns", "slirp4netns"),
+    ("systemd-analyze", "systemd"),
     ("dig", "bind9-dnsutils"),
     ("git", "git"),
     ("npm", "npm"),
@@ -59,12 +67,7 @@ pub fn demo() -> Result<()> {
 }
 
 pub fn bench(arguments: &[String]) -> Result<()> {
-    let installed = packages::install(&[LAB, BENCH].concat())?;
-    for (package, service) in [("nginx-light", "nginx"), ("squid-openssl", "squid")] {
-        if installed.contains(&package) {
-            packages::disable_at_boot(service)?;
-        }
-    }
+    packages::install(&[LAB, BENCH].concat())?;
     let product = Built::by(cargo::command().args(["build", "--release", "--bin", "egress"]))?;
     // The driver only starts other programs and reads their clocks, so it needs no optimising.
     let driver = Built::by(cargo::command().args(["build", "--workspace", "--bin", "bench"]))?;

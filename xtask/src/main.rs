@@ -42,6 +42,9 @@ enum Task {
         /// Use KVM, which is much faster than emulation but hangs inside some virtual machines
         #[arg(long)]
         kvm: bool,
+        /// Boot systemd, and run the tests that need it in place of the others
+        #[arg(long)]
+        systemd: bool,
         /// Passed to the test program, such as part of a test's name
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
@@ -55,7 +58,7 @@ fn main() -> Result<()> {
         Task::Test { arguments } => lab::test(&arguments),
         Task::Bench { arguments } => lab::bench(&arguments),
         Task::Ebpf { check } => ebpf::rebuild(check),
-        Task::Vm { kernel, kvm, arguments } => vm::test(kernel, kvm, &arguments),
+        Task::Vm { kernel, kvm, systemd, arguments } => vm::test(kernel, kvm, systemd, &arguments),
     }
 }
 

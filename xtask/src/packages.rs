@@ -16,15 +16,22 @@ if [ ! -e $policy ]; then
     printf '#!/bin/sh\nexit 101\n' > $policy && chmod 755 $policy
 fi
 apt-get update -qq || echo 'xtask: some package lists could not be updated' >&2
-DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "$@"
+DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-remove --no-install-recommends "$@"
 "#;
 
-/// Returns the packages that were missing.
-pub fn install(needs: &[Need]) -> Result<Vec<&'static str>> {
+/// The packages that bring a daemon, and its service.
+const DAEMONS: [(&str, &str); 4] = [
+    ("docker-registry", "docker-registry"),
+    ("docker.io", "docker"),
+    ("nginx-light", "nginx"),
+    ("squid-openssl", "squid"),
+];
+
+pub fn install(needs: &[Need]) -> Result<()> {
     let missing: Vec<_> =
         needs.iter().filter(|(file, _)| !is_present(file)).map(|need| need.1).collect();
     if missing.is_empty() {
-        return Ok(missing);
+        return Ok(());
     }
     let names = missing.join(" ");
     ensure!(
@@ -33,11 +40,14 @@ pub fn install(needs: &[Need]) -> Result<Vec<&'static str>> {
     );
     shell::say(&format!("installing {names}"));
     shell::run(shell::as_root("sh", "install them").args(["-ec", INSTALL, "sh"]).args(&missing))?;
-    Ok(missing)
+    DAEMONS
+        .iter()
+        .filter(|(package, _)| missing.contains(package))
+        .try_for_each(|(_, service)| disable_at_boot(service))
 }
 
 /// Keeps daemons that were installed for the lab's sake from starting at the next boot.
-pub fn disable_at_boot(service: &str) -> Result<()> {
+fn disable_at_boot(service: &str) -> Result<()> {
     shell::run(
         shell::as_root("/usr/sbin/update-rc.d", &format!("keep {service} from starting at boot"))
             .args([service, "disable"]),

@@ -23,4 +23,16 @@ echo "Linux $(uname -r)"
 env TMPDIR=/scratch @COMMAND@ </dev/null && echo '@PASSED@'
 /bin/busybox poweroff -f
 END
-exec /busybox switch_root /new /bin/sh /run-tests
+if ! @UNDER_SYSTEMD@; then exec /busybox switch_root /new /bin/sh /run-tests; fi
+# None of this machine's own services are to start, and systemd is not to take it for a container.
+/busybox rm -rf /new/etc/systemd/system /new/etc/fstab /new/.dockerenv
+/busybox mkdir /new/etc/systemd/system
+/busybox cat > /new/etc/systemd/system/run-tests.service <<'END'
+[Unit]
+Requires=basic.target
+After=basic.target
+[Service]
+ExecStart=/bin/sh /run-tests
+StandardOutput=tty
+END
+exec /busybox switch_root /new /lib/systemd/systemd --unit=run-tests.service --show-status=no

@@ -24,18 +24,19 @@ const NEEDS: &[Need] = &[
     ("mkfs.ext4", "e2fsprogs"),
 ];
 
-const MODULES: &str = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 veth";
+const MODULES: &str = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 veth \
+    br_netfilter tun nft_chain_nat nft_ct nft_fib_inet nft_nat nft_objref nft_reject_inet";
 const PASSED: &str = "xtask: the tests passed in the guest";
-const TIME_LIMIT: &str = "1200";
+const TIME_LIMIT: &str = "3600";
 
-pub fn test(kernel: Option<PathBuf>, kvm: bool, arguments: &[String]) -> Result<()> {
+pub fn test(kernel: Option<PathBuf>, kvm: bool, systemd: bool, arguments: &[String]) -> Result<()> {
     packages::install(NEEDS)?;
     let built = EndToEnd::build()?;
     let dir = workspace().join("target/vm");
     fs::create_dir_all(&dir)?;
     let package = kernel.map_or_else(|| download_kernel(&dir), Ok)?;
     let kernel = Kernel::unpack(&package, &dir)?;
-    make_initramfs(&kernel, &dir, &init_script(&built, arguments))?;
+    make_initramfs(&kernel, &dir, &init_script(&built, systemd, arguments))?;
     fs::File::create(dir.join("disk"))?.set_len(4 << 30)?;
     shell::run(Command::new("/usr/sbin/mkfs.ext4").args(["-q", "-F"]).arg(dir.join("disk")))?;
     boot(&kernel, kvm, &dir)
@@ -81,12 +82,15 @@ fn download_kernel(dir: &Path) -> Result<PathBuf> {
     downloaded().context("apt-get downloaded nothing")
 }
 
-fn init_script(built: &EndToEnd, arguments: &[String]) -> String {
+fn init_script(built: &EndToEnd, systemd: bool, arguments: &[String]) -> String {
     let quote = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
-    let command =
-        [format!("EGRESS_BIN={}", built.egress.display()), built.tests.display().to_string()];
+    let tests = if systemd { &workspace().join("tests/under-systemd.sh") } else { &built.tests };
+    let command = [format!("EGRESS_BIN={}", built.egress.display()), tests.display().to_string()];
     let command: Vec<_> = command.iter().chain(arguments).map(|word| quote(word)).collect();
-    include_str!("vm-init.sh").replace("@PASSED@", PASSED).replace("@COMMAND@", &command.join(" "))
+    include_str!("vm-init.sh")
+        .replace("@PASSED@", PASSED)
+        .replace("@UNDER_SYSTEMD@", &systemd.to_string())
+        .replace("@COMMAND@", &command.join(" "))
 }
 
 fn make_initramfs(kernel: &Kernel, dir: &Path, init: &str) -> Result<()> {
@@ -140,7 +144,7 @@ fn boot(kernel: &Kernel, kvm: bool, dir: &Path) -> Result<()> {
     let mut passed = false;
     for line in BufReader::new(qemu.stdout.take().context("no console")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-        passed |= line == PASSED;
+        passed |= line.ends_with(PASSED);
         println!("{line}");
     }
     qemu.wait()?;

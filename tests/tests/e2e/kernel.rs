@@ -205,10 +205,9 @@ fn a_listener_is_reached_only_by_redirection() {
     let script = r#"
 for line in list(open("/proc/net/tcp"))[1:]:
     address, port = line.split()[1].split(":")
-    if int(port, 16) != 53:
-        attempt(lambda: tcp(inet_ntoa(bytes.fromhex(address)[::-1]), int(port, 16)))
+    attempt(lambda: tcp(inet_ntoa(bytes.fromhex(address)[::-1]), int(port, 16)))
 "#;
-    python(&lab, "--read '*'", script).prints("EPERM");
+    python(&lab, "--read '*'", script).prints("EPERM\nEPERM");
 }
 
 #[test]

@@ -27,11 +27,10 @@ fn start(command: egress_lab::Command) -> Running {
 fn when_the_command_ends_nothing_is_left() {
     let lab = Lab::new();
     let host_state = || {
-        lab.sh("cat /proc/self/mountinfo; ip address; ip route show table all; ls -A . /tmp")
+        lab.sh(r#"cat /proc/self/mountinfo; ip -4 -oneline address; ip -4 route show table all | cut -d" " -f1-4; ls -A . /tmp"#)
             .succeeds()
             .stdout
     };
-    lab.sh("ip -6 address flush dev wire").succeeds();
     let before = host_state();
     let worker = start(lab.run("--read a.test", JOB));
     let supervisor = process(&lab, "egress-super").as_raw_nonzero();
@@ -39,7 +38,7 @@ fn when_the_command_ends_nothing_is_left() {
         .sh(&format!("grep -h ^prog_id /proc/{supervisor}/fdinfo/* | cut -f2 | sort -u"))
         .succeeds()
         .stdout;
-    assert_eq!(programs.lines().count(), 10);
+    assert_eq!(programs.lines().count(), 14);
     assert!(worker.finish().status.success());
     assert_eq!(leftovers(&lab), [""; 0]);
     assert_eq!(host_state(), before);

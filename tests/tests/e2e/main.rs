@@ -1,5 +1,6 @@
 //! The real binary on the real kernel, judged by what the lab's world saw.
 
+mod agent;
 mod audit;
 mod certificates;
 mod credentials;

@@ -38,7 +38,7 @@ fn the_worker_gets_a_terminal_of_its_own_that_works_like_the_callers() {
 
         begin(
             &mut terminal,
-            "egress run -- sh -c 'trap \"stty size\" WINCH; echo up; read a; read b; echo got $b; cat'",
+            "egress run -- sh -c 'trap \"stty size; b=1\" WINCH; echo up; until test $b; do sleep 0.05; done; read b; echo got $b; cat'",
         );
         terminal.expect("up\r\n");
         terminal.resize(40, 120);

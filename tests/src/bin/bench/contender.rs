@@ -16,7 +16,7 @@ pub enum Kind {
 }
 
 pub struct Contender {
-    pub lab: Lab,
+    lab: Lab,
     kind: Kind,
     /// Runs each line that it is sent, where a worker would.
     client: Running,

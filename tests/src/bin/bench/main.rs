@@ -4,11 +4,11 @@
 //! to a request that carries the real key, so each figure is for requests that were injected.
 
 mod contender;
+mod node;
 mod workload;
 
 use clap::Parser;
 use contender::{Contender, Kind};
-use std::time::Instant;
 use workload::{WORKLOADS, Workload};
 
 #[derive(Parser)]
@@ -20,7 +20,7 @@ struct Options {
     /// Do a fiftieth of the work, to see that everything runs
     #[arg(long)]
     quick: bool,
-    /// Only the workloads with this in their name
+    /// Only the workloads with this in their name, or `sandboxes` for the agent's figures
     #[arg(long, default_value = "")]
     only: String,
     /// Leave out nginx and Squid, as when profiling
@@ -30,6 +30,15 @@ struct Options {
 
 fn main() {
     let options = Options::parse();
+    if WORKLOADS.iter().any(|workload| workload.name.contains(&options.only)) {
+        compare(&options);
+    }
+    if "sandboxes".contains(&options.only) {
+        node::report(options.quick);
+    }
+}
+
+fn compare(options: &Options) {
     let kinds =
         if options.alone { &[Kind::Egress][..] } else { &[Kind::Egress, Kind::Nginx, Kind::Squid] };
     let contenders: Vec<_> = kinds.iter().map(|kind| Contender::start(*kind)).collect();
@@ -37,7 +46,7 @@ fn main() {
         "| CPU of the proxy | egress | nginx | Squid | egress ÷ nginx |\n| --- | --- | --- | --- | --- |"
     );
     for workload in WORKLOADS.iter().filter(|workload| workload.name.contains(&options.only)) {
-        let medians = measure(workload, &contenders, &options);
+        let medians = measure(workload, &contenders, options);
         let figure = |index: usize| medians.get(index).copied().flatten();
         let [egress, nginx, squid] =
             [0, 1, 2].map(|index| figure(index).map_or("–".into(), rounded));
@@ -49,8 +58,6 @@ fn main() {
             workload.name, workload.unit
         );
     }
-    let runs = if options.quick { 2 } else { 31 };
-    println!("\n`egress run -- true`: {} ms", rounded(start_up_milliseconds(&contenders[0], runs)));
 }
 
 /// The contenders take turns, so that a drift of the machine's speed falls on all alike.
@@ -63,18 +70,6 @@ fn measure(workload: &Workload, contenders: &[Contender], options: &Options) -> 
         }
     }
     samples.into_iter().map(median).collect()
-}
-
-fn start_up_milliseconds(contender: &Contender, runs: usize) -> f64 {
-    let shell =
-        contender.lab.sh("while read line; do KEY=key egress run -- true; echo $?; done").start();
-    let once = |_| {
-        let started = Instant::now();
-        shell.say("");
-        assert_eq!(shell.line(), "0");
-        started.elapsed().as_secs_f64() * 1e3
-    };
-    median((0..runs).map(once).collect()).unwrap()
 }
 
 fn median(mut samples: Vec<f64>) -> Option<f64> {

@@ -1,0 +1,84 @@
+//! What sandboxes cost the node's agent, and how long commands take.
+
+use crate::{median, rounded};
+use egress_lab::{Lab, Running};
+use std::{fs, time::Instant};
+
+/// A shell on the node, so that a command's time holds nothing of entering the lab.
+struct Shell(Running);
+
+impl Shell {
+    fn milliseconds(&self, command: &str) -> f64 {
+        let started = Instant::now();
+        self.0.say(&format!("{command} </dev/null >/dev/null 2>&1; echo $?"));
+        assert_eq!(self.0.line(), "0", "{command}");
+        started.elapsed().as_secs_f64() * 1e3
+    }
+
+    fn median(&self, command: &str, runs: usize) -> String {
+        rounded(median((0..runs).map(|_| self.milliseconds(command)).collect()).unwrap())
+    }
+}
+
+pub fn report(is_quick: bool) {
+    let (sizes, runs) = if is_quick { (&[1, 4][..], 1) } else { (&[1, 20, 200][..], 9) };
+    println!(
+        "\n| Sandboxes | `attach`, ms | `status`, ms | `reload`, ms | `start`, ms | Memory, MiB |"
+    );
+    println!("| --- | --- | --- | --- | --- | --- |");
+    let mut run_times = String::new();
+    for kind in ["cgroup", "interface"] {
+        let lab = Lab::new();
+        lab.configure("[http]\nread = ['@github']\n[credentials.KEY]\nhosts = ['api.test']");
+        let shell = Shell(lab.sh("exec sh").env("KEY", "key").start());
+        let alone = (kind == "cgroup").then(|| shell.median("egress run -- true", runs));
+        shell.milliseconds("egress start");
+        let joined = alone.as_ref().map(|_| shell.median("egress run -- true", runs));
+        let attach = |n: usize| match kind {
+            "cgroup" => format!("egress attach s{n} --cgroup {}/s{n}", lab.node.cgroup.display()),
+            _ => format!("egress attach s{n} --interface tap{n}"),
+        };
+        let mut attached = 0;
+        for size in sizes {
+            (attached + 1..*size).for_each(|n| _ = shell.milliseconds(&attach(n)));
+            let last = (0..runs).map(|_| {
+                [
+                    shell.milliseconds(&attach(*size)),
+                    shell.milliseconds(&format!("egress detach s{size}")),
+                ][0]
+            });
+            let last = rounded(median(last.collect()).unwrap());
+            shell.milliseconds(&attach(*size));
+            attached = *size;
+            let memory = rounded(mebibytes(&lab));
+            let [status, reload] =
+                ["egress status", "egress reload"].map(|command| shell.median(command, runs));
+            shell.milliseconds("egress stop");
+            let start = shell.median("egress start", 1);
+            println!(
+                "| {size} by `--{kind}` | {last} | {status} | {reload} | {start} | {memory} |"
+            );
+        }
+        if let Some((alone, joined)) = alone.zip(joined) {
+            run_times =
+                format!("`egress run -- true`: {alone} ms alone, {joined} ms with an agent");
+        }
+    }
+    println!("\n{run_times}");
+}
+
+/// The proportional set size of the agent and the proxy.
+fn mebibytes(lab: &Lab) -> f64 {
+    let own = lab.node.processes().into_iter().filter(|(_, name)| name.starts_with("egress-"));
+    let kibibytes = own.map(|(pid, _)| {
+        let summary = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+        summary
+            .split_whitespace()
+            .skip_while(|word| *word != "Pss:")
+            .nth(1)
+            .unwrap()
+            .parse::<f64>()
+            .unwrap()
+    });
+    kibibytes.sum::<f64>() / 1024.0
+}

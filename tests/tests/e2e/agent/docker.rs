@@ -1,0 +1,211 @@
+//! Debian's real dockerd, rootful and rootless, and its registry.
+
+use super::*;
+use crate::VERDICT;
+use egress_lab::{Running, Wire, eventually};
+use serde_json::json;
+
+const IMAGE: &str = "registry.test/tools";
+/// The image has only busybox, so this lends it the host's curl.
+const RUN: &str =
+    "docker run --rm --env-file job.env -v /run/egress/trust:/run/egress/trust:ro -v /usr:/usr:ro";
+
+/// In a cgroup namespace, with cgroup v2 alone, so that it touches no cgroup outside the lab.
+fn start_daemon(lab: &Lab, own_cgroup: &str) -> Running {
+    let top = cgroup(lab, "docker");
+    let inside = format!(
+        "mount -t tmpfs none /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mount -o bind,ro /proc/sys/kernel /proc/sys/kernel
+         echo $$ > /sys/fs/cgroup/{own_cgroup}/cgroup.procs; exec dockerd --data-root /srv/docker 2>/srv/dockerd.log"
+    );
+    let enter = format!(
+        r#"mkdir -p {top}/{own_cgroup}; echo $$ > {top}/cgroup.procs; exec unshare --cgroup --mount sh -c "$1""#
+    );
+    let daemon = lab.sh(&enter).argument(&inside).start();
+    await_daemon(lab, "docker", "/srv/dockerd.log");
+    daemon
+}
+
+fn await_daemon(lab: &Lab, docker: &str, log: &str) {
+    eventually("dockerd answers", || {
+        let log = std::fs::read_to_string(lab.path(log)).unwrap_or_default();
+        assert!(
+            !log.contains("failed to start daemon") && !log.contains("[rootlesskit:parent] error"),
+            "{log}"
+        );
+        lab.sh(&format!("{docker} version")).output().status.success()
+    });
+}
+
+/// Starts a registry in the world, puts the image there, and removes it from the daemon.
+fn publish_image(lab: &Lab, docker: &str) -> Running {
+    let leaf = lab.pki.issue("registry.test");
+    lab.write("/srv/registry/tls.pem", leaf.cert.pem() + &leaf.signing_key.serialize_pem());
+    let config = json!({
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": "/srv/registry"}},
+        "http": {"addr": format!("{}:443", address::SPARE), "tls": {"certificate": "/srv/registry/tls.pem", "key": "/srv/registry/tls.pem"}},
+    });
+    lab.write("/srv/registry/config.yml", config.to_string());
+    lab.resolver.point("registry.test", address::SPARE);
+    let registry =
+        lab.world.sh("exec docker-registry serve /srv/registry/config.yml >/dev/null 2>&1").start();
+    eventually("the registry answers", || {
+        lab.sh("curl -sf https://registry.test/v2/").output().status.success()
+    });
+    lab.sh(&format!(
+        "set -e; mkdir -p /tmp/image/bin; cd /tmp/image; cp /bin/busybox bin; ln -s usr/lib usr/lib64 .
+         for tool in sh wget httpd nslookup; do ln -s busybox bin/$tool; done
+         tar c . | {docker} import - {IMAGE}; {docker} push {IMAGE}; {docker} rmi {IMAGE}"
+    ))
+    .succeeds();
+    registry
+}
+
+/// What a container must find, on whatever network.
+#[track_caller]
+fn expect_policy(lab: &Lab, run: &str) {
+    let wire = Wire::tap(lab);
+    let script = format!(
+        r#"{VERDICT} https://a.test/; {VERDICT} -d x https://a.test/; {VERDICT} https://unlisted.test/
+           {VERDICT} -d x -H "Authorization: $TOKEN" https://api.test/; {VERDICT} http://169.254.77.1/; {VERDICT} https://203.0.113.11:8443/; true"#
+    );
+    lab.sh(&format!(r#"{run} {IMAGE} sh -c "$1""#))
+        .argument(&script)
+        .prints("200\n403 write-not-allowed\n403 host-not-listed\n200\n000\n000");
+    let seen = lab.origin.take();
+    assert_eq!((seen.len(), seen[1].header("authorization")), (2, Some(KEY)));
+    assert!(
+        wire.packets()
+            .iter()
+            .all(|packet| packet.to != address::METADATA && packet.to != address::STRANGER)
+    );
+    assert!(!lab.resolver.questions().iter().any(|question| question.contains("unlisted")));
+}
+
+#[track_caller]
+fn expect_pulls_and_builds(lab: &Lab, docker: &str) {
+    lab.sh(&format!("{docker} pull {IMAGE}")).succeeds();
+    refused(lab.sh(&format!("{docker} pull elsewhere.test/tools")), &["Error"]);
+    lab.write("build/Dockerfile", format!("FROM {IMAGE}\nRUN wget -qO- http://a.test/step && ! wget -qO- http://unlisted.test/ && ! wget -qO- http://169.254.77.1/"));
+    for builder in [0, 1] {
+        lab.sh(&format!("DOCKER_BUILDKIT={builder} {docker} build --no-cache build")).succeeds();
+        assert_eq!(lab.origin.take_lines(), ["GET a.test/step"]);
+    }
+    lab.record(json!({"sandbox": "job", "host": "registry.test", "kind": "http", "status": 200}));
+    lab.record(json!({"sandbox": "job", "host": "elsewhere.test", "reason": "host-not-listed"}));
+}
+
+/// The agent runs, and Docker's daemons will trust its CA.
+fn docker_node() -> Lab {
+    let lab = node(&format!("{WITH_TOKEN}[http]\nread = ['a.test', 'registry.test']"));
+    lab.sh("egress attach job; egress env job --format docker > job.env").succeeds();
+    lab
+}
+
+#[test]
+fn a_rootful_daemons_pulls_builds_and_containers_meet_the_policy() {
+    let lab = docker_node();
+    lab.write("/etc/docker/certs.d/registry.test/ca.crt", lab.read("/run/egress/trust/ca.crt"));
+    let _daemon = start_daemon(&lab, "daemon");
+    let _registry = publish_image(&lab, "docker");
+    lab.write("www/index.html", "served\n");
+    let publish = |flags: &str| {
+        lab.sh(&format!("docker run -d {flags} -v $PWD/www:/www {IMAGE} httpd -f -h /www"))
+            .succeeds()
+    };
+    // Docker's own relay serves this one, since the container has no IPv6 address.
+    lab.sh(&format!("docker pull {IMAGE}")).succeeds();
+    publish("-p [2001:db8::2]:8082:80");
+    let dockers_rules = "iptables-save | grep -e '^-'";
+    let before = lab.sh(dockers_rules).succeeds().stdout;
+    egress(
+        &lab,
+        &format!(
+            "attach job --docker-network bridge --interface 'br-*' --cgroup {}",
+            cgroup(&lab, "docker/hosted")
+        ),
+    );
+    lab.sh(dockers_rules).prints(&before);
+    expect_pulls_and_builds(&lab, "docker");
+
+    lab.sh("docker network create custom").succeeds();
+    for network in ["bridge", "custom", "host --cgroup-parent /hosted --cap-drop NET_RAW"] {
+        expect_policy(&lab, &format!("{RUN} --network {network}"));
+    }
+    publish("--network custom --name web -p 203.0.113.2:8080:80 -p 127.0.0.1:8081:80");
+    eventually("it serves", || {
+        lab.sh("curl -s http://127.0.0.1:8081/").output().stdout == "served\n"
+    });
+    lab.sh(&format!("docker run --rm --network custom {IMAGE} wget -qO- http://web/"))
+        .prints("served");
+    lab.world.sh("curl -s http://203.0.113.2:8080/").prints("served");
+    lab.world.sh("curl -s http://[2001:db8::2]:8082/").prints("served");
+    egress(&lab, "status");
+    lab.sh(&format!("docker run -d --network host {IMAGE} httpd -f -p 127.0.0.1:8083")).succeeds();
+    refused(lab.sh("egress status"), &["an unconfined container on the host's network"]);
+    refused(
+        lab.sh("egress attach job --docker-network host"),
+        &["it is no bridge", "--cgroup-parent"],
+    );
+}
+
+#[test]
+fn the_embedded_resolver_cannot_take_a_name_out_through_a_stub_on_the_host() {
+    let lab = docker_node();
+    let _stub = start_stub(&lab);
+    let _daemon = start_daemon(&lab, "daemon");
+    let _registry = publish_image(&lab, "docker");
+    lab.sh(&format!("docker network create custom; docker run --rm --network custom {IMAGE} nslookup -type=a before.test")).succeeds();
+    assert!(lab.resolver.questions().contains(&"before.test. A".into()));
+    egress(&lab, "reload && egress attach job --docker-network custom");
+    expect_policy(&lab, &format!("{RUN} --network custom"));
+
+    lab.sh("docker network rm custom; docker network create custom").succeeds();
+    refused(lab.sh("egress status"), &["has lost its bridge"]);
+    egress(&lab, "attach job --docker-network custom && egress status");
+}
+
+#[test]
+fn a_daemon_that_shares_its_cgroup_with_the_agent_is_refused_with_the_fix() {
+    let lab = docker_node();
+    let _daemon = start_daemon(&lab, "daemon");
+    let daemon = crate::process(&lab, "dockerd").as_raw_pid();
+    let attach = format!(
+        "echo {daemon} > {}/cgroup.procs; egress attach job --docker-network bridge",
+        cgroup(&lab, "")
+    );
+    refused(lab.sh(&attach), &["start it in a cgroup of its own"]);
+}
+
+#[test]
+fn a_rootless_daemons_pulls_builds_and_containers_meet_the_policy() {
+    let lab = docker_node();
+    let docker = "docker -H unix:///run/user/4243/docker.sock";
+    lab.write(
+        "/home/bob/.config/docker/certs.d/registry.test/ca.crt",
+        lab.read("/run/egress/trust/ca.crt"),
+    );
+    lab.sh("set -e; for file in subuid subgid; do echo bob:200000:65536 >> /etc/$file; done; install -d -o bob /run/user/4243; chown -R bob /home/bob
+            mkdir /srv/net; mknod -m 666 /srv/net/tun c 10 200; mount --bind /srv/net /dev/net; mv job.env docker.env")
+        .succeeds();
+    let start = "export HOME=/home/bob XDG_RUNTIME_DIR=/run/user/4243; exec /usr/share/docker.io/contrib/dockerd-rootless.sh 2>$HOME/dockerd.log";
+    crate::python_unconfined(
+        &lab,
+        "os.umask(0); os.mkdir('/run/dbus'); socket(AF_UNIX).bind('/run/dbus/system_bus_socket')",
+    )
+    .succeeds();
+    let without_bus = r#"unshare --mount sh -c 'mount -t tmpfs none /run/dbus; exec setpriv --reuid bob --regid bob --init-groups "$@"' -"#;
+    let _daemon = launch(&lab, "job", without_bus, start).start();
+    await_daemon(&lab, docker, "/home/bob/dockerd.log");
+    let _registry = publish_image(&lab, docker);
+
+    egress(&lab, &format!("attach job --cgroup {}", cgroup(&lab, "job")));
+    expect_pulls_and_builds(&lab, docker);
+    lab.sh(&format!("{docker} network create custom")).succeeds();
+    let run = RUN.replacen("docker", docker, 1).replace("job.env", "docker.env");
+    for network in ["bridge", "custom", "host"] {
+        expect_policy(&lab, &format!("{run} --network {network}"));
+    }
+    egress(&lab, "status && egress stop && egress start");
+    expect_policy(&lab, &run);
+}

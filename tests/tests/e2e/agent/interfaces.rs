@@ -1,0 +1,219 @@
+//! `attach --interface`.
+
+use super::*;
+use crate::{VERDICT, python_unconfined};
+use egress_lab::{Running, Wire, eventually};
+use rustix::process::{Signal, kill_process};
+use serde_json::json;
+
+/// Listens on every address of wherever it runs, on ports 22, 53 and 80.
+const SERVICES: &str = r#"
+import select
+kept = []
+setdefaulttimeout(None)
+servers = [create_server(("::", port), family=AF_INET6, dualstack_ipv6=True) for port in [22, 53, 80]]
+print("up", flush=True)
+while True:
+    peer = select.select(servers, [], [])[0][0].accept()[0]
+    peer.sendall(b"service")
+    kept.append(peer)
+"#;
+
+fn up(command: Command) -> Running {
+    let running = command.start();
+    assert_eq!(running.line(), "up");
+    running
+}
+
+#[test]
+fn web_and_dns_are_redirected_and_all_else_is_rejected_at_once_and_counted() {
+    let lab = node(WITH_TOKEN);
+    add_bridge(&lab, "br0", 0);
+    let _services = up(python_unconfined(&lab, SERVICES));
+    let probes = r#"
+for host, port in [("203.0.113.11", 8443), ("169.254.77.1", 80), ("10.99.0.10", 443), ("172.30.0.1", 22), ("203.0.113.2", 80), ("2001:db8::2", 22)]:
+    attempt(lambda: tcp(host, port))
+"#;
+    python_machine(&lab, "br0-2", probes).prints(&"ok\n".repeat(6));
+
+    egress(
+        &lab,
+        "attach vms --interface br0 --read a.test --read alt.test:8444 && egress env vms > vms.env",
+    );
+    let wire = Wire::tap(&lab);
+    let others = r#"
+attempt(lambda: tcp("2001:db8::10", 443))
+datagrams = udp("")
+datagrams.connect(("203.0.113.11", 443))
+attempt(lambda: (datagrams.send(b"quic"), datagrams.recv(1)))
+attempt(lambda: tcp("203.0.113.11", 8444))
+"#;
+    python_machine(&lab, "br0-2", &format!("{probes}{others}"))
+        .prints(&format!("{}EHOSTUNREACH\nok", "ECONNREFUSED\n".repeat(7)));
+    assert_eq!(wire.packets(), []);
+    assert!(status(&lab)["sandboxes"][0]["rejected_packets"].as_u64().unwrap() >= 8);
+
+    let script = format!(
+        r#". ./vms.env; {VERDICT} https://a.test/; {VERDICT} -d x http://a.test/; {VERDICT} https://b.test/
+           {VERDICT} -d x -H "Authorization: $TOKEN" https://api.test/; dig +short @203.0.113.54 a.test; dig +short +tcp @172.30.0.1 a.test"#
+    );
+    machine(&lab, "br0-2", &script)
+        .prints("200\n403 write-not-allowed\n403 host-not-listed\n200\n203.0.113.10\n203.0.113.10");
+    assert_eq!(lab.origin.take()[1].header("authorization"), Some(KEY));
+    assert!(lab.other_resolver.questions().is_empty());
+
+    egress(&lab, "detach vms");
+    assert!(lab.records(json!({"event": "firewall-restored"})).is_empty());
+    lab.record(json!({"sandbox": "vms", "host": "b.test", "kind": "http", "port": 443}));
+    python_machine(&lab, "br0-2", probes).prints(&"ok\n".repeat(6));
+    lab.sh("nft list tables; ip rule | wc -l; ip route show table local | grep -c 198.19; ls /run/egress").prints("table ip host\n3\n0\nagent.lock\ncontrol.sock\ntrust");
+}
+
+#[test]
+fn a_pattern_covers_a_new_bridge_from_its_first_packet_even_while_the_agent_is_down() {
+    let lab = node("");
+    egress(&lab, "attach vms --interface 'br-*' --read a.test");
+    let probe = format!("curl -s http://169.254.77.1/; {VERDICT} https://a.test/; true");
+    add_bridge(&lab, "br-one", 1);
+    machine(&lab, "br-one-2", &probe).prints("200");
+    egress(&lab, "stop");
+    let wire = Wire::tap(&lab);
+    add_bridge(&lab, "br-two", 2);
+    machine(&lab, "br-two-2", &probe).prints("000");
+    assert_eq!(wire.packets(), []);
+    egress(&lab, "start");
+    machine(&lab, "br-two-2", &probe).prints("200");
+    add_bridge(&lab, "other", 3);
+    machine(&lab, "other-2", "curl -s http://169.254.77.1/").prints("hello from 169.254.77.1");
+}
+
+#[test]
+fn flows_from_before_the_attach_are_cut() {
+    let lab = node("");
+    add_bridge(&lab, "br0", 0);
+    let _services = up(python_unconfined(&lab, SERVICES));
+    let script = r#"
+outside, hosts, datagrams = tcp("203.0.113.11", 80), tcp("172.30.0.1", 22), udp("")
+hosts.recv(99), datagrams.connect(("203.0.113.54", 53)), datagrams.send(query("before.test")), datagrams.recv(512)
+print("up", flush=True); input()
+for old in [outside, hosts, datagrams]:
+    attempt(lambda: (old.send(query("after.test")), old.recv(1)))
+"#;
+    let old = up(python_machine(&lab, "br0-2", script));
+    egress(&lab, "attach vms --interface br0 --write '*'");
+    let wire = Wire::tap(&lab);
+    old.say("");
+    assert_eq!(old.finish().stdout, "ECONNRESET\nECONNRESET\nEHOSTUNREACH\n");
+    assert_eq!(wire.packets(), []);
+}
+
+#[test]
+fn neighbours_the_host_and_published_ports_still_reach_a_machine() {
+    let lab = node("");
+    add_bridge(&lab, "br0", 0);
+    add_bridge(&lab, "br1", 1);
+    let publish = "nft add chain ip host in '{ type nat hook prerouting priority -100; }'; nft add rule ip host in tcp dport 8080 dnat to 172.30.0.3:80";
+    lab.sh(publish).succeeds();
+    let _services = up(python_machine(&lab, "br0-3", SERVICES));
+    egress(&lab, "attach vms --interface br0 --interface br1");
+    let greet = |host: &str, port| format!("print(tcp('{host}', {port}).recv(9).decode())");
+    for port in [80, 53] {
+        python_machine(&lab, "br0-2", &greet("172.30.0.3", port)).prints("service");
+    }
+    python_unconfined(&lab, &greet("172.30.0.3", 80)).prints("service");
+    lab.world
+        .sh(r#"python3 -c "$1""#)
+        .argument(&format!("{PRELUDE}{}", greet("203.0.113.2", 8080)))
+        .prints("service");
+    python_machine(&lab, "br1-2", "attempt(lambda: tcp('172.30.0.3', 22))").prints("ECONNREFUSED");
+}
+
+#[test]
+fn it_changes_no_other_table_and_names_what_a_closed_firewall_must_open() {
+    let lab = node("");
+    add_bridge(&lab, "br0", 0);
+    let firewall = "add table inet filter
+        add chain inet filter input { type filter hook input priority 0; policy drop; }
+        add chain inet filter forward { type filter hook forward priority 0; policy drop; }
+        add rule inet filter input ct state established,related accept
+        add rule inet filter input iif lo accept\n";
+    lab.sh("nft -f -").input(firewall).succeeds();
+    let others = "nft list table inet filter; nft list table ip host";
+    let before = lab.sh(others).succeeds().stdout;
+    let fix = "nft insert rule inet filter input ip daddr 198.19.252.0/22 accept";
+    assert!(
+        lab.sh("egress attach vms --interface br0 --read a.test").succeeds().stderr.contains(fix)
+    );
+    refused(lab.sh("egress status"), &[fix]);
+    lab.sh(others).prints(&before);
+    lab.sh(&format!("{fix}; egress status")).succeeds();
+    machine(&lab, "br0-2", "curl -s https://a.test/").prints("hello from a.test");
+    // That opening is of no use to anyone else.
+    lab.world.sh("ip route add 198.19.252.1 via 203.0.113.2 dev wire onlink; ! dig +tries=1 +time=1 -p 3 @198.19.252.1 a.test").succeeds();
+}
+
+#[test]
+fn after_a_flush_nothing_gets_out_or_in_and_the_table_comes_back() {
+    let lab = node("");
+    add_bridge(&lab, "br-one", 0);
+    let _services = up(python_unconfined(&lab, SERVICES));
+    egress(&lab, "attach vms --interface 'br-*' --read a.test");
+    let (agent, wire) = (agent(&lab), Wire::tap(&lab));
+    kill_process(agent, Signal::STOP).unwrap();
+    lab.sh("nft flush ruleset").succeeds();
+    let probes = r#"
+setdefaulttimeout(2)
+for host, port in [("172.30.0.1", 22), ("172.30.0.1", 53), ("198.19.252.1", 22), ("2001:db8::2", 22), ("203.0.113.11", 443), ("2001:db8::10", 443)]:
+    attempt(lambda: tcp(host, port))
+"#;
+    let outcomes = python_machine(&lab, "br-one-2", probes).succeeds().stdout;
+    assert!(
+        outcomes.starts_with(&"ECONNREFUSED\n".repeat(4)) && !outcomes.contains("ok"),
+        "{outcomes}"
+    );
+    assert_eq!(wire.packets(), []);
+    kill_process(agent, Signal::CONT).unwrap();
+    let restored = |times| {
+        eventually("the table is back", || {
+            lab.records(json!({"event": "firewall-restored"})).len() == times
+        })
+    };
+    restored(1);
+    machine(&lab, "br-one-2", "curl -s https://a.test/").prints("hello from a.test");
+    lab.sh("nft flush chain inet egress guard").succeeds();
+    restored(2);
+}
+
+#[test]
+fn an_interface_that_cannot_be_guarded_is_refused() {
+    let lab = node("");
+    add_bridge(&lab, "br0", 0);
+    egress(&lab, "attach vms --interface 'tap*'");
+    refused(
+        lab.sh("egress attach other --interface port02"),
+        &["port02 is a port of br0", "attach br0"],
+    );
+    refused(lab.sh("egress attach other --interface tap7"), &["would be in the sandbox vms too"]);
+    refused(lab.sh("ip route add default dev wire; egress attach other --interface wire; status=$?; ip route del default; exit $status"), &["the host's own way out"]);
+    assert!(lab.sh("egress attach other --interface 'l*'").output().stderr.contains("loopback"));
+    assert_eq!(status(&lab)["sandboxes"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_broadcast_reaches_the_neighbours_and_not_the_host() {
+    let lab = node("");
+    add_bridge(&lab, "br0", 0);
+    let listen = "server = udp(''); server.bind(('', 5353)); print('up', flush=True); print(server.recv(9).decode())";
+    let [host, neighbour] =
+        [python_unconfined(&lab, listen), python_machine(&lab, "br0-3", listen)].map(up);
+    let shout = |word| {
+        format!(
+            "sender = udp(''); sender.setsockopt(SOL_SOCKET, SO_BROADCAST, 1); sender.sendto(b'{word}', ('172.30.0.255', 5353))"
+        )
+    };
+    egress(&lab, "attach vms --interface br0");
+    python_machine(&lab, "br0-2", &shout("confined")).succeeds();
+    egress(&lab, "detach vms");
+    python_machine(&lab, "br0-2", &shout("free")).succeeds();
+    assert_eq!([neighbour.line(), host.line()], ["confined", "free"]);
+}

@@ -1,0 +1,103 @@
+//! `egress reload`.
+
+use super::*;
+use crate::VERDICT;
+use serde_json::json;
+
+#[test]
+fn no_request_fails_while_the_policy_is_swapped() {
+    let policy = |other: &str| format!("{WITH_TOKEN}[http]\nread = ['a.test', '{other}']");
+    let lab = node(&policy("b.test"));
+    attach_cgroup(&lab, "job", "");
+    let script = r#"echo up; for round in $(seq 1000); do test -e done && break
+        for version in --http1.1 --http2; do
+            curl -sf $version -Z -d x -H "Authorization: $TOKEN" 'https://api.test/[1-20]' >/dev/null || echo failed
+        done; done"#;
+    let job = worker(&lab, "job", script).start();
+    assert_eq!(job.line(), "up");
+    for round in 0..20 {
+        lab.configure(&policy(&format!("round{round}.test")));
+        egress(&lab, "reload");
+        worker(
+            &lab,
+            "job",
+            &format!("{VERDICT} http://round{round}.test/; {VERDICT} http://b.test/"),
+        )
+        .prints("200\n403 host-not-listed");
+    }
+    lab.write("done", "");
+    assert_eq!(job.finish().stdout, "");
+    assert!(
+        lab.origin.take().iter().filter(|seen| seen.header("authorization") == Some(KEY)).count()
+            >= 40
+    );
+}
+
+#[test]
+fn a_flow_that_lost_its_permission_is_closed_and_its_neighbours_go_on() {
+    let lab = node("[http]\nread = ['kept.test', 'lost.test', 'h1.lost.test', 'moved.test']");
+    lab.resolver.point("moved.test", address::STRANGER);
+    attach_cgroup(&lab, "job", "");
+    let stream = |flags: &str| {
+        let stream = worker(&lab, "job", &format!("curl -sN {flags}/events")).start();
+        assert_eq!(stream.line(), "first");
+        stream
+    };
+    let kept = stream("https://kept.test");
+    let lost =
+        ["https://lost.test", "--http1.1 https://h1.lost.test", "https://moved.test"].map(stream);
+    lab.configure(
+        "[http]\nread = ['kept.test', 'moved.test']\n[network]\ndeny_cidrs = ['203.0.113.11']",
+    );
+    egress(&lab, "reload");
+    assert!(lost.into_iter().all(|stream| !stream.finish().status.success()));
+    lab.origin.release();
+    assert_eq!(kept.finish().stdout, "second\n");
+    worker(
+        &lab,
+        "job",
+        &format!("{VERDICT} https://moved.test/; {VERDICT} http://203.0.113.11/; true"),
+    )
+    .prints("403 denied-address\n000");
+    egress(&lab, "stop");
+    lab.record(json!({"host": "lost.test", "path": "/events", "verdict": "deny", "reason": "host-not-listed"}));
+}
+
+#[test]
+fn a_bad_config_leaves_the_old_policy_in_force() {
+    let lab = node("[presets]\nmine = ['a.test']");
+    attach_cgroup(&lab, "job", "--read @mine");
+    for (config, cause) in [
+        ("[http]\nread = ['a b c']", "egress.toml:2:9"),
+        ("[http]\ndeny = ['a.test']", "sandbox job: --read: there is no preset @mine"),
+    ] {
+        lab.configure(config);
+        refused(lab.sh("egress reload"), &["the old policy stays", cause]);
+        worker(&lab, "job", "curl -s https://a.test/").prints("hello from a.test");
+    }
+}
+
+#[test]
+fn a_port_that_a_new_rule_names_is_steered_for_cgroups_and_interfaces() {
+    let lab = node("");
+    add_bridge(&lab, "br0", 0);
+    attach_cgroup(&lab, "job", "--interface br0");
+    let fetch = format!("{VERDICT} https://a.test:8443/; true");
+    for (config, verdict) in [("[http]\nread = ['a.test:8443']", "200"), ("", "000")] {
+        lab.configure(config);
+        egress(&lab, "reload");
+        worker(&lab, "job", &fetch).prints(verdict);
+        machine(&lab, "br0-2", &fetch).prints(verdict);
+    }
+}
+
+#[test]
+fn the_agent_follows_a_change_of_the_hosts_resolvers() {
+    let lab = node("[http]\nread = ['a.test']");
+    attach_cgroup(&lab, "job", "");
+    lab.other_resolver.point("a.test", address::STRANGER);
+    lab.write("/etc/resolv.conf", "nameserver 203.0.113.54\n");
+    egress_lab::eventually("it asks the new one", || {
+        worker(&lab, "job", "dig +short a.test").succeeds().stdout == "203.0.113.11\n"
+    });
+}

@@ -1,0 +1,85 @@
+//! `install` and `attach --unit`. systemd checks the files; a stand-in for `systemctl` notes the calls.
+
+use super::*;
+use crate::{VERDICT, process};
+
+fn with_systemctl(lab: &Lab) {
+    lab.write("/usr/local/bin/systemctl", "#!/bin/sh\necho \"$*\" >> /run/calls");
+    lab.sh("chmod +x /usr/local/bin/systemctl; mkdir -p /run/systemd/system").succeeds();
+}
+
+#[test]
+fn install_writes_valid_units_that_seal_before_docker_and_gives_the_proxy_a_user() {
+    let lab = Lab::new();
+    egress(&lab, "install && egress install");
+    let verified = lab
+        .sh("cd /etc/systemd/system; systemd-analyze verify ./egress.service ./egress-seal.service")
+        .succeeds();
+    assert!(!verified.stderr.contains("egress"), "{}", verified.stderr);
+    lab.sh("cd /etc/systemd/system; ls multi-user.target.wants/egress* docker.service.requires/*").prints(
+        "docker.service.requires/egress-seal.service\nmulti-user.target.wants/egress-seal.service\nmulti-user.target.wants/egress.service",
+    );
+    let agent =
+        lab.sh("exec $(sed -n 's/^ExecStart=//p' /etc/systemd/system/egress.service)").start();
+    egress_lab::eventually("it runs", || status(&lab)["healthy"] == true);
+    lab.sh(&format!("ps -o user:20= -p {}", process(&lab, "egress-proxy").as_raw_pid()))
+        .prints("egress-proxy");
+    egress(&lab, "stop");
+    assert!(agent.finish().status.success());
+
+    with_systemctl(&lab);
+    lab.sh("egress start; cat /run/calls").prints("start egress.service");
+}
+
+#[test]
+fn a_unit_gets_a_drop_in_and_a_slice_that_is_sealed_before_each_start() {
+    let lab = Lab::new();
+    // The slice is at the top of the hierarchy, which for these commands is a cgroup of the lab's.
+    let top = cgroup(&lab, "top");
+    let enter = format!(
+        "mkdir -p {top}/agent; echo $$ > {top}/cgroup.procs; exec unshare --cgroup sh -c \"$1\""
+    );
+    let inside = |script: &str| lab.sh(&enter).argument(script);
+    inside("mount -t tmpfs none /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mkdir /srv/top; mount --bind /sys/fs/cgroup /srv/top").succeeds();
+    let inside = |script: &str| {
+        lab.sh("echo $$ > /srv/top/cgroup.procs; exec unshare --cgroup sh -c \"$1\"")
+            .argument(script)
+    };
+    lab.write("/etc/systemd/system/runner.service", "[Service]\nExecStart=/bin/true\nUser=bob\n");
+    inside("egress start").succeeds();
+    refused(inside("egress attach ci-1 --unit runner"), &["needs systemd"]);
+    with_systemctl(&lab);
+    inside("egress attach ci-1 --unit runner --read a.test && egress attach ci-1 --unit runner.service && cat /run/calls")
+        .prints("daemon-reload\ndaemon-reload");
+
+    let drop_in = lab.read("/etc/systemd/system/runner.service.d/zz-egress.conf");
+    for line in [
+        r"Slice=egress-ci\x2d1.slice",
+        "ProtectControlGroups=yes",
+        "AF_UNIX AF_INET AF_INET6 AF_NETLINK",
+        "-/run/dbus ",
+    ] {
+        assert!(drop_in.contains(line), "{drop_in}");
+    }
+    let verified = lab.sh("systemd-analyze verify runner.service").succeeds().stderr;
+    assert!(!verified.contains("egress") && !verified.contains("runner"), "{verified}");
+
+    // What systemd does to start it, after the slice has been stopped and so removed.
+    let condition = drop_in.lines().find_map(|line| line.strip_prefix("ExecCondition=+")).unwrap();
+    let start = format!(
+        r"slice='/sys/fs/cgroup/egress.slice/egress-ci\x2d1.slice'; rmdir $slice/runner.service $slice 2>/dev/null
+          mkdir -p $slice/runner.service; echo $$ > $slice/runner.service/cgroup.procs
+          {condition} && {VERDICT} http://a.test/; {VERDICT} http://169.254.77.1/; true"
+    );
+    inside(&start).prints("200\n000");
+    inside(&format!("egress stop; {start}")).prints("000\n000");
+    // Outside its slice, the unit must not start.
+    assert_eq!(inside(condition).output().status.code(), Some(255));
+    inside("egress start").succeeds();
+    assert_eq!(inside(condition).output().status.code(), Some(255));
+    refused(inside("egress attach other --cgroup /system.slice/other.service"), &["use --unit"]);
+    inside(
+        "egress detach ci-1; ls /etc/systemd/system | grep -c runner.service.d; tail -1 /run/calls",
+    )
+    .prints("0\ndaemon-reload");
+}

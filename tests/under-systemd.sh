@@ -1,0 +1,69 @@
+#!/bin/bash
+# The installed units and `attach --unit` under a real systemd. It changes the machine that it runs
+# on, so `cargo xtask vm --systemd` runs it in a guest, which has no network device.
+set -eu
+test -e /run-tests || { echo 'run this through `cargo xtask vm --systemd`' >&2; exit 2; }
+trap 'test $? = 0 || journalctl --no-pager --lines 40' EXIT
+
+expect() {
+    test "$2" = "$3" || { echo "FAILED: $1: expected '$2', got '$3'"; exit 1; }
+    echo "ok: $1"
+}
+
+# What the runner found when it last started: the proxy's verdict, and whether it has the host's bus.
+report() {
+    for _ in $(seq 600); do test -s /srv/runner/report && break; sleep 0.1; done
+    cat /srv/runner/report && rm /srv/runner/report
+}
+
+mkdir -p /srv/runner /run/dbus /etc/egress
+chmod 777 /srv/runner
+printf 'nameserver 127.0.0.53\n' > /etc/resolv.conf
+# Unconfined, the runner reaches this server of the host's.
+systemd-run --quiet --unit=hosts busybox httpd -f -p 127.0.0.1:8000 -h /srv
+cat > /srv/runner/job <<'END'
+verdict=$(curl -s -o /dev/null -w '%header{egress-reason}' http://unlisted.test/)
+curl -s -o /dev/null http://127.0.0.1:8000/ && host=open || host=closed
+ls /run/dbus >/dev/null 2>&1 && bus=shown || bus=hidden
+echo "${verdict:-none} $host $bus" > /srv/runner/new && mv /srv/runner/new /srv/runner/report
+exec sleep 3600
+END
+printf '[Service]\nUser=nobody\nExecStart=/bin/sh /srv/runner/job\n' > /etc/systemd/system/runner.service
+systemctl start runner
+expect 'an unattached unit is open' 'none open shown' "$(report)"
+
+"$EGRESS_BIN" install
+egress=$(sed -n 's/^ExecStart=\([^ ]*\).*/\1/p' /etc/systemd/system/egress.service)
+OPENAI_API_KEY=key $egress setup
+echo broken >> /etc/egress/egress.toml
+expect 'start shows why the unit failed' 1 "$($egress start 2>&1 | grep -c 'egress.toml:[0-9]*:[0-9]*: ')"
+sed -i '$d' /etc/egress/egress.toml
+systemctl stop egress && systemctl reset-failed
+$egress start
+expect 'start goes through systemd' active "$(systemctl is-active egress)"
+
+$egress attach ci-1 --unit runner
+expect 'attach restarts the unit confined' 'host-not-listed closed hidden' "$(report)"
+expect 'the stored key reached the agent' 1 "$($egress env ci-1 | grep -c OPENAI_API_KEY=sk-egress-)"
+$egress status
+systemctl restart runner
+expect 'a restart stays confined' 'host-not-listed closed hidden' "$(report)"
+systemctl stop runner 'egress-ci\x2d1.slice'
+systemctl start runner
+expect 'so does a start in a new slice' 'host-not-listed closed hidden' "$(report)"
+
+$egress stop
+systemctl stop runner 'egress-ci\x2d1.slice'
+systemctl start runner
+expect 'without the agent it starts sealed' 'none closed hidden' "$(report)"
+
+# As after a reboot at which the agent does not start.
+systemctl stop runner 'egress-ci\x2d1.slice' egress-seal
+umount /run/egress/bpf && rm -r /run/egress
+systemctl start runner
+expect 'and so it does after a boot' 'none closed hidden' "$(report)"
+
+$egress start
+$egress detach ci-1
+systemctl restart runner
+expect 'detach releases it' 'none open shown' "$(report)"
