@@ -26,7 +26,7 @@ const PIPEFS_MAGIC: FsType = FsType(0x5049_5045);
 pub struct Pty(OwnedFd);
 
 impl Pty {
-    /// Makes it this session's terminal, and returns the master side too.
+    /// Makes it the controlling terminal, and returns the master side too.
     pub fn open(owner: Ids) -> Result<(Self, OwnedFd)> {
         let open = || {
             let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;

@@ -14,7 +14,7 @@ use crate::{
     },
     supervisor::state::StateDir,
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use egress_common::{Ipv4, MAX_SANDBOX_ID, Role, Sandbox};
 use ipnet::Ipv4Net;
 use std::{
@@ -46,8 +46,10 @@ impl Enforcer {
     /// Enforces all that is stored. Each of an earlier agent's pins goes only once its successor holds.
     pub fn seal(lock: Lock, state_dir: &Path) -> Result<Self> {
         crate::sys::allow_many_files()?;
+        let attachments = Attachment::load_all(&StateDir::open(state_dir)?)?;
+        check_ownership(&lock, &state_dir.canonicalize()?, &attachments)?;
         let mut enforcer = Self {
-            attachments: Attachment::load_all(&StateDir::open(state_dir)?)?,
+            attachments,
             programs: Programs::load(MAX_SANDBOX_ID)?,
             hierarchy: Hierarchy::find()?,
             pinned: BTreeMap::new(),
@@ -254,6 +256,29 @@ impl Enforcer {
     pub fn namespace(&self) -> u64 {
         self.namespace
     }
+}
+
+/// Enforcing these records replaces what is enforced now. It must not open what they do not know of.
+fn check_ownership(lock: &Lock, state_dir: &Path, attachments: &Attachments) -> Result<()> {
+    if let Some(owner) =
+        lock.last_state_dir()?.filter(|owner| owner != state_dir && Pins::have_a_place())
+    {
+        bail!(
+            "the sandboxes of {0} are sealed; pass `--state-dir {0}`, or run `egress disable`",
+            owner.display()
+        );
+    }
+    let guarded = if Pins::of(0).exist() {
+        firewall::rejected().unwrap_or_default()
+    } else {
+        BTreeMap::new()
+    };
+    ensure!(
+        guarded.keys().all(|id| attachments.values().any(|one| one.id == *id)),
+        "some interfaces are sealed that {} has no record of; restore it, or run `egress disable`",
+        state_dir.display()
+    );
+    Ok(lock.note_state_dir(state_dir)?)
 }
 
 /// systemd removes the cgroup that Docker's daemon was found in. Its next one is in a slice that lasts.

@@ -11,23 +11,32 @@ use rustix::{
 };
 use std::{
     fs::{self, File},
+    io::{self, Write},
     os::{fd::OwnedFd, unix::fs::OpenOptionsExt},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-pub struct Lock {
-    _file: File,
-}
+pub struct Lock(File);
 
 impl Lock {
     /// `None` while another process has it.
     pub fn try_take() -> Result<Option<Self>> {
         let file = open()?;
         match rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => Ok(Some(Self { _file: file })),
+            Ok(()) => Ok(Some(Self(file))),
             Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// The state directory of the last agent since the host booted.
+    pub fn last_state_dir(&self) -> Result<Option<PathBuf>> {
+        Ok(Some(io::read_to_string(&self.0)?).filter(|text| !text.is_empty()).map(PathBuf::from))
+    }
+
+    pub fn note_state_dir(&self, path: &Path) -> io::Result<()> {
+        self.0.set_len(0)?;
+        (&self.0).write_all(path.as_os_str().as_encoded_bytes())
     }
 
     /// A pidfd of the process that has it. The holder itself must not ask: that would release it.

@@ -266,7 +266,7 @@ impl Node {
             rejected_packets: None,
         }));
         if Pins::all().iter().any(|id| !self.service.sandboxes().contains_key(id)) {
-            problems.push("some cgroups are sealed that this state directory has no record of; use the right --state-dir, or run `egress disable`".into());
+            problems.push("some cgroups are sealed that this state directory has no record of; restore it, or run `egress disable`".into());
         }
         if self.service.recorder.is_failing() {
             problems.push("the audit log cannot be written, so requests are refused; free some space in the state directory".into());

@@ -141,3 +141,16 @@ fn pins_that_the_state_directory_does_not_know_stay_and_are_reported() {
     refused(lab.sh("egress status"), &["no record of", "egress disable"]);
     worker(&lab, "job", &format!("{VERDICT} http://203.0.113.10/; true")).prints("000");
 }
+
+#[test]
+fn an_agent_that_does_not_know_the_sealed_sandboxes_does_not_start_and_open_them() {
+    let lab = confined_node();
+    egress(&lab, "stop");
+    refused(lab.sh("egress start --state-dir /srv/other"), &["pass `--state-dir /var/lib/egress`"]);
+    refused(
+        lab.sh("rm /var/lib/egress/job.sandbox; egress start"),
+        &["no record of", "egress disable"],
+    );
+    expect_everywhere(&lab, "http://203.0.113.10/", "000");
+    egress(&lab, "disable && egress start --state-dir /srv/other");
+}
