@@ -27,6 +27,10 @@ if ! @UNDER_SYSTEMD@; then exec /busybox switch_root /new /bin/sh /run-tests; fi
 # None of this machine's own services are to start, and systemd is not to take it for a container.
 /busybox rm -rf /new/etc/systemd/system /new/etc/fstab /new/.dockerenv
 /busybox mkdir /new/etc/systemd/system
+# These would empty or cover /tmp, where the checkout may be.
+for unit in systemd-tmpfiles-setup.service tmp.mount; do
+    /busybox ln -s /dev/null /new/etc/systemd/system/$unit
+done
 /busybox cat > /new/etc/systemd/system/run-tests.service <<'END'
 [Unit]
 Requires=basic.target
