@@ -48,13 +48,24 @@ pub struct UnitName(String);
 
 impl Attachment {
     pub fn load_all(state: &StateDir) -> Result<Attachments> {
+        let (attachments, damage) = Self::load_readable(state)?;
+        damage.map_or(Ok(attachments), Err)
+    }
+
+    /// Those that can be read, and what is wrong with the first that cannot.
+    pub fn load_readable(state: &StateDir) -> Result<(Attachments, Option<anyhow::Error>)> {
         let load = |name: &str| {
             let text = state.read_private(&format!("{name}{SANDBOX_ENDING}"))?.unwrap_or_default();
             let attachment = serde_json::from_str(&text)
                 .with_context(|| format!("{name}{SANDBOX_ENDING} in the state directory is damaged; restore it, or run `egress disable`"))?;
-            Ok((name.parse().map_err(anyhow::Error::msg)?, attachment))
+            anyhow::Ok((name.parse().map_err(anyhow::Error::msg)?, attachment))
         };
-        state.names_ending_in(SANDBOX_ENDING)?.iter().map(|name| load(name)).collect()
+        let (good, bad): (Vec<_>, Vec<_>) = state
+            .names_ending_in(SANDBOX_ENDING)?
+            .iter()
+            .map(|name| load(name))
+            .partition(Result::is_ok);
+        Ok((good.into_iter().flatten().collect(), bad.into_iter().find_map(Result::err)))
     }
 
     /// Stores it, or with `None` forgets it.

@@ -46,8 +46,10 @@ impl Enforcer {
     /// Enforces all that is stored. Each of an earlier agent's pins goes only once its successor holds.
     pub fn seal(lock: Lock, state_dir: &Path) -> Result<Self> {
         crate::sys::allow_many_files()?;
-        let attachments = Attachment::load_all(&StateDir::open(state_dir)?)?;
-        check_ownership(&lock, &state_dir.canonicalize()?, &attachments)?;
+        let (attachments, damage) = Attachment::load_readable(&StateDir::open(state_dir)?)?;
+        if let Err(error) = check_ownership(&lock, &state_dir.canonicalize()?, &attachments) {
+            return Err(damage.unwrap_or(error));
+        }
         let mut enforcer = Self {
             attachments,
             programs: Programs::load(MAX_SANDBOX_ID)?,
@@ -63,7 +65,7 @@ impl Enforcer {
         // One that fails must not leave the others open.
         let interfaces = enforcer.enforce_interfaces();
         enforcer.enforce_all_cgroups().and(interfaces)?;
-        Ok(enforcer)
+        damage.map_or(Ok(enforcer), Err)
     }
 
     /// Removes all enforcement, whatever is stored.

@@ -94,7 +94,8 @@ fn a_stopped_agent_leaves_its_sandboxes_sealed_and_a_new_binary_adopts_them() {
 
 #[test]
 fn after_a_reboot_sandboxes_are_sealed_even_if_the_agent_cannot_start() {
-    for command in ["egress internal seal", "! egress start"] {
+    let past_damage = "cd /var/lib/egress; cp -p format a.sandbox; ! egress start && rm a.sandbox";
+    for command in ["egress internal seal", "! egress start", past_damage] {
         let lab = confined_node();
         egress(&lab, "stop");
         let reboot = format!(
