@@ -57,7 +57,7 @@ impl Attach {
             ..Targets::default()
         };
         let daemon = docker::add(&name, &self.docker_network, &mut targets, &hierarchy)?;
-        let has_interfaces = targets.all_interfaces().next().is_some();
+        let has_interfaces = targets.has_interfaces();
         Connection::require()?.ask(
             &Request::Attach { name: name.clone(), targets, policy: self.policy.read()? },
             &[],

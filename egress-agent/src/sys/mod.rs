@@ -15,7 +15,10 @@ use std::{
     ffi::{OsStr, OsString},
     fs::{File, Permissions},
     io::{self, Read, Write},
-    os::{fd::BorrowedFd, unix::fs::PermissionsExt},
+    os::{
+        fd::BorrowedFd,
+        unix::fs::{MetadataExt, PermissionsExt},
+    },
     path::Path,
     process::Command,
     sync::{Mutex, MutexGuard, PoisonError},
@@ -31,10 +34,20 @@ impl Environment {
         Self(std::env::vars_os().collect())
     }
 
+    /// These variables, and those of `fallback` for the names that they lack.
+    pub fn or(&self, fallback: &Self) -> Self {
+        Self([self.0.as_slice(), &fallback.0].concat())
+    }
+
     /// Of two with one name, the first counts.
     pub fn get(&self, name: impl AsRef<OsStr>) -> Option<&OsStr> {
         self.0.iter().find(|(key, _)| key == name.as_ref()).map(|(_, value)| value.as_os_str())
     }
+}
+
+/// Identifies the namespace of this `kind` that `process` is in. `None` if it has ended.
+pub fn namespace_of(process: impl std::fmt::Display, kind: &str) -> Option<u64> {
+    std::fs::metadata(format!("/proc/{process}/ns/{kind}")).ok().map(|found| found.ino())
 }
 
 /// Waits until one of `descriptors` can be read or has closed, and tells which.

@@ -106,6 +106,10 @@ impl Targets {
         self.interfaces.iter().chain(self.docker_networks.values())
     }
 
+    pub fn has_interfaces(&self) -> bool {
+        self.all_interfaces().next().is_some()
+    }
+
     pub fn has_interface(&self, name: &str) -> bool {
         self.all_interfaces().any(|pattern| pattern.matches(name))
     }

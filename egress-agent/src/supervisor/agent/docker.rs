@@ -114,11 +114,11 @@ fn daemon_cgroups(hierarchy: &Hierarchy) -> Vec<PathBuf> {
 }
 
 fn on_hosts_network() -> impl Iterator<Item = Stat> {
-    let network =
-        |process: &Path| fs::metadata(process.join("ns/net")).ok().map(|found| found.ino());
-    let hosts = network("/proc/self".as_ref());
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
+    let hosts = sys::namespace_of("self", "net");
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
     processes
-        .filter(move |process| network(process) == hosts)
-        .filter_map(|process| Stat::from_file(process.join("stat")).ok())
+        .filter(move |process| {
+            sys::namespace_of(process.file_name().to_string_lossy(), "net") == hosts
+        })
+        .filter_map(|process| Stat::from_file(process.path().join("stat")).ok())
 }

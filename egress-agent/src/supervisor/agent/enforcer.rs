@@ -94,8 +94,7 @@ impl Enforcer {
             }
             None => self.attachments.remove(name),
         };
-        let has_interfaces =
-            old.iter().chain(&new).any(|one| one.targets.all_interfaces().next().is_some());
+        let has_interfaces = old.iter().chain(&new).any(|one| one.targets.has_interfaces());
         if let Some(id) = new.as_ref().or(old.as_ref()).map(|one| one.id) {
             self.enforce_cgroups(id, new.as_ref())?;
         }
@@ -142,7 +141,7 @@ impl Enforcer {
     }
 
     pub fn has_interfaces(&self) -> bool {
-        self.attachments.values().any(|one| one.targets.all_interfaces().next().is_some())
+        self.attachments.values().any(|one| one.targets.has_interfaces())
     }
 
     /// Returns whether it had to.

@@ -2,9 +2,12 @@
 //! `status` reports those that appear later. Each message ends in its fix.
 
 use super::{Targets, docker, enforcer::Enforcer, sockets};
-use crate::kernel::{
-    Cgroup, Network,
-    netlink::{self, Link},
+use crate::{
+    kernel::{
+        Cgroup, Network,
+        netlink::{self, Link},
+    },
+    sys,
 };
 use anyhow::Result;
 use procfs_core::{FromRead, process::Status};
@@ -54,10 +57,10 @@ pub fn of_targets(targets: &Targets, enforcer: &Enforcer) -> Result<Vec<String>>
         targets.has_interface(&link.name)
             || enforcer.attachments.values().any(|one| one.targets.has_interface(&link.name))
     };
-    let mut namespaces = HashSet::from([namespace("self", "net")]);
+    let mut namespaces = HashSet::from([sys::namespace_of("self", "net")]);
     for cgroup in &targets.cgroups {
         for process in Cgroup::processes(cgroup).into_iter().filter_map(Process::read) {
-            let is_first_in_namespace = namespaces.insert(namespace(process.pid, "net"));
+            let is_first_in_namespace = namespaces.insert(sys::namespace_of(process.pid, "net"));
             let link =
                 is_first_in_namespace.then(|| process.open_link(&links, &is_guarded)).flatten();
             let hazards = [
@@ -113,20 +116,16 @@ fn carries_default_route(interface: &str) -> bool {
     routes.lines().any(|route| matches!(route.split('\t').collect::<Vec<_>>()[..], [name, "00000000", _, _, _, _, _, "00000000", ..] if name == interface))
 }
 
-fn namespace(process: impl std::fmt::Display, kind: &str) -> Option<u64> {
-    fs::metadata(format!("/proc/{process}/ns/{kind}")).ok().map(|found| found.ino())
-}
-
 impl Process {
     /// `None` if it has ended.
     fn read(pid: u32) -> Option<Self> {
         let text = fs::read(format!("/proc/{pid}/status")).ok()?;
         let status = Status::from_read(String::from_utf8_lossy(&text).as_bytes()).ok()?;
-        namespace(pid, "net").map(|_| Self { pid, status })
+        sys::namespace_of(pid, "net").map(|_| Self { pid, status })
     }
 
     fn shares(&self, kind: &str) -> bool {
-        namespace(self.pid, kind) == namespace("self", kind)
+        sys::namespace_of(self.pid, kind) == sys::namespace_of("self", kind)
     }
 
     /// Those held in a user namespace, as in rootless Docker, give no power over the host.

@@ -332,7 +332,7 @@ impl Node {
         self.service.put(self.settings.sandbox(*id, name, policy, salt)?)?;
         let ways = [
             (Way::Redirected, targets.all_cgroups().next().is_some()),
-            (Way::Translated, targets.all_interfaces().next().is_some()),
+            (Way::Translated, targets.has_interfaces()),
         ];
         for (way, is_needed) in ways {
             if is_needed && !self.service.listens(*id, way) {
@@ -366,7 +366,7 @@ impl Node {
 }
 
 fn read_settings(locations: &Locations, [own, stored]: &[Environment; 2]) -> Result<Settings> {
-    let environment = Environment([own.0.clone(), stored.0.clone()].concat());
+    let environment = own.or(stored);
     Settings::new(locations.read_config(&environment)?, &[], &environment)
 }
 

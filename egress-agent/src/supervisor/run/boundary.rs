@@ -14,7 +14,7 @@ use crate::{
         service::Service,
         state::StateDir,
     },
-    sys::{self, Environment},
+    sys,
 };
 use anyhow::Result;
 use std::{
@@ -73,7 +73,7 @@ impl Boundary {
                     )
                 }
                 None => {
-                    let environment = Environment([job.environment.0.clone(), stored.0].concat());
+                    let environment = job.environment.or(&stored);
                     let settings = Settings::new(config, &job.policy.credentials, &environment)?;
                     let setup = settings.sandbox(1, &name, &job.policy, &salt)?;
                     let mut programs = Programs::load(1)?;
