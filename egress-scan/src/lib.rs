@@ -1,0 +1,49 @@
+//! Finds secrets in streams, however they are encoded, split or compressed. No I/O and no clock.
+//!
+//! A [`Scanner`] searches one piece of text. A [`Filter`] takes a stream through it, and holds back
+//! whatever could still turn out to be part of a secret.
+//!
+//! Neither may tell a worker how close a guess was. So what is held back follows from the stream's
+//! own bytes, and no work depends on a secret until a long stretch of it has matched.
+
+#![forbid(unsafe_code)]
+
+mod alphabet;
+mod escapes;
+mod filter;
+mod forms;
+mod framed;
+mod framing;
+mod gate;
+mod inflate;
+mod scanner;
+mod sieve;
+mod window;
+
+pub use filter::{Content, Filter, Format};
+pub use framing::Framing;
+pub use inflate::Coding;
+pub use scanner::{MIN_SECRET_BYTES, Scanner};
+
+/// What a filter does about a secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnMatch {
+    Stop,
+    /// Overwrite it with `*`. Where it lies in bytes that pass on compressed, the filter stops.
+    Mask,
+}
+
+/// Why a stream may not go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Stop {
+    #[error("it holds a secret")]
+    Secret,
+    #[error("it is not valid in the compression that it names")]
+    Corrupt,
+    #[error("it inflates to over {} times its size", gate::MAX_RATIO)]
+    Inflation,
+    #[error("it breaks the framing that it names, or uses an extension of it")]
+    Framing,
+}
+
+type Pieces = std::collections::VecDeque<bytes::Bytes>;
