@@ -6,6 +6,7 @@ pub mod cli;
 mod supervisor;
 
 mod dns;
+mod fetcher;
 mod kernel;
 mod proxy;
 mod worker;

@@ -1,6 +1,6 @@
 //! Shell scripts on a host of the lab.
 
-use crate::{ALICE, BOB, PATIENCE, TEAM, Terminal, WORKSPACE, hosts::Namespaces};
+use crate::{ALICE, BOB, PATIENCE, TEAM, Terminal, WORKSPACE, canary, hosts::Namespaces};
 use rustix::{
     process::{self as os, Gid, Pid, Signal, Uid},
     thread,
@@ -167,7 +167,10 @@ impl Running {
     #[track_caller]
     pub fn line(&self) -> String {
         match self.lines.recv_timeout(self.patience) {
-            Ok(line) => line.trim_end().into(),
+            Ok(line) => {
+                canary::assert_absent(line.as_bytes());
+                line.trim_end().into()
+            }
             Err(error) => panic!(
                 "no further line: {error}; {:?}",
                 self.stderr.recv_timeout(Duration::from_secs(1))
@@ -193,6 +196,8 @@ impl Running {
                 self.lines.try_iter().collect::<String>()
             );
         };
-        Output { stdout: self.lines.iter().collect(), stderr, status: self.child.wait().unwrap() }
+        let stdout: String = self.lines.iter().collect();
+        [&stdout, &stderr].iter().for_each(|text| canary::assert_absent(text.as_bytes()));
+        Output { stdout, stderr, status: self.child.wait().unwrap() }
     }
 }

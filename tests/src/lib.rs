@@ -3,6 +3,7 @@
 //! The node runs egress. The world holds the origins and resolvers, and records what reaches it.
 //! A failure here is a failed test, so these functions panic.
 
+mod canary;
 mod command;
 mod files;
 mod hosts;
@@ -13,9 +14,10 @@ mod site;
 mod terminal;
 mod wire;
 
+pub use canary::CANARY;
 pub use command::{Command, Output, Running};
 pub use hosts::{Host, address};
-pub use origin::{Origin, Seen};
+pub use origin::{Answer, Origin, Seen, answer};
 pub use pki::Pki;
 pub use resolver::{Resolver, Zone};
 pub use terminal::Terminal;
@@ -33,6 +35,8 @@ use std::{
 
 /// Root's, and where commands start.
 pub const WORKSPACE: &str = "/srv/job";
+/// The clients and servers that Debian does not have. Python's libraries are in `python` there.
+pub const TOOLS: &str = "/srv/tools";
 /// She may use sudo, and has a second group. Bob may not.
 pub const ALICE: u32 = 4242;
 pub const BOB: u32 = 4243;
@@ -103,6 +107,17 @@ impl Lab {
         self.write("/etc/egress/egress.toml", config);
     }
 
+    /// Points `name` at the spare address, and writes its certificate and key to `/srv/pki/NAME.pem`
+    /// for a real server there.
+    pub fn certify(&self, name: &str) {
+        let leaf = self.pki.issue(name);
+        self.write(
+            &format!("/srv/pki/{name}.pem"),
+            leaf.cert.pem() + &leaf.signing_key.serialize_pem(),
+        );
+        self.resolver.point(name, address::SPARE);
+    }
+
     /// The records that have every field of `wanted`, a JSON object.
     pub fn records(&self, wanted: Value) -> Vec<Value> {
         let log = self.read("/var/lib/egress/audit.log");
@@ -122,6 +137,16 @@ impl Lab {
         let found = self.records(wanted.clone()).into_iter().next();
         found
             .unwrap_or_else(|| panic!("no {wanted} in\n{}", self.read("/var/lib/egress/audit.log")))
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            canary::assert_absent(
+                &fs::read(self.path("/var/lib/egress/audit.log")).unwrap_or_default(),
+            );
+        }
     }
 }
 

@@ -20,6 +20,15 @@ use tokio::{net::TcpStream, sync::Semaphore};
 
 type Body = BoxBody<Bytes, io::Error>;
 
+type Handler = Box<dyn FnMut(&Seen) -> Answer + Send>;
+
+/// A response, whose pieces are sent apart. A `HeaderMap` among its extensions is its trailers.
+pub type Answer = Response<Vec<Bytes>>;
+
+pub fn answer(status: u16, body: impl Into<Bytes>) -> Answer {
+    Response::builder().status(status).body(vec![body.into()]).unwrap()
+}
+
 #[derive(Clone)]
 pub struct Origin {
     state: Arc<Mutex<State>>,
@@ -30,6 +39,9 @@ pub struct Origin {
 struct State {
     seen: Vec<Seen>,
     files: HashMap<String, Bytes>,
+    handlers: HashMap<String, Handler>,
+    /// The bodies so far of requests that broke off.
+    fragments: Vec<Bytes>,
     connections: usize,
 }
 
@@ -80,6 +92,15 @@ impl Origin {
 
     pub fn publish(&self, path: &str, contents: impl Into<Bytes>) {
         self.state.lock().unwrap().files.insert(path.into(), contents.into());
+    }
+
+    /// Has `handler` answer the requests for this path, on any host.
+    pub fn on(&self, path: &str, handler: impl FnMut(&Seen) -> Answer + Send + 'static) {
+        self.state.lock().unwrap().handlers.insert(path.into(), Box::new(handler));
+    }
+
+    pub fn fragments(&self) -> Vec<Bytes> {
+        self.state.lock().unwrap().fragments.clone()
     }
 
     /// Lets one `/events` or `/cut` response go on.
@@ -155,11 +176,10 @@ impl Origin {
             .authority()
             .map_or_else(|| head.headers["host"].to_str().unwrap(), |host| host.as_str())
             .to_owned();
-        let (echo, body) = match head.uri.path() {
+        let (echo, (body, trailers)) = match head.uri.path() {
             "/echo" => (Some(body.map_err(io::Error::other).boxed()), Default::default()),
-            _ => (None, body.collect().await?),
+            _ => (None, self.read(body).await?),
         };
-        let (trailers, body) = (body.trailers().cloned().unwrap_or_default(), body.to_bytes());
         let (method, target) =
             (head.method.to_string(), head.uri.path_and_query().unwrap().to_string());
         let greeting = Bytes::from(format!("hello from {host}\n"));
@@ -177,6 +197,15 @@ impl Origin {
             trailers,
         });
         let full = |bytes| Full::new(bytes).map_err(|never| match never {}).boxed();
+        let State { handlers, seen, .. } = &mut *state;
+        if let Some(handler) = handlers.get_mut(head.uri.path()) {
+            let (mut head, pieces) = handler(seen.last().unwrap()).into_parts();
+            let body = match (&pieces[..], head.extensions.remove::<HeaderMap>()) {
+                ([whole], None) => full(whole.clone()),
+                (_, trailers) => in_pieces(pieces, trailers),
+            };
+            return Ok(Response::from_parts(head, body));
+        }
         let response = Response::builder();
         Ok(match head.uri.path() {
             "/redirect" => response
@@ -202,6 +231,18 @@ impl Origin {
         }?)
     }
 
+    async fn read(&self, mut body: Incoming) -> hyper::Result<(Bytes, HeaderMap)> {
+        let mut reading = Reading { origin: self, data: Vec::new() };
+        let mut trailers = HeaderMap::new();
+        while let Some(frame) = body.frame().await {
+            match frame?.into_data() {
+                Ok(data) => reading.data.extend(data),
+                Err(frame) => trailers = frame.into_trailers().unwrap(),
+            }
+        }
+        Ok((std::mem::take(&mut reading.data).into(), trailers))
+    }
+
     fn events(&self, break_off: bool) -> Body {
         let ((mut sender, body), gate) = (Channel::new(1), self.gate.clone());
         tokio::spawn(async move {
@@ -215,6 +256,35 @@ impl Origin {
         });
         body.boxed()
     }
+}
+
+/// hyper drops the handler of a request that is reset.
+struct Reading<'o> {
+    origin: &'o Origin,
+    data: Vec<u8>,
+}
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        if !self.data.is_empty() {
+            self.origin.state.lock().unwrap().fragments.push(std::mem::take(&mut self.data).into());
+        }
+    }
+}
+
+fn in_pieces(pieces: Vec<Bytes>, trailers: Option<HeaderMap>) -> Body {
+    let (mut sender, body) = Channel::new(1);
+    tokio::spawn(async move {
+        for piece in pieces {
+            sender.send_data(piece).await?;
+            tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+        }
+        if let Some(trailers) = trailers {
+            sender.send_trailers(trailers).await?;
+        }
+        anyhow::Ok(())
+    });
+    body.boxed()
 }
 
 fn tls_config(name: &str, pki: &Pki) -> anyhow::Result<Arc<ServerConfig>> {

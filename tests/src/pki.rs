@@ -12,7 +12,7 @@ impl Pki {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, "The lab's world");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        Self(CertifiedIssuer::self_signed(params, new_key()).unwrap())
     }
 
     pub fn root_pem(&self) -> String {
@@ -20,11 +20,15 @@ impl Pki {
     }
 
     pub fn issue(&self, name: &str) -> CertifiedKey<KeyPair> {
-        let signing_key = KeyPair::generate().unwrap();
+        let signing_key = new_key();
         let cert = CertificateParams::new([name.to_owned()])
             .unwrap()
             .signed_by(&signing_key, &self.0)
             .unwrap();
         CertifiedKey { cert, signing_key }
     }
+}
+
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
 }

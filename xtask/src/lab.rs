@@ -5,7 +5,7 @@ use crate::{
     packages::{self, Need},
     shell,
 };
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
 
 const LAB: &[Need] = &[
@@ -29,6 +29,9 @@ const TESTS: &[Need] = &[
     ("openssl", "openssl"),
     ("ps", "procps"),
     ("python3", "python3"),
+    ("/usr/lib/python3/dist-packages/pip", "python3-pip"),
+    ("brotli", "brotli"),
+    ("zstd", "zstd"),
     ("strace", "strace"),
     ("sudo", "sudo"),
 ];
@@ -50,13 +53,21 @@ impl EndToEnd {
     pub fn build() -> Result<Self> {
         packages::install(&[LAB, TESTS].concat())?;
         let built = Built::by(cargo::command().args(["build", "--workspace", "--all-targets"]))?;
-        Ok(Self { egress: built.program("egress")?, tests: built.test("e2e")? })
+        let egress = built.program("egress")?;
+        let target =
+            egress.ancestors().nth(2).context("the binary is not in a target directory")?;
+        packages::install_python(&target.join("tools/python"))?;
+        Ok(Self { egress, tests: built.test("e2e")? })
     }
 }
 
 pub fn test(arguments: &[String]) -> Result<()> {
     let EndToEnd { egress, tests } = EndToEnd::build()?;
-    shell::run(cargo::command().args(["test", "--workspace", "--lib", "--"]).args(arguments))?;
+    shell::run(
+        cargo::command()
+            .args(["test", "--workspace", "--lib", "--test", "properties", "--"])
+            .args(arguments),
+    )?;
     in_lab(&egress, &tests, arguments)
 }
 
@@ -68,6 +79,16 @@ pub fn demo() -> Result<()> {
 
 pub fn bench(arguments: &[String]) -> Result<()> {
     packages::install(&[LAB, BENCH].concat())?;
+    if arguments.iter().all(|argument| argument != "--only")
+        || arguments.iter().any(|argument| argument == "scanner")
+    {
+        let quick = arguments.iter().filter(|argument| *argument == "--quick");
+        shell::run(
+            cargo::command()
+                .args(["bench", "--quiet", "--package", "egress-scan", "--bench", "speed", "--"])
+                .args(quick),
+        )?;
+    }
     let product = Built::by(cargo::command().args(["build", "--release", "--bin", "egress"]))?;
     // The driver only starts other programs and reads their clocks, so it needs no optimising.
     let driver = Built::by(cargo::command().args(["build", "--workspace", "--bin", "bench"]))?;

@@ -1,8 +1,8 @@
-//! Installs the Debian packages that a task needs.
+//! Installs the packages that a task needs.
 
 use crate::shell;
 use anyhow::{Result, ensure};
-use std::path::Path;
+use std::{fs, path::Path, process::Command};
 
 /// A program or file that a task needs, and the package that holds it.
 pub type Need = (&'static str, &'static str);
@@ -44,6 +44,21 @@ pub fn install(needs: &[Need]) -> Result<()> {
         .iter()
         .filter(|(package, _)| missing.contains(package))
         .try_for_each(|(_, service)| disable_at_boot(service))
+}
+
+/// Installs the tests' Python libraries in `directory`, unless these very ones are there.
+pub fn install_python(directory: &Path) -> Result<()> {
+    const REQUIREMENTS: &str = "tests/requirements.txt";
+    let (wanted, stamp) = (fs::read(REQUIREMENTS)?, directory.join("requirements.txt"));
+    if fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    shell::say(&format!("installing {REQUIREMENTS} in {}", directory.display()));
+    directory.exists().then(|| fs::remove_dir_all(directory)).transpose()?;
+    // The lab's workers are other users, and run Debian's Python.
+    let install = r#"umask 022; /usr/bin/python3 -m pip install -q --root-user-action=ignore --only-binary :all: -r "$1" --target "$2""#;
+    shell::run(Command::new("sh").args(["-ec", install, "sh", REQUIREMENTS]).arg(directory))?;
+    Ok(fs::write(stamp, wanted)?)
 }
 
 /// Keeps daemons that were installed for the lab's sake from starting at the next boot.

@@ -8,8 +8,8 @@ pub use self::log::Log;
 pub use record::{Actor, Kind, Record};
 pub use ring::{Drain, Ring};
 
-use aho_corasick::{AhoCorasick, MatchKind};
-use anyhow::Result;
+use arc_swap::ArcSwap;
+use egress_scan::Scanner;
 use std::{
     borrow::Cow,
     sync::{Arc, Mutex},
@@ -18,12 +18,17 @@ use std::{
 /// Cuts a path that a worker made long, so that a record has a bounded size.
 const MAX_TEXT_BYTES: usize = 2048;
 
+const REDACTED: &str = "[secret]";
+
+/// Knows the node's secrets as they are now.
+pub type SharedScanner = Arc<ArcSwap<Scanner>>;
+
 /// Turns one sandbox's records into lines with no secret in them.
 #[derive(Clone)]
 pub struct Format {
     /// `None` for what concerns the whole node.
     sandbox: Option<String>,
-    secrets: AhoCorasick,
+    secrets: SharedScanner,
 }
 
 /// The proxy's end of the log, for one sandbox.
@@ -39,12 +44,8 @@ pub struct Writer {
 }
 
 impl Format {
-    pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Result<Self> {
-        let secrets = AhoCorasick::builder()
-            .match_kind(MatchKind::LeftmostLongest)
-            .ascii_case_insensitive(true)
-            .build(secrets)?;
-        Ok(Self { sandbox: None, secrets })
+    pub fn new(secrets: SharedScanner) -> Self {
+        Self { sandbox: None, secrets }
     }
 
     pub fn named(&self, sandbox: &str) -> Self {
@@ -52,23 +53,30 @@ impl Format {
     }
 
     pub fn write(&self, record: &Record, line: &mut Vec<u8>) {
+        let secrets = self.secrets.load();
         record.write_line(
             jiff::Timestamp::now(),
             self.sandbox.as_deref(),
-            |text| self.clean(text),
+            |text| clean(text, &secrets),
             line,
         );
     }
+}
 
-    fn clean<'t>(&self, text: &'t str) -> Cow<'t, str> {
-        let cut = |text: &str| text.floor_char_boundary(MAX_TEXT_BYTES);
-        if !self.secrets.is_match(text) {
-            return text[..cut(text)].into();
+fn clean<'t>(text: &'t str, secrets: &Scanner) -> Cow<'t, str> {
+    let mut clean = Cow::Borrowed(text);
+    for found in secrets.matches(text.as_bytes()).into_iter().rev() {
+        // A match is ASCII, so it starts and ends between characters.
+        clean.to_mut().replace_range(found, REDACTED);
+    }
+    match clean {
+        _ if clean.contains('.') && !clean.contains('/') && secrets.finds_in_name(&clean) => {
+            REDACTED.into()
         }
-        let mut clean =
-            self.secrets.replace_all(text, &vec!["[secret]"; self.secrets.patterns_len()]);
-        clean.truncate(cut(&clean));
-        clean.into()
+        _ if clean.len() > MAX_TEXT_BYTES => {
+            clean[..clean.floor_char_boundary(MAX_TEXT_BYTES)].to_owned().into()
+        }
+        clean => clean,
     }
 }
 
@@ -103,14 +111,17 @@ mod tests {
 
     #[test]
     fn a_line_holds_no_secret_and_nothing_that_a_terminal_would_act_on() {
-        let path = format!("/SK-real/\"\n\u{1b}[2J\u{7f}\u{9b}\u{202e}é😀{}", "a".repeat(5000));
+        let path =
+            format!("/SK-real%2dkey/\"\n\u{1b}[2J\u{7f}\u{9b}\u{202e}é😀{}", "a".repeat(5000));
         let record = Record { path: Some(&path), ..Record::new(Kind::Http) };
         let mut line = Vec::new();
-        Format::new(["sk-real"]).unwrap().named("job").write(&record, &mut line);
+        Format::new(Arc::new(ArcSwap::from_pointee(Scanner::new(["sk-real-key"]))))
+            .named("job")
+            .write(&record, &mut line);
         assert_eq!(line.pop(), Some(b'\n'));
         assert!(line.iter().all(|byte| (b' '..=b'~').contains(byte)));
         let parsed: serde_json::Value = serde_json::from_slice(&line).unwrap();
-        assert_eq!(parsed["path"], path.replace("SK-real", "[secret]")[..MAX_TEXT_BYTES]);
+        assert_eq!(parsed["path"], path.replace("SK-real%2dkey", "[secret]")[..MAX_TEXT_BYTES]);
         assert_eq!(parsed.as_object().unwrap().len(), 5, "{parsed}");
     }
 }

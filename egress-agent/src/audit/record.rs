@@ -39,6 +39,8 @@ pub struct Record<'a> {
     pub bytes_in: Option<u64>,
     pub duration: Option<Duration>,
     pub credential: Option<&'a str>,
+    /// A secret in the response was hidden from the worker.
+    pub masked: bool,
     pub actor: Option<&'a Actor>,
     /// Why something that was allowed did not work.
     pub error: Option<&'a str>,
@@ -66,6 +68,7 @@ struct Line<'a> {
     bytes_in: Option<u64>,
     duration_ms: Option<f64>,
     credential: Option<&'a str>,
+    masked: Option<bool>,
     pid: Option<u32>,
     process: Option<&'a str>,
     error: Option<&'a str>,
@@ -98,6 +101,7 @@ impl Record<'_> {
             bytes_in: None,
             duration: None,
             credential: None,
+            masked: false,
             actor: None,
             error: None,
             event: None,
@@ -138,6 +142,7 @@ impl Record<'_> {
             bytes_in: self.bytes_in,
             duration_ms: self.duration.map(|duration| duration.as_micros() as f64 / 1000.0),
             credential: self.credential,
+            masked: self.masked.then_some(true),
             pid: self.actor.map(|actor| actor.pid),
             process: process.as_deref(),
             error: self.error,

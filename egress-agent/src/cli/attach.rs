@@ -5,8 +5,8 @@ use crate::{
     config::SandboxName,
     kernel::{Hierarchy, firewall},
     supervisor::agent::{
-        Connection, InterfacePattern, NOT_RUNNING, Request, Targets, UnitName, docker, lifecycle,
-        systemd,
+        Connection, InterfacePattern, NOT_RUNNING, Reply, Request, Targets, UnitName, docker,
+        lifecycle, systemd,
     },
 };
 use anyhow::{Context, Result};
@@ -58,7 +58,7 @@ impl Attach {
         };
         let daemon = docker::add(&name, &self.docker_network, &mut targets, &hierarchy)?;
         let has_interfaces = targets.has_interfaces();
-        Connection::require()?.ask(
+        let reply = Connection::require()?.ask(
             &Request::Attach { name: name.clone(), targets, policy: self.policy.read()? },
             &[],
         )?;
@@ -72,6 +72,8 @@ impl Attach {
         if has_interfaces {
             firewall::openings_needed()?.iter().for_each(say);
         }
-        Ok(())
+        let Reply::Granted(grant) = reply else { return Ok(()) };
+        grant.notes.iter().for_each(say);
+        grant.check().context("the sandbox is confined, but lacks a key until its source works")
     }
 }

@@ -2,15 +2,14 @@
 
 use super::{flags::Output, print};
 use crate::{
-    config::{Config, Source},
-    credentials,
+    config::Config,
     net::HostDns,
     supervisor::{Locations, agent::setup},
 };
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Subcommand;
-use serde_json::{Map, Value, json};
-use std::process::ExitCode;
+use serde_json::{Value, json};
+use std::{collections::BTreeMap, process::ExitCode};
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -34,17 +33,24 @@ impl Action {
                 })
             }
             Self::Check(Output { json: true }) => {
-                let error = setup::check(locations).err().map(|error| format!("{error:#}"));
-                print(json!({"valid": error.is_none(), "errors": error.as_slice()}).to_string())?;
+                let (notes, error) = match setup::check(locations) {
+                    Ok(notes) => (notes, None),
+                    Err(error) => (Vec::new(), Some(format!("{error:#}"))),
+                };
+                print(
+                    json!({"valid": error.is_none(), "errors": error.as_slice(), "notes": notes})
+                        .to_string(),
+                )?;
                 return Ok(if error.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
             }
-            Self::Check(_) => setup::check(locations).and_then(|()| {
+            Self::Check(_) => setup::check(locations).and_then(|notes| {
                 let verdict = if locations.has_config() {
                     "is valid"
                 } else {
                     "does not exist, so the defaults apply"
                 };
-                print(format!("{} {verdict}", locations.config_path().display()))
+                let notes: String = notes.iter().map(|note| format!("\nnote: {note}")).collect();
+                print(format!("{} {verdict}{notes}", locations.config_path().display()))
             }),
             Self::Schema => print(include_str!("../config/schema.json").into()),
         }?;
@@ -53,22 +59,9 @@ impl Action {
 }
 
 fn describe(config: &Config) -> Result<Value> {
-    let mut credentials = Map::new();
-    for credential in &config.credentials {
-        let written = &credential.value;
-        let (scope, headers, _) = credentials::complete(written)
-            .with_context(|| format!("{}: credential {}", credential.place, written.name))?;
-        let source = match &written.source {
-            Source::Env(name) => json!({"env": name}),
-            Source::File(path) => json!({"file": path}),
-        };
-        credentials.insert(written.name.to_string(), json!({"hosts": scope.hosts, "write": scope.write, "headers": headers, "source": source}));
-    }
-    let resolvers = if config.resolvers.is_empty() {
-        HostDns::read()?.resolvers
-    } else {
-        config.resolvers.clone()
-    };
+    let credentials: BTreeMap<_, _> =
+        config.credentials.iter().map(|one| (&one.value.name, &one.value)).collect();
+    let resolvers = HostDns::read()?.unless(&config.resolvers);
     let (rules, ranges) = (&config.rules, &config.ranges);
     Ok(json!({
         "http": {"read": rules.read, "write": rules.write, "deny": rules.deny},

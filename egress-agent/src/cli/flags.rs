@@ -2,7 +2,7 @@
 
 use crate::{
     config::{Document, PolicyFlags, VariableName},
-    policy::Entry,
+    policy::{Entry, Repository},
     supervisor::{DEFAULT_STATE_DIR, Locations},
 };
 use anyhow::Result;
@@ -34,6 +34,9 @@ pub struct PolicyOptions {
     /// Offer only this credential [default: all of them]
     #[arg(long, value_name = "NAME")]
     credential: Vec<VariableName>,
+    /// The job's one repository; a GitHub token goes to no other
+    #[arg(long, value_name = "OWNER/NAME")]
+    repo: Option<Repository>,
 }
 
 #[derive(Args)]
@@ -55,6 +58,12 @@ impl NodeOptions {
 impl PolicyOptions {
     pub fn read(self) -> Result<PolicyFlags> {
         let file = self.policy.map(|path| Document::read(&absolute(path)?)).transpose()?;
-        Ok(PolicyFlags { file, read: self.read, write: self.write, credentials: self.credential })
+        Ok(PolicyFlags {
+            file,
+            read: self.read,
+            write: self.write,
+            credentials: self.credential,
+            repository: self.repo,
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::elevate;
 use crate::{
-    proxy,
+    fetcher, proxy,
     supervisor::{Locations, agent, run},
     sys, worker,
 };
@@ -19,6 +19,7 @@ pub enum Role {
     Seal,
     SealUnit,
     Proxy,
+    Fetcher,
     Init,
 }
 
@@ -37,6 +38,7 @@ impl Role {
             Self::Seal => agent::lifecycle::seal(locations),
             Self::SealUnit => agent::lifecycle::seal_own_cgroup(locations),
             Self::Proxy => named(c"egress-proxy", proxy::main),
+            Self::Fetcher => named(c"egress-fetcher", fetcher::main),
             Self::Init => named(c"egress-init", worker::main),
         }
     }

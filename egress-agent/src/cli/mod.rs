@@ -8,6 +8,7 @@ mod flags;
 mod internal;
 mod run;
 mod session;
+mod setup;
 mod streams;
 mod terminal;
 
@@ -15,7 +16,7 @@ use crate::{
     config::SandboxName,
     supervisor::{
         Locations,
-        agent::{self, Connection, Request, lifecycle, setup, systemd},
+        agent::{self, Connection, Request, lifecycle, systemd},
     },
 };
 use anyhow::{Result, ensure};
@@ -51,12 +52,7 @@ enum Command {
 /// These need root.
 #[derive(Subcommand)]
 enum NodeCommand {
-    /// Make the CA and a config, and store the keys in the environment for the agent
-    Setup {
-        /// Give every attached sandbox new placeholders
-        #[arg(long)]
-        rotate_tokens: bool,
-    },
+    Setup(setup::Setup),
     /// Install the agent's systemd units and the proxy's user
     Install,
     /// Start the node's agent, and return once it enforces
@@ -96,7 +92,10 @@ pub fn main() -> ExitCode {
         Command::Internal(internal::Role::SealUnit) => u8::MAX.into(),
         _ => ExitCode::FAILURE,
     };
-    let outcome = cli.node.locations().and_then(|locations| match cli.command {
+    // Every role may come to hold a key, if only in its environment.
+    let locations =
+        crate::sys::forbid_dumps().map_err(Into::into).and_then(|()| cli.node.locations());
+    let outcome = locations.and_then(|locations| match cli.command {
         Command::Run(run) => run.execute(locations),
         Command::Node(command) => command.execute(locations),
         Command::Config(action) => action.execute(&locations),
@@ -113,9 +112,7 @@ impl NodeCommand {
         ensure!(rustix::process::geteuid().is_root(), "this command needs root; run it with sudo");
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         match self {
-            Self::Setup { rotate_tokens } => {
-                setup::run(&locations, rotate_tokens)?.iter().for_each(say)
-            }
+            Self::Setup(setup) => setup.execute(&locations)?,
             Self::Install => systemd::install(&locations)?.iter().for_each(say),
             Self::Start { foreground: true } => agent::in_foreground(locations)?,
             Self::Start { foreground: false } => {

@@ -28,6 +28,10 @@ impl Document {
         Ok(Self::new(path.into(), text))
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }

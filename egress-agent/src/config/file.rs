@@ -1,7 +1,7 @@
 //! The files as they are written.
 
-use super::{HeaderName, VariableName};
-use crate::policy::{Cidr, Entry, HostName, PresetName, Rule, serde_as_text};
+use super::{VariableName, credential};
+use crate::policy::{Cidr, Entry, HostName, PresetName, serde_as_text};
 use serde::Deserialize;
 use std::{
     collections::BTreeMap,
@@ -20,7 +20,7 @@ pub struct Config {
     pub network: Network,
     pub dns: Dns,
     pub upstream: Upstream,
-    pub credentials: BTreeMap<Spanned<VariableName>, Credential>,
+    pub credentials: BTreeMap<Spanned<VariableName>, credential::Written>,
 }
 
 #[derive(Default, Deserialize)]
@@ -55,22 +55,6 @@ pub struct Dns {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Upstream {
     pub ca_files: Vec<Spanned<PathBuf>>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with a `source`; the key itself goes elsewhere")]
-pub struct Credential {
-    pub hosts: Option<Vec<Spanned<Rule>>>,
-    pub headers: Option<Vec<HeaderName>>,
-    pub write: Option<bool>,
-    pub source: Option<Spanned<Source>>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "{{ env = \"NAME\" }} or {{ file = \"PATH\" }}")]
-pub struct Source {
-    pub env: Option<VariableName>,
-    pub file: Option<PathBuf>,
 }
 
 /// `ADDRESS[:PORT]`.

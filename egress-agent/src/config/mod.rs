@@ -1,13 +1,22 @@
 //! The config file, policy files and policy flags, checked and merged.
 
+mod credential;
 mod document;
 mod file;
 mod names;
+mod source;
 
+pub use credential::{AWS_SECRET, AWS_SESSION, Credential, Scheme, Usage, providers};
 pub use document::Document;
-pub use names::{HeaderName, SandboxName, VariableName};
+pub use names::{HeaderName, HttpsUrl, ProjectId, SandboxName, Template, VariableName};
+pub use source::{
+    Access, AppId, Bitwarden, ClientAuth, GithubApp, OAuth2, Service, Source, SourceKind, Stored,
+};
 
-use crate::policy::{DenyRanges, Entry, HostPattern, Presets, Rule, Rules};
+use crate::{
+    policy::{DenyRanges, Entry, Presets, Repository, Rule, Rules},
+    sys::Environment,
+};
 use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -39,18 +48,10 @@ pub struct Located<T> {
     pub place: String,
 }
 
-/// A credential as written. What is left out comes from the provider of that name.
-pub struct Credential {
-    pub name: VariableName,
-    pub hosts: Option<Vec<Rule>>,
-    pub headers: Option<Vec<HeaderName>>,
-    pub write: Option<bool>,
-    pub source: Source,
-}
-
-pub enum Source {
-    Env(VariableName),
-    File(PathBuf),
+impl Located<Credential> {
+    pub fn describe(&self) -> String {
+        format!("{}: credential {}", self.place, self.value.name)
+    }
 }
 
 /// What the command line adds to the config for one sandbox.
@@ -61,6 +62,7 @@ pub struct PolicyFlags {
     pub write: Vec<Entry>,
     /// Only these of the node's credentials; all of them if empty.
     pub credentials: Vec<VariableName>,
+    pub repository: Option<Repository>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,11 +77,22 @@ impl PolicyFlags {
             && self.read.is_empty()
             && self.write.is_empty()
             && self.credentials.is_empty()
+            && self.repository.is_none()
     }
 }
 
 impl Config {
-    pub fn parse(document: &Document) -> Result<Self> {
+    /// What stands in for a file where there is none: the providers whose keys `environment` holds.
+    pub fn discover(environment: &Environment) -> Result<Self> {
+        let found = providers()
+            .filter(|(_, names)| names.iter().any(|name| environment.is_set(name.as_str())))
+            .filter_map(|(name, _)| Credential::of_provider(name, environment))
+            .map(|value| Located { value, place: "the environment".into() });
+        Ok(Self { credentials: found.collect(), ..Self::parse(&Document::default(), environment)? })
+    }
+
+    /// `environment` is asked which of a credential's names is set, and for a provider's endpoint.
+    pub fn parse(document: &Document, environment: &Environment) -> Result<Self> {
         let file: file::Config = document.parse()?;
         let mut presets = Presets::built_in();
         for (name, entries) in file.presets {
@@ -104,10 +117,23 @@ impl Config {
             );
         }
         let directory = document.path().parent().unwrap_or(Path::new("."));
-        let credentials = file.credentials.into_iter().map(|(name, written)| {
-            let value = credential(document, directory, &name, written)?;
-            Ok(Located { value, place: document.place(name.span().start) })
-        });
+        let mut credentials: Vec<Located<Credential>> = Vec::new();
+        for (name, written) in file.credentials {
+            let fail = |error| document.error(&name, format_args!("credential {name}: {error}"));
+            let mut value =
+                Credential::new(name.get_ref().clone(), written, environment).map_err(fail)?;
+            let shares_a_name = |other: &&Located<Credential>| {
+                other.value.names().any(|name| value.names().any(|own| own == name))
+            };
+            if let Some(other) = credentials.iter().find(shares_a_name) {
+                return Err(fail(anyhow!(
+                    "it and {} are names of one credential; remove one, or set `aliases = []` in both",
+                    other.value.name
+                )));
+            }
+            value.source.anchor(directory);
+            credentials.push(Located { value, place: document.place(name.span().start) });
+        }
         let ca_file = |path: Spanned<PathBuf>| Located {
             value: directory.join(path.get_ref()),
             place: document.place(path.span().start),
@@ -126,7 +152,7 @@ impl Config {
                 .map(|r| r.0)
                 .collect(),
             ca_files: file.upstream.ca_files.into_iter().map(ca_file).collect(),
-            credentials: credentials.collect::<Result<_>>()?,
+            credentials,
             rules: http_rules(document, &file.http, &presets)?,
             presets,
         })
@@ -188,52 +214,16 @@ fn add(rules: &mut Vec<Rule>, entry: &Entry, list: List, presets: &Presets) -> R
     Ok(())
 }
 
-fn credential(
-    document: &Document,
-    directory: &Path,
-    name: &Spanned<VariableName>,
-    written: file::Credential,
-) -> Result<Credential> {
-    let host = |rule: Spanned<Rule>| {
-        let problem = match rule.get_ref() {
-            Rule { host: HostPattern::Any, .. } => {
-                "`*` would send the key anywhere; name its hosts"
-            }
-            Rule { method: Some(_), .. } => "a credential's host takes no method; remove it",
-            Rule { port: Some(port), .. } if *port != 443 => {
-                "a key goes only to port 443; remove the port"
-            }
-            _ => return Ok(rule.into_inner()),
-        };
-        Err(document.error(&rule, problem))
-    };
-    let source = match written.source {
-        None => Source::Env(name.get_ref().clone()),
-        Some(source) => match source.get_ref() {
-            file::Source { env: Some(variable), file: None } => Source::Env(variable.clone()),
-            file::Source { env: None, file: Some(path) } => Source::File(directory.join(path)),
-            _ => {
-                return Err(
-                    document.error(&source, "a source has either `env` or `file`; give one")
-                );
-            }
-        },
-    };
-    Ok(Credential {
-        name: name.get_ref().clone(),
-        hosts: written.hosts.map(|hosts| hosts.into_iter().map(host).collect()).transpose()?,
-        headers: written.headers,
-        write: written.write,
-        source,
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn document(text: &str) -> Document {
         Document::new("/etc/egress/egress.toml".into(), text.into())
+    }
+
+    fn parse(text: &str) -> Result<Config> {
+        Config::parse(&document(text), &Environment::default())
     }
 
     fn texts(rules: &[Rule]) -> Vec<String> {
@@ -249,7 +239,7 @@ mod tests {
             read: vec!["flag.example".parse().unwrap()],
             ..Default::default()
         };
-        let rules = Config::parse(&document(node)).unwrap().rules_for(&flags).unwrap();
+        let rules = parse(node).unwrap().rules_for(&flags).unwrap();
         assert_eq!(texts(&rules.read), ["m.example", "flag.example"]);
         assert!(rules.write.is_empty());
         assert_eq!(texts(&rules.deny), ["y.example", "x.example"]);
@@ -257,8 +247,7 @@ mod tests {
 
     #[test]
     fn a_file_saved_on_windows_means_the_same() {
-        let config =
-            Config::parse(&document("\u{feff}[http]\r\nread = [\"A.Example.\"]\r\n")).unwrap();
+        let config = parse("\u{feff}[http]\r\nread = [\"A.Example.\"]\r\n").unwrap();
         assert_eq!(texts(&config.rules.read), ["a.example"]);
     }
 
@@ -280,9 +269,21 @@ mod tests {
             ("[credentials.K]\nhosts = ['*']", "2:10", "anywhere"),
             ("[credentials.K]\nhosts = ['a.example:8443']", "2:10", "443"),
             ("[credentials.K]\nheaders = ['host']", "2:12", "cannot carry a key"),
-            ("[credentials.K]\nsource = {}", "2:10", "either `env` or `file`"),
+            ("[credentials.K]\nsource = {}", "2:10", "give just one"),
+            ("[credentials.K]\nsource = { command = 'op read' }", "2:22", "a list"),
+            ("[credentials.K]\nsource = { command = [] }", "2:10", "a program and its arguments"),
+            ("[credentials.K]\nsource.service.url = 'http://a.example'", "2:22", "https://"),
+            ("[credentials.K]\nsource = { oauth2 = { client_id = 'a' } }", "2:10", "`token_url`"),
+            ("[credentials.K]\nadd_headers.x-key = 'key'", "2:21", "`{key}`"),
+            (
+                "[credentials.GH_TOKEN]\n[credentials.GITHUB_TOKEN]",
+                "2:14",
+                "names of one credential",
+            ),
+            ("[credentials.AZURE_OPENAI_API_KEY]", "1:14", "$AZURE_OPENAI_ENDPOINT is not set"),
+            ("[credentials.AWS_ACCESS_KEY_ID]", "1:14", "no hosts"),
         ] {
-            let error = Config::parse(&document(text)).err().unwrap().to_string();
+            let error = parse(text).err().unwrap().to_string();
             let expected = format!("/etc/egress/egress.toml:{place}: ");
             assert!(error.starts_with(&expected) && error.contains(cause), "{text}: {error}");
         }
@@ -296,8 +297,13 @@ mod tests {
             "[credentials.K]\nsource = { env = 'sk-canary' }",
             "[credentials.K]\nsource = { value = 'sk-canary' }",
             "[credentials.K]\nsource = sk-canary",
+            "[credentials.K]\nadd_headers.authorization = 'Bearer sk-canary'",
+            "[credentials.K]\nsource.oauth2.client_secret = 'sk-canary'",
+            "[credentials.K]\nsource.bitwarden.access_token = 'sk-canary'",
+            "[credentials.K]\nsource.github_app.private_key = 'sk-canary'",
+            "[credentials.K]\nsource.service.url = 'https://user:canary@a.example'",
         ] {
-            let error = Config::parse(&document(text)).err().unwrap().to_string();
+            let error = parse(text).err().unwrap().to_string();
             assert!(!error.contains("canary"), "{error}");
         }
     }

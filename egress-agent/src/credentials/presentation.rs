@@ -1,7 +1,15 @@
 //! The ways in which a request presents a key.
 
+use crate::config::Template;
 use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64};
+use bytes::Bytes;
+use http::{HeaderValue, Uri};
 use memchr::memmem;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use std::borrow::Cow;
+use zeroize::Zeroizing;
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// Endings of the names under which APIs take keys, in lower case and without separators.
 const KEY_NAMES: [&str; 10] = [
@@ -17,8 +25,8 @@ const KEY_NAMES: [&str; 10] = [
     "token",
 ];
 
-/// Names that end so mark a retry or a place in a listing, and prove nobody's identity.
-const NOT_KEY_NAMES: [&str; 7] = [
+/// Names that end so mark a retry, a handshake or a place in a listing, and prove nobody's identity.
+const NOT_KEY_NAMES: [&str; 8] = [
     "cachekey",
     "clienttoken",
     "continuationtoken",
@@ -26,18 +34,75 @@ const NOT_KEY_NAMES: [&str; 7] = [
     "idempotencytoken",
     "nexttoken",
     "pagetoken",
+    "websocketkey",
 ];
 
-/// `value` with `secret` where `placeholder` first stands, inside Basic credentials too.
-pub fn swap(value: &[u8], placeholder: &str, secret: &str) -> Option<Vec<u8>> {
+/// `value` with `new` where `old` first stands, inside Basic credentials too.
+pub fn swap(value: &[u8], old: &str, new: &str) -> Option<HeaderValue> {
     let replace = |text: &[u8]| {
-        let (before, after) = split_around(text, placeholder)?;
-        Some([before, secret.as_bytes(), after].concat())
+        let (before, after) = split_around(text, old)?;
+        Some(Zeroizing::new([before, new.as_bytes(), after].concat()))
     };
-    match basic(value) {
-        Some(pair) => Some(format!("Basic {}", BASE64.encode(replace(&pair)?)).into()),
-        None => replace(value),
+    secret_value(match basic(value) {
+        Some(pair) => as_basic(&replace(&pair)?),
+        None => replace(value)?,
+    })
+}
+
+/// The value that a [`Template`] stands for. `Basic USER:PASSWORD` is encoded.
+pub fn fill(template: &str, key: &str) -> Option<HeaderValue> {
+    let (before, after) = template.split_once(Template::KEY)?;
+    let text = Zeroizing::new([before, key, after].concat().into_bytes());
+    match text.strip_prefix(b"Basic ").filter(|_| template.contains(':')) {
+        Some(pair) => secret_value(as_basic(pair)),
+        None => secret_value(text),
     }
+}
+
+/// `uri` with `new` in each chosen parameter whose whole value is `old`. `None` if there is none.
+pub fn swap_in_query(
+    uri: &Uri,
+    is_chosen: impl Fn(&str) -> bool,
+    old: &str,
+    new: &str,
+) -> Option<Uri> {
+    let is_old = |pair: &str| {
+        form_urlencoded::parse(pair.as_bytes())
+            .any(|(name, value)| is_chosen(&name) && value == old)
+    };
+    let pairs = uri.query().filter(|query| query.split('&').any(is_old))?.split('&');
+    let swapped = pairs.map(|pair| match pair.split_once('=') {
+        Some((name, _)) if is_old(pair) => format!("{name}={}", utf8_percent_encode(new, RESERVED)),
+        _ => pair.to_owned(),
+    });
+    let swapped = Zeroizing::new(swapped.collect::<Vec<_>>());
+    with_query(uri, &Zeroizing::new(swapped.join("&")))
+}
+
+pub fn with_query(uri: &Uri, query: &str) -> Option<Uri> {
+    let target = [uri.path(), if query.is_empty() { "" } else { "?" }, query].concat();
+    let (mut parts, target) = (uri.clone().into_parts(), Bytes::from_owner(Zeroizing::new(target)));
+    parts.path_and_query = Some(http::uri::PathAndQuery::from_maybe_shared(target).ok()?);
+    Uri::from_parts(parts).ok()
+}
+
+/// Some servers split a query at semicolons too.
+pub fn query_pairs(uri: &Uri) -> impl Iterator<Item = (Cow<'_, str>, Cow<'_, str>)> {
+    uri.query()
+        .into_iter()
+        .flat_map(|query| query.split(';'))
+        .flat_map(|part| form_urlencoded::parse(part.as_bytes()))
+}
+
+/// Whether `path` belongs to git's smart HTTP or to Git LFS.
+pub fn is_for_git(path: &str) -> bool {
+    let rest = path.splitn(4, '/').nth(3).unwrap_or_default();
+    matches!(rest, "info/refs" | "git-upload-pack" | "git-receive-pack")
+        || rest.starts_with("info/lfs/")
+}
+
+pub fn holds(value: &[u8], placeholder: &str) -> bool {
+    split_around(basic(value).as_deref().map_or(value, Vec::as_slice), placeholder).is_some()
 }
 
 /// Whether `value` holds `placeholder` and has no room for a second key beside it.
@@ -79,9 +144,22 @@ fn is_plain_user(user: &[u8]) -> bool {
     !user.contains(&b':') && (user.len() < 16 || is_words || user.contains(&b'@'))
 }
 
-fn basic(value: &[u8]) -> Option<Vec<u8>> {
+fn secret_value(text: Zeroizing<Vec<u8>>) -> Option<HeaderValue> {
+    let mut value = HeaderValue::from_maybe_shared(Bytes::from_owner(text)).ok()?;
+    // Keeps it out of HPACK's table, whose sizes would tell on it.
+    value.set_sensitive(true);
+    Some(value)
+}
+
+fn as_basic(pair: &[u8]) -> Zeroizing<Vec<u8>> {
+    Zeroizing::new([b"Basic ", Zeroizing::new(BASE64.encode(pair)).as_bytes()].concat())
+}
+
+fn basic(value: &[u8]) -> Option<Zeroizing<Vec<u8>>> {
     let (scheme, encoded) = value.split_at_checked("basic ".len())?;
-    scheme.eq_ignore_ascii_case(b"basic ").then(|| BASE64.decode(encoded.trim_ascii()).ok())?
+    scheme
+        .eq_ignore_ascii_case(b"basic ")
+        .then(|| BASE64.decode(encoded.trim_ascii()).ok().map(Zeroizing::new))?
 }
 
 fn split_around<'a>(text: &'a [u8], placeholder: &str) -> Option<(&'a [u8], &'a [u8])> {
@@ -109,7 +187,7 @@ mod tests {
         ] {
             assert_eq!(
                 swap(value.as_bytes(), "PH", "real"),
-                expected.map(String::into_bytes),
+                expected.map(|text| text.parse().unwrap()),
                 "{value}"
             );
         }

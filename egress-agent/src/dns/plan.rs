@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use crate::policy::{HostName, Policy, Reason};
+use crate::policy::{HostName, Reason};
 use hickory_proto::rr::RecordType;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -16,7 +16,13 @@ pub enum Plan {
     NoSuchName(Reason),
 }
 
-pub fn plan(name: &HostName, kind: RecordType, policy: &Policy, search: &[HostName]) -> Plan {
+/// `listed` is whether a resolver may hear of the name.
+pub fn plan(
+    name: &HostName,
+    kind: RecordType,
+    listed: Result<(), Reason>,
+    search: &[HostName],
+) -> Plan {
     use RecordType::*;
     if name.as_str() == "localhost" || name.is_under("localhost") {
         return if kind == A { Plan::Loopback } else { Plan::Empty(None) };
@@ -25,7 +31,9 @@ pub fn plan(name: &HostName, kind: RecordType, policy: &Policy, search: &[HostNa
     if name.is_under("in-addr.arpa") || name.is_under("ip6.arpa") {
         return Plan::NoSuchName(Reason::ProtocolNotAllowed);
     }
-    match (policy.lists(name), kind) {
+    match (listed, kind) {
+        (Err(leak @ Reason::CredentialLeak), A) => Plan::Synthesise(leak),
+        (Err(leak @ Reason::CredentialLeak), _) => Plan::Empty(Some(leak)),
         // An address here would end the client's search before it came to the name that was meant.
         (Err(_), _) if search.iter().any(|domain| name.is_under(domain.as_str())) => {
             Plan::NoSuchName(Reason::SearchDomain)
@@ -44,7 +52,7 @@ pub fn plan(name: &HostName, kind: RecordType, policy: &Policy, search: &[HostNa
 #[cfg(test)]
 mod tests {
     use super::{Plan::*, RecordType::*, *};
-    use crate::policy::Rules;
+    use crate::policy::{Policy, Rules};
 
     #[test]
     fn only_a_listed_name_is_resolved() {
@@ -65,12 +73,9 @@ mod tests {
             ("app.localhost", A, Loopback),
             ("1.0.0.10.in-addr.arpa", PTR, NoSuchName(Reason::ProtocolNotAllowed)),
         ] {
+            let name = name.parse().unwrap();
             let search = ["corp.example".parse().unwrap()];
-            assert_eq!(
-                plan(&name.parse().unwrap(), kind, &policy, &search),
-                expected,
-                "{name} {kind}"
-            );
+            assert_eq!(plan(&name, kind, policy.lists(&name), &search), expected, "{name} {kind}");
         }
     }
 }

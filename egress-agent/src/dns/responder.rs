@@ -123,8 +123,12 @@ impl Responder {
         kind: RecordType,
         denied: &mut Option<Reason>,
     ) -> Result<Answer, Trouble> {
+        let listed = match terms.keyring.vault.scanner.load().finds_in_name(name.as_str()) {
+            true => Err(Reason::CredentialLeak),
+            false => terms.policy.lists(name),
+        };
         let answer;
-        (answer, *denied) = match plan(name, kind, &terms.policy, &terms.search) {
+        (answer, *denied) = match plan(name, kind, listed, &terms.search) {
             Plan::Resolve if kind == RecordType::A => self.resolve_addresses(terms, name).await?,
             Plan::Resolve => (terms.dialler.resolver.lookup(name, kind).await?, None),
             Plan::Synthesise(reason) => (self.synthesise(name)?, Some(reason)),

@@ -36,6 +36,11 @@ pub fn own_addresses() -> io::Result<Vec<Ipv4Addr>> {
 }
 
 impl HostDns {
+    /// The host's resolvers, unless the config has `stated` any.
+    pub fn unless(self, stated: &[SocketAddr]) -> Vec<SocketAddr> {
+        if stated.is_empty() { self.resolvers } else { stated.into() }
+    }
+
     pub fn read() -> Result<Self> {
         let text = match fs::read(RESOLV_CONF) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),

@@ -53,7 +53,12 @@ pub fn parse_roots(pem: &str) -> Result<RootCertStore> {
 }
 
 impl TlsClient {
-    pub fn new(roots: RootCertStore) -> Result<Self> {
+    /// `files` are in PEM.
+    pub fn trusting(files: &[String]) -> Result<Self> {
+        let mut roots = RootCertStore::empty();
+        for pem in files {
+            roots.extend(parse_roots(pem)?.roots);
+        }
         let provider = crypto(&[X25519MLKEM768, X25519, SECP256R1, SECP384R1]);
         let config = (ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?)

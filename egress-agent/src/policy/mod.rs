@@ -8,6 +8,7 @@ mod path;
 mod presets;
 mod ranges;
 mod refusal;
+mod repository;
 mod rule;
 mod verdict;
 
@@ -15,6 +16,7 @@ pub use host::{Authority, Host, HostError, HostName};
 pub use presets::{Entry, PresetName, Presets};
 pub use ranges::{Cidr, DenyRanges, VettedAddr};
 pub use refusal::{Reason, Refusal};
+pub use repository::{Repository, RepositoryLimit};
 pub use rule::{HostPattern, Rule};
 pub use verdict::{Action, CredentialId, CredentialScope, Permit, Policy, Request, Rules};
 

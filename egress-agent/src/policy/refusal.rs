@@ -5,7 +5,9 @@ pub enum Reason {
     AmbiguousPath,
     BadRequest,
     CaRejected,
+    CredentialLeak,
     CredentialRequired,
+    CredentialUnavailable,
     DeniedAddress,
     DeniedByRule,
     HostMismatch,
@@ -16,6 +18,8 @@ pub enum Reason {
     PortNotAllowed,
     ProtocolNotAllowed,
     SearchDomain,
+    TokenMinting,
+    UnreadableBody,
     WriteNotAllowed,
 }
 
@@ -32,7 +36,9 @@ impl Reason {
             Self::AmbiguousPath => "ambiguous-path",
             Self::BadRequest => "bad-request",
             Self::CaRejected => "ca-rejected",
+            Self::CredentialLeak => "credential-leak",
             Self::CredentialRequired => "credential-required",
+            Self::CredentialUnavailable => "credential-unavailable",
             Self::DeniedAddress => "denied-address",
             Self::DeniedByRule => "denied-by-rule",
             Self::HostMismatch => "host-mismatch",
@@ -43,6 +49,8 @@ impl Reason {
             Self::PortNotAllowed => "port-not-allowed",
             Self::ProtocolNotAllowed => "protocol-not-allowed",
             Self::SearchDomain => "search-domain",
+            Self::TokenMinting => "token-minting",
+            Self::UnreadableBody => "unreadable-body",
             Self::WriteNotAllowed => "write-not-allowed",
         }
     }

@@ -49,7 +49,19 @@ enum Cause {
     Path(#[from] PathError),
 }
 
+impl HostPattern {
+    /// Whether it names `domain` or something beneath it.
+    pub fn is_at(&self, domain: &str) -> bool {
+        let (Self::Subdomains(name) | Self::Exact(Host::Name(name))) = self else { return false };
+        name.as_str() == domain || name.is_under(domain)
+    }
+}
+
 impl Rule {
+    pub fn for_host(host: Host) -> Self {
+        Self { method: None, host: HostPattern::Exact(host), port: None, path: None }
+    }
+
     /// Whether this rule can stand in a list of reads.
     pub fn can_be_read(&self) -> bool {
         self.method.as_ref().is_none_or(is_read_method)

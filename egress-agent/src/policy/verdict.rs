@@ -1,9 +1,10 @@
 //! The verdict on a request, and on a name.
 
 use super::{
-    Host, HostName, Reason, Refusal, Rule,
+    Host, HostName, HostPattern, Reason, Refusal, RepositoryLimit, Rule,
     index::HostIndex,
     path::{Case, Reading, needs_normalising},
+    repository::RepositoryPaths,
     rule::is_read_method,
 };
 use http::Method;
@@ -19,22 +20,30 @@ pub struct Rules {
     pub credentials: Vec<CredentialScope>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CredentialScope {
     pub hosts: Vec<Rule>,
     pub write: bool,
+    /// Endpoints that would turn the key into another. `*` stands for each of `hosts`.
+    pub refuse: Vec<Rule>,
+    pub limit: Option<RepositoryLimit>,
 }
 
 /// A position in [`Rules::credentials`].
 pub type CredentialId = usize;
 
-pub struct Policy(HostIndex<(Rule, Effect)>);
+pub struct Policy {
+    index: HostIndex<(Rule, Effect)>,
+    /// For each credential.
+    limits: Vec<Option<RepositoryPaths>>,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Effect {
     Read,
     Write,
     Deny,
+    Mint,
     Credential { id: CredentialId, write: bool },
 }
 
@@ -62,11 +71,14 @@ pub struct Permit {
     pub credentials: Vec<CredentialId>,
     /// If there are any, the request must carry the placeholder of one of these and no other key.
     pub needs_one_of: Vec<CredentialId>,
+    /// Those that are kept to another repository. The request goes without their placeholders.
+    pub withheld: Vec<CredentialId>,
 }
 
 #[derive(PartialEq)]
 enum Denied<'p> {
     ByRule(&'p Rule),
+    Minting,
     Unlisted,
     NeedsHttps,
 }
@@ -101,45 +113,76 @@ impl<'a> Action<'a> {
     }
 }
 
+impl Effect {
+    fn forbids(self) -> bool {
+        matches!(self, Self::Deny | Self::Mint)
+    }
+}
+
+impl CredentialScope {
+    fn minting_rules(&self) -> Vec<Rule> {
+        let hosts = |rule: &Rule| match rule.host {
+            HostPattern::Any => self.hosts.iter().map(|own| own.host.clone()).collect(),
+            _ => vec![rule.host.clone()],
+        };
+        let on_each = |rule: &Rule| -> Vec<_> {
+            hosts(rule).into_iter().map(|host| Rule { host, ..rule.clone() }).collect()
+        };
+        self.refuse.iter().flat_map(on_each).collect()
+    }
+}
+
 impl Policy {
     pub fn new(rules: Rules) -> Self {
-        let lists =
-            [(rules.read, Effect::Read), (rules.write, Effect::Write), (rules.deny, Effect::Deny)];
-        let credentials = (rules.credentials.into_iter().enumerate())
-            .map(|(id, scope)| (scope.hosts, Effect::Credential { id, write: scope.write }));
+        let mut lists = vec![
+            (rules.read, Effect::Read),
+            (rules.write, Effect::Write),
+            (rules.deny, Effect::Deny),
+        ];
+        let mut limits = Vec::new();
+        for (id, scope) in rules.credentials.into_iter().enumerate() {
+            limits.push(scope.limit.as_ref().map(RepositoryPaths::new));
+            lists.push((scope.minting_rules(), Effect::Mint));
+            lists.push((scope.hosts, Effect::Credential { id, write: scope.write }));
+        }
         let mut index = HostIndex::new();
-        for (rules, effect) in lists.into_iter().chain(credentials) {
+        for (rules, effect) in lists {
             for rule in rules {
                 index.insert(rule.host.clone(), (rule, effect));
             }
         }
-        Self(index)
+        Self { index, limits }
     }
 
     /// Whether any request to `name` could pass, and so whether a resolver may hear of it.
     pub fn lists(&self, name: &HostName) -> Result<(), Reason> {
-        let entries = self.0.matching(&Host::Name(name.clone()));
+        let entries = self.index.matching(&Host::Name(name.clone()));
         if entries.iter().any(|(rule, effect)| *effect == Effect::Deny && rule.covers_whole_host())
         {
             return Err(Reason::DeniedByRule);
         }
-        let is_listed = entries.iter().any(|(_, effect)| *effect != Effect::Deny);
+        let is_listed = entries.iter().any(|(_, effect)| !effect.forbids());
         is_listed.then_some(()).ok_or(Reason::HostNotListed)
     }
 
     pub fn decide(&self, request: &Request) -> Result<Permit, Refusal> {
-        let mut entries = self.0.matching(request.host);
+        let mut entries = self.index.matching(request.host);
         // A deny rule without a port covers every port, so that naming one cannot get round it.
         entries.retain(|(rule, effect)| match rule.port {
             Some(port) => port == request.port,
-            None => *effect == Effect::Deny || matches!(request.port, 80 | 443),
+            None => effect.forbids() || matches!(request.port, 80 | 443),
         });
-        let path_matters = entries.iter().any(|(rule, _)| rule.path.is_some());
+        let path_matters = entries.iter().any(|(rule, effect)| match effect {
+            Effect::Credential { id, .. } if self.limits[*id].is_some() => true,
+            _ => rule.path.is_some(),
+        });
         let raw = Reading::raw(if path_matters { request.path } else { "" });
-        let verdict = judge(&entries, request, &raw);
+        let verdict = judge(&entries, &self.limits, request, &raw);
         if path_matters && needs_normalising(request.path) {
-            let agrees =
-                |reading| judge(&entries, request, &reading).as_ref().ok() == verdict.as_ref().ok();
+            let agrees = |reading| {
+                judge(&entries, &self.limits, request, &reading).as_ref().ok()
+                    == verdict.as_ref().ok()
+            };
             if !Reading::normalised(request.path).all(agrees) {
                 return Err(Reason::AmbiguousPath.because(
                     "Origins read this path in more than one way, and the rules judge those \
@@ -147,20 +190,21 @@ impl Policy {
                 ));
             }
         }
-        let is_listed = entries.iter().any(|(_, effect)| *effect != Effect::Deny);
+        let is_listed = entries.iter().any(|(_, effect)| !effect.forbids());
         verdict.map_err(|denied| explain(denied, is_listed, request))
     }
 }
 
 fn judge<'p>(
     entries: &[&'p (Rule, Effect)],
+    limits: &[Option<RepositoryPaths>],
     request: &Request,
     path: &Reading,
 ) -> Result<Permit, Denied<'p>> {
     let is_read = request.action.is_read();
     let (mut allowed, mut permit) = (false, Permit::default());
     for (rule, effect) in entries {
-        let case = if *effect == Effect::Deny { Case::Ignore } else { Case::Exact };
+        let case = if effect.forbids() { Case::Ignore } else { Case::Exact };
         if !rule.path.as_ref().is_none_or(|pattern| pattern.matches(path, case)) {
             continue;
         }
@@ -168,9 +212,16 @@ fn judge<'p>(
             rule.method.as_ref().map_or(Some(true), |named| request.action.is(named));
         match *effect {
             Effect::Deny if method_matches != Some(false) => return Err(Denied::ByRule(rule)),
-            Effect::Deny => {}
+            Effect::Mint if method_matches != Some(false) => return Err(Denied::Minting),
+            Effect::Deny | Effect::Mint => {}
             Effect::Read => allowed |= is_read && method_matches == Some(true),
             Effect::Write => allowed |= is_read || method_matches == Some(true),
+            Effect::Credential { id, .. }
+                if limits[id].as_ref().is_some_and(|own| !own.cover(request.host, path)) =>
+            {
+                allowed |= is_read;
+                permit.withheld.push(id);
+            }
             Effect::Credential { id, write } => {
                 allowed |= is_read;
                 permit.credentials.push(id);
@@ -189,7 +240,7 @@ fn judge<'p>(
         permit.credentials.clear();
     }
     // Two of a credential's hosts may match at once; that must not make two readings differ.
-    for ids in [&mut permit.credentials, &mut permit.needs_one_of] {
+    for ids in [&mut permit.credentials, &mut permit.needs_one_of, &mut permit.withheld] {
         ids.sort_unstable();
         ids.dedup();
     }
@@ -207,6 +258,10 @@ fn explain(denied: Denied, is_listed: bool, request: &Request) -> Refusal {
     match denied {
         Denied::ByRule(rule) => Reason::DeniedByRule
             .because(format!("The rule \"{rule}\" in `http.deny` covers this, and no other rule beats it.")),
+        Denied::Minting => Reason::TokenMinting.because(
+            "This endpoint would turn the managed key into another that the worker could keep. \
+             No rule allows it; call it outside the sandbox.",
+        ),
         Denied::NeedsHttps => Reason::CredentialRequired.because(format!(
             "{target} is writable only with its credential, which goes only over HTTPS to port 443. {fix}"
         )),
@@ -240,8 +295,22 @@ mod tests {
             write: rules(&["open.example", "POST ci.example/builds/**", "bad.cdn.example:8443"]),
             deny: rules(&["bad.cdn.example", "open.example/admin/**", "DELETE open.example"]),
             credentials: vec![
-                CredentialScope { hosts: rules(&["api.example"]), write: true },
-                CredentialScope { hosts: rules(&["open.example/v1/**"]), write: false },
+                CredentialScope {
+                    hosts: rules(&["api.example"]),
+                    write: true,
+                    refuse: rules(&["POST */keys"]),
+                    limit: None,
+                },
+                CredentialScope { hosts: rules(&["open.example/v1/**"]), ..Default::default() },
+                CredentialScope {
+                    hosts: rules(&["hub.example", "api.hub.example"]),
+                    write: true,
+                    refuse: Vec::new(),
+                    limit: Some(RepositoryLimit {
+                        repository: "Acme/app".parse().unwrap(),
+                        allows_graphql: false,
+                    }),
+                },
             ],
         })
     }
@@ -332,6 +401,44 @@ mod tests {
         assert_eq!(decide("POST http://api.example/"), Err(CredentialRequired));
         assert_eq!(decide("POST https://open.example/v1/a"), Ok((vec![1], vec![])));
         assert_eq!(decide("POST https://open.example/v2/a"), Ok((vec![], vec![])));
+    }
+
+    #[test]
+    fn an_endpoint_that_mints_keys_is_refused_however_it_is_spelt() {
+        for line in [
+            "POST https://api.example/keys",
+            "POST https://api.example/KEYS/",
+            "? https://api.example/keys",
+        ] {
+            assert_eq!(decide(line), Err(TokenMinting), "{line}");
+        }
+        assert_eq!(decide("POST https://api.example/a/../%6beys"), Err(AmbiguousPath));
+        assert!(decide("GET https://api.example/keys").is_ok());
+        assert!(decide("POST https://open.example/keys").is_ok());
+    }
+
+    #[test]
+    fn a_token_that_is_kept_to_a_repository_goes_only_to_its_paths() {
+        for path in [
+            "hub.example/acme/App.git/info/refs",
+            "hub.example/Acme/app",
+            "api.hub.example/repos/acme/app/pulls",
+        ] {
+            assert_eq!(decide(&format!("GET https://{path}")), Ok((vec![2], vec![])), "{path}");
+        }
+        for path in [
+            "hub.example/acme/app2",
+            "hub.example/repos/acme/app",
+            "api.hub.example/acme/app",
+            "api.hub.example/graphql",
+        ] {
+            assert_eq!(decide(&format!("GET https://{path}")), Ok((vec![], vec![])), "{path}");
+            assert_eq!(decide(&format!("POST https://{path}")), Err(WriteNotAllowed), "{path}");
+        }
+        assert_eq!(
+            decide("GET https://api.hub.example/repos/acme/app/../other"),
+            Err(AmbiguousPath)
+        );
     }
 
     #[test]

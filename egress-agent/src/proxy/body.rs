@@ -1,11 +1,13 @@
-//! Bodies on their way through, a frame at a time.
+//! Responses' bodies on their way through, a frame at a time.
 
 use super::{
     entry::{Entry, Side},
     pool::Lease,
+    screen::{self, Broken, Screen},
 };
 use bytes::Bytes;
-use http_body_util::Full;
+use http::HeaderMap;
+use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use std::{
     pin::Pin,
@@ -13,59 +15,26 @@ use std::{
     task::{Context, Poll, Waker, ready},
 };
 
-type Error = Box<dyn std::error::Error + Send + Sync>;
-type Polled<E = Error> = Poll<Option<Result<Frame<Bytes>, E>>>;
-
-/// A request's body, if it has one.
-#[derive(Default)]
-pub struct Upload(pub Option<Source>);
-
-pub struct Source {
-    pub body: Incoming,
-    pub entry: Rc<Entry>,
-    pub passes_trailers: bool,
-}
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+pub type Polled<E = Error> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 /// An origin's body, and the connection that brings it.
 pub struct Download {
     body: Incoming,
     /// Until the body has ended.
     lease: Option<Lease>,
+    /// What is left to pass on, if it was read whole.
+    whole: Option<Box<(Bytes, Option<HeaderMap>)>>,
 }
 
 pub enum Reply {
     Own(Full<Bytes>),
-    Origin { download: Download, entry: Rc<Entry> },
-}
-
-impl Body for Upload {
-    type Data = Bytes;
-    type Error = Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
-        let Some(source) = &mut self.0 else { return Poll::Ready(None) };
-        let frame = ready!(while_allowed(&source.entry, Side::Request, cx, |cx| Pin::new(
-            &mut source.body
-        )
-        .poll_frame(cx)));
-        source.entry.bytes_out.update(|sent| sent + data_length(&frame));
-        Poll::Ready(frame.filter(|frame| {
-            source.passes_trailers || !frame.as_ref().is_ok_and(Frame::is_trailers)
-        }))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|source| source.body.is_end_stream())
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |source| source.body.size_hint())
-    }
+    Origin { download: Download, screen: Option<Box<Screen>>, entry: Rc<Entry> },
 }
 
 impl Download {
-    pub fn new(body: Incoming, lease: Lease) -> Self {
-        let mut download = Self { body, lease: Some(lease) };
+    pub fn new(body: Incoming, lease: Option<Lease>) -> Self {
+        let mut download = Self { body, lease, whole: None };
         if download.body.is_end_stream() {
             download.finish();
         }
@@ -85,7 +54,19 @@ impl Download {
         self.body.size_hint().exact()
     }
 
-    fn poll_frame(&mut self, cx: &mut Context) -> Polled<hyper::Error> {
+    /// It stays to be passed on. Call this only on a body whose length is known to be small.
+    pub async fn read_whole(&mut self) -> hyper::Result<Bytes> {
+        let collected = self.collect().await?;
+        let (trailers, data) = (collected.trailers().cloned(), collected.to_bytes());
+        self.whole = Some((data.clone(), trailers).into());
+        Ok(data)
+    }
+
+    pub fn has_trailers(&self) -> bool {
+        self.whole.as_ref().is_some_and(|whole| whole.1.is_some())
+    }
+
+    fn poll_origin(&mut self, cx: &mut Context) -> Polled<hyper::Error> {
         let mut body = Pin::new(&mut self.body);
         let frame = ready!(match self.lease.as_mut().and_then(Lease::driven_here) {
             // Only the connection can make the body ready, and it holds the waker.
@@ -114,6 +95,28 @@ impl Download {
     }
 }
 
+impl Body for Download {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled<hyper::Error> {
+        match self.whole.as_deref_mut() {
+            None => self.poll_origin(cx),
+            Some((data, _)) if !data.is_empty() => {
+                Poll::Ready(Some(Ok(Frame::data(std::mem::take(data)))))
+            }
+            Some((_, trailers)) => Poll::Ready(trailers.take().map(Frame::trailers).map(Ok)),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match self.whole.as_deref() {
+            None => self.body.is_end_stream(),
+            Some((data, trailers)) => data.is_empty() && trailers.is_none(),
+        }
+    }
+}
+
 impl Body for Reply {
     type Data = Bytes;
     type Error = Error;
@@ -121,9 +124,19 @@ impl Body for Reply {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Polled {
         match self.get_mut() {
             Self::Own(text) => Pin::new(text).poll_frame(cx).map_err(|never| match never {}),
-            Self::Origin { download, entry } => {
-                let frame =
-                    ready!(while_allowed(entry, Side::Response, cx, |cx| download.poll_frame(cx)));
+            Self::Origin { download, screen, entry } => {
+                let frame = ready!(while_allowed(entry, Side::Response, cx, |cx| {
+                    screen::poll_through(screen, cx, download, entry).map_err(|broken| match broken
+                    {
+                        Broken::Source(error) => error.into(),
+                        Broken::Stopped(stop) => {
+                            entry
+                                .masked
+                                .update(|masked| masked || stop == egress_scan::Stop::Secret);
+                            stop.into()
+                        }
+                    })
+                }));
                 entry.bytes_in.update(|received| received + data_length(&frame));
                 if let Some(Err(_)) = frame {
                     entry.error.set(Some("http_response_incomplete"));
@@ -136,7 +149,8 @@ impl Body for Reply {
     fn is_end_stream(&self) -> bool {
         match self {
             Self::Own(text) => text.is_end_stream(),
-            Self::Origin { download, .. } => download.body.is_end_stream(),
+            Self::Origin { screen: Some(screen), .. } => screen.has_ended(),
+            Self::Origin { download, .. } => download.is_end_stream(),
         }
     }
 
@@ -150,20 +164,20 @@ impl Body for Reply {
 }
 
 /// An error breaks off the stream, so that neither end takes what it has for the whole.
-fn while_allowed(
+pub fn while_allowed(
     entry: &Entry,
     side: Side,
     cx: &mut Context,
-    poll: impl FnOnce(&mut Context) -> Polled<hyper::Error>,
+    poll: impl FnOnce(&mut Context) -> Polled,
 ) -> Polled {
     if let Some(refusal) = entry.revocation() {
         return Poll::Ready(Some(Err(refusal.reason.code().into())));
     }
-    let polled = poll(cx).map_err(Error::from);
+    let polled = poll(cx);
     entry.wake_if_revoked(side, cx, polled)
 }
 
-fn data_length(frame: &Option<Result<Frame<Bytes>, Error>>) -> u64 {
+pub fn data_length(frame: &Option<Result<Frame<Bytes>, Error>>) -> u64 {
     match frame {
         Some(Ok(frame)) => frame.data_ref().map_or(0, |data| data.len() as u64),
         _ => 0,

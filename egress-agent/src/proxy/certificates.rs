@@ -48,7 +48,7 @@ pub struct Certificates {
 
 impl CaFiles {
     pub fn generate(now: SystemTime) -> Result<Self> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         // Two nodes' CAs in one trust store must not share a name.
         let mut params = params(&format!("egress CA {}", sys::random_hex::<4>()?), now, CA_LIFE)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -79,7 +79,7 @@ impl CaFiles {
 
 impl Certificates {
     pub fn new(ca: &CaFiles) -> Result<Self> {
-        let leaf_key = KeyPair::generate()?;
+        let leaf_key = new_key()?;
         // This leg never leaves the machine. Offered a costlier group, rustls would insist on it,
         // which takes most clients a second round trip and doubles the CPU of a handshake.
         let provider = net::crypto(&[kx_group::X25519, kx_group::SECP256R1]);
@@ -133,6 +133,11 @@ impl Certificates {
     }
 }
 
+/// rcgen's own choice may be P-384, whose signatures cost several times as much.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 fn params(common_name: &str, now: SystemTime, life: Duration) -> Result<CertificateParams> {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
@@ -153,6 +158,7 @@ mod tests {
         let now = SystemTime::now();
         let certificates = Certificates::new(&CaFiles::generate(now).unwrap()).unwrap();
         let at = |time| certificates.config_for(&"a.example".parse().unwrap(), time).unwrap();
+        assert_eq!(certificates.leaf_key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);
         let first = at(now);
         assert!(Arc::ptr_eq(&first, &at(now + DAY / 2)));
         let renewed = at(now + DAY);

@@ -14,8 +14,10 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use rustls::{AlertDescription, server::Acceptor};
 use std::{
+    cell::Cell,
     io,
     net::{SocketAddr, TcpStream},
+    pin::Pin,
     rc::Rc,
     time::{Duration, SystemTime},
 };
@@ -34,6 +36,17 @@ pub struct Client {
     pub actor: Option<Actor>,
     /// Where the worker meant to go. It is recorded, and never dialled.
     asked: SocketAddr,
+    /// What takes over the connection once HTTP is done with it.
+    successor: Cell<Option<Pin<Box<dyn Future<Output = ()>>>>>,
+}
+
+/// The successor holds the client, so it must be taken out however the connection ends.
+struct Served(Rc<Client>);
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        self.0.successor.take();
+    }
 }
 
 pub async fn serve(tenant: Rc<Tenant>, way: Way, stream: TcpStream, peer: SocketAddr) {
@@ -41,7 +54,7 @@ pub async fn serve(tenant: Rc<Tenant>, way: Way, stream: TcpStream, peer: Socket
         return tenant.sandbox.record_closed(Reason::DeniedAddress);
     };
     let channel = Channel { port: asked.port(), tls_name: None };
-    let mut client = Client { tenant, channel, actor, asked };
+    let mut client = Client { tenant, channel, actor, asked, successor: Cell::default() };
     // Boxed, so that the handshake's state does not weigh on the connection for its whole life.
     let greeting = Box::pin(tokio::time::timeout(GREETING_TIME, client.greet(stream)));
     let stream = match greeting.await.unwrap_or(Ok(None)) {
@@ -49,7 +62,8 @@ pub async fn serve(tenant: Rc<Tenant>, way: Way, stream: TcpStream, peer: Socket
         Ok(None) => return,
         Err(error) => return client.record_refusal(handshake_reason(&error)),
     };
-    let client = Rc::new(client);
+    let owner = Served(client.into());
+    let client = &owner.0;
     let service = service_fn(|request| exchange::handle(client.clone(), request));
     let served = if stream.speaks_http2() {
         let mut builder = http2::Builder::new(ThisThread);
@@ -60,14 +74,21 @@ pub async fn serve(tenant: Rc<Tenant>, way: Way, stream: TcpStream, peer: Socket
         let mut builder = http1::Builder::new();
         builder.auto_date_header(false).preserve_header_case(true).header_read_timeout(None);
         builder.max_header_size(MAX_HEAD_BYTES);
-        builder.serve_connection(TokioIo::new(stream), service).await
+        builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await
     };
     if served.is_err_and(|error| error.is_parse()) {
         client.record_refusal(Reason::ProtocolNotAllowed);
     }
+    if let Some(successor) = client.successor.take() {
+        successor.await;
+    }
 }
 
 impl Client {
+    pub fn succeed_with(&self, successor: impl Future<Output = ()> + 'static) {
+        self.successor.set(Some(Box::pin(successor)));
+    }
+
     /// `None` if the worker left without a word.
     async fn greet(&mut self, stream: TcpStream) -> io::Result<Option<Stream>> {
         let mut wire = Wire::new(tokio::net::TcpStream::from_std(stream)?)?;

@@ -8,11 +8,13 @@ use crate::{
     policy::{self, Action, CredentialId, Host, Permit, Reason, Refusal},
     terms::Terms,
 };
+use egress_scan::Scanner;
 use http::{Method, StatusCode, Uri, request::Parts};
 use std::{
     cell::{Cell, OnceCell},
     net::SocketAddr,
     rc::Rc,
+    sync::Arc,
     task::{Context, Poll, Waker},
     time::Instant,
 };
@@ -27,12 +29,13 @@ pub struct Entry {
     pub bytes_out: Cell<u64>,
     pub bytes_in: Cell<u64>,
     pub error: Cell<Option<&'static str>>,
+    pub masked: Cell<bool>,
     /// What it was admitted as, so that a reload can judge it again.
     admitted: Cell<Option<Admission>>,
     revoked: OnceCell<Refusal>,
     waiting: [Cell<Option<Waker>>; 2],
     denied: Cell<Option<Reason>>,
-    client: Rc<Client>,
+    pub client: Rc<Client>,
     slot: usize,
     method: Method,
     uri: Uri,
@@ -65,6 +68,7 @@ impl Entry {
                 bytes_out: Cell::default(),
                 bytes_in: Cell::default(),
                 error: Cell::default(),
+                masked: Cell::default(),
                 admitted: Cell::default(),
                 revoked: OnceCell::new(),
                 waiting: Default::default(),
@@ -98,9 +102,30 @@ impl Entry {
     /// Ends the request if `terms` would not have let it through.
     pub fn review(&self, terms: &Terms) {
         if let Err(refusal) = self.still_allowed(terms) {
-            self.denied.set(Some(self.revoked.get_or_init(|| refusal).reason));
-            self.waiting.iter().filter_map(Cell::take).for_each(Waker::wake);
+            self.revoke(refusal);
         }
+    }
+
+    /// Breaks off both of its bodies. If it has no answer yet, it gets this one.
+    pub fn revoke(&self, refusal: Refusal) {
+        self.denied.set(Some(self.revoked.get_or_init(|| refusal).reason));
+        self.waiting.iter().filter_map(Cell::take).for_each(Waker::wake);
+    }
+
+    /// As it is now, so that a long stream is searched for a key that is newer than itself.
+    pub fn scanner(&self) -> arc_swap::Guard<Arc<Scanner>> {
+        self.outfit.terms.keyring.vault.scanner.load()
+    }
+
+    pub fn bytes(&self, side: Side) -> &Cell<u64> {
+        match side {
+            Side::Request => &self.bytes_out,
+            Side::Response => &self.bytes_in,
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.denied.get().is_some() || self.error.get().is_some()
     }
 
     pub fn revocation(&self) -> Option<&Refusal> {
@@ -171,6 +196,7 @@ impl Drop for Entry {
             bytes_in: Some(self.bytes_in.get()),
             duration: Some(self.started.elapsed()),
             credential: self.credential.get().map(|id| terms.keyring.name(id)),
+            masked: self.masked.get(),
             actor: self.client.actor.as_ref(),
             error: self.error.get().or(self.status.get().is_none().then_some("client_left")),
             ..Record::new(Kind::Http)

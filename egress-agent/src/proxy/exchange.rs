@@ -1,17 +1,20 @@
 //! One request: judge it, put in the keys, send it, and hand back the answer.
 
 use super::{
-    body::{Download, Reply, Source, Upload},
+    body::Reply,
     connection::Client,
     entry::{Entry, Side},
-    head, reply,
+    guard, head, reply,
+    response::{self, Watch},
+    upload::{self, Upload},
+    websocket,
 };
 use crate::{
-    net::{Alpn, Failure, Target, TroubleKind},
-    policy::{self, Reason},
+    credentials::Signing,
+    net::{Alpn, Failure, Target},
+    policy::{Permit, Reason, Refusal},
 };
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header, request::Parts};
-use http_body_util::BodyExt;
+use http::{HeaderValue, Method, Request, Response, Version, request::Parts};
 use hyper::body::{Body, Incoming};
 use std::{
     convert::Infallible,
@@ -19,22 +22,22 @@ use std::{
     pin::{Pin, pin},
     rc::Rc,
     task::Poll,
-    time::Duration,
+    time::SystemTime,
 };
 
 /// For each sandbox on each thread of the proxy.
 const MAX_OPEN_REQUESTS: usize = 8192;
+/// Bedrock takes 25 MB.
+const MAX_SIGNED_BYTES: usize = 32 << 20;
 
-/// How long a refused request's body is read and thrown away. Closing on a client that is still
-/// sending resets the connection, and it would never see why.
-const LINGER_TIME: Duration = Duration::from_secs(10);
-
-/// A request that may go out, with its keys in place.
+/// A request that may go out.
 pub struct Admitted {
     pub target: Target,
     pub host_header: HeaderValue,
     pub is_read: bool,
-    passes_trailers: bool,
+    /// For a host that a key goes to.
+    pub watch: Option<Watch>,
+    is_websocket: bool,
 }
 
 pub async fn handle(
@@ -51,132 +54,129 @@ pub async fn handle(
 }
 
 async fn answer(client: Rc<Client>, request: Request<Incoming>) -> Response<Reply> {
-    let (mut head, body) = request.into_parts();
-    // A client that waits for `100 Continue` sends nothing, unless reading makes hyper ask for it.
-    let is_sending = !body.is_end_stream() && !head.headers.contains_key(header::EXPECT);
-    let discard = |mut body: Incoming| {
-        let read_all = async move { while let Some(Ok(_)) = body.frame().await {} };
-        is_sending.then(|| tokio::task::spawn_local(tokio::time::timeout(LINGER_TIME, read_all)));
-    };
+    let (head, body) = request.into_parts();
     let outfit = client.tenant.outfit();
     if !outfit.terms.audit.is_working() {
-        discard(body);
+        upload::drain(body);
         return reply::cannot_record();
     }
-    let entry = Entry::new(client.clone(), outfit, &head);
-    let has_body = !body.is_end_stream() && body.size_hint().exact() != Some(0);
-    let answer = match admit(&client, &mut head, has_body, &entry) {
-        Ok(admitted) => {
-            let passes_trailers = admitted.passes_trailers;
-            let mut upload =
-                Upload(has_body.then(|| Source { body, entry: entry.clone(), passes_trailers }));
-            let answer = unless_revoked(
-                &entry,
-                pin!(entry.outfit.pool.send(&admitted, head, &mut upload, &entry.address)),
-            )
-            .await;
-            if let Some(unsent) = upload.0 {
-                discard(unsent.body);
-            }
-            answer.and_then(pass_on)
-        }
-        Err(refusal) => {
-            discard(body);
-            Err(refusal.into())
-        }
-    };
-    match answer {
-        Ok(mut response) => {
-            entry.status.set(Some(response.status()));
-            // The upload holds the only other reference, until it has ended.
-            if Rc::strong_count(&entry) > 1 {
-                response.body_mut().run_by_itself();
-            }
-            response.map(|download| Reply::Origin { download, entry })
-        }
-        Err(failure) => {
-            let response = reply::explain(&failure, entry.host.get());
-            entry.status.set(Some(response.status()));
-            entry.failed(&failure);
-            response
-        }
-    }
+    let entry = Entry::new(client, outfit, &head);
+    let mut upload = Upload::new(body, &head.headers, &entry);
+    let answer = unless_revoked(&entry, pin!(forward(head, &mut upload, &entry))).await;
+    let response = answer.unwrap_or_else(|failure| {
+        entry.failed(&failure);
+        reply::explain(&failure, entry.host.get(), &entry.scanner())
+    });
+    entry.status.set(Some(response.status()));
+    response
 }
 
-fn admit(
-    client: &Client,
-    head: &mut Parts,
-    has_body: bool,
-    entry: &Entry,
-) -> Result<Admitted, policy::Refusal> {
-    let channel = &client.channel;
+async fn forward(
+    mut head: Parts,
+    upload: &mut Upload,
+    entry: &Rc<Entry>,
+) -> Result<Response<Reply>, Failure> {
+    let (admitted, permit) = admit(&mut head, !upload.is_end_stream(), entry)?;
+    let injected = entry.outfit.terms.keyring.inject(&permit, &mut head).await?;
+    entry.credential.set(injected.credential);
+    // A trailer could carry the key that the headers may not.
+    if !permit.needs_one_of.is_empty() {
+        upload.drop_trailers();
+    }
+    if !entry.scanner().is_empty() {
+        upload.screen(&head.headers).await?;
+    }
+    if let Some(signing) = injected.signing {
+        Box::pin(sign(&signing, &mut head, &admitted, upload)).await?;
+    }
+    if admitted.is_websocket {
+        return Box::pin(websocket::open(&admitted, head, entry)).await;
+    }
+    let mut response = entry.outfit.pool.send(&admitted, head, upload, &entry.address).await?;
+    // The upload holds the only other reference, until it has ended.
+    if Rc::strong_count(entry) > 1 {
+        response.body_mut().run_by_itself();
+    }
+    response::pass_on(response, admitted.watch, entry).await
+}
+
+fn admit(head: &mut Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, Permit), Refusal> {
+    let judged = judge(head, has_body, entry);
+    // A leak is named as such, even in a request that something else would refuse.
+    let (secrets, host) = (entry.scanner(), entry.host.get());
+    if guard::find_in_head(&secrets, host, head).is_some() {
+        judged.iter().for_each(|(_, permit)| entry.outfit.terms.keyring.take_back(permit, head));
+        guard::find_in_head(&secrets, host, head).map(guard::leak).map_or(Ok(()), Err)?;
+    }
+    let (mut admitted, permit) = judged?;
+    // Before the keys go in, or `Connection: authorization` would remove a placeholder after it had counted.
+    head::remove_hop_headers(&mut head.headers, |_| false);
+    if !permit.credentials.is_empty() {
+        guard::accept_only_readable(&mut head.headers);
+        admitted.watch =
+            Some(Watch { accepts_compression: guard::accepts_compression(&head.headers) });
+    }
+    Ok((admitted, permit))
+}
+
+fn judge(head: &Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, Permit), Refusal> {
+    let Client { channel, tenant, .. } = &*entry.client;
     let (named, host_header) = head::host(head)?;
     entry.host.get_or_init(|| named.host.clone());
     head::check(head, &named, channel)?;
-    if client.tenant.open_requests.borrow().len() > MAX_OPEN_REQUESTS {
+    if tenant.open_requests.borrow().len() > MAX_OPEN_REQUESTS {
         return Err(Reason::LimitReached
             .because(format!("Over {MAX_OPEN_REQUESTS} requests are open; finish some.")));
     }
     let marks = head::marks(head);
     let (permit, is_read) =
         entry.judge(&named.host, has_body || marks.upgrade, marks.method_override)?;
-    let (host, port, tls) = (named.host, channel.port, channel.tls_name.is_some());
     if marks.websocket {
-        return Err(Reason::ProtocolNotAllowed.because("WebSocket is not forwarded."));
+        websocket::check(head, has_body)?;
     }
-    // First, or `Connection: authorization` would remove a placeholder after it had counted.
-    head::remove_hop_headers(&mut head.headers, |_| false);
-    let query_names = head::query_names(head.uri.query().unwrap_or_default());
-    entry.credential.set(entry.outfit.terms.keyring.inject(
-        &permit,
-        &mut head.headers,
-        query_names,
-    )?);
-    // A trailer could carry the key that the headers may not.
-    let passes_trailers = permit.needs_one_of.is_empty();
     // Speaking the client's version where the origin can keeps header case, and costs the least.
     let alpn = if head.version == Version::HTTP_2 { Alpn::Either } else { Alpn::Http1 };
-    Ok(Admitted {
-        target: Target { host, port, tls: tls.then_some(alpn) },
-        host_header,
-        is_read,
-        passes_trailers,
-    })
+    let target = Target {
+        host: named.host,
+        port: channel.port,
+        tls: channel.tls_name.is_some().then_some(alpn),
+    };
+    Ok((
+        Admitted { target, host_header, is_read, watch: None, is_websocket: marks.websocket },
+        permit,
+    ))
+}
+
+async fn sign(
+    signing: &Signing,
+    head: &mut Parts,
+    admitted: &Admitted,
+    upload: &mut Upload,
+) -> Result<(), Refusal> {
+    let body = match signing.needs_body() {
+        true => upload.read_whole(MAX_SIGNED_BYTES).await?.ok_or_else(|| {
+            Reason::BadRequest.because(format!(
+                "A body must be read whole to be signed, and this one is over {} MiB. Put it in S3, which has no such limit.",
+                MAX_SIGNED_BYTES >> 20
+            ))
+        })?,
+        false => Default::default(),
+    };
+    signing.sign(head, &admitted.host_header, &body, SystemTime::now())
 }
 
 async fn unless_revoked<T>(
     entry: &Entry,
     mut work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
 ) -> Result<T, Failure> {
-    poll_fn(|cx| match entry.revocation() {
-        Some(refusal) => Poll::Ready(Err(refusal.clone().into())),
-        None => {
-            let polled = work.as_mut().poll(cx);
-            entry.wake_if_revoked(Side::Response, cx, polled)
+    poll_fn(|cx| {
+        // The work itself revokes the request when it finds a secret in the body.
+        let polled =
+            if entry.revocation().is_none() { work.as_mut().poll(cx) } else { Poll::Pending };
+        match entry.revocation() {
+            Some(refusal) => Poll::Ready(Err(refusal.clone().into())),
+            None => entry.wake_if_revoked(Side::Response, cx, polled),
         }
     })
     .await
-}
-
-fn pass_on(mut response: Response<Download>) -> Result<Response<Download>, Failure> {
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS
-        || !head::has_plain_framing(response.headers())
-    {
-        return Err(TroubleKind::Http
-            .because("it used an upgrade or transfer coding that was not offered")
-            .into());
-    }
-    // `Alt-Svc` would send clients to try QUIC.
-    head::remove_hop_headers(response.headers_mut(), |name| {
-        name == header::ALT_SVC || name == reply::EGRESS_REASON
-    });
-    // hyper reads `5, 5` as a length, but will not write it.
-    if let Some(length) = response.body().length()
-        && let Some(stated) = response.headers_mut().get_mut(header::CONTENT_LENGTH)
-        && stated.as_bytes().contains(&b',')
-    {
-        *stated = length.into();
-    }
-    *response.version_mut() = Version::default();
-    Ok(response)
 }

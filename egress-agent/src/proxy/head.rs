@@ -2,7 +2,10 @@
 
 #![forbid(unsafe_code)]
 
-use crate::policy::{Authority, Host, Reason, Refusal};
+use crate::{
+    credentials::query_pairs,
+    policy::{Authority, Host, Reason, Refusal},
+};
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Uri, Version,
     header::{self, Entry},
@@ -106,14 +109,9 @@ pub fn marks(head: &Parts) -> Marks {
         marks.method_override |=
             ["x-http-method-override", "x-http-method", "x-method-override"].into_iter().any(spelt);
     }
-    let mut parameters = query_names(head.uri.query().unwrap_or_default());
-    marks.method_override |= parameters.any(|name| name.eq_ignore_ascii_case("_method"));
+    let mut parameters = query_pairs(&head.uri);
+    marks.method_override |= parameters.any(|(name, _)| name.eq_ignore_ascii_case("_method"));
     marks
-}
-
-/// Some servers split a query at semicolons too.
-pub fn query_names(query: &str) -> impl Iterator<Item = std::borrow::Cow<'_, str>> {
-    query.split(';').flat_map(|part| form_urlencoded::parse(part.as_bytes())).map(|(name, _)| name)
 }
 
 /// Any other transfer coding would be lost when the body is framed anew.

@@ -1,6 +1,6 @@
 //! An HTTP connection to an origin.
 
-use super::{ThisThread, body::Upload, connection::MAX_HEAD_BYTES};
+use super::{ThisThread, connection::MAX_HEAD_BYTES, upload::Upload};
 use crate::net::{Stream, Trouble};
 use http::{Request, Response};
 use hyper::{
@@ -53,12 +53,7 @@ impl Link {
     pub async fn new(stream: Stream) -> Result<Self, Trouble> {
         let address = stream.peer()?;
         if !stream.speaks_http2() {
-            let mut builder = http1::Builder::new();
-            // As lenient as curl. The response is framed anew, so nothing ambiguous is passed on.
-            builder.max_headers(MAX_HEADERS).allow_spaces_after_header_name_in_responses(true);
-            builder.allow_obsolete_multiline_headers_in_responses(true);
-            let (sender, connection) =
-                builder.preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
+            let (sender, connection) = http1_client().handshake(TokioIo::new(stream)).await?;
             return Ok(Self::Http1(Box::new(Http1 {
                 address,
                 sender,
@@ -101,6 +96,14 @@ impl Link {
             }
         }
     }
+}
+
+pub fn http1_client() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    // As lenient as curl. The response is framed anew, so nothing ambiguous is passed on.
+    builder.max_headers(MAX_HEADERS).allow_spaces_after_header_name_in_responses(true);
+    builder.allow_obsolete_multiline_headers_in_responses(true).preserve_header_case(true);
+    builder
 }
 
 /// Whether an HTTP/2 origin has said that it did not process the request (RFC 9113, section 8.7).

@@ -3,7 +3,7 @@
 use super::CaFiles;
 use crate::{
     config::SandboxName,
-    credentials::{Credential, Secret},
+    credentials::{Issued, Keys},
     kernel::Way,
     policy::{DenyRanges, HostName, Rules},
     sys::{Channel, Ids},
@@ -21,7 +21,9 @@ pub enum Order {
         user: Ids,
         ca: CaFiles,
     },
-    /// The second, and each reload.
+    /// The second, and whenever a value changes.
+    Keys(Keys),
+    /// The third, and each reload.
     Configure {
         node: NodeSetup,
         sandboxes: Vec<SandboxSetup>,
@@ -43,8 +45,6 @@ pub struct NodeSetup {
     pub search: Vec<HostName>,
     /// PEM files of the roots that origins are verified against.
     pub roots: Vec<String>,
-    /// To be kept out of every sandbox's records.
-    pub secrets: Vec<Secret>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -52,5 +52,5 @@ pub struct SandboxSetup {
     pub id: u32,
     pub name: SandboxName,
     pub rules: Rules,
-    pub credentials: Vec<Credential>,
+    pub credentials: Vec<Issued>,
 }

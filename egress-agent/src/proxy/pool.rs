@@ -2,12 +2,13 @@
 //! only the name that its certificate was verified for.
 
 use super::{
-    body::{Download, Upload},
+    body::Download,
     exchange::Admitted,
     head,
     link::{self, Http1, Http2, Link, MAX_STREAMS},
+    upload::Upload,
 };
-use crate::net::{Alpn, Dialler, Failure, Target, Trouble, TroubleKind};
+use crate::net::{Alpn, Dialler, Failure, Stream, Target, Trouble, TroubleKind};
 use foldhash::HashMap;
 use http::{Request, Response, request::Parts};
 use hyper::body::Body;
@@ -110,12 +111,14 @@ impl Pool {
                     .map_err(|error| TroubleKind::Http.because(error))?,
             }
             let may_repeat =
-                is_safe_to_repeat || matches!(link, Link::Http2(_)) && upload.0.is_none();
+                is_safe_to_repeat || matches!(link, Link::Http2(_)) && upload.is_end_stream();
             let spare = may_repeat.then(|| head.clone());
             let mut failed =
                 match link.send(Request::from_parts(head, std::mem::take(upload))).await {
                     Ok(response) => {
-                        return Ok(response.map(|body| Download::new(body, Lease { link, origin })));
+                        return Ok(
+                            response.map(|body| Download::new(body, Some(Lease { link, origin })))
+                        );
                     }
                     Err(failed) => failed,
                 };
@@ -132,6 +135,11 @@ impl Pool {
             };
             origin.forget(&link);
         }
+    }
+
+    /// A connection that is not shared or kept.
+    pub async fn dial_apart(&self, target: &Target) -> Result<Stream, Failure> {
+        in_time(self.dialler.dial(target)).await
     }
 
     fn origin(&self, target: &Target) -> Rc<Origin> {
@@ -176,10 +184,13 @@ impl Pool {
             }
             Ok(link)
         };
-        let too_slow =
-            |_| Err(TroubleKind::Timeout.because("no connection came about in time").into());
-        tokio::time::timeout(DIAL_TIME, dial).await.unwrap_or_else(too_slow)
+        in_time(dial).await
     }
+}
+
+async fn in_time<T>(dial: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    let too_slow = |_| Err(TroubleKind::Timeout.because("no connection came about in time").into());
+    tokio::time::timeout(DIAL_TIME, dial).await.unwrap_or_else(too_slow)
 }
 
 impl Origin {

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     audit::{Audit, Format, Ring, Writer},
-    credentials::{Keyring, Secret},
+    credentials::{Keyring, Vault},
     dns::{self, Responder},
     kernel::{Denials, Listeners, OriginMap, ProxyMaps, SyntheticMap},
     net::{self, Dialler, Resolver, TlsClient},
@@ -20,7 +20,6 @@ use anyhow::{Context, Result, bail};
 use arc_swap::ArcSwap;
 use egress_common::Denial;
 use foldhash::HashMap;
-use rustix::process::{self, DumpableBehavior, Signal};
 use std::{cell::RefCell, os::fd::OwnedFd, rc::Rc, sync::Arc};
 use tokio::{
     net::{TcpListener, UdpSocket},
@@ -35,6 +34,7 @@ struct Proxy {
     node: Option<Node>,
     lanes: Rc<RefCell<Lanes>>,
     writer: Arc<Writer>,
+    vault: Arc<Vault>,
     certificates: Arc<Certificates>,
     origins: Arc<OriginMap>,
     synthetic: Arc<SyntheticMap>,
@@ -50,7 +50,6 @@ struct Served {
 struct Node {
     dialler: Arc<Dialler>,
     search: Vec<HostName>,
-    format: Format,
 }
 
 pub fn main() -> Result<()> {
@@ -71,11 +70,7 @@ pub fn main() -> Result<()> {
 
 fn leave_root(user: Ids) -> Result<()> {
     sys::allow_many_files()?;
-    process::chdir("/")?;
-    sys::become_user(user).context("cannot become the proxy's user")?;
-    // A change of user resets both of these.
-    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
+    sys::leave_root(user).context("cannot become the proxy's user")
 }
 
 fn answer<T>(supervisor: &Supervisor, outcome: &Result<T>) -> Result<()> {
@@ -92,6 +87,7 @@ impl Proxy {
             node: None,
             lanes: Rc::new(Lanes::new().into()),
             writer,
+            vault: Vault::new(),
             certificates: Arc::new(Certificates::new(ca)?),
             origins: maps.origins.into(),
             synthetic: maps.synthetic.into(),
@@ -124,6 +120,10 @@ impl Proxy {
     async fn obey(&mut self, order: Order, descriptors: Vec<OwnedFd>) -> Result<()> {
         match order {
             Order::Start { .. } => bail!("the proxy has started already"),
+            Order::Keys(keys) => {
+                self.vault.update(keys);
+                Ok(())
+            }
             Order::Configure { node, sandboxes } => {
                 // Those that come with the first may have had a proxy before this one.
                 let is_resumed = self.node.replace(Node::new(node)?).is_none();
@@ -147,10 +147,13 @@ impl Proxy {
         let node = self.node.as_ref().context("the proxy is not configured")?;
         let terms = Arc::new(Terms {
             policy: Policy::new(setup.rules),
-            keyring: Keyring::new(setup.credentials),
+            keyring: Keyring::new(setup.credentials, self.vault.clone()),
             dialler: node.dialler.clone(),
             search: node.search.clone(),
-            audit: Audit::new(node.format.named(setup.name.as_str()), self.writer.clone()),
+            audit: Audit::new(
+                Format::new(self.vault.scanner.clone()).named(setup.name.as_str()),
+                self.writer.clone(),
+            ),
         });
         if let Some(served) = self.sandboxes.get(&setup.id) {
             served.sandbox.terms.store(terms);
@@ -206,16 +209,8 @@ impl Proxy {
 
 impl Node {
     fn new(setup: NodeSetup) -> Result<Self> {
-        let mut roots = rustls::RootCertStore::empty();
-        for pem in &setup.roots {
-            roots.extend(net::parse_roots(pem)?.roots);
-        }
-        let dialler =
-            Dialler::new(Resolver::new(&setup.resolvers)?, setup.ranges, TlsClient::new(roots)?);
-        Ok(Self {
-            dialler: dialler.into(),
-            search: setup.search,
-            format: Format::new(setup.secrets.iter().map(Secret::expose))?,
-        })
+        let tls = TlsClient::trusting(&setup.roots)?;
+        let dialler = Dialler::new(Resolver::new(&setup.resolvers)?, setup.ranges, tls);
+        Ok(Self { dialler: dialler.into(), search: setup.search })
     }
 }

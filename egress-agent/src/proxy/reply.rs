@@ -5,13 +5,15 @@ use crate::{
     net::{Failure, TroubleKind},
     policy::{Host, Reason},
 };
+use egress_scan::Scanner;
 use http::{HeaderName, HeaderValue, Response, StatusCode, header};
 
 pub const EGRESS_REASON: HeaderName = HeaderName::from_static("egress-reason");
 const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
 
-pub fn explain(failure: &Failure, host: Option<&Host>) -> Response<Reply> {
-    let host = host.map_or_else(|| "an unknown host".into(), Host::to_string);
+pub fn explain(failure: &Failure, host: Option<&Host>, secrets: &Scanner) -> Response<Reply> {
+    let host = host.map(Host::to_string).filter(|host| !secrets.finds_in_name(host));
+    let host = host.as_deref().unwrap_or("an unknown host");
     match failure {
         Failure::Refused(refusal) => {
             let (status, error) = match refusal.reason {
@@ -19,13 +21,16 @@ pub fn explain(failure: &Failure, host: Option<&Host>) -> Response<Reply> {
                 Reason::LimitReached => {
                     (StatusCode::SERVICE_UNAVAILABLE, "connection_limit_reached")
                 }
+                Reason::CredentialUnavailable => {
+                    (StatusCode::BAD_GATEWAY, "proxy_configuration_error")
+                }
                 Reason::DeniedAddress => (StatusCode::FORBIDDEN, "destination_ip_prohibited"),
                 _ => (StatusCode::FORBIDDEN, "http_request_denied"),
             };
             let code = refusal.reason.code();
             let text =
                 format!("egress refused a request to {host} ({code}).\n{}\n", refusal.explanation);
-            let mut response = respond(status, error, text);
+            let mut response = respond(status, error, text.into());
             response.headers_mut().insert(EGRESS_REASON, HeaderValue::from_static(code));
             response
         }
@@ -34,10 +39,13 @@ pub fn explain(failure: &Failure, host: Option<&Host>) -> Response<Reply> {
                 TroubleKind::Timeout | TroubleKind::DnsTimeout => StatusCode::GATEWAY_TIMEOUT,
                 _ => StatusCode::BAD_GATEWAY,
             };
-            // The cause can quote the origin's certificate.
+            // The cause can quote the origin: its certificate, or its reason for hanging up.
             let (error, cause) =
                 (trouble.kind.code(), trouble.cause.replace(char::is_control, " "));
-            respond(status, error, format!("egress got no answer from {host} ({error}): {cause}\n"))
+            let mut text =
+                format!("egress got no answer from {host} ({error}): {cause}\n").into_bytes();
+            secrets.mask(&mut text);
+            respond(status, error, text)
         }
     }
 }
@@ -48,7 +56,7 @@ pub fn cannot_record() -> Response<Reply> {
     respond(StatusCode::SERVICE_UNAVAILABLE, "proxy_internal_error", text.into())
 }
 
-fn respond(status: StatusCode, error: &str, text: String) -> Response<Reply> {
+fn respond(status: StatusCode, error: &str, text: Vec<u8>) -> Response<Reply> {
     let mut response = Response::new(Reply::Own(text.into()));
     *response.status_mut() = status;
     let headers = response.headers_mut();

@@ -4,7 +4,7 @@ use super::{entry::Entry, pool::Pool, sandbox::Sandbox};
 use crate::terms::Terms;
 use slab::Slab;
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     rc::{Rc, Weak},
     sync::Arc,
 };
@@ -12,6 +12,8 @@ use std::{
 pub struct Tenant {
     pub sandbox: Arc<Sandbox>,
     pub open_requests: RefCell<Slab<Weak<Entry>>>,
+    /// Of the bodies that are being read whole.
+    pub buffered_bytes: Cell<usize>,
     outfit: RefCell<Rc<Outfit>>,
 }
 
@@ -24,7 +26,12 @@ pub struct Outfit {
 impl Tenant {
     pub fn new(sandbox: Arc<Sandbox>) -> Rc<Self> {
         let outfit = Outfit::new(sandbox.terms.load_full()).into();
-        Rc::new(Self { sandbox, open_requests: RefCell::default(), outfit })
+        Rc::new(Self {
+            sandbox,
+            open_requests: RefCell::default(),
+            buffered_bytes: Cell::default(),
+            outfit,
+        })
     }
 
     /// What is in force now. If that has changed, the open requests are judged again first.

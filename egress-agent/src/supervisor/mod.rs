@@ -8,6 +8,7 @@ mod proxy_child;
 mod recorder;
 mod service;
 mod settings;
+mod sources;
 mod state;
 mod trust;
 

@@ -1,13 +1,16 @@
 //! Moves the proxy's records, and the supervisor's own, into the audit log.
 
+use super::sources::Event;
 use crate::{
     audit::{Actor, Drain, Format, Kind, Log, Record},
     config::SandboxName,
-    credentials::Secret,
+    credentials::Guarded,
     kernel::seccomp::RefusedSocket,
     policy::Reason,
 };
 use anyhow::{Context, Result};
+use arc_swap::ArcSwap;
+use egress_scan::Scanner;
 use std::{
     io,
     time::{Duration, Instant},
@@ -19,6 +22,9 @@ const RETRY_TIME: Duration = Duration::from_millis(200);
 /// Of the supervisor's own records, while the log cannot be written.
 const MAX_WAITING_BYTES: usize = 1 << 20;
 
+/// The kernel cuts a process's name to this, and a worker chooses no other text in these records.
+const MAX_PROCESS_NAME_BYTES: usize = 15;
+
 pub struct Recorder {
     pub drain: Drain,
     log: Log,
@@ -29,15 +35,31 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(log: Log, secrets: &[Secret]) -> Result<Self> {
+    pub fn new(log: Log) -> Result<Self> {
         Ok(Self {
             drain: Drain::new()?,
             log,
-            format: Format::new(secrets.iter().map(Secret::expose))?,
+            format: format_hiding(&[]),
             own_lines: Vec::new(),
             due: None,
             is_failing: false,
         })
+    }
+
+    pub fn hide(&mut self, secrets: &[Guarded]) {
+        self.format = format_hiding(secrets);
+    }
+
+    pub fn credential_event(&mut self, Event { name, credential, sandbox, trouble }: &Event) {
+        if let Some(trouble) = trouble {
+            eprintln!("egress: credential {credential}: {trouble}");
+        }
+        let (event, credential, error) =
+            (Some(*name), Some(credential.as_str()), trouble.as_deref());
+        self.add(
+            sandbox.as_ref(),
+            &Record { event, credential, error, ..Record::new(Kind::Agent) },
+        );
     }
 
     pub fn event(&mut self, sandbox: Option<&SandboxName>, event: &str) {
@@ -109,4 +131,12 @@ impl Recorder {
         self.own_lines.clear();
         Ok(())
     }
+}
+
+fn format_hiding(secrets: &[Guarded]) -> Format {
+    let short = secrets
+        .iter()
+        .map(|one| one.secret.expose())
+        .filter(|text| text.len() <= MAX_PROCESS_NAME_BYTES);
+    Format::new(ArcSwap::from_pointee(Scanner::new(short)).into())
 }

@@ -3,17 +3,20 @@
 use super::{
     proxy_child::{self, ProxyChild},
     recorder::Recorder,
+    settings::{Settings, Tenancy},
+    sources::Board,
 };
 use crate::{
     audit::Log,
     kernel::{Cgroup, Links, Listeners, Network, Programs, Way},
-    proxy::{CaFiles, NodeSetup, Order, SandboxSetup},
+    proxy::{CaFiles, NodeSetup, Order},
 };
 use anyhow::{Context, Result};
 use egress_common::{Role, Sandbox};
 use std::{
     collections::BTreeMap,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
     time::Duration,
 };
 
@@ -23,18 +26,25 @@ const MAX_STARTS_IN_A_ROW: usize = 5;
 
 pub struct Service {
     pub recorder: Recorder,
+    pub board: Arc<Board>,
     proxy: ProxyChild,
     ca: CaFiles,
     /// The audit ring and the eBPF maps.
     shared: Vec<OwnedFd>,
     node: NodeSetup,
-    sandboxes: BTreeMap<u32, SandboxSetup>,
+    sandboxes: BTreeMap<u32, Tenancy>,
     listeners: Vec<(u32, Listeners)>,
 }
 
 impl Service {
-    pub fn start(node: NodeSetup, ca: CaFiles, programs: &mut Programs, log: Log) -> Result<Self> {
-        let recorder = Recorder::new(log, &node.secrets)?;
+    pub fn start(
+        settings: &Settings,
+        ca: CaFiles,
+        programs: &mut Programs,
+        log: Log,
+    ) -> Result<Self> {
+        let recorder = Recorder::new(log)?;
+        let (node, board) = (settings.node.clone(), settings.board.clone());
         let mut shared: Vec<_> = recorder
             .drain
             .descriptors()
@@ -43,8 +53,16 @@ impl Service {
             .collect::<Result<_, _>>()?;
         shared.extend(programs.maps_for_proxy()?);
         let (sandboxes, listeners) = Default::default();
-        let mut service =
-            Self { recorder, proxy: ProxyChild::spawn()?, ca, shared, node, sandboxes, listeners };
+        let mut service = Self {
+            recorder,
+            board,
+            proxy: ProxyChild::spawn()?,
+            ca,
+            shared,
+            node,
+            sandboxes,
+            listeners,
+        };
         service.brief().flatten().context("cannot start the proxy")?;
         Ok(service)
     }
@@ -53,25 +71,40 @@ impl Service {
         &self.node
     }
 
-    pub fn sandboxes(&self) -> &BTreeMap<u32, SandboxSetup> {
+    pub fn sandboxes(&self) -> &BTreeMap<u32, Tenancy> {
         &self.sandboxes
     }
 
     pub fn ports(&self) -> BTreeMap<u32, Vec<u16>> {
-        self.sandboxes.iter().map(|(id, setup)| (*id, setup.rules.named_ports())).collect()
+        self.sandboxes.iter().map(|(id, one)| (*id, one.setup.rules.named_ports())).collect()
     }
 
     /// `sandboxes` are all that there are.
-    pub fn configure(&mut self, node: NodeSetup, sandboxes: Vec<SandboxSetup>) -> Result<()> {
-        self.order(&Order::Configure { node: node.clone(), sandboxes: sandboxes.clone() }, &[])?;
+    pub fn configure(&mut self, node: NodeSetup, sandboxes: Vec<Tenancy>) -> Result<()> {
+        let setups = sandboxes.iter().map(|one| one.setup.clone()).collect();
+        self.pass_on_news()?;
+        self.order(&Order::Configure { node: node.clone(), sandboxes: setups }, &[])?;
         (self.node, self.sandboxes) =
-            (node, sandboxes.into_iter().map(|setup| (setup.id, setup)).collect());
+            (node, sandboxes.into_iter().map(|one| (one.setup.id, one)).collect());
         Ok(())
     }
 
-    pub fn put(&mut self, setup: SandboxSetup) -> Result<()> {
-        self.order(&Order::Put(setup.clone()), &[])?;
-        self.sandboxes.insert(setup.id, setup);
+    pub fn put(&mut self, tenancy: Tenancy) -> Result<()> {
+        self.pass_on_news()?;
+        self.order(&Order::Put(tenancy.setup.clone()), &[])?;
+        self.sandboxes.insert(tenancy.setup.id, tenancy);
+        Ok(())
+    }
+
+    /// Gives the proxy the keys as they are now, and records what their sources have done.
+    pub fn pass_on_news(&mut self) -> Result<()> {
+        let (events, has_new_keys) = self.board.take_news();
+        if has_new_keys {
+            let keys = self.board.keys();
+            self.recorder.hide(&keys.guarded);
+            self.order(&Order::Keys(keys), &[])?;
+        }
+        events.iter().for_each(|event| self.recorder.credential_event(event));
         Ok(())
     }
 
@@ -91,12 +124,12 @@ impl Service {
     /// Serves and confines the workers of `cgroup`, which have `network` to themselves.
     pub fn put_alone(
         &mut self,
-        setup: SandboxSetup,
+        tenancy: Tenancy,
         programs: &mut Programs,
         cgroup: &Cgroup,
         network: &Network,
     ) -> Result<Links> {
-        let id = setup.id;
+        let id = tenancy.setup.id;
         let listeners = network.enter(|| Listeners::bind(Way::Redirected, id))?;
         let sandbox = Sandbox::new(
             id,
@@ -104,7 +137,7 @@ impl Service {
             Listeners::namespace(&listeners.proxy)?,
             Network::OWN_ADDRESS,
         );
-        self.put(setup)?;
+        self.put(tenancy)?;
         self.listen(id, listeners)?;
         programs.set_ports(&self.ports())?;
         programs.attach(cgroup, sandbox)
@@ -117,23 +150,32 @@ impl Service {
     }
 
     /// What to wait on for [`Self::attend`].
-    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.proxy.as_fd(), self.recorder.drain.as_fd()]
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
+        [self.proxy.as_fd(), self.recorder.drain.as_fd(), self.board.as_fd()]
     }
 
     /// Returns how long the next wait may be.
-    pub fn attend(&mut self, [proxy_ended, doorbell_rang]: [bool; 2]) -> Result<Option<Duration>> {
+    pub fn attend(
+        &mut self,
+        [proxy_ended, doorbell_rang, _]: [bool; 3],
+    ) -> Result<Option<Duration>> {
         // An order may have had it replaced since the wait.
         if proxy_ended
             && crate::sys::wait_readable([self.proxy.as_fd()], Some(Duration::ZERO))? == [true]
         {
             self.restart()?;
         }
+        self.pass_on_news()?;
         Ok(self.recorder.tick(doorbell_rang))
     }
 
+    /// Returns once what was leased has been revoked.
     pub fn stop(&mut self) -> Result<()> {
-        self.proxy.stop(&mut self.recorder)
+        let stopped = self.proxy.stop(&mut self.recorder);
+        self.sandboxes.clear();
+        self.board.wait_until_settled();
+        self.board.take_news().0.iter().for_each(|event| self.recorder.credential_event(event));
+        stopped
     }
 
     fn order(&mut self, order: &Order, descriptors: &[BorrowedFd]) -> Result<()> {
@@ -161,18 +203,22 @@ impl Service {
         let start = Order::Start { user: proxy_child::user()?, ca: self.ca.clone() };
         let configure = Order::Configure {
             node: self.node.clone(),
-            sandboxes: self.sandboxes.values().cloned().collect(),
+            sandboxes: self.sandboxes.values().map(|one| one.setup.clone()).collect(),
         };
+        let keys = Order::Keys(self.board.keys());
         let listen = (self.listeners.iter()).map(|(sandbox, listeners)| {
             (
                 Order::Listen { sandbox: *sandbox, way: listeners.way },
                 listeners.descriptors().collect(),
             )
         });
-        for (order, descriptors) in
-            [(start, self.shared.iter().map(AsFd::as_fd).collect()), (configure, Vec::new())]
-                .into_iter()
-                .chain(listen)
+        for (order, descriptors) in [
+            (start, self.shared.iter().map(AsFd::as_fd).collect()),
+            (keys, Vec::new()),
+            (configure, Vec::new()),
+        ]
+        .into_iter()
+        .chain(listen)
         {
             if let failed @ Err(_) = self.proxy.order(&order, &descriptors, &mut self.recorder)? {
                 return Ok(failed);

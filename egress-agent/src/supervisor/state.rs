@@ -2,12 +2,14 @@
 
 use crate::{
     audit::Log,
+    config::VariableName,
+    credentials::Secret,
     proxy::CaFiles,
     sys::{self, Environment},
 };
 use anyhow::{Context, Result, bail, ensure};
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, DirBuilder, File, OpenOptions, Permissions},
     io,
     os::{
@@ -17,11 +19,15 @@ use std::{
     path::{Path, PathBuf},
     time::SystemTime,
 };
+use zeroize::Zeroizing;
 
 pub const DEFAULT_PATH: &str = "/var/lib/egress";
 
 const FORMAT: &str = "1";
 const KEYS: &str = "keys.json";
+const UNCOVERED: &str = "uncovered.json";
+const REFRESH_LOCK: &str = "oauth2.lock";
+const REFRESH_ENDING: &str = ".refresh-token";
 const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
 
@@ -71,7 +77,7 @@ impl StateDir {
 
     /// The keys that `setup` found in its environment.
     pub fn environment(&self) -> Result<Environment> {
-        let stored: BTreeMap<String, String> = match self.read_private(KEYS)? {
+        let stored: BTreeMap<String, String> = match self.read_private(KEYS)?.map(Zeroizing::new) {
             // The parser's own message could quote a key.
             Some(text) => serde_json::from_str(&text).ok().with_context(|| {
                 format!(
@@ -91,7 +97,40 @@ impl StateDir {
             .0
             .iter()
             .map(|(name, value)| (name.to_string_lossy(), value.to_string_lossy()));
-        self.write_private(KEYS, &serde_json::to_string_pretty(&text.collect::<BTreeMap<_, _>>())?)
+        let text = Zeroizing::new(serde_json::to_string_pretty(&text.collect::<BTreeMap<_, _>>())?);
+        self.write_private(KEYS, &text)
+    }
+
+    /// The secrets that `setup` saw in its environment and could not cover. Only `status` needs them.
+    pub fn uncovered(&self) -> BTreeSet<VariableName> {
+        let text = self.read_private(UNCOVERED).ok().flatten();
+        text.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
+    }
+
+    pub fn store_uncovered(&self, names: &BTreeSet<VariableName>) -> Result<()> {
+        match names.is_empty() {
+            true => self.remove(UNCOVERED),
+            false => self.write_private(UNCOVERED, &serde_json::to_string(names)?),
+        }
+    }
+
+    /// A file to lock while an OAuth refresh token is in use.
+    pub fn refresh_lock(&self) -> Result<File> {
+        let file = self.open_file(REFRESH_LOCK, File::options().append(true).create(true), PRIVATE);
+        file.with_context(|| format!("cannot open {}", self.shown.join(REFRESH_LOCK).display()))
+    }
+
+    /// The latest in the line of OAuth refresh tokens that `name` stands for.
+    pub fn refresh_token(&self, name: &str) -> Result<Option<Secret>> {
+        let name = format!("{name}{REFRESH_ENDING}");
+        let token = self.read_private(&name)?.map(|text| Secret::new(&Zeroizing::new(text)));
+        token
+            .transpose()
+            .with_context(|| format!("{} is damaged; remove it", self.shown.join(name).display()))
+    }
+
+    pub fn store_refresh_token(&self, name: &str, token: &Secret) -> Result<()> {
+        self.write_private(&format!("{name}{REFRESH_ENDING}"), token.expose())
     }
 
     pub fn read_private(&self, name: &str) -> Result<Option<String>> {
@@ -193,6 +232,6 @@ impl StateDir {
 }
 
 fn is_ours(name: &str) -> bool {
-    ["audit.log", "ca.crt", "ca.key", "format", KEYS].contains(&name)
-        || name.ends_with(SANDBOX_ENDING)
+    ["audit.log", "ca.crt", "ca.key", "format", KEYS, UNCOVERED, REFRESH_LOCK].contains(&name)
+        || [SANDBOX_ENDING, REFRESH_ENDING].iter().any(|ending| name.ends_with(ending))
 }

@@ -1,6 +1,6 @@
 //! The files and variables that make a worker's clients trust the CA.
 
-use crate::{credentials::Credential, net::SystemRoots};
+use crate::{credentials::Issued, net::SystemRoots};
 use std::collections::BTreeMap;
 
 /// The CA alone, and the system's roots with the CA.
@@ -27,9 +27,10 @@ pub fn bundle(system: &SystemRoots, ca: &str) -> String {
 }
 
 /// All that egress itself sets for a sandbox.
-pub fn variables(credentials: &[Credential]) -> BTreeMap<String, String> {
+pub fn variables(credentials: &[Issued]) -> BTreeMap<String, String> {
     let placeholders = credentials
         .iter()
-        .map(|credential| (credential.name.as_str(), credential.placeholder.as_str()));
+        .flat_map(|credential| &credential.variables)
+        .map(|(name, value)| (name.as_str(), value.as_str()));
     TRUST.into_iter().chain(placeholders).map(|(name, value)| (name.into(), value.into())).collect()
 }

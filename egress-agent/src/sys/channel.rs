@@ -1,5 +1,6 @@
 //! Typed messages, with file descriptors, between the processes of egress.
 
+use super::WipedBuffer;
 use anyhow::{Context, Result, ensure};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -38,7 +39,8 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
     }
 
     pub fn send(&self, message: &Out, descriptors: &[BorrowedFd]) -> Result<()> {
-        let body = serde_json::to_vec(message)?;
+        let mut body = WipedBuffer::default();
+        serde_json::to_writer(&mut body, message)?;
         let length = u32::try_from(body.len())?.to_le_bytes();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut rights = SendAncillaryBuffer::new(&mut space);
@@ -81,7 +83,7 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         }
         let length = u32::from_le_bytes(length);
         ensure!(length <= MAX_BYTES, "a message of {length} bytes is too long");
-        let mut body = vec![0; length as usize];
+        let mut body = zeroize::Zeroizing::new(vec![0; length as usize]);
         (&self.socket).read_exact(&mut body)?;
         Ok(Some((serde_json::from_slice(&body)?, descriptors)))
     }

@@ -3,10 +3,12 @@
 mod channel;
 mod privileges;
 mod process;
+mod wiped;
 
 pub use channel::{Channel, take};
-pub use privileges::{Ids, become_user};
-pub use process::{Helper, close_inherited_descriptors, spawn_detached};
+pub use privileges::{Ids, become_user, forbid_dumps, leave_root};
+pub use process::{Helper, close_inherited_descriptors, run_as, spawn_detached};
+pub use wiped::WipedBuffer;
 
 use anyhow::{Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -24,6 +26,10 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
+use zeroize::{Zeroize, Zeroizing};
+
+pub const DEFAULT_SEARCH_PATH: &str =
+    "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A process's variables. They may hold keys, so this is never printed.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -39,9 +45,20 @@ impl Environment {
         Self([self.0.as_slice(), &fallback.0].concat())
     }
 
+    /// An empty variable counts as unset, which is how CI systems pass on a missing secret.
+    pub fn is_set(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|value| !value.is_empty())
+    }
+
     /// Of two with one name, the first counts.
     pub fn get(&self, name: impl AsRef<OsStr>) -> Option<&OsStr> {
         self.0.iter().find(|(key, _)| key == name.as_ref()).map(|(_, value)| value.as_os_str())
+    }
+}
+
+impl Drop for Environment {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(|(_, value)| value.into_encoded_bytes().zeroize());
     }
 }
 
@@ -98,16 +115,19 @@ pub fn allow_many_files() -> io::Result<()> {
 
 /// A text file that a person saved, without its byte order mark.
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)?;
+    let file = File::open(path)?;
+    // With room for all of it, no copy of a key is left behind as the buffer grows.
+    let room = file.metadata()?.len().min(max_bytes) as usize + 1;
+    let mut bytes = Zeroizing::new(Vec::with_capacity(room));
+    file.take(max_bytes + 1).read_to_end(&mut bytes)?;
     ensure!(
         bytes.len() as u64 <= max_bytes,
         "it is larger than the limit of {} KiB",
         max_bytes >> 10
     );
     let text =
-        String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text; save it as UTF-8"))?;
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+        str::from_utf8(&bytes).map_err(|_| anyhow!("it is not UTF-8 text; save it as UTF-8"))?;
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).into())
 }
 
 /// Whole or not at all, with its final mode from the first byte, and never through a symlink.

@@ -2,7 +2,7 @@
 
 use rustix::{
     io::Errno,
-    process::{Gid, Uid},
+    process::{self, DumpableBehavior, Gid, Signal, Uid},
     thread::{self, CapabilitySet, CapabilitySets},
 };
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,20 @@ use std::io;
 pub struct Ids {
     pub uid: u32,
     pub gid: u32,
+}
+
+/// For a helper that holds keys and reads the network. It ends with the thread that started it.
+pub fn leave_root(user: Ids) -> io::Result<()> {
+    process::chdir("/")?;
+    become_user(user)?;
+    // A change of user resets both of these.
+    forbid_dumps()?;
+    Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
+}
+
+/// No core file is written of this process, and no other of its user may read its memory.
+pub fn forbid_dumps() -> io::Result<()> {
+    Ok(process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
 /// Becomes `ids`, with no other group, no capability and no way to gain one.

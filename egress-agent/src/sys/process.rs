@@ -1,7 +1,8 @@
-//! Starts this same executable in one of its helper roles.
+//! Starts helpers: this same executable in one of its roles, or the operator's own programs.
 
 #![expect(unsafe_code, reason = "neither std nor rustix has clone3 or close_range")]
 
+use super::Ids;
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 use std::{
     ffi::{CStr, CString},
@@ -37,6 +38,17 @@ pub fn spawn_detached(role: &str, channel: OwnedFd) -> io::Result<Child> {
         .stdout(Stdio::null());
     // SAFETY: the closure makes one async-signal-safe system call.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) }.spawn()
+}
+
+/// Has `command` start in a session of its own, with no signal blocked, and as `user` if there is one.
+pub fn run_as(command: &mut Command, user: Option<Ids>) -> &mut Command {
+    let prepare = move || {
+        rustix::process::setsid()?;
+        nix::sys::signal::SigSet::empty().thread_set_mask()?;
+        user.map_or(Ok(()), super::become_user)
+    };
+    // SAFETY: the closure makes only system calls, and allocates nothing.
+    unsafe { command.pre_exec(prepare) }
 }
 
 impl Helper {

@@ -8,10 +8,10 @@ use serde_json::json;
 fn a_record_has_the_documented_fields_and_no_query_or_secret() {
     let lab = Lab::new();
     lab.configure("[credentials.TOKEN]\nhosts = ['a.test']\nwrite = true");
-    lab.write("known", "key-canary");
+    lab.write("known", egress_lab::CANARY);
     let script = r#"curl -s -d 12345 -H "Authorization: $TOKEN" 'https://a.test/v1/items?q=query-canary'
-                    curl -s "https://$(cat known).test/$(cat known)?q=query-canary""#;
-    lab.run("--name job-42", script).env("TOKEN", "key-canary").succeeds();
+                    curl -s "https://other.test/$(cat known)?q=query-canary""#;
+    lab.run("--name job-42", script).env("TOKEN", egress_lab::CANARY).succeeds();
     let mut record = lab.record(json!({"kind": "http", "verdict": "allow"}));
     let [time, duration, pid] = ["time", "duration_ms", "pid"]
         .map(|key| record.as_object_mut().unwrap().remove(key).unwrap());
@@ -24,7 +24,7 @@ fn a_record_has_the_documented_fields_and_no_query_or_secret() {
         "path": "/v1/items", "status": 200, "bytes_out": 5, "bytes_in": 18, "credential": "TOKEN", "process": "curl",
     });
     assert_eq!(record, expected);
-    lab.record(json!({"verdict": "deny", "reason": "host-not-listed", "status": 403, "host": "[secret].test", "path": "/[secret]"}));
+    lab.record(json!({"verdict": "deny", "reason": "credential-leak", "status": 403, "host": "other.test", "path": "/[secret]"}));
     assert!(!lab.read("/var/lib/egress/audit.log").contains("canary"));
 }
 

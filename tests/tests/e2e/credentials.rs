@@ -2,13 +2,12 @@
 
 use crate::{VERDICT, expect_verdicts, python};
 use base64::prelude::*;
-use egress_lab::{Lab, address};
+use egress_lab::{CANARY as KEY, Lab, address};
 use serde_json::json;
 
-const KEY: &str = "real-key-canary";
 const REQUIRED: &str = "403 credential-required";
 
-fn lab_with_token(extra: &str) -> Lab {
+pub fn lab_with_token(extra: &str) -> Lab {
     let lab = Lab::new();
     // As an editor on Windows saves it.
     lab.write("/etc/egress/ci.token", format!("\u{feff}{KEY}\r\n"));
@@ -70,7 +69,7 @@ fn an_env_source_may_name_another_variable_which_stays_outside() {
     let script =
         r#"echo ${LC_REAL-unset}; curl -sf -H "Authorization: token $TOKEN" https://ci.test/"#;
     lab.run("", script).env("LC_REAL", KEY).prints("unset\nhello from ci.test");
-    assert_eq!(lab.origin.take()[0].header("authorization"), Some("token real-key-canary"));
+    assert_eq!(lab.origin.take()[0].header("authorization"), Some(&*format!("token {KEY}")));
 }
 
 #[test]
@@ -159,7 +158,7 @@ fn a_write_that_a_credential_grants_must_carry_it_and_no_other_key() {
     assert_eq!(seen.iter().map(|seen| &seen.target).collect::<Vec<_>>(), ["/write", "/read"]);
     assert_eq!(
         (seen[0].header("authorization"), seen[0].header("cookie")),
-        (Some("Bearer real-key-canary"), None)
+        (Some(&*format!("Bearer {KEY}")), None)
     );
 
     expect_verdicts(

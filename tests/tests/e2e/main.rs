@@ -2,19 +2,26 @@
 
 mod agent;
 mod audit;
+mod aws;
 mod certificates;
 mod credentials;
 mod dns;
 mod errors;
 mod files;
+mod github;
 mod identity;
 mod kernel;
+mod leaks;
 mod lifetime;
+mod masks;
 mod policy;
 mod protocols;
+mod providers;
+mod sources;
 mod streams;
 mod terminal;
 mod tools;
+mod websocket;
 
 use egress_lab::{Command, Lab};
 
@@ -26,6 +33,7 @@ const PRELUDE: &str = r#"
 import errno, os, socket, ssl, struct, sys
 from socket import *
 import socket as sockets
+sys.path.insert(0, "/srv/tools/python")
 setdefaulttimeout(60)
 def attempt(action):
     try:
@@ -60,6 +68,24 @@ fn python(lab: &Lab, flags: &str, script: &str) -> Command {
 
 fn python_unconfined(lab: &Lab, script: &str) -> Command {
     lab.sh(r#"exec python3 -c "$1""#).argument(&format!("{PRELUDE}{script}"))
+}
+
+/// A server in the world. It prints `up` once it listens, and ends with the lab.
+fn python_server(lab: &Lab, script: &str) -> egress_lab::Running {
+    let script = format!("{PRELUDE}setdefaulttimeout(None)\n{script}");
+    let server = lab.world.sh(r#"exec python3 -u -c "$1""#).argument(&script).start();
+    assert_eq!(server.line(), "up");
+    server
+}
+
+/// A run that must not start, and must say all of `parts`.
+#[track_caller]
+fn not_run(command: Command, parts: &[&str]) {
+    let output = command.output();
+    assert!(
+        output.status.code() == Some(125) && parts.iter().all(|part| output.stderr.contains(part)),
+        "{parts:?} in {output:?}"
+    );
 }
 
 /// One curl under `egress run FLAGS` for each case: its arguments, and the verdict that it must get.

@@ -3,8 +3,8 @@
 use super::{Status, Targets};
 use crate::{
     config::{PolicyFlags, SandboxName},
-    credentials::Credential,
-    supervisor::Locations,
+    credentials::{Guarded, Issued},
+    supervisor::{Locations, settings::Tenancy, sources::Board},
     sys::{self, Channel},
 };
 use anyhow::{Context, Error, Result};
@@ -55,7 +55,38 @@ pub enum Reply {
     Locations(Locations),
     Status(Status),
     Variables(BTreeMap<String, String>),
-    Joined(Vec<Credential>),
+    /// To `Attach` and `Join`, once the sandbox's own keys have been fetched.
+    Granted(Grant),
+}
+
+/// What a sandbox was given.
+#[derive(Serialize, Deserialize)]
+pub struct Grant {
+    pub credentials: Vec<Issued>,
+    /// The node's secrets, to be kept out of the worker's environment.
+    pub guarded: Vec<Guarded>,
+    pub notes: Vec<String>,
+    troubles: Vec<String>,
+}
+
+impl Grant {
+    pub(in crate::supervisor) fn new(
+        Tenancy { setup, notes, .. }: &Tenancy,
+        board: &Board,
+    ) -> Self {
+        Self {
+            credentials: setup.credentials.clone(),
+            guarded: board.keys().guarded,
+            notes: notes.clone(),
+            troubles: board.troubles(Some(&setup.name)),
+        }
+    }
+
+    /// Fails if a key of the sandbox's own could not be fetched.
+    pub fn check(&self) -> Result<()> {
+        anyhow::ensure!(self.troubles.is_empty(), "{}", self.troubles.join("; "));
+        Ok(())
+    }
 }
 
 /// The agent's end.

@@ -8,6 +8,7 @@ use super::{
     node::Node,
 };
 use crate::{
+    config::SandboxName,
     kernel::{Cgroup, Network, firewall, netlink::Changes},
     supervisor::Locations,
     sys::{self, Channel, Environment},
@@ -42,10 +43,23 @@ struct Agent {
     network: Changes,
     nftables: Option<Changes>,
     /// The connections of the runs that have joined.
-    runs: BTreeMap<u32, Caller>,
+    runs: BTreeMap<u32, (SandboxName, Caller)>,
+    /// Callers whose sandbox has keys that are being fetched or revoked. The agent does not wait with them.
+    waiting: Vec<(SandboxName, Caller, Owed)>,
     /// Why the last repair failed.
     trouble: Option<String>,
     inspected: Instant,
+}
+
+enum Owed {
+    /// For a run, with its ID.
+    Grant(Option<u32>),
+    Done,
+}
+
+enum Answer {
+    Now(Reply),
+    Later(SandboxName, Owed),
 }
 
 pub fn in_foreground(locations: Locations) -> Result<()> {
@@ -89,6 +103,7 @@ impl Agent {
             network,
             nftables,
             runs,
+            waiting: Vec::new(),
             trouble,
             inspected,
         }))
@@ -104,9 +119,10 @@ impl Agent {
     }
 
     fn watch(&mut self) -> Result<()> {
-        let mut for_service = [false; 2];
+        let mut for_service = [false; 3];
         loop {
             let due = self.node.service.attend(for_service)?.unwrap_or(INSPECTION_INTERVAL);
+            self.answer_waiting()?;
             let nftables = self.nftables.as_ref().unwrap_or(&self.network);
             let mut watched = vec![
                 self.signals.as_fd(),
@@ -119,19 +135,19 @@ impl Agent {
                     .service
                     .descriptors()
                     .into_iter()
-                    .chain(self.runs.values().map(AsFd::as_fd)),
+                    .chain(self.runs.values().map(|(_, caller)| caller.as_fd())),
             );
             let ready = sys::wait_any_readable(&watched, Some(due))?;
-            let [signalled, called, _, _, proxy, doorbell, ref runs @ ..] = ready[..] else {
+            let [signalled, called, _, _, proxy, doorbell, news, ref runs @ ..] = ready[..] else {
                 continue;
             };
-            for_service = [proxy, doorbell];
+            for_service = [proxy, doorbell, news];
             let left: Vec<_> =
                 self.runs.keys().zip(runs).filter(|(_, left)| **left).map(|(id, _)| *id).collect();
             for id in left {
                 self.node.leave(id)?;
-                self.write_records();
-                self.runs.remove(&id);
+                self.waiting
+                    .extend(self.runs.remove(&id).map(|(name, caller)| (name, caller, Owed::Done)));
             }
             self.repair(false);
             if signalled && let Some(signal) = self.signals.read_signal()? {
@@ -212,22 +228,41 @@ impl Agent {
             );
         }
         let (request, descriptors) = caller.expect("the caller")?;
-        let (reply, joined) = match self.carry_out(request, descriptors) {
-            Ok((reply, joined)) => (Ok(reply), joined),
-            Err(error) => (Err(format!("{error:#}")), None),
+        let reply = match self.carry_out(request, descriptors) {
+            Ok(Answer::Later(name, owed)) => {
+                self.waiting.push((name, caller, owed));
+                return Ok(());
+            }
+            Ok(Answer::Now(reply)) => Ok(reply),
+            Err(error) => Err(format!("{error:#}")),
         };
         self.write_records();
-        let sent = caller.send(&reply, &[]);
-        self.runs.extend(joined.map(|id| (id, caller)));
-        sent
+        caller.send(&reply, &[])
     }
 
-    /// Returns the ID of a run that has joined, too.
-    fn carry_out(
-        &mut self,
-        request: Request,
-        descriptors: Vec<OwnedFd>,
-    ) -> Result<(Reply, Option<u32>)> {
+    fn answer_waiting(&mut self) -> Result<()> {
+        let board = self.node.service.board.clone();
+        let ready: Vec<_> =
+            self.waiting.extract_if(.., |(name, ..)| board.is_settled(name)).collect();
+        if !ready.is_empty() {
+            self.node.service.pass_on_news()?;
+            self.write_records();
+        }
+        for (name, caller, owed) in ready {
+            let reply = match owed {
+                Owed::Grant(_) => self.node.grant(&name).map(Reply::Granted),
+                Owed::Done => Ok(Reply::Done),
+            };
+            // A run that has gone shows as such with the next wait.
+            let _ = caller.send(&reply.map_err(|error| format!("{error:#}")), &[]);
+            if let Owed::Grant(Some(id)) = owed {
+                self.runs.insert(id, (name, caller));
+            }
+        }
+        Ok(())
+    }
+
+    fn carry_out(&mut self, request: Request, descriptors: Vec<OwnedFd>) -> Result<Answer> {
         let done = |outcome: Result<()>| outcome.map(|()| Reply::Done);
         let reply = match request {
             Request::Seal => {
@@ -243,26 +278,30 @@ impl Agent {
             }
             Request::Reload => done(self.node.reload().context("the old policy stays")),
             Request::Attach { name, targets, policy } => {
-                done(self.node.attach(&name, targets, policy))
+                self.node.attach(&name, targets, policy)?;
+                return Ok(Answer::Later(name, Owed::Grant(None)));
             }
-            Request::Detach(name) => done(self.node.detach(&name)),
+            Request::Detach(name) => {
+                self.node.detach(&name)?;
+                return Ok(Answer::Later(name, Owed::Done));
+            }
             Request::Variables(name) => self.node.variables(&name).map(Reply::Variables),
             Request::Join { locations, .. } if !locations.is_same(&self.node.locations) => {
                 Ok(Reply::Done)
             }
             Request::Join { name, policy, salt, .. } => {
                 let [cgroup, network] = sys::take(descriptors)?;
-                let (id, credentials) = self.node.join(
-                    name,
+                let id = self.node.join(
+                    name.clone(),
                     policy,
                     salt,
                     &Cgroup::from(cgroup),
                     &Network::from(network),
                 )?;
-                return Ok((Reply::Joined(credentials), Some(id)));
+                return Ok(Answer::Later(name, Owed::Grant(Some(id))));
             }
         };
-        reply.map(|reply| (reply, None))
+        reply.map(Answer::Now)
     }
 
     /// So that a caller finds them when it is answered. The recorder reports and retries a failure.

@@ -101,7 +101,8 @@ pub fn status(locations: &Locations) -> Result<Status> {
     }
     let state =
         locations.state_dir.exists().then(|| StateDir::open(&locations.state_dir)).transpose()?;
-    Ok(Status::stopped(state.as_ref().map(Attachment::load_all).transpose()?.unwrap_or_default()))
+    let attachments = state.as_ref().map(Attachment::load_all).transpose()?.unwrap_or_default();
+    Ok(Status::stopped(attachments, state.as_ref().map(StateDir::uncovered).unwrap_or_default()))
 }
 
 /// Makes sure that all that is stored is enforced. It needs no config.

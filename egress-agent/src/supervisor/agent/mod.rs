@@ -4,6 +4,7 @@ mod attachment;
 mod control;
 mod daemon;
 pub mod docker;
+mod draft;
 mod enforcer;
 mod hazards;
 pub mod lifecycle;
@@ -15,6 +16,6 @@ mod status;
 pub mod systemd;
 
 pub use attachment::{InterfacePattern, Targets, UnitName};
-pub use control::{Connection, NOT_RUNNING, Reply, Request};
+pub use control::{Connection, Grant, NOT_RUNNING, Reply, Request};
 pub use daemon::{in_background, in_foreground};
 pub use status::Status;

@@ -1,21 +1,22 @@
 //! What the running agent knows, and what it does for each request.
 
 use super::{
-    Targets,
+    Grant, Targets,
     attachment::Attachment,
     enforcer::Enforcer,
-    hazards,
+    hazards, setup,
     status::{SandboxStatus, Status},
     systemd,
 };
 use crate::{
     config::{PolicyFlags, SandboxName},
-    credentials::Credential,
     kernel::{Cgroup, Links, Listeners, Network, Pins, Way, firewall},
     net,
     supervisor::{
         Locations, Settings,
         service::Service,
+        settings::Tenancy,
+        sources::Board,
         state::StateDir,
         trust::{self, BUNDLE_FILE, CA_FILE},
     },
@@ -23,7 +24,7 @@ use crate::{
 };
 use anyhow::{Context, Result, bail, ensure};
 use egress_common::MAX_SANDBOX_ID;
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
 
 /// A worker can start any number of processes that each have a way out.
 const MAX_PROBLEMS_SHOWN: usize = 10;
@@ -58,9 +59,9 @@ impl Node {
         let state = StateDir::open(&locations.state_dir)?;
         let (ca, log, environment) = (state.ca()?, state.audit_log()?, [own, state.environment()?]);
         drop(state);
-        let settings = read_settings(&locations, &environment)?;
+        let settings = read_settings(&locations, &environment, Board::new()?)?;
         let ca_certificate = ca.certificate.clone();
-        let service = Service::start(settings.node.clone(), ca, &mut enforcer.programs, log)?;
+        let service = Service::start(&settings, ca, &mut enforcer.programs, log)?;
         let mut node = Self {
             locations,
             enforcer,
@@ -91,7 +92,7 @@ impl Node {
         let [mut own, stored_before] = self.environment.clone();
         own.0.retain(|(name, _)| stored.get(name) == stored_before.get(name));
         let environment = [own, stored];
-        let settings = read_settings(&self.locations, &environment)?;
+        let settings = read_settings(&self.locations, &environment, self.service.board.clone())?;
         let salt = |name: &SandboxName, one: &Attachment| {
             attachments.get(name).map_or(&one.salt, |stored| &stored.salt).clone()
         };
@@ -103,9 +104,13 @@ impl Node {
         let runs =
             self.runs.iter().map(|(id, run)| (*id, &run.name, &run.policy, run.salt.clone()));
         let setups = attached.chain(runs).map(|(id, name, policy, salt)| {
-            settings.sandbox(id, name, policy, &salt).with_context(|| format!("sandbox {name}"))
+            let before = self.service.sandboxes().get(&id);
+            settings
+                .sandbox(id, name, policy, &salt, before)
+                .with_context(|| format!("sandbox {name}"))
         });
-        self.service.configure(settings.node.clone(), setups.collect::<Result<_>>()?)?;
+        let setups = setups.collect::<Result<_>>()?;
+        self.service.configure(settings.node.clone(), setups)?;
 
         for (name, one) in &mut self.enforcer.attachments {
             one.salt = salt(name, one);
@@ -154,7 +159,7 @@ impl Node {
                 .collect(),
         )?;
 
-        let attached = self.set(name, Some(new.clone())).and_then(|()| {
+        let attached = self.set(name, new.clone()).and_then(|()| {
             let is_new =
                 |path: &_| old.as_ref().is_none_or(|old| !old.targets.cgroups.contains(path));
             refuse(hazards::of_sockets(
@@ -165,10 +170,10 @@ impl Node {
                 &mut self.enforcer,
             ))
         });
-        match attached {
-            Ok(()) => self.service.recorder.event(Some(name), "attach"),
-            Err(_) if old.is_none() => self.release(name, new.id)?,
-            Err(_) => self.set(name, old)?,
+        match (&attached, old) {
+            (Ok(()), _) => self.service.recorder.event(Some(name), "attach"),
+            (Err(_), None) => self.release(name, new.id)?,
+            (Err(_), Some(old)) => self.set(name, old)?,
         }
         attached
     }
@@ -180,11 +185,14 @@ impl Node {
     }
 
     pub fn variables(&self, name: &SandboxName) -> Result<BTreeMap<String, String>> {
-        let setup = self.service.sandboxes().values().find(|setup| setup.name == *name);
-        Ok(trust::variables(&setup.with_context(|| no_such_sandbox(name))?.credentials))
+        Ok(trust::variables(&self.tenancy(name)?.setup.credentials))
     }
 
-    /// Returns the sandbox's ID and credentials.
+    pub fn grant(&self, name: &SandboxName) -> Result<Grant> {
+        Ok(Grant::new(self.tenancy(name)?, &self.service.board))
+    }
+
+    /// Returns the sandbox's ID.
     pub fn join(
         &mut self,
         name: SandboxName,
@@ -192,23 +200,18 @@ impl Node {
         salt: String,
         cgroup: &Cgroup,
         network: &Network,
-    ) -> Result<(u32, Vec<Credential>)> {
+    ) -> Result<u32> {
         ensure!(
             !self.enforcer.attachments.contains_key(&name),
             "a sandbox called {name} is attached; pass another --name"
         );
-        let setup = self.settings.sandbox(self.last_id, &name, &policy, &salt)?;
-        let (id, credentials) = (self.free_id()?, setup.credentials.clone());
-        match self.service.put_alone(
-            crate::proxy::SandboxSetup { id, ..setup },
-            &mut self.enforcer.programs,
-            cgroup,
-            network,
-        ) {
+        let id = self.free_id()?;
+        let tenancy = self.settings.sandbox(id, &name, &policy, &salt, None)?;
+        match self.service.put_alone(tenancy, &mut self.enforcer.programs, cgroup, network) {
             Ok(links) => self.runs.insert(id, Run { name, policy, salt, _links: links }),
             Err(error) => return self.leave(id).and(Err(error)),
         };
-        Ok((id, credentials))
+        Ok(id)
     }
 
     pub fn leave(&mut self, id: u32) -> Result<()> {
@@ -271,6 +274,12 @@ impl Node {
         if self.service.recorder.is_failing() {
             problems.push("the audit log cannot be written, so requests are refused; free some space in the state directory".into());
         }
+        problems.extend(self.service.board.troubles(None));
+        let mut uncovered = setup::uncovered(&self.settings.config, &self.environment[0]);
+        uncovered
+            .extend(StateDir::open(&self.locations.state_dir).iter().flat_map(StateDir::uncovered));
+        let credentials = self.settings.config.credentials.iter().map(|one| &one.value);
+        uncovered.retain(|name| credentials.clone().all(|one| one.names().all(|own| own != name)));
         let version = Some(env!("CARGO_PKG_VERSION").into());
         Ok(Status {
             healthy: problems.is_empty(),
@@ -278,8 +287,15 @@ impl Node {
             pid: Some(std::process::id()),
             version,
             problems,
+            credentials: credentials.map(|one| one.name.clone()).collect(),
+            uncovered,
             sandboxes,
         })
+    }
+
+    fn tenancy(&self, name: &SandboxName) -> Result<&Tenancy> {
+        let found = self.service.sandboxes().values().find(|one| one.setup.name == *name);
+        found.with_context(|| no_such_sandbox(name))
     }
 
     fn attachment(&self, name: &SandboxName) -> Result<&Attachment> {
@@ -312,10 +328,10 @@ impl Node {
     }
 
     /// The listeners stand before anything is steered to them.
-    fn set(&mut self, name: &SandboxName, attachment: Option<Attachment>) -> Result<()> {
-        attachment.iter().try_for_each(|attachment| self.serve(name, attachment))?;
+    fn set(&mut self, name: &SandboxName, attachment: Attachment) -> Result<()> {
+        self.serve(name, &attachment)?;
         self.update_kernel()?;
-        self.enforcer.set(&self.locations.state_dir, name, attachment)
+        self.enforcer.set(&self.locations.state_dir, name, Some(attachment))
     }
 
     fn release(&mut self, name: &SandboxName, id: u32) -> Result<()> {
@@ -329,7 +345,9 @@ impl Node {
         name: &SandboxName,
         Attachment { id, salt, policy, targets }: &Attachment,
     ) -> Result<()> {
-        self.service.put(self.settings.sandbox(*id, name, policy, salt)?)?;
+        let tenancy =
+            self.settings.sandbox(*id, name, policy, salt, self.service.sandboxes().get(id))?;
+        self.service.put(tenancy)?;
         let ways = [
             (Way::Redirected, targets.all_cgroups().next().is_some()),
             (Way::Translated, targets.has_interfaces()),
@@ -365,9 +383,18 @@ impl Node {
     }
 }
 
-fn read_settings(locations: &Locations, [own, stored]: &[Environment; 2]) -> Result<Settings> {
+fn read_settings(
+    locations: &Locations,
+    [own, stored]: &[Environment; 2],
+    board: Arc<Board>,
+) -> Result<Settings> {
     let environment = own.or(stored);
-    Settings::new(locations.read_config(&environment)?, &[], &environment)
+    Settings::new(
+        locations.read_config(&environment)?,
+        &[],
+        locations.surroundings(environment),
+        board,
+    )
 }
 
 fn refuse(hazards: Vec<String>) -> Result<()> {

@@ -1,43 +1,60 @@
 //! `egress setup`, and the check of a config.
 
-use super::{Connection, Request, attachment::Attachment};
+use super::{Connection, Request, attachment::Attachment, draft::Draft};
 use crate::{
-    config::{Config, Source},
-    credentials,
-    supervisor::{Locations, Settings, state::StateDir},
+    config::{
+        Bitwarden, Config, Credential, ProjectId, SourceKind, Stored, VariableName, providers,
+    },
+    credentials::names_a_key,
+    supervisor::{
+        Locations, Settings,
+        sources::{Board, Tap, bitwarden},
+        state::StateDir,
+    },
     sys::{self, Environment},
 };
-use anyhow::{Context, Result};
-use std::{fmt::Write, fs};
+use anyhow::{Context, Error, Result, ensure};
+use std::{collections::BTreeSet, sync::Arc};
+
+/// Where the providers' keys are to come from.
+pub enum Keys {
+    AsTheyAre,
+    /// Without a project, the one that the config names.
+    FromBitwarden(Option<ProjectId>),
+    NotFromBitwarden,
+}
 
 /// Returns what it did, a line each.
-pub fn run(locations: &Locations, rotate_tokens: bool) -> Result<Vec<String>> {
-    let (own, path) = (Environment::own(), locations.config_path());
+pub fn run(locations: &Locations, keys: Keys, rotate_tokens: bool) -> Result<Vec<String>> {
+    let own = Environment::own();
     let state = StateDir::open(&locations.state_dir)?;
     state.ca()?;
     let mut said = vec![format!("the CA is {}", locations.state_dir.join("ca.crt").display())];
-    let found = credentials::discover(&own);
-    if path.symlink_metadata().is_err() {
-        let mut text = include_str!("egress.toml").to_owned();
-        for name in found.iter().map(|credential| &credential.value.name) {
-            write!(text, "\n[credentials.{name}]\nsource = {{ env = \"{name}\" }}\n")?;
-        }
-        path.parent().map(fs::create_dir_all).transpose()?;
-        sys::write_atomically(path, text.as_bytes(), 0o600)
-            .with_context(|| format!("cannot write {}", path.display()))?;
-        said.push(format!("wrote {}", path.display()));
+    let environment = own.or(&state.environment()?);
+    let mut draft = Draft::open(locations.config_path())?;
+    let before = draft.parse(&environment)?;
+    if draft.is_new() {
+        Config::discover(&own)?
+            .credentials
+            .iter()
+            .for_each(|found| draft.read_from_environment(&found.value));
     }
-    let config = locations.read_config(&own)?;
-    let unused = found
-        .iter()
-        .map(|found| &found.value.name)
-        .filter(|name| config.credentials.iter().all(|known| known.value.name != **name));
-    said.extend(unused.map(|name| format!("${name} is set but not in the config; to use it, add [credentials.{name}] and run setup again")));
-    said.extend(
-        store_keys(&config, &own, &state)?
-            .into_iter()
-            .map(|name| format!("stored ${name} for the agent")),
-    );
+    match keys {
+        Keys::AsTheyAre => {}
+        Keys::FromBitwarden(project) => {
+            said.extend(enter_bitwarden(&mut draft, project, locations, &environment)?)
+        }
+        Keys::NotFromBitwarden => said.extend(leave_bitwarden(&mut draft, &before)),
+    }
+    let config = draft.parse(&environment)?;
+    let stored = store_variables(&before, &config, &own, &state)?;
+    said.extend(draft.save()?.then(|| format!("wrote {}", locations.config_path().display())));
+    said.extend(stored.iter().map(|name| format!("stored ${name} for the agent")));
+    let uncovered = uncovered(&config, &own);
+    state.store_uncovered(&uncovered)?;
+    said.extend(uncovered.iter().map(|name| {
+        format!("${name} looks like a secret but is not in the config, so no worker gets it; to use it, add [credentials.{name}] and run setup again")
+    }));
 
     if rotate_tokens {
         for (name, attachment) in Attachment::load_all(&state)? {
@@ -70,27 +87,116 @@ pub fn read_config(locations: &Locations) -> Result<(Config, Environment)> {
     Ok((locations.read_config(&environment)?, environment))
 }
 
-/// Fails where `egress start` would fail on the config.
-pub fn check(locations: &Locations) -> Result<()> {
+/// Fails where `egress start` would fail on the config. Returns what else is worth knowing.
+pub fn check(locations: &Locations) -> Result<Vec<String>> {
     let (config, environment) = read_config(locations)?;
-    Settings::new(config, &[], &environment).map(drop)
+    Ok(Settings::new(config, &[], locations.surroundings(environment), Board::new()?)?.notes)
 }
 
-/// systemd starts the agent without this environment. A key that is not set now keeps its stored value.
-fn store_keys(config: &Config, own: &Environment, state: &StateDir) -> Result<Vec<String>> {
-    let (mut stored, mut names) = (state.environment()?, Vec::new());
-    for credential in &config.credentials {
-        if let Source::Env(name) = &credential.value.source
-            && let Some(value) = own.get(name.as_str()).filter(|value| !value.is_empty())
-        {
-            credentials::fetch(credential, own)?;
-            stored.0.retain(|(other, _)| other != name.as_str());
-            stored.0.push((name.as_str().into(), value.into()));
-            names.push(name.to_string());
+/// The variables that look like secrets, and that no credential stands in for or is fetched with.
+pub(super) fn uncovered(config: &Config, environment: &Environment) -> BTreeSet<VariableName> {
+    let used = |one: &Credential| one.names().cloned().chain(one.variables()).collect::<Vec<_>>();
+    let covered: BTreeSet<_> = config.credentials.iter().flat_map(|one| used(&one.value)).collect();
+    let names =
+        environment.0.iter().filter_map(|(name, _)| name.to_str()?.parse::<VariableName>().ok());
+    let is_secret =
+        |name: &str| environment.is_set(name) && names_a_key(name.trim_end_matches('S'));
+    names.filter(|name| is_secret(name.as_str()) && !covered.contains(name)).collect()
+}
+
+/// Takes from the project each credential that came from a variable, and each provider that it has.
+fn enter_bitwarden(
+    draft: &mut Draft,
+    project: Option<ProjectId>,
+    locations: &Locations,
+    environment: &Environment,
+) -> Result<Vec<String>> {
+    let config = draft.parse(environment)?;
+    let known = config.credentials.iter().find_map(|one| match &one.value.source.kind {
+        SourceKind::Bitwarden(source) => Some(Bitwarden { key: None, ..source.clone() }),
+        _ => None,
+    });
+    let source = match (project, known) {
+        (Some(project), Some(known)) => Bitwarden { project, ..known },
+        (Some(project), None) => Bitwarden::new(project),
+        (None, known) => {
+            known.context("name the project with --bitwarden-project ID, or in $BWS_PROJECT_ID")?
+        }
+    };
+    let listing = bitwarden::list(&source, &[], &locations.surroundings(environment.clone()))?;
+    let mut candidates: Vec<_> = config.credentials.into_iter().map(|one| one.value).collect();
+    for (name, names) in providers() {
+        if candidates.iter().all(|one| !names.contains(&one.name)) {
+            candidates.extend(Credential::of_provider(name, environment));
         }
     }
-    if !names.is_empty() {
+    candidates.retain(|one| {
+        matches!(
+            one.source.kind,
+            SourceKind::Stored(Stored::Env(_)) | SourceKind::Bitwarden(Bitwarden { key: None, .. })
+        ) && one.names().any(|name| listing.iter().any(|item| item.key == name.as_str()))
+    });
+    ensure!(
+        !candidates.is_empty(),
+        "no secret of the Bitwarden project {} is named after a provider or a credential; name one like OPENAI_API_KEY",
+        source.project
+    );
+    candidates.iter().try_for_each(|one| draft.read_from_bitwarden(one, &source))?;
+    Ok(candidates.iter().map(|one| format!("{} comes from Bitwarden", one.name)).collect())
+}
+
+fn leave_bitwarden(draft: &mut Draft, config: &Config) -> Vec<String> {
+    let credentials = config.credentials.iter().map(|one| &one.value);
+    let leave = |one: &Credential| {
+        draft.forget_source(one);
+        format!(
+            "{0} now comes from ${0}; if that is not set, export it and run setup again",
+            one.name
+        )
+    };
+    credentials
+        .filter(|one| matches!(one.source.kind, SourceKind::Bitwarden(_)))
+        .map(leave)
+        .collect()
+}
+
+/// systemd starts the agent without this environment. A variable that is not set now keeps its
+/// stored value, unless this very run has taken it out of the config.
+fn store_variables(
+    before: &Config,
+    config: &Config,
+    own: &Environment,
+    state: &StateDir,
+) -> Result<BTreeSet<VariableName>> {
+    let variables = |config: &Config| -> BTreeSet<_> {
+        config.credentials.iter().flat_map(|one| one.value.variables()).collect()
+    };
+    let (wanted, mut stored) = (variables(config), state.environment()?);
+    let dropped = &variables(before) - &wanted;
+    let set: BTreeSet<_> = wanted.into_iter().filter(|name| own.is_set(name.as_str())).collect();
+    let around = Arc::new(crate::supervisor::sources::Surroundings {
+        environment: own.clone(),
+        ..Default::default()
+    });
+    for one in &config.credentials {
+        if matches!(&one.value.source.kind, SourceKind::Stored(Stored::Env(name)) if set.contains(name))
+        {
+            let fetched = Tap::new(one.value.clone(), None, around.clone()).fetch();
+            fetched
+                .map_err(|failure| Error::msg(failure.message))
+                .with_context(|| one.describe())?;
+            // A session token that was stored belongs to the key that is being replaced.
+            stored.0.retain(|(name, _)| {
+                one.value.secret_variables().iter().all(|own| name != own.as_str())
+            });
+        }
+    }
+    stored.0.retain(|(name, _)| !set.iter().chain(&dropped).any(|gone| name == gone.as_str()));
+    stored.0.extend(
+        own.0.iter().filter(|(name, _)| set.iter().any(|one| name == one.as_str())).cloned(),
+    );
+    if !set.is_empty() || !dropped.is_empty() {
         state.store_environment(&stored)?;
     }
-    Ok(names)
+    Ok(set)
 }

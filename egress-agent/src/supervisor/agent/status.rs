@@ -1,9 +1,9 @@
 //! What `egress status` reports.
 
 use super::{Targets, attachment::Attachments};
-use crate::config::SandboxName;
+use crate::config::{SandboxName, VariableName};
 use serde::{Deserialize, Serialize};
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {
@@ -15,6 +15,9 @@ pub struct Status {
     pub version: Option<String>,
     /// Each names its cause and its fix.
     pub problems: Vec<String>,
+    pub credentials: Vec<VariableName>,
+    /// Variables that look like secrets and have no credential. No worker gets them from egress.
+    pub uncovered: BTreeSet<VariableName>,
     pub sandboxes: Vec<SandboxStatus>,
 }
 
@@ -31,7 +34,7 @@ pub struct SandboxStatus {
 }
 
 impl Status {
-    pub(super) fn stopped(attachments: Attachments) -> Self {
+    pub(super) fn stopped(attachments: Attachments, uncovered: BTreeSet<VariableName>) -> Self {
         let sandboxes = attachments.into_iter().map(|(name, one)| SandboxStatus {
             name,
             made_by: "attach".into(),
@@ -47,6 +50,8 @@ impl Status {
             pid: None,
             version: None,
             problems,
+            credentials: Vec::new(),
+            uncovered,
             sandboxes: sandboxes.collect(),
         }
     }
@@ -63,6 +68,10 @@ impl fmt::Display for Status {
             None => writeln!(f, "egress is stopped"),
         }?;
         self.problems.iter().try_for_each(|problem| writeln!(f, "  problem: {problem}"))?;
+        self.credentials.iter().try_for_each(|name| writeln!(f, "  credential: {name}"))?;
+        self.uncovered
+            .iter()
+            .try_for_each(|name| writeln!(f, "  not covered, so kept from workers: ${name}"))?;
         for SandboxStatus { name, made_by, targets, rejected_packets } in &self.sandboxes {
             writeln!(f, "\nsandbox {name} (egress {made_by})")?;
             targets

@@ -3,15 +3,15 @@
 use super::{Job, claim::Claim};
 use crate::{
     config::{Config, SandboxName},
-    credentials::{Credential, Secret},
     kernel::{Cgroup, Links, Network, Programs},
     net,
     proxy::CaFiles,
     supervisor::{
         Settings,
-        agent::{Connection, Reply, Request},
+        agent::{Connection, Grant, Reply, Request},
         recorder::Recorder,
         service::Service,
+        sources::{Board, Surroundings},
         state::StateDir,
     },
     sys,
@@ -19,6 +19,7 @@ use crate::{
 use anyhow::Result;
 use std::{
     os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
     time::Duration,
 };
 
@@ -27,7 +28,7 @@ const REJOIN_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Boundary {
     pub name: SandboxName,
-    pub credentials: Vec<Credential>,
+    pub grant: Grant,
     server: Server,
     pub cgroup: Cgroup,
     pub network: Network,
@@ -35,20 +36,26 @@ pub struct Boundary {
 }
 
 enum Server {
-    Own { service: Box<Service>, _links: Links },
+    Own { service: Box<Service>, _settings: Box<Settings>, _links: Links },
     Agent { connection: Option<Connection>, join: Box<Request>, recorder: Box<Recorder> },
 }
 
 impl Boundary {
-    pub fn raise(job: &Job, config: Config, ca: CaFiles, state: StateDir) -> Result<Self> {
+    pub fn raise(
+        job: &Job,
+        config: Config,
+        ca: CaFiles,
+        state: StateDir,
+        around: Surroundings,
+        board: &Arc<Board>,
+    ) -> Result<Self> {
         let name = match &job.name {
             Some(name) => name.clone(),
             None => {
                 format!("run-{}", sys::random_hex::<4>()?).parse().map_err(anyhow::Error::msg)?
             }
         };
-        let (log, salt, stored) =
-            (state.audit_log()?, sys::random_hex::<16>()?, state.environment()?);
+        let (log, salt) = (state.audit_log()?, sys::random_hex::<16>()?);
         // The agent may need its lock to answer.
         drop(state);
         let claim = Claim::new(&name)?;
@@ -61,31 +68,40 @@ impl Boundary {
         };
         // Keys that were found in the caller's environment are not the agent's.
         let may_join = job.locations.has_config() || config.credentials.is_empty();
-        let (server, credentials) =
-            match may_join.then(|| try_join(&join, &cgroup, &network)).transpose()?.flatten() {
-                Some((connection, credentials)) => {
-                    let secrets: Vec<Secret> =
-                        credentials.iter().map(|credential| credential.secret.clone()).collect();
-                    let recorder = Recorder::new(log, &secrets)?.into();
-                    (
-                        Server::Agent { connection: Some(connection), join: join.into(), recorder },
-                        credentials,
-                    )
-                }
-                None => {
-                    let environment = job.environment.or(&stored);
-                    let settings = Settings::new(config, &job.policy.credentials, &environment)?;
-                    let setup = settings.sandbox(1, &name, &job.policy, &salt)?;
-                    let mut programs = Programs::load(1)?;
-                    programs.set_denied(&settings.node.ranges.ipv4(&net::own_addresses()?))?;
-                    programs.forward_diagnostics()?;
-                    let mut service = Service::start(settings.node, ca, &mut programs, log)?;
-                    let credentials = setup.credentials.clone();
-                    let links = service.put_alone(setup, &mut programs, &cgroup, &network)?;
-                    (Server::Own { service: service.into(), _links: links }, credentials)
-                }
-            };
-        Ok(Self { name, credentials, server, cgroup, network, _claim: claim })
+        let (server, grant) = match may_join
+            .then(|| try_join(&join, &cgroup, &network))
+            .transpose()?
+            .flatten()
+        {
+            Some((connection, grant)) => {
+                let mut recorder = Box::new(Recorder::new(log)?);
+                recorder.hide(&grant.guarded);
+                (Server::Agent { connection: Some(connection), join: join.into(), recorder }, grant)
+            }
+            None => {
+                let settings =
+                    Settings::new(config, &job.policy.credentials, around, board.clone())?;
+                let tenancy = settings.sandbox(1, &name, &job.policy, &salt, None)?;
+                let mut programs = Programs::load(1)?;
+                programs.set_denied(&settings.node.ranges.ipv4(&net::own_addresses()?))?;
+                programs.forward_diagnostics()?;
+                let mut service = Service::start(&settings, ca, &mut programs, log)?;
+                board.wait_until_settled();
+                let grant = Grant::new(&tenancy, board);
+                let links = service.put_alone(tenancy, &mut programs, &cgroup, &network)?;
+                (
+                    Server::Own {
+                        service: service.into(),
+                        _settings: settings.into(),
+                        _links: links,
+                    },
+                    grant,
+                )
+            }
+        };
+        grant.notes.iter().for_each(|note| eprintln!("egress: {note}"));
+        grant.check()?;
+        Ok(Self { name, grant, server, cgroup, network, _claim: claim })
     }
 
     pub fn recorder(&mut self) -> &mut Recorder {
@@ -96,19 +112,20 @@ impl Boundary {
     }
 
     /// What to wait on for [`Self::attend`].
-    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
         match &self.server {
             Server::Own { service, .. } => service.descriptors(),
             // No proxy rings this recorder's doorbell, so it stands for nothing to wait on.
             Server::Agent { connection, recorder, .. } => [
                 connection.as_ref().map_or(recorder.drain.as_fd(), AsFd::as_fd),
                 recorder.drain.as_fd(),
+                recorder.drain.as_fd(),
             ],
         }
     }
 
     /// Returns how long the next wait may be.
-    pub fn attend(&mut self, ready: [bool; 2]) -> Result<Option<Duration>> {
+    pub fn attend(&mut self, ready: [bool; 3]) -> Result<Option<Duration>> {
         match &mut self.server {
             Server::Own { service, .. } => service.attend(ready),
             Server::Agent { connection, join, recorder } => {
@@ -140,10 +157,10 @@ fn try_join(
     join: &Request,
     cgroup: &Cgroup,
     network: &Network,
-) -> Result<Option<(Connection, Vec<Credential>)>> {
+) -> Result<Option<(Connection, Grant)>> {
     let Some(connection) = Connection::open()? else { return Ok(None) };
     Ok(match connection.ask_if_alive(join, &[cgroup.as_fd(), network.as_fd()])? {
-        Some(Reply::Joined(credentials)) => Some((connection, credentials)),
+        Some(Reply::Granted(grant)) => Some((connection, grant)),
         _ => None,
     })
 }

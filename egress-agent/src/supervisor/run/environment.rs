@@ -2,7 +2,11 @@
 
 #![forbid(unsafe_code)]
 
-use crate::{credentials::Credential, supervisor::trust, sys::Environment};
+use crate::{
+    credentials::Guarded,
+    supervisor::{agent::Grant, trust},
+    sys::{DEFAULT_SEARCH_PATH, Environment},
+};
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -11,8 +15,6 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::Path,
 };
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Besides `LC_*`. None of these is a place where people keep a key.
 const PASSED_ON: &[&str] = &[
@@ -54,7 +56,7 @@ pub struct Variable {
 pub struct Sources<'a> {
     pub caller: &'a Environment,
     pub requested: &'a [Variable],
-    pub credentials: &'a [Credential],
+    pub grant: &'a Grant,
     /// The variables that any of the node's credentials is read from.
     pub key_variables: Vec<String>,
     pub user: Option<&'a str>,
@@ -76,11 +78,11 @@ impl Variable {
 }
 
 pub fn for_worker(sources: &Sources) -> Result<Environment> {
-    let Sources { caller, credentials, key_variables, .. } = sources;
+    let Sources { caller, grant, key_variables, .. } = sources;
     let is_key_variable = |name: &OsStr| key_variables.iter().any(|key| name == key.as_str());
     let mut variables = BTreeMap::<OsString, OsString>::from([(
         "PATH".into(),
-        sources.search_path.clone().unwrap_or(DEFAULT_PATH.into()),
+        sources.search_path.clone().unwrap_or(DEFAULT_SEARCH_PATH.into()),
     )]);
     let is_passed_on = |name: &OsStr| {
         PASSED_ON.iter().any(|known| name == *known) || name.as_bytes().starts_with(b"LC_")
@@ -97,10 +99,13 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
             .flat_map(|user| ["USER", "LOGNAME"].map(|name| (name.into(), user.into()))),
     );
 
-    let ours = trust::variables(credentials);
+    let ours = trust::variables(&grant.credentials);
     for Variable { name, value } in sources.requested {
         let shown = name.display();
-        if ours.keys().any(|own| name == own.as_str()) {
+        let own = name.to_str().and_then(|name| ours.get(name));
+        let value_given = value.as_deref().or_else(|| caller.get(name));
+        // A provider's endpoint is passed on as it is.
+        if own.is_some_and(|own| value_given != Some(own.as_ref())) {
             bail!(
                 "--env {shown}: egress sets this itself, to a placeholder or its CA; remove the flag"
             );
@@ -110,14 +115,18 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
                 "--env {shown}: a credential is read from this variable, so it stays outside; remove the flag"
             );
         }
-        let Some(value) = value.as_deref().or_else(|| caller.get(name)) else { continue };
-        let holds = |credential: &&Credential| {
-            memchr::memmem::find(value.as_bytes(), credential.secret.expose().as_bytes()).is_some()
+        let Some(value) = value_given else { continue };
+        let holds = |one: &&Guarded| {
+            memchr::memmem::find(value.as_bytes(), one.secret.expose().as_bytes()).is_some()
         };
-        if let Some(Credential { name: key, .. }) = credentials.iter().find(holds) {
-            bail!(
+        match grant.guarded.iter().find(holds).map(|one| &one.value_of) {
+            Some(Some(key)) => bail!(
                 "--env {shown}: this holds the real key of {key}; remove the flag, and use ${key} inside"
-            );
+            ),
+            Some(None) => bail!(
+                "--env {shown}: this holds a secret that a credential is fetched with; remove the flag"
+            ),
+            None => {}
         }
         variables.insert(name.clone(), value.into());
     }

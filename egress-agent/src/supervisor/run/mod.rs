@@ -13,7 +13,7 @@ mod workspace;
 pub use environment::Variable;
 pub use keeper::keep;
 
-use super::Locations;
+use super::{Locations, sources::Board};
 use crate::{
     config::{PolicyFlags, SandboxName},
     sys::{self, Channel, Environment},
@@ -21,7 +21,7 @@ use crate::{
 };
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use std::{os::fd::OwnedFd, path::PathBuf};
+use std::{os::fd::OwnedFd, path::PathBuf, sync::Arc};
 
 /// Comes with the client's standard error, its socket to process 1, and the worker's three streams.
 #[derive(Serialize, Deserialize)]
@@ -50,16 +50,19 @@ pub fn main() -> Result<()> {
     if let Some(filter) = job.environment.get("EGRESS_LOG") {
         env_logger::Builder::new().parse_filters(&filter.to_string_lossy()).init();
     }
-    let outcome = supervise(job, for_init, &client).map_err(|error| format!("{error:#}"));
+    let board = Board::new()?;
+    let outcome = supervise(job, for_init, &client, &board).map_err(|error| format!("{error:#}"));
+    // A job that could not start may have been leased a key all the same.
+    board.wait_until_settled();
     // If the client has been killed, there is nobody to tell.
     let _ = client.send(&outcome, &[]);
     Ok(())
 }
 
-fn supervise(job: Job, for_init: [OwnedFd; 4], client: &Client) -> Result<()> {
+fn supervise(job: Job, for_init: [OwnedFd; 4], client: &Client, board: &Arc<Board>) -> Result<()> {
     let caller = rustix::net::sockopt::socket_peercred(client)?;
     let (boundary, worker) =
-        plan::prepare(job, sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() })?;
+        plan::prepare(job, sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() }, board)?;
     let sandbox = sandbox::Sandbox::start(boundary, &worker, for_init)?;
     client.send(&Ok(()), &[])?;
     sandbox.run_until_done(client)

@@ -2,9 +2,9 @@
 
 use super::{Job, identity::Identity, workspace};
 use crate::{
-    config::{self, Config, Document, Source},
+    config::{self, Config, Document, SourceKind},
     supervisor::state,
-    sys::Ids,
+    sys::{Environment, Ids},
     worker::PRIVATE_DIRECTORIES,
 };
 use anyhow::{Context, Result, bail};
@@ -44,24 +44,47 @@ pub fn check_workspace(job: &Job, user: &Identity) -> Result<()> {
     }
 }
 
+/// A credential's command runs on the host, again and again. The worker could change one in its
+/// workspace, or whatever that loads from beside itself.
+pub fn check_commands(job: &Job, config: &Config) -> Result<()> {
+    let directory = job.locations.config_path().parent().unwrap_or(Path::new("/"));
+    for credential in &config.credentials {
+        let SourceKind::Command(words) = &credential.value.source.kind else { continue };
+        let files = words.iter().map(|word| directory.join(word)).filter(|path| path.is_file());
+        let mut places = files.flat_map(|path| resolved(path.parent().into_iter().chain([&*path])));
+        if places.any(|place| place.starts_with(&job.workspace)) {
+            bail!(
+                "{}: its command uses a file in {}, which the worker can write; move the file out of there",
+                credential.describe(),
+                job.workspace.display()
+            );
+        }
+    }
+    Ok(())
+}
+
 /// The config, the secret files, the state and the host's sockets. That goes for the node's own
 /// config and state too, where this run uses others.
-pub fn hidden(job: &Job, config: &Config) -> Result<Vec<PathBuf>> {
+pub fn hidden(job: &Job, config: &Config, environment: &Environment) -> Result<Vec<PathBuf>> {
     let default = Path::new(config::DEFAULT_PATH);
     let nodes = job
         .locations
         .config
         .as_ref()
-        .and_then(|_| Config::parse(&Document::read(default).ok()?).ok());
+        .and_then(|_| Config::parse(&Document::read(default).ok()?, environment).ok());
     let credentials =
         config.credentials.iter().chain(nodes.iter().flat_map(|nodes| &nodes.credentials));
-    let secrets = credentials.filter_map(|credential| match &credential.value.source {
-        Source::File(path) => Some(path.as_path()),
-        Source::Env(_) => None,
-    });
+    let secrets: Vec<_> =
+        credentials.flat_map(|credential| credential.value.source.files()).collect();
     let own = [job.locations.state_dir.as_path(), Path::new(state::DEFAULT_PATH), default];
-    let mut hidden =
-        resolved(secrets.chain(own).chain(job.locations.config.as_deref()).chain(default.parent()));
+    let mut hidden = resolved(
+        secrets
+            .iter()
+            .map(PathBuf::as_path)
+            .chain(own)
+            .chain(job.locations.config.as_deref())
+            .chain(default.parent()),
+    );
     hidden.extend(host_sockets()?);
     Ok(hidden)
 }

@@ -8,9 +8,10 @@ use super::{
     paths::{self, resolved},
 };
 use crate::{
-    config::Source,
+    credentials::names_a_key,
     net::{HostDns, RESOLV_CONF, SystemRoots},
     supervisor::{
+        sources::Board,
         state::StateDir,
         trust::{self, BUNDLE_FILE, CA_FILE},
     },
@@ -18,30 +19,41 @@ use crate::{
     worker::{PRIVATE_HOME, Spec},
 };
 use anyhow::Result;
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
-pub fn prepare(job: Job, client: Ids) -> Result<(Boundary, Spec)> {
-    let config = job.locations.read_config(&job.environment)?;
+pub fn prepare(job: Job, client: Ids, board: &Arc<Board>) -> Result<(Boundary, Spec)> {
     let user = identity::worker(job.user.as_deref(), client, &job.environment)?;
     paths::check_workspace(&job, &user)?;
-    let key_variables =
-        config.credentials.iter().filter_map(|credential| match &credential.value.source {
-            Source::Env(name) => Some(name.to_string()),
-            Source::File(_) => None,
-        });
-    let key_variables = key_variables.collect();
-
     let state = StateDir::open(&job.locations.state_dir)?;
+    // Without a config, only the caller's own keys count.
+    let stored = job.locations.has_config().then(|| state.environment()).transpose()?;
+    let with_stored = job.environment.or(&stored.unwrap_or_default());
+    let config = job.locations.read_config(&with_stored)?;
+    paths::check_commands(&job, &config)?;
+    let key_variables = config.credentials.iter().flat_map(|one| {
+        let passed = one.value.source.pass_env.iter().filter(|name| names_a_key(name.as_str()));
+        one.value.names().chain(passed).cloned().chain(one.value.secret_variables())
+    });
+    let key_variables = key_variables.map(|name| name.to_string()).collect();
+    let mut around = job.locations.surroundings(with_stored);
+    around.workspace = Some(job.workspace.clone());
+
     let ca = state.ca()?;
-    let (files, hidden, read_only) =
-        (files(&ca.certificate)?, paths::hidden(&job, &config)?, paths::read_only(&job, &config));
-    let boundary = Boundary::raise(&job, config, ca, state)?;
+    let (files, hidden, read_only) = (
+        files(&ca.certificate)?,
+        paths::hidden(&job, &config, &around.environment)?,
+        paths::read_only(&job, &config),
+    );
+    let boundary = Boundary::raise(&job, config, ca, state, around, board)?;
 
     let home = paths::home(&job, &user, client);
     let environment = environment::for_worker(&Sources {
         caller: &job.environment,
         requested: &job.variables,
-        credentials: &boundary.credentials,
+        grant: &boundary.grant,
         key_variables,
         user: user.name.as_deref(),
         home: home.as_deref().unwrap_or(Path::new(PRIVATE_HOME)),

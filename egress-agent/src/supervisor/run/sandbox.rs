@@ -45,12 +45,12 @@ impl Sandbox {
     }
 
     fn watch(&mut self, client: &Client) -> Result<()> {
-        let (name, mut ready) = (self.boundary.name.clone(), [false; 2]);
+        let (name, mut ready) = (self.boundary.name.clone(), [false; 3]);
         loop {
             let timeout = self.boundary.attend(ready)?;
-            let [server, doorbell] = self.boundary.descriptors();
+            let [server, doorbell, news] = self.boundary.descriptors();
             let watched =
-                [self.init.as_fd(), client.as_fd(), self.sockets.as_fd(), server, doorbell];
+                [self.init.as_fd(), client.as_fd(), self.sockets.as_fd(), server, doorbell, news];
             let [job_ended, client_left, wants_socket, rest @ ..] =
                 sys::wait_readable(watched, timeout)?;
             ready = rest;

@@ -20,7 +20,7 @@ struct Options {
     /// Do a fiftieth of the work, to see that everything runs
     #[arg(long)]
     quick: bool,
-    /// Only the workloads with this in their name, or `sandboxes` for the agent's figures
+    /// Only the workloads with this in their name, or `sandboxes` or `scanner` for those figures
     #[arg(long, default_value = "")]
     only: String,
     /// Leave out nginx and Squid, as when profiling

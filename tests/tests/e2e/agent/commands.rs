@@ -24,7 +24,7 @@ fn setup_stores_a_key_for_an_agent_that_starts_without_it_and_is_safe_to_run_aga
     assert!(!lab.read("/etc/egress/egress.toml").contains(KEY));
 
     lab.sh("echo '# my own note' >> /etc/egress/egress.toml").succeeds();
-    let everything = "cat /etc/egress/egress.toml /var/lib/egress/ca.* /var/lib/egress/keys.json; egress env job";
+    let everything = "sha256sum /etc/egress/egress.toml /var/lib/egress/ca.* /var/lib/egress/keys.json; egress env job";
     let before = lab.sh(everything).succeeds().stdout;
     lab.sh("chmod 755 /var/lib/egress; egress setup && egress stop && egress start; stat -c %a /var/lib/egress").prints("700");
     lab.sh(everything).prints(&before);
@@ -155,7 +155,8 @@ fn config_shows_what_is_in_force_checks_it_and_has_a_schema_for_it() {
         (&shown["http"]["read"], &shown["dns"]["resolvers"]),
         (&json!(["a.test"]), &json!(["203.0.113.53:53"]))
     );
-    let token = json!({"hosts": ["api.test"], "write": true, "headers": ["authorization"], "source": {"env": "TOKEN"}});
+    let token = json!({"hosts": ["api.test"], "write": true, "headers": ["authorization"], "source": {"env": "TOKEN"},
+        "aliases": [], "query": [], "add_headers": {}, "scheme": "plain", "refuse": [], "prefix": "egress-"});
     assert_eq!(shown["credentials"]["TOKEN"], token);
     assert!(egress(&lab, "config show").contains("builtin_deny_cidrs = true"));
 

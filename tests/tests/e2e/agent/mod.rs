@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod commands;
+mod credentials;
 mod docker;
 mod fail_closed;
 mod interfaces;
@@ -10,10 +11,9 @@ mod sandboxes;
 mod systemd;
 
 use crate::PRELUDE;
-use egress_lab::{Command, Lab, address};
+use egress_lab::{CANARY as KEY, Command, Lab, address};
 use serde_json::Value;
 
-const KEY: &str = "real-key-canary";
 const WITH_TOKEN: &str = "[credentials.TOKEN]\nhosts = ['api.test']\nwrite = true\n";
 
 /// A lab whose agent is running with this config.

@@ -1,0 +1,46 @@
+//! `egress setup`.
+
+use super::say;
+use crate::{
+    config::ProjectId,
+    supervisor::{
+        Locations,
+        agent::setup::{self, Keys},
+    },
+};
+use anyhow::{Result, anyhow};
+use clap::Args;
+
+/// Make the CA and a config, and store the keys in the environment for the agent
+#[derive(Args)]
+pub struct Setup {
+    /// Take the keys from a Bitwarden project, with the token in $BWS_ACCESS_TOKEN
+    #[arg(long, conflicts_with = "no_bitwarden")]
+    from_bitwarden: bool,
+    /// That project [default: $BWS_PROJECT_ID, or the one in the config]
+    #[arg(long, value_name = "ID", requires = "from_bitwarden")]
+    bitwarden_project: Option<ProjectId>,
+    /// Take the keys that came from Bitwarden from the environment instead
+    #[arg(long)]
+    no_bitwarden: bool,
+    /// Give every attached sandbox new placeholders
+    #[arg(long)]
+    rotate_tokens: bool,
+}
+
+impl Setup {
+    pub fn execute(self, locations: &Locations) -> Result<()> {
+        let keys = match (self.from_bitwarden, self.no_bitwarden, self.bitwarden_project) {
+            (true, _, None) => {
+                let stated = std::env::var("BWS_PROJECT_ID").ok().map(|id| id.parse());
+                Keys::FromBitwarden(
+                    stated.transpose().map_err(|error| anyhow!("$BWS_PROJECT_ID: {error}"))?,
+                )
+            }
+            (true, _, project) => Keys::FromBitwarden(project),
+            (_, true, _) => Keys::NotFromBitwarden,
+            _ => Keys::AsTheyAre,
+        };
+        setup::run(locations, keys, self.rotate_tokens).map(|said| said.iter().for_each(say))
+    }
+}

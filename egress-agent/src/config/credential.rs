@@ -1,0 +1,246 @@
+//! A credential: what the config says of it, and what its provider adds.
+
+use super::{HeaderName, HttpsUrl, Source, SourceKind, Stored, Template, VariableName};
+use crate::{
+    policy::{HostPattern, Rule, serde_as_text},
+    sys::Environment,
+};
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, fmt, str::FromStr, sync::LazyLock};
+
+static PROVIDERS: LazyLock<BTreeMap<VariableName, Provider>> =
+    LazyLock::new(|| toml::from_str(include_str!("providers.toml")).expect("the providers parse"));
+
+pub const AWS_SECRET: &str = "AWS_SECRET_ACCESS_KEY";
+pub const AWS_SESSION: &str = "AWS_SESSION_TOKEN";
+
+const DEFAULT_PREFIX: &str = "egress-";
+const DEFAULT_DIGITS: usize = 40;
+
+#[derive(Clone, PartialEq, Serialize)]
+pub struct Credential {
+    #[serde(skip)]
+    pub name: VariableName,
+    pub aliases: Vec<VariableName>,
+    pub hosts: Vec<Rule>,
+    pub write: bool,
+    /// Endpoints that would turn the key into another.
+    pub refuse: Vec<Rule>,
+    #[serde(flatten)]
+    pub usage: Usage,
+    /// A placeholder is the prefix and this many random digits.
+    pub prefix: String,
+    #[serde(skip)]
+    pub digits: usize,
+    pub source: Source,
+    /// The variable that named its host, which the worker needs too.
+    #[serde(skip)]
+    pub endpoint: Option<(VariableName, HttpsUrl)>,
+}
+
+/// Where in a request the key goes.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub headers: Vec<HeaderName>,
+    pub query: Vec<String>,
+    pub add_headers: BTreeMap<HeaderName, Template>,
+    pub scheme: Scheme,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scheme {
+    #[default]
+    Plain,
+    /// `--repo` limits it, and git gets it without asking.
+    Github,
+    /// The request is signed anew.
+    Sigv4,
+}
+
+/// What is left out comes from the provider of that name.
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with a `source`; the key itself goes elsewhere")]
+pub(super) struct Written {
+    aliases: Option<Vec<VariableName>>,
+    hosts: Option<Vec<KeyHost>>,
+    write: Option<bool>,
+    headers: Option<Vec<HeaderName>>,
+    query: Option<Vec<String>>,
+    #[serde(default)]
+    add_headers: BTreeMap<HeaderName, Template>,
+    scheme: Option<Scheme>,
+    #[serde(default)]
+    refuse: Vec<Rule>,
+    prefix: Option<String>,
+    source: Option<Source>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Provider {
+    aliases: Vec<VariableName>,
+    hosts: Vec<Rule>,
+    hosts_from: Option<VariableName>,
+    write: bool,
+    headers: Option<Vec<HeaderName>>,
+    query: Vec<String>,
+    scheme: Scheme,
+    refuse: Vec<Rule>,
+    prefix: Option<String>,
+    digits: Option<usize>,
+}
+
+#[derive(Clone)]
+struct KeyHost(Rule);
+
+impl Credential {
+    pub(super) fn new(
+        name: VariableName,
+        written: Written,
+        environment: &Environment,
+    ) -> Result<Self> {
+        let provider = providers().find(|(_, names)| names.contains(&name));
+        let known = provider.as_ref().map(|(own, _)| PROVIDERS[*own].clone()).unwrap_or_default();
+        let mut aliases = written.aliases.or(provider.map(|(_, names)| names)).unwrap_or_default();
+        aliases.retain(|alias| *alias != name);
+        let endpoint = match known.hosts_from {
+            Some(variable) if written.hosts.is_none() || environment.is_set(variable.as_str()) => {
+                Some((variable.clone(), endpoint(&variable, environment)?))
+            }
+            _ => None,
+        };
+        let hosts = match (written.hosts, &endpoint) {
+            (Some(hosts), _) => hosts.into_iter().map(|host| host.0).collect(),
+            (None, Some((_, url))) => vec![Rule::for_host(url.host().clone())],
+            (None, None) => known.hosts,
+        };
+        ensure!(!hosts.is_empty(), "it has no hosts; add `hosts = [\"api.example.com\"]`");
+        let source = written.source.unwrap_or_else(|| {
+            let set =
+                [&name].into_iter().chain(&aliases).find(|one| environment.is_set(one.as_str()));
+            Source::env(set.unwrap_or(&name).clone())
+        });
+        let is_for_github = matches!(source.kind, SourceKind::GithubApp(_))
+            || hosts.iter().any(|rule| rule.host.is_at("github.com"));
+        let scheme = match written.scheme.unwrap_or(known.scheme) {
+            Scheme::Plain if is_for_github => Scheme::Github,
+            scheme => scheme,
+        };
+        let has_other_place = !written.add_headers.is_empty()
+            || written.query.as_ref().is_some_and(|query| !query.is_empty());
+        let usual = || (!has_other_place).then_some(HeaderName(http::header::AUTHORIZATION));
+        let usage = Usage {
+            headers: written.headers.or(known.headers).unwrap_or_else(|| Vec::from_iter(usual())),
+            query: written.query.unwrap_or(known.query),
+            add_headers: written.add_headers,
+            scheme,
+        };
+        ensure!(
+            usage.has_placeholder() || !usage.add_headers.is_empty(),
+            "it has no headers; name one, or remove `headers` to use the default"
+        );
+        let prefix = written.prefix.or(known.prefix).unwrap_or(DEFAULT_PREFIX.into());
+        ensure!(
+            prefix.len() <= 64
+                && prefix.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)),
+            "a `prefix` is up to 64 letters, digits, `-`, `_` and `.`"
+        );
+        Ok(Self {
+            name,
+            aliases,
+            hosts,
+            write: written.write.unwrap_or(known.write),
+            refuse: [known.refuse, written.refuse].concat(),
+            usage,
+            prefix,
+            digits: known.digits.unwrap_or(DEFAULT_DIGITS),
+            source,
+            endpoint,
+        })
+    }
+
+    /// The built-in provider of this name, if it needs no more config than `environment` holds.
+    pub fn of_provider(name: &VariableName, environment: &Environment) -> Option<Self> {
+        Self::new(name.clone(), Written::default(), environment).ok()
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &VariableName> {
+        [&self.name].into_iter().chain(&self.aliases)
+    }
+
+    /// The host's variables that it reads, or might: secrets, and also plain settings.
+    pub fn variables(&self) -> Vec<VariableName> {
+        let settings = self.endpoint.iter().map(|(name, _)| name).chain(&self.source.pass_env);
+        settings.cloned().chain(self.secret_variables()).collect()
+    }
+
+    pub fn secret_variables(&self) -> Vec<VariableName> {
+        let mut names = Vec::new();
+        for stored in self.source.stored() {
+            if let Stored::Env(name) = stored {
+                names.push(name);
+            }
+        }
+        match &self.source.kind {
+            SourceKind::Stored(Stored::Env(_)) if self.usage.scheme == Scheme::Sigv4 => {
+                names.extend([AWS_SECRET, AWS_SESSION].map(VariableName::known))
+            }
+            SourceKind::Bitwarden(bitwarden) if bitwarden.allow_env_fallback => {
+                names.extend(self.names().cloned())
+            }
+            _ => {}
+        }
+        names
+    }
+}
+
+impl Usage {
+    pub fn has_placeholder(&self) -> bool {
+        !self.headers.is_empty() || !self.query.is_empty()
+    }
+}
+
+/// Each built-in provider, with all of its names.
+pub fn providers() -> impl Iterator<Item = (&'static VariableName, Vec<VariableName>)> {
+    PROVIDERS
+        .iter()
+        .map(|(name, one)| (name, [name].into_iter().chain(&one.aliases).cloned().collect()))
+}
+
+fn endpoint(variable: &VariableName, environment: &Environment) -> Result<HttpsUrl> {
+    let text = environment.get(variable.as_str()).filter(|text| !text.is_empty());
+    let text =
+        text.with_context(|| format!("${variable} is not set; export it, or add `hosts`"))?;
+    let url: HttpsUrl =
+        text.to_string_lossy().parse().map_err(|error| anyhow::anyhow!("${variable}: {error}"))?;
+    ensure!(url.port() == 443, "${variable}: a key goes only to port 443; remove the port");
+    Ok(url)
+}
+
+impl FromStr for KeyHost {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let problem = match text.parse::<Rule>().map_err(|error| error.to_string())? {
+            Rule { host: HostPattern::Any, .. } => {
+                "`*` would send the key anywhere; name its hosts"
+            }
+            Rule { method: Some(_), .. } => "a credential's host takes no method; remove it",
+            Rule { port: Some(port), .. } if port != 443 => {
+                "a key goes only to port 443; remove the port"
+            }
+            rule => return Ok(Self(rule)),
+        };
+        Err(problem.into())
+    }
+}
+
+impl fmt::Display for KeyHost {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+serde_as_text!(KeyHost);

@@ -1,0 +1,48 @@
+//! A credential as one sandbox has it.
+
+use super::FeedId;
+use crate::{
+    config::{AWS_SECRET, Credential, Scheme, Usage, VariableName},
+    sys,
+};
+use aws_lc_rs::hmac;
+use serde::{Deserialize, Serialize};
+
+const AWS_KEY_ID: &str = "AWS_ACCESS_KEY_ID";
+const AWS_SECRET_DIGITS: usize = 40;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Issued {
+    pub name: VariableName,
+    pub placeholder: String,
+    pub usage: Usage,
+    pub feed: FeedId,
+    /// What the worker's environment gets.
+    pub variables: Vec<(VariableName, String)>,
+}
+
+impl Issued {
+    /// The same `salt` gives the same placeholder, and one placeholder tells nothing of another.
+    pub fn new(credential: &Credential, feed: FeedId, salt: &str) -> Self {
+        let digits = |name: &str, count: usize| {
+            let tag =
+                hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, salt.as_bytes()), name.as_bytes());
+            sys::hex(tag.as_ref())[..count].to_owned()
+        };
+        let Credential { name, usage, prefix, .. } = credential.clone();
+        let mut placeholder = prefix + &digits(name.as_str(), credential.digits);
+        let mut variables: Vec<_> = match usage.scheme {
+            Scheme::Sigv4 => {
+                placeholder.make_ascii_uppercase();
+                let unused_secret = digits("signing", AWS_SECRET_DIGITS);
+                let pair = [(AWS_KEY_ID, placeholder.clone()), (AWS_SECRET, unused_secret)];
+                pair.map(|(name, value)| (VariableName::known(name), value)).into()
+            }
+            _ if !usage.has_placeholder() => Vec::new(),
+            _ => credential.names().map(|name| (name.clone(), placeholder.clone())).collect(),
+        };
+        variables
+            .extend(credential.endpoint.iter().map(|(name, url)| (name.clone(), url.to_string())));
+        Self { name, placeholder, usage, feed, variables }
+    }
+}

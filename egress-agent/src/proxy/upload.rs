@@ -1,0 +1,209 @@
+//! A request's body on its way to the origin.
+
+use super::{
+    body::{Error, Polled, data_length, while_allowed},
+    entry::{Entry, Side},
+    guard,
+    screen::{self, Broken, Screen},
+};
+use crate::policy::{Reason, Refusal};
+use bytes::{Bytes, BytesMut};
+use egress_scan::{Content, Filter, OnMatch};
+use http::{HeaderMap, header};
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+/// How long a refused request's body is read and thrown away. Closing on a client that is still
+/// sending resets the connection, and it would never see why.
+const LINGER_TIME: Duration = Duration::from_secs(10);
+
+/// A body up to this size is searched before its head goes out, so the origin hears nothing of a leak.
+const SMALL_BODY_BYTES: usize = 64 << 10;
+/// For each sandbox on each thread of the proxy.
+const MAX_BUFFERED_BYTES: usize = 256 << 20;
+
+/// A request's body, if it has one. What is left of a refused one is drained when it is dropped.
+#[derive(Default)]
+pub struct Upload(Option<Box<Source>>);
+
+struct Source {
+    /// Until it has ended.
+    body: Option<Incoming>,
+    entry: Rc<Entry>,
+    screen: Option<Box<Screen>>,
+    length: Option<u64>,
+    /// What was read ahead.
+    data: Bytes,
+    trailers: Option<HeaderMap>,
+    /// Its share of the tenant's buffered bytes.
+    buffered: usize,
+    passes_trailers: bool,
+    /// A client that waits for `100 Continue` sends nothing, unless reading makes hyper ask for it.
+    is_sending: bool,
+}
+
+impl Upload {
+    pub fn new(body: Incoming, headers: &HeaderMap, entry: &Rc<Entry>) -> Self {
+        let length = body.size_hint().exact();
+        let has_body = !body.is_end_stream() && length != Some(0);
+        Self(has_body.then(|| {
+            Box::new(Source {
+                body: Some(body),
+                entry: entry.clone(),
+                screen: None,
+                length,
+                data: Bytes::new(),
+                trailers: None,
+                buffered: 0,
+                passes_trailers: true,
+                is_sending: !headers.contains_key(header::EXPECT),
+            })
+        }))
+    }
+
+    pub fn drop_trailers(&mut self) {
+        self.0.iter_mut().for_each(|source| source.passes_trailers = false);
+    }
+
+    /// Has the body searched for secrets from here on.
+    pub async fn screen(&mut self, headers: &HeaderMap) -> Result<(), Refusal> {
+        let Some(source) = &mut self.0 else { return Ok(()) };
+        let format = guard::format(headers, Content::Unstated).ok_or_else(|| {
+            Reason::UnreadableBody.because(
+                "The body cannot be searched for secrets in its Content-Encoding. Use one of \
+                 gzip, deflate, br and zstd, or none.",
+            )
+        })?;
+        source.screen = Some(Screen::new(Filter::new(format, OnMatch::Stop), OnMatch::Stop, false));
+        if source.is_sending
+            && source.length.is_some_and(|length| length <= SMALL_BODY_BYTES as u64)
+        {
+            self.read_whole(SMALL_BODY_BYTES).await?;
+        }
+        Ok(())
+    }
+
+    /// All of the body, which stays to be sent. `None` if it is longer than `limit`.
+    pub async fn read_whole(&mut self, limit: usize) -> Result<Option<Bytes>, Refusal> {
+        let Some(source) = &mut self.0 else { return Ok(Some(Bytes::new())) };
+        if source.length.is_some_and(|length| length > limit as u64) {
+            return Ok(None);
+        }
+        let mut whole = BytesMut::new();
+        while source.body.is_some() && whole.len() <= limit {
+            let frame = poll_fn(|cx| source.poll_source(cx)).await.transpose().map_err(|_| {
+                let own = source.entry.revocation().cloned();
+                own.unwrap_or_else(|| {
+                    Reason::BadRequest.because("The body broke off, or its framing is not valid.")
+                })
+            })?;
+            match frame.map(Frame::into_data) {
+                // Most small bodies come in one piece.
+                Some(Ok(data)) if whole.is_empty() && source.body.is_none() => source.data = data,
+                Some(Ok(data)) => {
+                    source.reserve(data.len())?;
+                    whole.extend_from_slice(&data);
+                }
+                last => source.trailers = last.and_then(|frame| frame.err()?.into_trailers().ok()),
+            }
+        }
+        if !whole.is_empty() {
+            source.data = whole.freeze();
+        }
+        Ok(Some(source.data.clone()).filter(|data| data.len() <= limit))
+    }
+}
+
+impl Source {
+    fn poll_source(&mut self, cx: &mut Context) -> Polled {
+        let Self { body: Some(body), entry, screen, .. } = self else { return Poll::Ready(None) };
+        self.is_sending = true;
+        let frame = ready!(while_allowed(entry, Side::Request, cx, |cx| {
+            screen::poll_through(screen, cx, body, entry).map_err(|broken| match broken {
+                Broken::Source(error) => Error::from(error),
+                Broken::Stopped(stop) => {
+                    entry.revoke(guard::refusal(stop));
+                    stop.into()
+                }
+            })
+        }));
+        let is_last = |frame: &Frame<_>| {
+            frame.is_trailers()
+                || screen.as_ref().map_or(body.is_end_stream(), |screen| screen.has_ended())
+        };
+        if frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(is_last)) {
+            self.body = None;
+        }
+        Poll::Ready(
+            frame.filter(|frame| {
+                self.passes_trailers || !frame.as_ref().is_ok_and(Frame::is_trailers)
+            }),
+        )
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Result<(), Refusal> {
+        let total = &self.entry.client.tenant.buffered_bytes;
+        self.buffered += bytes;
+        total.update(|total| total + bytes);
+        match total.get() {
+            ..=MAX_BUFFERED_BYTES => Ok(()),
+            _ => Err(Reason::LimitReached.because(format!(
+                "Over {} MiB of bodies are waiting to be read whole; finish some.",
+                MAX_BUFFERED_BYTES >> 20
+            ))),
+        }
+    }
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        self.entry.client.tenant.buffered_bytes.update(|total| total - self.buffered);
+        if let Some(body) = self.body.take().filter(|_| self.is_sending && self.entry.has_failed())
+        {
+            drain(body);
+        }
+    }
+}
+
+/// It does nothing while the lane is shutting down.
+pub fn drain(mut body: Incoming) {
+    let read_all = async move { while let Some(Ok(_)) = body.frame().await {} };
+    if tokio::runtime::Handle::try_current().is_ok() {
+        tokio::task::spawn_local(async { tokio::time::timeout(LINGER_TIME, read_all).await });
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+        let Some(source) = &mut self.0 else { return Poll::Ready(None) };
+        let frame = match std::mem::take(&mut source.data) {
+            data if !data.is_empty() => Some(Ok(Frame::data(data))),
+            _ if source.body.is_none() => source.trailers.take().map(Frame::trailers).map(Ok),
+            _ => ready!(source.poll_source(cx)),
+        };
+        source.entry.bytes_out.update(|sent| sent + data_length(&frame));
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(|source| {
+            source.body.is_none() && source.data.is_empty() && source.trailers.is_none()
+        })
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let Some(source) = &self.0 else { return SizeHint::with_exact(0) };
+        let left = source.length.map(|length| length.saturating_sub(source.entry.bytes_out.get()));
+        left.map(SizeHint::with_exact).unwrap_or_default()
+    }
+}

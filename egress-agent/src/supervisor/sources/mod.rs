@@ -1,0 +1,32 @@
+//! Fetches credentials on the host, and keeps them fresh.
+
+pub mod bitwarden;
+mod board;
+mod command;
+mod feed;
+mod remote;
+mod schedule;
+mod stored;
+mod tap;
+
+pub use board::{Board, Event};
+pub use feed::Feed;
+pub use tap::{Job, Tap};
+
+use crate::sys::Environment;
+use std::{net::SocketAddr, path::PathBuf};
+
+/// What sources need to know of the host.
+#[derive(Default)]
+pub struct Surroundings {
+    pub environment: Environment,
+    /// A command is the code of whoever owns this file, so it runs as that user.
+    pub config_file: PathBuf,
+    /// A directory that a worker can write. No command is looked for or started there.
+    pub workspace: Option<PathBuf>,
+    pub state_dir: PathBuf,
+    /// Empty for the host's own.
+    pub resolvers: Vec<SocketAddr>,
+    pub roots: Vec<String>,
+    pub listings: bitwarden::Listings,
+}

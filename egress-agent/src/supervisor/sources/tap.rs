@@ -1,0 +1,199 @@
+//! One credential's source: asks it for a value, and gives back what was only lent.
+
+use super::{Surroundings, bitwarden, command, remote, stored};
+use crate::{
+    config::{
+        Access, Credential, GithubApp, HttpsUrl, SandboxName, Scheme, Service, SourceKind, Stored,
+    },
+    credentials::{Fetched, Secret, SecretText, names_a_key},
+    fetcher::{Action, Call, Failure, Installation, ServiceAccount, SigningKey, Task},
+    policy::Repository,
+};
+use anyhow::{Context, Result, anyhow};
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
+
+/// Of values that have not expired. Past it, the oldest is left to expire by itself.
+const MAX_LOANS: usize = 16;
+
+/// Whom a leased value is for.
+#[derive(Clone, PartialEq)]
+pub struct Job {
+    pub sandbox: SandboxName,
+    pub repository: Option<Repository>,
+}
+
+pub struct Tap {
+    pub credential: Credential,
+    pub job: Option<Job>,
+    pub(super) around: Arc<Surroundings>,
+    loans: Vec<Fetched>,
+    /// When the last fetch ended, or this was made.
+    asked: Instant,
+    has_reached_bitwarden: bool,
+}
+
+impl Tap {
+    pub fn new(credential: Credential, job: Option<Job>, around: Arc<Surroundings>) -> Self {
+        Self {
+            credential,
+            job,
+            around,
+            loans: Vec::new(),
+            asked: Instant::now(),
+            has_reached_bitwarden: false,
+        }
+    }
+
+    pub fn fetch(&mut self) -> Result<Fetched, Failure> {
+        let fetched = self.ask();
+        self.asked = Instant::now();
+        let fetched = fetched?;
+        if self.job.is_some() {
+            let is_service = matches!(self.credential.source.kind, SourceKind::Service(_));
+            let is_renewed = |old: &Fetched| is_service && old.lease == fetched.lease;
+            self.loans.retain(|old| old.value.is_valid(SystemTime::now) && !is_renewed(old));
+            self.loans.push(fetched.clone());
+            self.loans.drain(..self.loans.len().saturating_sub(MAX_LOANS));
+        }
+        if self.is_for_aws() && fetched.value.aws.is_none() {
+            return Err(anyhow!(
+                "its source must give JSON with `AccessKeyId` and `SecretAccessKey`"
+            )
+            .into());
+        }
+        Ok(fetched)
+    }
+
+    /// Returns whether there was anything to revoke. A failure does not spare the rest.
+    pub fn revoke(&mut self) -> Result<bool, Failure> {
+        let loans = std::mem::take(&mut self.loans);
+        let valid = loans.into_iter().filter(|loan| loan.value.is_valid(SystemTime::now));
+        let revoke = |loan: Fetched| {
+            let task = match &self.credential.source.kind {
+                SourceKind::Service(service) => self.call(service, Action::Revoke, loan.lease)?,
+                SourceKind::GithubApp(app) => {
+                    Task::RevokeGithubToken { api: api_of(app), token: loan.value.secret }
+                }
+                _ => return Ok(false),
+            };
+            remote::send(task, &self.around).map(|_| true)
+        };
+        let outcomes: Vec<_> = valid.map(revoke).collect();
+        outcomes.into_iter().try_fold(false, |any, one| Ok(any | one?))
+    }
+
+    /// The secrets that its values are fetched with, and any others under its names. It fails if
+    /// one that the source needs cannot be used.
+    pub fn parents(&self) -> Result<Vec<Secret>> {
+        let (source, environment) = (&self.credential.source, &self.around.environment);
+        let one = |stored: &Stored| match &source.kind {
+            SourceKind::Stored(_) => Ok(None),
+            // Its own fetch says what is missing, or falls back.
+            SourceKind::Bitwarden(_) => Ok(stored::secret(stored, environment).ok()),
+            SourceKind::GithubApp(_) => stored::read(stored, environment, |pem| {
+                SigningKey::parse(&pem).map(|_| stored::sample_of_key(&pem))
+            }),
+            SourceKind::Oauth2(grant) if grant.service_account.is_some() => {
+                let account =
+                    stored::read(stored, environment, |json| ServiceAccount::parse(&json))?;
+                Ok(stored::sample_of_key(&account.private_key))
+            }
+            _ => stored::secret(stored, environment).map(Some),
+        };
+        let needed = source.stored().iter().map(one).collect::<Result<Vec<_>>>()?;
+        let variables = self
+            .credential
+            .names()
+            .chain(&source.pass_env)
+            .filter(|name| names_a_key(name.as_str()));
+        let others =
+            variables.map(|name| stored::secret(&Stored::Env(name.clone()), environment).ok());
+        Ok(needed.into_iter().chain(others).flatten().collect())
+    }
+
+    fn is_for_aws(&self) -> bool {
+        self.credential.usage.scheme == Scheme::Sigv4
+    }
+
+    fn ask(&mut self) -> Result<Fetched, Failure> {
+        let (credential, around) = (&self.credential, &*self.around);
+        let at_hand =
+            |stored: &Stored| stored::value(stored, self.is_for_aws(), &around.environment);
+        match &credential.source.kind {
+            SourceKind::Stored(stored) => {
+                at_hand(stored).map_err(|error| Failure::from(error).withdrawing(true))
+            }
+            SourceKind::Command(words) => {
+                let text = command::output(&mut command::prepare(
+                    words,
+                    &credential.source.pass_env,
+                    around,
+                )?)?;
+                let fetched = Fetched::parse(text.expose(), SystemTime::now());
+                Ok(fetched.with_context(|| format!("cannot use what {} printed", words[0]))?)
+            }
+            SourceKind::Bitwarden(source) => {
+                match bitwarden::fetch(source, credential, self.asked, around) {
+                    // Only from the start. Once Bitwarden has given a value, the variable's is an older one.
+                    Err(failure) if source.allow_env_fallback && !self.has_reached_bitwarden => {
+                        let set = credential
+                            .names()
+                            .find(|name| around.environment.is_set(name.as_str()));
+                        Ok(at_hand(&Stored::Env(set.ok_or(failure)?.clone()))?)
+                    }
+                    fetched => fetched.inspect(|_| self.has_reached_bitwarden = true),
+                }
+            }
+            SourceKind::Service(service) => {
+                let lease = self.loans.last().and_then(|loan| loan.lease.clone());
+                remote::fetch(self.call(service, Action::Issue, lease)?, around)
+            }
+            SourceKind::GithubApp(app) => {
+                remote::fetch(Task::MintGithubToken(self.installation(app)?), around)
+            }
+            SourceKind::Oauth2(source) => remote::redeem(source, around),
+        }
+    }
+
+    fn call(&self, service: &Service, action: Action, lease: Option<SecretText>) -> Result<Task> {
+        let Job { sandbox, repository } =
+            self.job.clone().context("it is fetched only for a sandbox")?;
+        let token =
+            service.token.as_ref().map(|token| stored::secret(token, &self.around.environment));
+        let Credential { name: credential, hosts, .. } = self.credential.clone();
+        let url = service.url.clone();
+        Ok(Task::Service(Call {
+            url,
+            token: token.transpose()?,
+            action,
+            credential,
+            hosts,
+            sandbox,
+            repository,
+            lease,
+        }))
+    }
+
+    fn installation(&self, app: &GithubApp) -> Result<Installation> {
+        let repository = self.job.as_ref().and_then(|job| job.repository.clone());
+        let least = if self.credential.write { Access::Write } else { Access::Read };
+        // GitHub takes an empty list for all that the app may do.
+        let permissions = app.permissions.clone().filter(|stated| !stated.is_empty());
+        Ok(Installation {
+            api: api_of(app),
+            app: app.app_id.clone(),
+            private_key: stored::read(&app.private_key, &self.around.environment, Ok)?,
+            id: app.installation_id,
+            repository: repository
+                .context("a token is minted for one repository; pass --repo OWNER/NAME")?,
+            permissions: permissions.unwrap_or([("contents".into(), least)].into()),
+        })
+    }
+}
+
+fn api_of(app: &GithubApp) -> HttpsUrl {
+    app.api_url.clone().unwrap_or_else(|| "https://api.github.com".parse().expect("it is a URL"))
+}

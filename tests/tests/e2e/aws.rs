@@ -1,0 +1,142 @@
+//! An unmodified boto3, against a server that verifies signatures with botocore's own signer.
+
+use crate::{python, python_server};
+use egress_lab::{CANARY, Lab, Running};
+use serde_json::json;
+
+const KEY_ID: &str = "ASIAREALKEYID0000001";
+const SESSION: &str = "session-token-of-the-real-key";
+const CONFIG: &str = "[credentials.AWS_ACCESS_KEY_ID]\nhosts = ['aws.test']\nwrite = true\n";
+
+const SERVER: &str = r#"
+import hashlib, http.server, io, re, urllib.parse
+from botocore import auth, awsrequest, credentials
+real = credentials.Credentials("ASIAREALKEYID0000001", open("/etc/egress/secret").read())
+objects = {}
+def unchunk(stream):
+    data = b""
+    while size := int(stream.readline().split(b";")[0], 16):
+        data += stream.read(size)
+        stream.readline()
+    while stream.readline().strip():
+        pass
+    return data
+class Aws(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    def log_message(self, *_): pass
+    def verifies(self, body):
+        key_id, region, service, names, signature = re.fullmatch(
+            r"AWS4-HMAC-SHA256 Credential=(\w+)/\d+/(.+)/(.+)/aws4_request, SignedHeaders=(.+), Signature=(\w+)",
+            self.headers["authorization"]).groups()
+        names = names.split(";")
+        request = awsrequest.AWSRequest(self.command, "https://aws.test" + self.path, {name: self.headers[name] for name in names}, body)
+        request.context["timestamp"] = self.headers["x-amz-date"]
+        signer = (auth.S3SigV4Auth if service == "s3" else auth.SigV4Auth)(real, service, region)
+        expected = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
+        unsigned = [name for name in self.headers if name.lower().startswith("x-amz-") and name.lower() not in names]
+        stated = self.headers.get("x-amz-content-sha256", "")
+        return ((key_id, signature, unsigned) == (real.access_key, expected, []) and "host" in names
+            and self.headers["x-amz-security-token"] == "session-token-of-the-real-key"
+            and (len(stated) != 64 or stated == hashlib.sha256(body).hexdigest()))
+    def answer(self):
+        chunked = self.headers["transfer-encoding"]
+        body = unchunk(self.rfile) if chunked else self.rfile.read(int(self.headers["content-length"] or 0))
+        path, query = self.path.split("?")[0], dict(urllib.parse.parse_qsl(self.path.partition("?")[2], True))
+        status, text = 200, b""
+        if not self.verifies(body):
+            status, text = 403, b"<Error><Code>SignatureDoesNotMatch</Code></Error>"
+        elif "uploads" in query:
+            text = b"<R><UploadId>1</UploadId></R>"
+        elif self.command == "PUT":
+            framed = "aws-chunked" in self.headers.get("content-encoding", "")
+            objects[path, int(query.get("partNumber", 0))] = unchunk(io.BytesIO(body)) if framed else body
+        elif "uploadId" in query:
+            text = b"<R/>"
+        elif b"GetCallerIdentity" in body:
+            text = b"<R><GetCallerIdentityResult><Account>1234</Account></GetCallerIdentityResult></R>"
+        elif self.command == "POST":
+            text = b'{"TableNames": ["one"]}'
+        else:
+            text = b"".join(data for (name, _), data in sorted(objects.items()) if name == path)
+        self.send_response(status)
+        self.send_header("content-length", len(text))
+        self.send_header("etag", '"1"')
+        self.end_headers()
+        self.wfile.write(text)
+    do_GET = do_PUT = do_POST = answer
+server = http.server.ThreadingHTTPServer(("203.0.113.20", 443), Aws)
+server.handle_error = lambda *_: None
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("/srv/pki/aws.test.pem")
+server.socket = context.wrap_socket(server.socket, server_side=True)
+print("up")
+server.serve_forever()
+"#;
+
+const CLIENT: &str = r#"
+import boto3, botocore, io, urllib.request
+def client(service, **keys):
+    settings = botocore.config.Config(signature_version="s3v4" if service == "s3" else None, retries={"total_max_attempts": 1})
+    return boto3.client(service, "eu-west-1", endpoint_url="https://aws.test", config=settings, **keys)
+def refused(call):
+    try:
+        call()
+    except botocore.exceptions.ClientError as error:
+        print(error.response["ResponseMetadata"]["HTTPHeaders"].get("egress-reason") or error.response["Error"]["Code"])
+    except botocore.parsers.ResponseParserError as error:
+        print(str(error).split("(")[2].split(")")[0])
+"#;
+
+fn lab_with_aws(config: &str) -> (Lab, Running) {
+    let lab = Lab::new();
+    lab.certify("aws.test");
+    lab.write("/etc/egress/secret", CANARY);
+    lab.configure(&format!("{CONFIG}{config}"));
+    let server = python_server(&lab, SERVER);
+    (lab, server)
+}
+
+#[test]
+fn boto3_works_with_placeholder_keys() {
+    let (lab, _server) = lab_with_aws("");
+    let script = r#"
+print(os.environ.get("AWS_SESSION_TOKEN"), "REAL" in os.environ["AWS_ACCESS_KEY_ID"])
+s3, small, large = client("s3"), os.urandom(3 << 20), os.urandom(20 << 20)
+odd = "a b/../c+d//é%20~"
+s3.put_object(Bucket="b", Key=odd, Body=small, Metadata={"note": "two  spaces"})
+s3.upload_fileobj(io.BytesIO(large), "b", "large")
+print(s3.get_object(Bucket="b", Key=odd)["Body"].read() == small)
+print(urllib.request.urlopen(s3.generate_presigned_url("get_object", {"Bucket": "b", "Key": "large", "ResponseContentType": "a/b; c=d"})).read() == large)
+print(client("sts").get_caller_identity()["Account"], client("dynamodb").list_tables()["TableNames"])
+print(client("lambda").invoke(FunctionName="arn:aws:lambda:eu-west-1:123456789012:function:f", Payload=b"x" * 200000)["StatusCode"])
+"#;
+    (python(&lab, "", &format!("{CLIENT}{script}")).env("AWS_ACCESS_KEY_ID", KEY_ID))
+        .env("AWS_SECRET_ACCESS_KEY", CANARY)
+        .env("AWS_SESSION_TOKEN", SESSION)
+        .prints("None False\nTrue\nTrue\n1234 ['one']\n200");
+    lab.record(json!({"method": "PUT", "credential": "AWS_ACCESS_KEY_ID", "status": 200}));
+}
+
+#[test]
+fn no_key_is_minted_leaked_or_brought_along() {
+    let (lab, _server) = lab_with_aws("source = { command = ['cat', 'process.json'] }");
+    let process = json!({"Version": 1, "AccessKeyId": KEY_ID, "SecretAccessKey": CANARY, "SessionToken": SESSION});
+    lab.write("/etc/egress/process.json", process.to_string());
+    lab.write("known", CANARY);
+    let script = r#"
+print(client("sts").get_caller_identity()["Account"])
+refused(client("sts").get_session_token)
+refused(client("iam").create_access_key)
+refused(client("ecr").get_authorization_token)
+refused(lambda: client("codeartifact").get_authorization_token(domain="mine"))
+# Across the border of two of botocore's chunks.
+refused(lambda: client("s3").put_object(Bucket="b", Key="k", Body=b" " * ((1 << 20) - 9) + open("known", "rb").read()))
+refused(lambda: client("s3").put_object(Bucket="b", Key="k", Body="session-token-of-the-real-key"))
+theirs = client("s3", aws_access_key_id="AKIATHEIRS", aws_secret_access_key="theirs")
+refused(lambda: theirs.put_object(Bucket="b", Key="k", Body="x"))
+refused(lambda: theirs.get_object(Bucket="b", Key="k"))
+"#;
+    let expected = "token-minting\n".repeat(4)
+        + "credential-leak\ncredential-leak\ncredential-required\nSignatureDoesNotMatch";
+    python(&lab, "", &format!("{CLIENT}{script}")).prints(&format!("1234\n{expected}"));
+}

@@ -1,0 +1,128 @@
+//! The built-in providers, and the places where a key can go.
+
+use crate::{VERDICT, credentials::lab_with_token, expect_verdicts, not_run};
+use base64::prelude::*;
+use egress_lab::{CANARY, Lab, address};
+
+#[test]
+fn each_providers_key_is_found_and_goes_to_its_hosts_only() {
+    let lab = Lab::new();
+    for (variable, host, header, shape, minting) in [
+        (
+            "OPENAI_API_KEY",
+            "api.openai.com",
+            "authorization",
+            "sk-.{40,}",
+            "v1/realtime/client_secrets",
+        ),
+        (
+            "ANTHROPIC_API_KEY",
+            "api.anthropic.com",
+            "x-api-key",
+            "sk-ant-.{40,}",
+            "api/oauth/claude_cli/create_api_key",
+        ),
+        (
+            "OPENROUTER_API_KEY",
+            "openrouter.ai",
+            "authorization",
+            "sk-or-v1-[0-9a-f]{64}",
+            "api/v1/keys",
+        ),
+        ("OPENROUTER_API_KEY", "eu.openrouter.ai", "authorization", ".+", "api/v1/auth/keys/code"),
+        (
+            "GEMINI_API_KEY",
+            "generativelanguage.googleapis.com",
+            "x-goog-api-key",
+            r"AIza\w{35}",
+            "v1alpha/auth_tokens",
+        ),
+        (
+            "GOOGLE_API_KEY",
+            "generativelanguage.googleapis.com",
+            "x-goog-api-key",
+            r"AIza\w{35}",
+            "",
+        ),
+        (
+            "AZURE_OPENAI_API_KEY",
+            "mine.openai.azure.com",
+            "api-key",
+            "[0-9a-f]{32}",
+            "sts/v1.0/issuetoken",
+        ),
+        ("GROQ_API_KEY", "api.groq.com", "authorization", r"gsk_\w{52}", ""),
+        ("TOGETHER_API_KEY", "api.together.xyz", "authorization", r"tgp_v1_\w{43}", ""),
+        ("DEEPSEEK_API_KEY", "api.deepseek.com", "authorization", "sk-[0-9a-f]{32}", ""),
+        ("MISTRAL_API_KEY", "api.mistral.ai", "authorization", r"\w{32}", "v1/client/sessions"),
+        ("XAI_API_KEY", "api.x.ai", "authorization", r"xai-\w+", "v1/realtime/client_secrets"),
+        ("NOUS_API_KEY", "inference.nousresearch.com", "authorization", ".+", ""),
+    ] {
+        lab.resolver.point(host, address::ORIGIN);
+        let post = format!(r#"{VERDICT} -d x -H "{header}: ${variable}""#);
+        let script = format!(
+            "echo ${variable} | grep -cxE '{shape}'; {post} https://{host}/v1/chat; {post} https://theirs.openai.azure.com/; {post} https://{host}/{minting}"
+        );
+        let last = if minting.is_empty() { "200" } else { "403 token-minting" };
+        (lab.run("", &script)
+            .env(variable, CANARY)
+            .env("AZURE_OPENAI_ENDPOINT", "https://mine.openai.azure.com/"))
+        .prints(&format!("1\n200\n403 host-not-listed\n{last}"));
+        assert_eq!(lab.origin.take()[0].header(header), Some(CANARY), "{variable}");
+    }
+}
+
+#[test]
+fn aliases_are_one_credential_and_an_endpoint_reaches_the_worker() {
+    let lab = Lab::new();
+    let script = r#"test "$GH_TOKEN" = "$GITHUB_TOKEN" && echo $GH_TOKEN | grep -cxE 'ghp_\w{36}'; echo ${AZURE_OPENAI_ENDPOINT-none}"#;
+    let run =
+        |flags| lab.run(flags, script).env("GH_TOKEN", CANARY).env("AZURE_OPENAI_API_KEY", CANARY);
+    run("").prints("1\nnone");
+    let endpoint = "https://mine.openai.azure.com/";
+    run("--env AZURE_OPENAI_ENDPOINT")
+        .env("AZURE_OPENAI_ENDPOINT", endpoint)
+        .prints(&format!("1\n{endpoint}"));
+    run("--credential GH_TOKEN").env("AZURE_OPENAI_ENDPOINT", endpoint).prints("1\nnone");
+    not_run(run("--env GITHUB_TOKEN"), &["--env GITHUB_TOKEN"]);
+}
+
+#[test]
+fn a_key_goes_in_a_query_parameter() {
+    let lab = lab_with_token(
+        "hosts = ['ci.test']\nquery = ['key']\nwrite = true\naliases = ['OTHER']\nprefix = 'ci_'",
+    );
+    let cases = [
+        (r#"-d x "https://ci.test/a?alt=sse&key=ci_${OTHER#ci_}&b=%20""#, "200"),
+        (r#"-d x "https://ci.test/a?key=$TOKEN&key=theirs""#, "403 credential-required"),
+        (r#"-d x -H "Authorization: $TOKEN" https://ci.test/a"#, "403 credential-required"),
+    ];
+    expect_verdicts(&lab, "", &cases);
+    let encoded = CANARY.replace('/', "%2F").replace('+', "%2B");
+    assert_eq!(lab.origin.take_lines(), [format!("POST ci.test/a?alt=sse&key={encoded}&b=%20")]);
+}
+
+#[test]
+fn a_header_is_added_with_no_placeholder_at_all() {
+    let lab = lab_with_token(
+        "hosts = ['ci.test/api/**']\nwrite = true\nrefuse = ['*/api/tokens']\nadd_headers = { x-ci = 'key={key}', authorization = 'Basic bot:{key}' }",
+    );
+    lab.run("", "echo ${TOKEN-unset}").prints("unset");
+    let cases = [
+        ("-d x -H 'X-CI: theirs' https://ci.test/api/a", "200"),
+        ("https://ci.test/other", "200"),
+        ("-d x -H 'Api-Key: theirs' https://ci.test/api/a", "403 credential-required"),
+        ("https://ci.test/api/tokens", "403 token-minting"),
+    ];
+    expect_verdicts(&lab, "--read ci.test", &cases);
+    let seen = lab.origin.take();
+    assert_eq!(
+        seen[0].headers.get_all("x-ci").iter().collect::<Vec<_>>(),
+        [&format!("key={CANARY}")]
+    );
+    assert_eq!(
+        seen[0].header("authorization").unwrap(),
+        format!("Basic {}", BASE64_STANDARD.encode(format!("bot:{CANARY}")))
+    );
+    assert_eq!((seen[1].header("x-ci"), seen[1].header("authorization")), (None, None));
+}
