@@ -14,6 +14,7 @@ mod worker;
 mod terms;
 
 mod credentials;
+mod inquiry;
 
 mod audit;
 mod config;

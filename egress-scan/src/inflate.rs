@@ -53,6 +53,15 @@ impl Coding {
         }
     }
 
+    /// `None` if `packed` is not valid, or its text is longer than `limit`.
+    pub fn unpack(self, mut packed: Bytes, limit: usize) -> Option<Vec<u8>> {
+        let (mut inflater, mut text) = (Inflater::new(self), Vec::new());
+        while let Some(piece) = inflater.next(&mut packed).ok()? {
+            (text.len() + piece.len() <= limit).then(|| text.extend_from_slice(&piece))?;
+        }
+        inflater.end().ok().map(|()| text)
+    }
+
     /// The coding of a file that starts with this byte, if it is a compressed one at all.
     pub(crate) fn suggested_by(first: u8) -> Option<Self> {
         match first {

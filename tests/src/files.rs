@@ -1,6 +1,6 @@
 //! The lab's own view of the machine's files. Nothing that it writes there reaches the machine.
 
-use crate::{ALICE, BOB, Pki, TEAM, TOOLS, WORKSPACE, address};
+use crate::{ALICE, BOB, Pki, RUST, TEAM, TOOLS, WORKSPACE, address};
 use rustix::{
     fs::CWD,
     mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags},
@@ -51,10 +51,13 @@ pub fn furnish(scratch: &Path, egress: &Path, pki: &Pki) {
         mount::move_mount(tree, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH).unwrap()
     };
     let binary = take(egress);
-    // `cargo xtask test` installs them beside the directory of the binary.
-    let tools =
-        egress.parent().map(|path| path.with_file_name("tools")).filter(|path| path.exists());
-    let tools = tools.as_deref().map(take);
+    // `cargo xtask test` installs the first beside the directory of the binary.
+    let tools = [
+        (egress.parent().map(|path| path.with_file_name("tools")), TOOLS),
+        (Path::new(env!("CARGO")).ancestors().nth(2).map(Path::to_owned), RUST),
+    ];
+    let tools = tools
+        .map(|(path, target)| (path.filter(|path| path.exists()).as_deref().map(take), target));
     let empty = [
         ("/home", 0o755),
         ("/root", 0o700),
@@ -69,8 +72,10 @@ pub fn furnish(scratch: &Path, egress: &Path, pki: &Pki) {
     File::create("/usr/local/bin/egress").unwrap();
     attach(binary, "/usr/local/bin/egress");
     fs::create_dir(WORKSPACE).unwrap();
-    fs::create_dir(TOOLS).unwrap();
-    tools.into_iter().for_each(|tools| attach(tools, TOOLS));
+    for (tree, target) in tools {
+        fs::create_dir(target).unwrap();
+        tree.into_iter().for_each(|tree| attach(tree, target));
+    }
     configure(pki);
 }
 

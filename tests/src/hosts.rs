@@ -23,8 +23,9 @@ pub mod address {
     pub const ORIGIN: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
     /// The same origins, on an address that no name resolves to by default.
     pub const STRANGER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 11);
-    /// Left free for a real server.
+    /// Left free for real servers.
     pub const SPARE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 20);
+    pub const SECOND_SPARE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 21);
     pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 53);
     pub const OTHER_RESOLVER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 54);
     /// Stand-ins for cloud metadata and for the inner network.
@@ -34,9 +35,9 @@ pub mod address {
         std::net::Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 0x10);
 }
 
-const WORLD: [Ipv4Addr; 7] = {
+const WORLD: [Ipv4Addr; 8] = {
     use address::*;
-    [ORIGIN, STRANGER, SPARE, RESOLVER, OTHER_RESOLVER, METADATA, INNER]
+    [ORIGIN, STRANGER, SPARE, SECOND_SPARE, RESOLVER, OTHER_RESOLVER, METADATA, INNER]
 };
 
 pub struct Host {

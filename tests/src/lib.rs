@@ -10,6 +10,7 @@ mod hosts;
 mod origin;
 mod pki;
 mod resolver;
+mod servers;
 mod site;
 mod terminal;
 mod wire;
@@ -20,6 +21,7 @@ pub use hosts::{Host, address};
 pub use origin::{Answer, Origin, Seen, answer};
 pub use pki::Pki;
 pub use resolver::{Resolver, Zone};
+pub use servers::Files;
 pub use terminal::Terminal;
 pub use wire::{Packet, Wire};
 
@@ -37,6 +39,8 @@ use std::{
 pub const WORKSPACE: &str = "/srv/job";
 /// The clients and servers that Debian does not have. Python's libraries are in `python` there.
 pub const TOOLS: &str = "/srv/tools";
+/// The toolchain that built the tests.
+pub const RUST: &str = "/srv/rust";
 /// She may use sudo, and has a second group. Bob may not.
 pub const ALICE: u32 = 4242;
 pub const BOB: u32 = 4243;
@@ -64,6 +68,10 @@ impl Lab {
             std::env::var_os("EGRESS_BIN").filter(|_| rustix::process::geteuid().is_root());
         let egress =
             egress.expect("the lab needs root and EGRESS_BIN; run it through `cargo xtask test`");
+        // The origin has a socket for each of a test's connections.
+        let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+        let files = rustix::process::Rlimit { current: files.maximum, ..files };
+        rustix::process::setrlimit(rustix::process::Resource::Nofile, files).unwrap();
         let site = Site::new();
         let pki = Arc::new(Pki::new());
         let (node, world) = hosts::create(&site, Path::new(&egress), &pki);

@@ -40,6 +40,8 @@ struct State {
     seen: Vec<Seen>,
     files: HashMap<String, Bytes>,
     handlers: HashMap<String, Handler>,
+    /// Each with its content type.
+    streams: HashMap<String, (&'static str, [String; 2])>,
     /// The bodies so far of requests that broke off.
     fragments: Vec<Bytes>,
     connections: usize,
@@ -99,6 +101,11 @@ impl Origin {
         self.state.lock().unwrap().handlers.insert(path.into(), Box::new(handler));
     }
 
+    /// Has this path answered like `/events`, with these two events.
+    pub fn stream(&self, path: &str, content_type: &'static str, events: [String; 2]) {
+        self.state.lock().unwrap().streams.insert(path.into(), (content_type, events));
+    }
+
     pub fn fragments(&self) -> Vec<Bytes> {
         self.state.lock().unwrap().fragments.clone()
     }
@@ -114,6 +121,7 @@ impl Origin {
         for ip in v4.into_iter().chain([address::ORIGIN_V6.into()]) {
             for port in [80, 443, 8443] {
                 let listener = std::net::TcpListener::bind((ip, port)).unwrap();
+                rustix::net::listen(&listener, 4096).unwrap();
                 listener.set_nonblocking(true).unwrap();
                 let (listener, origin, pki) = (
                     tokio::net::TcpListener::from_std(listener).unwrap(),
@@ -159,6 +167,7 @@ impl Origin {
 
     /// - `/redirect?URL` redirects there.
     /// - `/echo` sends each piece of the body back as it arrives.
+    /// - `/count` tells how long the body was, and `/zeros?N` sends that many bytes.
     /// - `/events` sends a line, and a second one when released; `/cut` breaks off instead.
     /// - `/forged` claims to be a refusal.
     /// - `/drop` closes without an answer and `/refuse` turns an HTTP/2 stream away, unless it is
@@ -178,6 +187,8 @@ impl Origin {
             .to_owned();
         let (echo, (body, trailers)) = match head.uri.path() {
             "/echo" => (Some(body.map_err(io::Error::other).boxed()), Default::default()),
+            "/count" => (Some(count(body).await?), Default::default()),
+            "/zeros" => (Some(zeros(head.uri.query().unwrap().parse()?)), Default::default()),
             _ => (None, self.read(body).await?),
         };
         let (method, target) =
@@ -199,8 +210,10 @@ impl Origin {
         let full = |bytes| Full::new(bytes).map_err(|never| match never {}).boxed();
         let State { handlers, seen, .. } = &mut *state;
         if let Some(handler) = handlers.get_mut(head.uri.path()) {
+            let is_head = head.method == "HEAD";
             let (mut head, pieces) = handler(seen.last().unwrap()).into_parts();
             let body = match (&pieces[..], head.extensions.remove::<HeaderMap>()) {
+                _ if is_head => full(Bytes::new()),
                 ([whole], None) => full(whole.clone()),
                 (_, trailers) => in_pieces(pieces, trailers),
             };
@@ -220,7 +233,11 @@ impl Origin {
                 return Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into());
             }
             "/drop" if is_reused => return Err("dropped".into()),
-            path @ ("/events" | "/cut") => response.body(self.events(path == "/cut")),
+            path @ ("/events" | "/cut") => response
+                .body(self.events(["first\n", "second\n"].map(String::from), path == "/cut")),
+            path if let Some((kind, events)) = state.streams.get(path) => {
+                response.header("content-type", *kind).body(self.events(events.clone(), false))
+            }
             path if head.method == "HEAD" => {
                 let length = state.files.get(path).unwrap_or(&greeting).len();
                 response.header("content-length", length).body(full(Bytes::new()))
@@ -243,14 +260,14 @@ impl Origin {
         Ok((std::mem::take(&mut reading.data).into(), trailers))
     }
 
-    fn events(&self, break_off: bool) -> Body {
+    fn events(&self, [first, second]: [String; 2], break_off: bool) -> Body {
         let ((mut sender, body), gate) = (Channel::new(1), self.gate.clone());
         tokio::spawn(async move {
-            sender.send_data("first\n".into()).await?;
+            sender.send_data(first.into()).await?;
             gate.acquire().await?.forget();
             match break_off {
                 true => sender.abort(io::ErrorKind::Other.into()),
-                false => sender.send_data("second\n".into()).await?,
+                false => sender.send_data(second.into()).await?,
             }
             anyhow::Ok(())
         });
@@ -270,6 +287,24 @@ impl Drop for Reading<'_> {
             self.origin.state.lock().unwrap().fragments.push(std::mem::take(&mut self.data).into());
         }
     }
+}
+
+async fn count(mut body: Incoming) -> hyper::Result<Body> {
+    let mut bytes = 0;
+    while let Some(frame) = body.frame().await {
+        bytes += frame?.data_ref().map_or(0, Bytes::len);
+    }
+    Ok(in_pieces(vec![bytes.to_string().into()], None))
+}
+
+fn zeros(mut bytes: usize) -> Body {
+    let ((mut sender, body), block) = (Channel::new(1), Bytes::from(vec![0; 1 << 20]));
+    tokio::spawn(async move {
+        while bytes > 0 && sender.send_data(block.slice(..bytes.min(block.len()))).await.is_ok() {
+            bytes = bytes.saturating_sub(block.len());
+        }
+    });
+    body.boxed()
 }
 
 fn in_pieces(pieces: Vec<Bytes>, trailers: Option<HeaderMap>) -> Body {

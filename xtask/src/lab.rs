@@ -32,17 +32,21 @@ const TESTS: &[Need] = &[
     ("/usr/lib/python3/dist-packages/pip", "python3-pip"),
     ("brotli", "brotli"),
     ("zstd", "zstd"),
+    ("chromium", "chromium"),
+    ("git-lfs", "git-lfs"),
+    ("go", "golang-go"),
+    ("javac", "default-jdk-headless"),
+    ("musl-gcc", "musl-tools"),
+    ("/usr/share/doc/postgresql/copyright", "postgresql"),
+    ("ssh", "openssh-client"),
+    ("sshd", "openssh-server"),
+    ("wget", "wget"),
+    ("/usr/lib/squid/security_file_certgen", "squid-openssl"),
     ("strace", "strace"),
     ("sudo", "sudo"),
 ];
 
-const BENCH: &[Need] = &[
-    ("h2load", "nghttp2-client"),
-    ("openssl", "openssl"),
-    ("nft", "nftables"),
-    ("nginx", "nginx-light"),
-    ("/usr/lib/squid/security_file_certgen", "squid-openssl"),
-];
+const BENCH: &[Need] = &[("h2load", "nghttp2-client"), ("nginx", "nginx-light")];
 
 pub struct EndToEnd {
     pub egress: PathBuf,
@@ -78,7 +82,7 @@ pub fn demo() -> Result<()> {
 }
 
 pub fn bench(arguments: &[String]) -> Result<()> {
-    packages::install(&[LAB, BENCH].concat())?;
+    packages::install(&[LAB, TESTS, BENCH].concat())?;
     if arguments.iter().all(|argument| argument != "--only")
         || arguments.iter().any(|argument| argument == "scanner")
     {

@@ -20,10 +20,12 @@ DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-remove --no-instal
 "#;
 
 /// The packages that bring a daemon, and its service.
-const DAEMONS: [(&str, &str); 4] = [
+const DAEMONS: [(&str, &str); 6] = [
     ("docker-registry", "docker-registry"),
     ("docker.io", "docker"),
     ("nginx-light", "nginx"),
+    ("openssh-server", "ssh"),
+    ("postgresql", "postgresql"),
     ("squid-openssl", "squid"),
 ];
 

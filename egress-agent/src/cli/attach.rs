@@ -39,6 +39,9 @@ pub struct Attach {
     /// A bridge network of the host's Docker daemon, and that daemon's own pulls
     #[arg(long, value_name = "NETWORK")]
     docker_network: Vec<String>,
+    /// A sandbox elsewhere, which is not forced but has a token for the explicit proxy
+    #[arg(long, conflicts_with_all = ["cgroup", "unit", "interface", "docker_network"])]
+    explicit: bool,
     #[command(flatten)]
     policy: PolicyOptions,
 }
@@ -54,6 +57,7 @@ impl Attach {
             cgroups: cgroups.map(|path| hierarchy.resolve(&path)).collect::<Result<_>>()?,
             units: self.unit.iter().cloned().collect(),
             interfaces: self.interface.into_iter().collect(),
+            explicit: self.explicit,
             ..Targets::default()
         };
         let daemon = docker::add(&name, &self.docker_network, &mut targets, &hierarchy)?;
@@ -74,6 +78,6 @@ impl Attach {
         }
         let Reply::Granted(grant) = reply else { return Ok(()) };
         grant.notes.iter().for_each(say);
-        grant.check().context("the sandbox is confined, but lacks a key until its source works")
+        grant.check().context("the sandbox is attached, but lacks a key until its source works")
     }
 }

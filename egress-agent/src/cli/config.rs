@@ -62,13 +62,21 @@ fn describe(config: &Config) -> Result<Value> {
     let credentials: BTreeMap<_, _> =
         config.credentials.iter().map(|one| (&one.value.name, &one.value)).collect();
     let resolvers = HostDns::read()?.unless(&config.resolvers);
+    let mut upstream =
+        json!({"ca_files": config.ca_files.iter().map(|file| &file.value).collect::<Vec<_>>()});
+    if let Some(proxy) = &config.upstream {
+        upstream["proxy"] = format!("http://{}", proxy.address).into();
+        upstream["proxy_target"] = json!(proxy.target);
+        proxy.login.iter().for_each(|login| upstream["proxy_login"] = json!(login.value));
+    }
     let (rules, ranges) = (&config.rules, &config.ranges);
     Ok(json!({
-        "http": {"read": rules.read, "write": rules.write, "deny": rules.deny},
+        "http": {"read": rules.read, "write": rules.write, "deny": rules.deny, "passthrough": rules.passthrough},
         "presets": config.presets,
-        "network": {"private": ranges.private, "deny_cidrs": ranges.added, "builtin_deny_cidrs": ranges.built_in},
+        "network": {"tcp": rules.tcp, "private": ranges.private, "deny_cidrs": ranges.added, "builtin_deny_cidrs": ranges.built_in},
         "dns": {"resolvers": resolvers},
-        "upstream": {"ca_files": config.ca_files.iter().map(|file| &file.value).collect::<Vec<_>>()},
+        "upstream": upstream,
+        "proxy": config.listen.map_or(json!({}), |address| json!({"listen": address})),
         "credentials": credentials,
     }))
 }

@@ -28,6 +28,9 @@ pub struct PolicyOptions {
     /// Allow writes and reads
     #[arg(long, value_name = "RULE")]
     write: Vec<Entry>,
+    /// Allow any protocol to this port, unread; this is a write grant
+    #[arg(long, value_name = "HOST:PORT")]
+    tcp: Vec<Entry>,
     /// A file whose allow lists replace the config's, and whose denies add to it
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -62,6 +65,7 @@ impl PolicyOptions {
             file,
             read: self.read,
             write: self.write,
+            tcp: self.tcp,
             credentials: self.credential,
             repository: self.repo,
         })

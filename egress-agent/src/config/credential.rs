@@ -177,12 +177,8 @@ impl Credential {
     }
 
     pub fn secret_variables(&self) -> Vec<VariableName> {
-        let mut names = Vec::new();
-        for stored in self.source.stored() {
-            if let Stored::Env(name) = stored {
-                names.push(name);
-            }
-        }
+        let mut names: Vec<_> =
+            self.source.stored().iter().filter_map(Stored::variable).cloned().collect();
         match &self.source.kind {
             SourceKind::Stored(Stored::Env(_)) if self.usage.scheme == Scheme::Sigv4 => {
                 names.extend([AWS_SECRET, AWS_SESSION].map(VariableName::known))

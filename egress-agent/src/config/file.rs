@@ -1,7 +1,8 @@
 //! The files as they are written.
 
-use super::{VariableName, credential};
-use crate::policy::{Cidr, Entry, HostName, PresetName, serde_as_text};
+use super::{Stored, VariableName, credential};
+use crate::net::ProxyTarget;
+use crate::policy::{Authority, Cidr, Entry, HostName, PresetName, serde_as_text};
 use serde::Deserialize;
 use std::{
     collections::BTreeMap,
@@ -20,6 +21,7 @@ pub struct Config {
     pub network: Network,
     pub dns: Dns,
     pub upstream: Upstream,
+    pub proxy: Proxy,
     pub credentials: BTreeMap<Spanned<VariableName>, credential::Written>,
 }
 
@@ -27,6 +29,13 @@ pub struct Config {
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
     pub http: Http,
+    pub network: PolicyNetwork,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct PolicyNetwork {
+    pub tcp: Vec<Spanned<Entry>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -35,11 +44,13 @@ pub struct Http {
     pub read: Vec<Spanned<Entry>>,
     pub write: Vec<Spanned<Entry>>,
     pub deny: Vec<Spanned<Entry>>,
+    pub passthrough: Vec<Spanned<Entry>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Network {
+    pub tcp: Vec<Spanned<Entry>>,
     pub private: BTreeMap<HostName, Vec<Cidr>>,
     pub deny_cidrs: Vec<Spanned<Cidr>>,
     pub builtin_deny_cidrs: Option<bool>,
@@ -55,6 +66,62 @@ pub struct Dns {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Upstream {
     pub ca_files: Vec<Spanned<PathBuf>>,
+    pub proxy: Option<ProxyUrl>,
+    pub proxy_login: Option<Spanned<Stored>>,
+    pub proxy_target: ProxyTarget,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Proxy {
+    pub listen: Option<Listen>,
+}
+
+/// `http://HOST[:PORT]`.
+pub struct ProxyUrl(pub Authority);
+
+/// One of the host's addresses, and a port.
+pub struct Listen(pub SocketAddr);
+
+impl FromStr for ProxyUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let rest = text
+            .trim()
+            .strip_prefix("http://")
+            .ok_or("expected a URL like http://proxy.example.com:3128")?;
+        if rest.contains('@') {
+            return Err("take the user and password out of the URL, and name a file with them in `proxy_login`".into());
+        }
+        rest.trim_end_matches('/').parse().map(Self).map_err(|error| format!("{error}"))
+    }
+}
+
+impl FromStr for Listen {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().parse::<SocketAddr>() {
+            Ok(address) if address.ip().to_canonical().is_unspecified() => {
+                Err("this would listen on every network; name one address")
+            }
+            Ok(address) if address.port() != 0 => Ok(Self(address)),
+            _ => Err("expected an address and a port, like 172.17.0.1:9090"),
+        }
+    }
+}
+
+impl fmt::Display for ProxyUrl {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "http://{}", self.0)
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
 }
 
 /// `ADDRESS[:PORT]`.
@@ -76,4 +143,6 @@ impl fmt::Display for Resolver {
     }
 }
 
+serde_as_text!(Listen);
+serde_as_text!(ProxyUrl);
 serde_as_text!(Resolver);

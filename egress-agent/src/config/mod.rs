@@ -14,12 +14,14 @@ pub use source::{
 };
 
 use crate::{
-    policy::{DenyRanges, Entry, Presets, Repository, Rule, Rules},
+    net::ProxyTarget,
+    policy::{Authority, DenyRanges, Entry, Presets, Repository, Rule, Rules, Tunnel},
     sys::Environment,
 };
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use std::{
+    collections::BTreeSet,
     net::SocketAddr,
     path::{Path, PathBuf},
 };
@@ -31,15 +33,27 @@ pub const DEFAULT_PATH: &str = "/etc/egress/egress.toml";
 const MAX_DENY_CIDRS: usize = 50_000;
 const MAX_PORTS: usize = 1_000;
 const MAX_RULES: usize = 200_000;
+/// Each is checked against every deny rule.
+const MAX_TUNNELS: usize = 1_000;
 
 pub struct Config {
     pub ranges: DenyRanges,
     /// Empty for the host's own.
     pub resolvers: Vec<SocketAddr>,
     pub ca_files: Vec<Located<PathBuf>>,
+    pub upstream: Option<Upstream>,
+    /// The explicit proxy's address.
+    pub listen: Option<SocketAddr>,
     pub credentials: Vec<Located<Credential>>,
     pub rules: Rules,
     pub presets: Presets,
+}
+
+/// The site's own proxy.
+pub struct Upstream {
+    pub address: Authority,
+    pub login: Option<Located<Stored>>,
+    pub target: ProxyTarget,
 }
 
 /// A value with the `FILE:LINE:COLUMN` that set it, for errors that show only when it is used.
@@ -56,10 +70,12 @@ impl Located<Credential> {
 
 /// What the command line adds to the config for one sandbox.
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct PolicyFlags {
     pub file: Option<Document>,
     pub read: Vec<Entry>,
     pub write: Vec<Entry>,
+    pub tcp: Vec<Entry>,
     /// Only these of the node's credentials; all of them if empty.
     pub credentials: Vec<VariableName>,
     pub repository: Option<Repository>,
@@ -68,6 +84,7 @@ pub struct PolicyFlags {
 #[derive(Clone, Copy, PartialEq)]
 enum List {
     Read,
+    Tunnel(Tunnel),
     Other,
 }
 
@@ -76,6 +93,7 @@ impl PolicyFlags {
         self.file.is_none()
             && self.read.is_empty()
             && self.write.is_empty()
+            && self.tcp.is_empty()
             && self.credentials.is_empty()
             && self.repository.is_none()
     }
@@ -138,7 +156,24 @@ impl Config {
             value: directory.join(path.get_ref()),
             place: document.place(path.span().start),
         };
+        let login = file.upstream.proxy_login.map(|login| {
+            let (place, mut value) = (document.place(login.span().start), login.into_inner());
+            value.anchor(directory);
+            Located { value, place }
+        });
+        if let (None, Some(login)) = (&file.upstream.proxy, &login) {
+            bail!("{}: `proxy_login` needs `proxy`; add it, or remove this", login.place);
+        }
+        let rules = expand_rules(document, &file.http, &network.tcp, &presets)?;
+        check_tunnels(&rules, credentials.iter().map(|one| &one.value))
+            .with_context(|| document.path().display().to_string())?;
         Ok(Self {
+            upstream: (file.upstream.proxy).map(|url| Upstream {
+                address: url.0,
+                login,
+                target: file.upstream.proxy_target,
+            }),
+            listen: file.proxy.listen.map(|address| address.0),
             ranges: DenyRanges {
                 built_in: network.builtin_deny_cidrs.unwrap_or(true),
                 added: network.deny_cidrs.into_iter().map(Spanned::into_inner).collect(),
@@ -153,9 +188,29 @@ impl Config {
                 .collect(),
             ca_files: file.upstream.ca_files.into_iter().map(ca_file).collect(),
             credentials,
-            rules: http_rules(document, &file.http, &presets)?,
+            rules,
             presets,
         })
+    }
+
+    /// Every secret that it refers to.
+    pub fn stored(&self) -> Vec<Stored> {
+        let sources = self.credentials.iter().flat_map(|one| one.value.source.stored());
+        sources.chain(self.proxy_login().map(|login| login.value.clone())).collect()
+    }
+
+    pub fn proxy_login(&self) -> Option<&Located<Stored>> {
+        self.upstream.as_ref()?.login.as_ref()
+    }
+
+    /// The host's variables that it reads, or might.
+    pub fn variables(&self) -> BTreeSet<VariableName> {
+        let login = self.proxy_login().and_then(|login| login.value.variable());
+        self.credentials
+            .iter()
+            .flat_map(|one| one.value.variables())
+            .chain(login.cloned())
+            .collect()
     }
 
     /// One sandbox's rules, without those that its credentials bring.
@@ -164,18 +219,18 @@ impl Config {
             None => self.rules.clone(),
             Some(document) => {
                 let file: file::Policy = document.parse()?;
-                let mut own = http_rules(document, &file.http, &self.presets)?;
+                let mut own = expand_rules(document, &file.http, &file.network.tcp, &self.presets)?;
                 own.deny.extend_from_slice(&self.rules.deny);
                 own
             }
         };
-        for entry in &flags.read {
-            add(&mut rules.read, entry, List::Read, &self.presets)
-                .map_err(|e| anyhow!("--read: {e}"))?;
-        }
-        for entry in &flags.write {
-            add(&mut rules.write, entry, List::Other, &self.presets)
-                .map_err(|e| anyhow!("--write: {e}"))?;
+        for (flag, entries, rules, list) in [
+            ("--read", &flags.read, &mut rules.read, List::Read),
+            ("--write", &flags.write, &mut rules.write, List::Other),
+            ("--tcp", &flags.tcp, &mut rules.tcp, List::Tunnel(Tunnel::Tcp)),
+        ] {
+            let added = entries.iter().try_for_each(|entry| add(rules, entry, list, &self.presets));
+            added.map_err(|error| anyhow!("{flag}: {error}"))?;
         }
         ensure!(
             rules.named_ports().len() <= MAX_PORTS,
@@ -185,7 +240,21 @@ impl Config {
     }
 }
 
-fn http_rules(document: &Document, http: &file::Http, presets: &Presets) -> Result<Rules> {
+pub fn check_tunnels<'c>(
+    rules: &Rules,
+    credentials: impl Iterator<Item = &'c Credential> + Clone,
+) -> Result<()> {
+    rules
+        .check_tunnels(credentials.map(|one| (one.name.as_str(), &one.hosts[..])))
+        .map_err(anyhow::Error::msg)
+}
+
+fn expand_rules(
+    document: &Document,
+    http: &file::Http,
+    tcp: &[Spanned<Entry>],
+    presets: &Presets,
+) -> Result<Rules> {
     let expand = |entries: &[Spanned<Entry>], list| {
         let mut rules = Vec::new();
         for entry in entries {
@@ -198,6 +267,8 @@ fn http_rules(document: &Document, http: &file::Http, presets: &Presets) -> Resu
         read: expand(&http.read, List::Read)?,
         write: expand(&http.write, List::Other)?,
         deny: expand(&http.deny, List::Other)?,
+        passthrough: expand(&http.passthrough, List::Tunnel(Tunnel::Passthrough))?,
+        tcp: expand(tcp, List::Tunnel(Tunnel::Tcp))?,
         credentials: Vec::new(),
     })
 }
@@ -207,8 +278,17 @@ fn add(rules: &mut Vec<Rule>, entry: &Entry, list: List, presets: &Presets) -> R
     if let Some(rule) = added.iter().find(|rule| list == List::Read && !rule.can_be_read()) {
         return Err(format!("\"{rule}\" is a write; list it under `write`"));
     }
-    if rules.len() + added.len() > MAX_RULES {
-        return Err(format!("a list holds at most {MAX_RULES} rules; use wildcards"));
+    let mut limit = MAX_RULES;
+    if let List::Tunnel(kind) = list {
+        if let Some((rule, objection)) =
+            added.iter().find_map(|rule| Some((rule, kind.objection(rule)?)))
+        {
+            return Err(format!("\"{rule}\" is no {kind} rule: {objection}"));
+        }
+        limit = MAX_TUNNELS;
+    }
+    if rules.len() + added.len() > limit {
+        return Err(format!("this list holds at most {limit} rules; use wildcards"));
     }
     rules.extend_from_slice(added);
     Ok(())
@@ -257,7 +337,7 @@ mod tests {
             ("[http]\nraed = []", "2:1", "unknown key `raed`, expected one of `read`"),
             ("[http]\nread = ['a.example',\n  'https://b.example']", "3:3", "leave out `https://`"),
             ("[http]\nread = ['é', '@nope']", "2:9", "xn--"),
-            ("[http]\nread = ['@nope']", "2:9", "use @github"),
+            ("[http]\nread = ['@nope']", "2:9", "use @containers, @github, @huggingface"),
             ("[http]\nread = ['POST a.example']", "2:9", "under `write`"),
             ("[http]\nread = 'a.example'", "2:8", "expected a list"),
             ("[http]\nread = [“a.example”]", "2:9", "straight quotes"),
@@ -265,6 +345,10 @@ mod tests {
             ("[presets]\ngithub = []", "2:1", "built in"),
             ("[network]\ndeny_cidrs = ['10.0.0.0/33']", "2:15", "not an address range"),
             ("[dns]\nresolvers = ['dns.example']", "2:14", "an address"),
+            ("[http]\npassthrough = ['a.example/v1']", "2:16", "no method or path"),
+            ("[network]\ntcp = ['db.example']", "2:8", "needs a port"),
+            ("[proxy]\nlisten = '0.0.0.0:9090'", "2:10", "every network"),
+            ("[upstream]\nproxy = 'http://me:secret@a.example'", "2:9", "`proxy_login`"),
             ("[dns]\nresolvers = []", "2:13", "name a resolver"),
             ("[credentials.K]\nhosts = ['*']", "2:10", "anywhere"),
             ("[credentials.K]\nhosts = ['a.example:8443']", "2:10", "443"),
@@ -286,6 +370,36 @@ mod tests {
             let error = parse(text).err().unwrap().to_string();
             let expected = format!("/etc/egress/egress.toml:{place}: ");
             assert!(error.starts_with(&expected) && error.contains(cause), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_tunnel_cannot_be_combined_with_what_needs_it_read() {
+        for (text, problem) in [
+            (
+                "http.passthrough = ['*.openai.com']\n[credentials.OPENAI_API_KEY]",
+                Some("credential OPENAI_API_KEY"),
+            ),
+            (
+                "network.tcp = ['github.com:443']\n[credentials.GH_TOKEN]",
+                Some("credential GH_TOKEN"),
+            ),
+            ("http = { passthrough = ['a.example'], deny = ['*/admin/**'] }", Some("deny rule")),
+            (
+                "network.tcp = ['github.com:22']\nhttp.deny = ['DELETE *']\n[credentials.GH_TOKEN]",
+                None,
+            ),
+            (
+                "http = { passthrough = ['*.a.example'], deny = ['b.a.example', 'a.example/admin'] }",
+                None,
+            ),
+        ] {
+            let error = parse(text).err().map(|error| format!("{error:#}"));
+            assert!(
+                error.as_ref().map(|error| problem.is_some_and(|part| error.contains(part)))
+                    == problem.map(|_| true),
+                "{text}: {error:?}"
+            );
         }
     }
 

@@ -163,13 +163,6 @@ impl Source {
         self.clone().stored_mut().into_iter().map(|stored| stored.clone()).collect()
     }
 
-    pub fn files(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        self.stored().into_iter().filter_map(|stored| match stored {
-            Stored::File(path) => Some(path),
-            Stored::Env(_) => None,
-        })
-    }
-
     /// Makes its relative paths start at `directory`.
     pub(super) fn anchor(&mut self, directory: &Path) {
         if let SourceKind::Command(words) = &mut self.kind
@@ -177,11 +170,7 @@ impl Source {
         {
             words[0] = directory.join(&words[0]).to_string_lossy().into();
         }
-        for stored in self.stored_mut() {
-            if let Stored::File(path) = stored {
-                *path = directory.join(&path);
-            }
-        }
+        self.stored_mut().into_iter().for_each(|stored| stored.anchor(directory));
     }
 
     fn stored_mut(&mut self) -> Vec<&mut Stored> {
@@ -195,6 +184,22 @@ impl Source {
                 let OAuth2 { client_secret, refresh_token, service_account, .. } = &mut **grant;
                 [client_secret, refresh_token, service_account].into_iter().flatten().collect()
             }
+        }
+    }
+}
+
+impl Stored {
+    pub fn variable(&self) -> Option<&VariableName> {
+        if let Self::Env(name) = self { Some(name) } else { None }
+    }
+
+    pub fn file(&self) -> Option<&Path> {
+        if let Self::File(path) = self { Some(path) } else { None }
+    }
+
+    pub(super) fn anchor(&mut self, directory: &Path) {
+        if let Self::File(path) = self {
+            *path = directory.join(&path);
         }
     }
 }

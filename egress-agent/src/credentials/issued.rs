@@ -24,11 +24,7 @@ pub struct Issued {
 impl Issued {
     /// The same `salt` gives the same placeholder, and one placeholder tells nothing of another.
     pub fn new(credential: &Credential, feed: FeedId, salt: &str) -> Self {
-        let digits = |name: &str, count: usize| {
-            let tag =
-                hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, salt.as_bytes()), name.as_bytes());
-            sys::hex(tag.as_ref())[..count].to_owned()
-        };
+        let digits = |name: &str, count: usize| derive(salt, name)[..count].to_owned();
         let Credential { name, usage, prefix, .. } = credential.clone();
         let mut placeholder = prefix + &digits(name.as_str(), credential.digits);
         let mut variables: Vec<_> = match usage.scheme {
@@ -45,4 +41,11 @@ impl Issued {
             .extend(credential.endpoint.iter().map(|(name, url)| (name.clone(), url.to_string())));
         Self { name, placeholder, usage, feed, variables }
     }
+}
+
+/// 64 hex digits that follow from `salt` and `name`, and tell nothing of the salt.
+pub fn derive(salt: &str, name: &str) -> String {
+    sys::hex(
+        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, salt.as_bytes()), name.as_bytes()).as_ref(),
+    )
 }

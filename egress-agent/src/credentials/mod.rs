@@ -8,10 +8,11 @@ mod secret;
 mod sigv4;
 mod vault;
 
+pub use crate::sys::SecretText;
 pub use fetched::{Fetched, plain_words};
-pub use issued::Issued;
+pub use issued::{Issued, derive};
 pub use keyring::Keyring;
 pub use presentation::{names_a_key, query_pairs};
-pub use secret::{AwsIdentity, Secret, SecretText, Value};
+pub use secret::{AwsIdentity, Secret, Value};
 pub use sigv4::Signing;
 pub use vault::{FeedId, Guarded, Keys, Supply, Vault};

@@ -1,15 +1,11 @@
 //! Secrets in memory. They are wiped when dropped, and print as nothing.
 
+use crate::sys::SecretText;
 use anyhow::{Result, ensure};
-use secrecy::{ExposeSecret, SecretString};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use std::time::SystemTime;
 
 const MAX_BYTES: usize = 16 << 10;
-
-/// Any secret text, such as a key file.
-#[derive(Clone, Debug, Deserialize)]
-pub struct SecretText(SecretString);
 
 /// Printable ASCII, so it is safe in a header.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,12 +27,6 @@ pub struct AwsIdentity {
     pub session_token: Option<Secret>,
 }
 
-impl SecretText {
-    pub fn expose(&self) -> &str {
-        self.0.expose_secret()
-    }
-}
-
 impl Secret {
     pub fn new(text: &str) -> Result<Self> {
         let text = text.trim();
@@ -46,7 +36,7 @@ impl Secret {
             text.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' '),
             "it has several lines or characters that no header can carry; put only the key there"
         );
-        Ok(Self(SecretText(text.into())))
+        Ok(Self(text.to_owned().into()))
     }
 
     pub fn expose(&self) -> &str {
@@ -70,29 +60,10 @@ impl Value {
     }
 }
 
-impl From<String> for SecretText {
-    fn from(text: String) -> Self {
-        Self(zeroize::Zeroizing::new(text).as_str().into())
-    }
-}
-
 impl TryFrom<SecretText> for Secret {
     type Error = anyhow::Error;
 
     fn try_from(text: SecretText) -> Result<Self> {
         Self::new(text.expose())
-    }
-}
-
-impl PartialEq for SecretText {
-    fn eq(&self, other: &Self) -> bool {
-        self.expose() == other.expose()
-    }
-}
-
-/// For the way between the processes of egress.
-impl Serialize for SecretText {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.expose())
     }
 }

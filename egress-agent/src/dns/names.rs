@@ -70,8 +70,12 @@ impl Names {
         self.by_real.put(address, name.clone());
     }
 
+    pub fn synthetic_name(&self, address: Ipv4Addr) -> Option<&HostName> {
+        self.by_synthetic.get(&address)
+    }
+
     pub fn name_of(&self, address: Ipv4Addr) -> Option<&HostName> {
-        self.by_synthetic.get(&address).or_else(|| self.by_real.peek(&address))
+        self.synthetic_name(address).or_else(|| self.by_real.peek(&address))
     }
 
     fn insert(&mut self, address: Ipv4Addr, name: HostName) {

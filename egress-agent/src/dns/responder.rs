@@ -15,9 +15,10 @@ use crate::{
 use hickory_proto::{
     op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode},
     rr::{self, DNSClass, RData, RecordType},
+    serialize::binary::{BinEncodable, BinEncoder},
 };
 use std::{
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr},
     sync::{Arc, Mutex},
 };
 
@@ -76,17 +77,26 @@ impl Responder {
         if request.edns.is_some() {
             reply.edns.insert(Edns::new()).set_max_payload(MAX_UDP_BYTES);
         }
-        let whole = reply.to_vec().ok()?;
-        if transport == Transport::Udp
-            && whole.len() > request.max_payload().min(MAX_UDP_BYTES).into()
-        {
-            return reply.truncate().to_vec().ok();
-        }
-        Some(whole)
+        let room = match transport {
+            Transport::Udp => request.max_payload().min(MAX_UDP_BYTES),
+            Transport::Tcp => u16::MAX,
+        };
+        // As many records as fit, and the flag that there are more: older musl never asks again by TCP.
+        let mut packet = Vec::new();
+        let mut encoder = BinEncoder::new(&mut packet);
+        encoder.set_max_size(room);
+        reply.emit(&mut encoder).ok()?;
+        Some(packet)
     }
 
     pub fn name_of(&self, address: Ipv4Addr) -> Option<HostName> {
         sys::lock(&self.names).name_of(address).cloned()
+    }
+
+    /// The name that this address was made up for. A real address may be that of many.
+    pub fn synthetic_name(&self, address: IpAddr) -> Option<HostName> {
+        let IpAddr::V4(address) = address else { return None };
+        sys::lock(&self.names).synthetic_name(address).cloned()
     }
 
     async fn answer(&self, query: &Query, answers: &mut Vec<rr::Record>) -> ResponseCode {
@@ -157,6 +167,10 @@ impl Responder {
             let host = Host::Name(name.clone());
             let is_private = real.iter().any(|ip| ranges.vet(&host, (*ip, 0).into(), &own).is_ok());
             return Ok((self.synthesise(name)?, (!is_private).then_some(Reason::DeniedAddress)));
+        }
+        // Such a connection names no host, so its address must.
+        if terms.policy.has_tcp_rule(name) {
+            return Ok((self.synthesise(name)?, None));
         }
         let mut names = sys::lock(&self.names);
         open.iter().for_each(|address| names.note_real(*address, name));

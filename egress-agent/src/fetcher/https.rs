@@ -3,7 +3,7 @@
 use crate::{
     config::HttpsUrl,
     credentials::{Fetched, plain_words},
-    net::{self, Alpn, Dialler, Resolver, Target, TlsClient},
+    net::{self, Alpn, Dialler, Route, Target},
     policy::DenyRanges,
 };
 use anyhow::{Context, Error, Result, anyhow};
@@ -11,7 +11,7 @@ use bytes::Bytes;
 use http::{Method, Request, StatusCode, header, request::Builder};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
-use std::{net::SocketAddr, time::SystemTime};
+use std::time::SystemTime;
 
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
@@ -24,10 +24,10 @@ pub struct Answer {
 }
 
 impl Https {
-    pub fn new(resolvers: &[SocketAddr], roots: &[String]) -> Result<Self> {
+    pub fn new(route: Route) -> Result<Self> {
         // A platform's own service is most likely on its inner network.
         let ranges = DenyRanges { built_in: false, added: Vec::new(), private: Default::default() };
-        Ok(Self(Dialler::new(Resolver::new(resolvers)?, ranges, TlsClient::trusting(roots)?)))
+        Ok(Self(Dialler::new(route, ranges)?))
     }
 
     /// `headers` are in a builder, whose method and URI are set here.

@@ -15,12 +15,13 @@ pub use service::{Action, Call};
 use crate::{
     config::HttpsUrl,
     credentials::{Fetched, Secret},
+    net::Route,
     sys::{self, Channel, Ids},
 };
 use anyhow::Result;
 use https::Https;
 use serde::{Deserialize, Serialize};
-use std::{net::SocketAddr, time::Duration};
+use std::time::Duration;
 
 /// For all the requests of one errand.
 pub const ERRAND_TIME: Duration = Duration::from_secs(20);
@@ -33,8 +34,7 @@ type Outcome = Result<Option<Fetched>, Failure>;
 pub struct Errand {
     /// `None` if the caller is not root.
     pub user: Option<Ids>,
-    pub resolvers: Vec<SocketAddr>,
-    pub roots: Vec<String>,
+    pub route: Route,
     pub task: Task,
 }
 
@@ -60,10 +60,10 @@ pub fn main() -> Result<()> {
     supervisor.send(&run(errand), &[])
 }
 
-fn run(Errand { user, resolvers, roots, task }: Errand) -> Outcome {
+fn run(Errand { user, route, task }: Errand) -> Outcome {
     user.map(sys::leave_root).transpose()?;
     let work = async {
-        let https = Https::new(&resolvers, &roots)?;
+        let https = Https::new(route)?;
         match task {
             Task::Service(call) => call.make(&https).await,
             Task::MintGithubToken(installation) => installation.mint(&https).await.map(Some),

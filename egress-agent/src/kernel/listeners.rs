@@ -7,7 +7,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 use std::{
     io,
-    net::{SocketAddrV4, TcpListener, UdpSocket},
+    net::{SocketAddr, TcpListener, UdpSocket},
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
@@ -87,16 +87,24 @@ impl Listeners {
     }
 }
 
+/// For the explicit proxy.
+pub fn listen_on(address: SocketAddr) -> Result<TcpListener> {
+    Ok(open_at(SocketType::STREAM, address)?.into())
+}
+
 fn open(kind: SocketType, ip: Ipv4, port: u16) -> Result<OwnedFd> {
-    let address = SocketAddrV4::new(ip.0.into(), port);
+    open_at(kind, (ip.0, port).into())
+}
+
+fn open_at(kind: SocketType, address: SocketAddr) -> Result<OwnedFd> {
+    let (port, family) = (
+        address.port(),
+        if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 },
+    );
     let open = || {
-        let socket = net::socket_with(
-            AddressFamily::INET,
-            kind,
-            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-            None,
-        )?;
-        // A gateway address is local only by a route, which may come later.
+        let socket =
+            net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+        // A gateway address is local only by a route, and a bridge's only once it is up.
         sockopt::set_ip_freebind(&socket, true)?;
         // The connections of the last proxy may linger.
         sockopt::set_socket_reuseaddr(&socket, kind == SocketType::STREAM)?;

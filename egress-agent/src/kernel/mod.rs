@@ -13,7 +13,7 @@ pub mod seccomp;
 
 pub use bpf::{Links, Programs};
 pub use cgroup::{Cgroup, Hierarchy};
-pub use listeners::{Listeners, Way};
+pub use listeners::{Listeners, Way, listen_on};
 pub use maps::{Denials, OriginMap, ProxyMaps, SyntheticMap};
 pub use network::Network;
 pub use pins::Pins;

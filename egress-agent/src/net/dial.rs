@@ -1,15 +1,19 @@
 //! The one way out: resolves a name, checks the address, and connects to that very address.
 
-use super::{Alpn, Answer, Resolver, Stream, TlsClient, Trouble, TroubleKind, Wire, own_addresses};
+use super::{
+    Alpn, Answer, ProxyTarget, Resolver, Stream, TlsClient, Trouble, TroubleKind, UpstreamProxy,
+    Wire, own_addresses,
+};
 use crate::{
     policy::{DenyRanges, Host, Refusal, VettedAddr},
     sys,
 };
 use hickory_proto::rr::RecordType;
 use rustix::net::sockopt;
+use serde::{Deserialize, Serialize};
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -25,10 +29,20 @@ const OWN_ADDRESSES_TIME: Duration = Duration::from_millis(100);
 /// An origin may be silent for any length of time, so only TCP can tell that it has gone.
 const KEEPALIVE_TIME: Duration = Duration::from_secs(60);
 
+/// How origins are reached.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Route {
+    pub resolvers: Vec<SocketAddr>,
+    /// PEM files of the roots that they are verified against.
+    pub roots: Vec<String>,
+    pub proxy: Option<UpstreamProxy>,
+}
+
 pub struct Dialler {
     pub resolver: Resolver,
     pub ranges: DenyRanges,
     tls: TlsClient,
+    proxy: Option<UpstreamProxy>,
     own: Mutex<Option<(Instant, Arc<[Ipv4Addr]>)>>,
 }
 
@@ -48,16 +62,80 @@ pub enum Failure {
 }
 
 impl Dialler {
-    pub fn new(resolver: Resolver, ranges: DenyRanges, tls: TlsClient) -> Self {
-        Self { resolver, ranges, tls, own: Mutex::default() }
+    pub fn new(
+        Route { resolvers, roots, proxy }: Route,
+        ranges: DenyRanges,
+    ) -> anyhow::Result<Self> {
+        let (resolver, tls) = (Resolver::new(&resolvers)?, TlsClient::trusting(&roots)?);
+        Ok(Self { resolver, ranges, tls, proxy, own: Mutex::default() })
     }
 
     pub async fn dial(&self, target: &Target) -> Result<Stream, Failure> {
-        let addresses = self.vetted(target).await?;
-        let wire = Wire::new(connect(&addresses).await?)?;
+        let wire = self.open(target, true).await?;
         match target.tls {
             Some(alpn) => Ok(self.tls.connect(&target.host, alpn, wire).await?),
             None => Ok(Stream::Plain(wire)),
+        }
+    }
+
+    /// The same for requests. Most proxies tunnel only to port 443, so where one is trusted with
+    /// names, it is returned too, and plain requests must be addressed to it.
+    pub async fn dial_for_http(
+        &self,
+        target: &Target,
+    ) -> Result<(Stream, Option<&UpstreamProxy>), Failure> {
+        let Some(proxy) = self
+            .proxy
+            .as_ref()
+            .filter(|proxy| proxy.target == ProxyTarget::Name && target.tls.is_none())
+        else {
+            return Ok((self.dial(target).await?, None));
+        };
+        let stream = Stream::Plain(self.open(target, false).await?);
+        let proxy = stream.is_relayed().then_some(proxy);
+        Ok((stream, proxy))
+    }
+
+    async fn open(&self, target: &Target, tunnels: bool) -> Result<Wire, Failure> {
+        let addresses: Vec<_> =
+            self.vetted(target).await?.into_iter().map(VettedAddr::get).collect();
+        let Some(proxy) = self.proxy.as_ref().filter(|_| !DenyRanges::is_inner(addresses[0].ip()))
+        else {
+            return Ok(connect(&addresses).await?);
+        };
+        let mut failure = TroubleKind::Unreachable.because("it has no address");
+        for checked in addresses {
+            let mut wire = self.reach(proxy).await.map_err(|trouble| {
+                trouble.kind.because(format_args!("the upstream proxy: {}", trouble.cause))
+            })?;
+            wire.relayed_to = Some(checked);
+            match if tunnels {
+                proxy.tunnel(&mut wire, &target.host, checked).await
+            } else {
+                Ok(())
+            } {
+                Ok(()) => return Ok(wire),
+                Err(trouble) => failure = trouble,
+            }
+        }
+        Err(failure.into())
+    }
+
+    /// The operator named it, so it may be in a denied range.
+    async fn reach(&self, proxy: &UpstreamProxy) -> Result<Wire, Trouble> {
+        let port = proxy.address.port.unwrap_or(80);
+        let addresses =
+            self.resolve(&proxy.address.host).await?.into_iter().map(|ip| (ip, port).into());
+        Ok(connect(&addresses.take(MAX_ADDRESSES_TRIED).collect::<Vec<_>>()).await?)
+    }
+
+    async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Trouble> {
+        match host {
+            Host::Ip(ip) => Ok(vec![*ip]),
+            Host::Name(name) => match self.resolver.lookup(name, RecordType::A).await? {
+                Answer::NoSuchName => Err(TroubleKind::Dns.because("the name does not exist")),
+                answer => Ok(answer.addresses().into_iter().map(IpAddr::V4).collect()),
+            },
         }
     }
 
@@ -72,15 +150,7 @@ impl Dialler {
     }
 
     async fn vetted(&self, target: &Target) -> Result<Vec<VettedAddr>, Failure> {
-        let resolved = match &target.host {
-            Host::Ip(ip) => vec![*ip],
-            Host::Name(name) => match self.resolver.lookup(name, RecordType::A).await? {
-                Answer::NoSuchName => {
-                    return Err(TroubleKind::Dns.because("the name does not exist").into());
-                }
-                answer => answer.addresses().into_iter().map(IpAddr::V4).collect(),
-            },
-        };
+        let resolved = self.resolve(&target.host).await?;
         let own = self.own_addresses()?;
         let (mut vetted, mut failure) =
             (Vec::new(), TroubleKind::Dns.because("it has no IPv4 address").into());
@@ -95,18 +165,18 @@ impl Dialler {
     }
 }
 
-async fn connect(addresses: &[VettedAddr]) -> io::Result<TcpStream> {
+async fn connect(addresses: &[SocketAddr]) -> io::Result<Wire> {
     let mut failure = io::ErrorKind::AddrNotAvailable.into();
     for address in addresses {
         let attempt = tokio::time::timeout(
             CONNECT_TIME / addresses.len() as u32,
-            TcpStream::connect(address.get()),
+            TcpStream::connect(address),
         );
         match attempt.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
             Ok(stream) => {
                 sockopt::set_socket_keepalive(&stream, true)?;
                 sockopt::set_tcp_keepidle(&stream, KEEPALIVE_TIME)?;
-                return Ok(stream);
+                return Wire::new(stream);
             }
             Err(error) => failure = error,
         }

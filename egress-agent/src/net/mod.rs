@@ -7,13 +7,15 @@ mod resolver;
 mod stream;
 mod tls;
 mod trouble;
+mod upstream;
 mod wire;
 
 pub use accept::accept;
-pub use dial::{Dialler, Failure, Target};
+pub use dial::{Dialler, Failure, Route, Target};
 pub use host::{HostDns, RESOLV_CONF, SystemRoots, own_addresses};
 pub use resolver::{Answer, Resolver};
 pub use stream::Stream;
 pub use tls::{Alpn, TlsClient, crypto, parse_roots};
 pub use trouble::{Trouble, TroubleKind};
+pub use upstream::{ProxyTarget, UpstreamProxy};
 pub use wire::Wire;

@@ -30,14 +30,25 @@ impl Stream {
         Self::Tls(Box::new(stream.into()))
     }
 
+    /// The origin's address, even behind an upstream proxy.
     pub fn peer(&self) -> io::Result<std::net::SocketAddr> {
-        self.tcp().peer_addr()
+        self.wire().relayed_to.map_or_else(|| self.wire().tcp.peer_addr(), Ok)
     }
 
-    fn tcp(&self) -> &tokio::net::TcpStream {
+    pub fn is_relayed(&self) -> bool {
+        self.wire().relayed_to.is_some()
+    }
+
+    /// Closes it so that the other end sees an error.
+    pub fn reset(self) {
+        // If this fails, the connection is gone already.
+        let _ = rustix::net::sockopt::set_socket_linger(&self, Some(std::time::Duration::ZERO));
+    }
+
+    fn wire(&self) -> &Wire {
         match self {
-            Self::Plain(wire) => &wire.tcp,
-            Self::Tls(tls) => &tls.get_ref().0.tcp,
+            Self::Plain(wire) => wire,
+            Self::Tls(tls) => tls.get_ref().0,
         }
     }
 
@@ -48,7 +59,7 @@ impl Stream {
 
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.tcp().as_fd()
+        self.wire().tcp.as_fd()
     }
 }
 

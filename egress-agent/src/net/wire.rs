@@ -6,15 +6,17 @@
 use std::{
     cell::RefCell,
     io::{self, IoSlice},
+    net::SocketAddr,
     pin::Pin,
     task::{Context, Poll, ready},
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
 
 const BUFFER_BYTES: usize = 128 << 10;
+const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_SPARE_BUFFERS: usize = 8;
 
 thread_local! {
@@ -23,6 +25,8 @@ thread_local! {
 
 pub struct Wire {
     pub(super) tcp: TcpStream,
+    /// The origin, where the peer is an upstream proxy.
+    pub(super) relayed_to: Option<SocketAddr>,
     ahead: Option<Ahead>,
 }
 
@@ -36,13 +40,43 @@ struct Ahead {
 impl Wire {
     pub fn new(tcp: TcpStream) -> io::Result<Self> {
         tcp.set_nodelay(true)?;
-        Ok(Self { tcp, ahead: None })
+        Ok(Self { tcp, relayed_to: None, ahead: None })
     }
 
     /// The next byte, which stays to be read. `None` at the end of the stream.
     pub async fn peek(&mut self) -> io::Result<Option<u8>> {
         std::future::poll_fn(|cx| self.poll_fill(cx)).await?;
         Ok(self.ahead.as_ref().map(|ahead| ahead.buffer[ahead.start]))
+    }
+
+    /// An HTTP head with its blank line, and nothing after it.
+    pub async fn read_head(&mut self) -> io::Result<Vec<u8>> {
+        let mut head = Vec::new();
+        while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") {
+            if head.len() == MAX_HEAD_BYTES {
+                return Err(io::Error::other("its head is too long"));
+            }
+            head.push(self.read_u8().await?);
+        }
+        Ok(head)
+    }
+
+    /// Has `bytes` read next.
+    pub fn unread(&mut self, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            let buffer: Box<[u8]> = [bytes, self.unread_bytes()].concat().into();
+            self.ahead = Some(Ahead { start: 0, end: buffer.len(), buffer });
+        }
+    }
+
+    /// For the way to another thread: the socket, and what was read ahead.
+    pub fn into_parts(self) -> io::Result<(std::net::TcpStream, Vec<u8>)> {
+        let unread = self.unread_bytes().into();
+        Ok((self.tcp.into_std()?, unread))
+    }
+
+    fn unread_bytes(&self) -> &[u8] {
+        self.ahead.as_ref().map_or(&[], |ahead| &ahead.buffer[ahead.start..ahead.end])
     }
 
     fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
@@ -64,7 +98,7 @@ impl Wire {
 
 fn give_back(buffer: Box<[u8]>) {
     SPARE.with_borrow_mut(|spare| {
-        if spare.len() < MAX_SPARE_BUFFERS {
+        if spare.len() < MAX_SPARE_BUFFERS && buffer.len() == BUFFER_BYTES {
             spare.push(buffer);
         }
     });

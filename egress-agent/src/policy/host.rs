@@ -156,7 +156,15 @@ impl fmt::Display for Host {
     }
 }
 
+impl fmt::Display for Authority {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.host.fmt(f)?;
+        self.port.iter().try_for_each(|port| write!(f, ":{port}"))
+    }
+}
+
 serde_as_text!(HostName);
+serde_as_text!(Authority);
 
 #[cfg(test)]
 mod tests {

@@ -10,6 +10,7 @@ mod ranges;
 mod refusal;
 mod repository;
 mod rule;
+mod rules;
 mod verdict;
 
 pub use host::{Authority, Host, HostError, HostName};
@@ -18,7 +19,8 @@ pub use ranges::{Cidr, DenyRanges, VettedAddr};
 pub use refusal::{Reason, Refusal};
 pub use repository::{Repository, RepositoryLimit};
 pub use rule::{HostPattern, Rule};
-pub use verdict::{Action, CredentialId, CredentialScope, Permit, Policy, Request, Rules};
+pub use rules::{CredentialScope, Rules, Tunnel};
+pub use verdict::{Action, Class, CredentialId, Permit, Policy, Request};
 
 /// Stores a type as the text that its `Display` writes and its `FromStr` checks.
 macro_rules! serde_as_text {

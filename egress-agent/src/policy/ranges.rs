@@ -90,6 +90,11 @@ impl DenyRanges {
         }
     }
 
+    /// Whether `ip` is in a built-in range, denied here or not, and so on no public network.
+    pub fn is_inner(ip: IpAddr) -> bool {
+        BUILT_IN.iter().any(|range| range.0.contains(&ip))
+    }
+
     /// What the kernel needs: it refuses IPv6 whatever the address.
     pub fn ipv4(&self, own: &[Ipv4Addr]) -> Vec<Ipv4Net> {
         let listed = self.listed().filter_map(|range| match range.0 {

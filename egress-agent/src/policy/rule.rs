@@ -50,6 +50,18 @@ enum Cause {
 }
 
 impl HostPattern {
+    /// Whether some host matches both.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let covers = |wide: &Self, narrow: &Self| match (wide, narrow) {
+            (Self::Any, _) => true,
+            (Self::Subdomains(domain), Self::Subdomains(name) | Self::Exact(Host::Name(name))) => {
+                name.is_under(domain.as_str())
+            }
+            _ => false,
+        };
+        self == other || covers(self, other) || covers(other, self)
+    }
+
     /// Whether it names `domain` or something beneath it.
     pub fn is_at(&self, domain: &str) -> bool {
         let (Self::Subdomains(name) | Self::Exact(Host::Name(name))) = self else { return false };
@@ -67,10 +79,13 @@ impl Rule {
         self.method.as_ref().is_none_or(is_read_method)
     }
 
+    /// Whether it speaks of whole connections: it has no method, and no path that leaves anything out.
+    pub(super) fn is_bare(&self) -> bool {
+        self.method.is_none() && self.path.as_ref().is_none_or(PathPattern::matches_everything)
+    }
+
     pub(super) fn covers_whole_host(&self) -> bool {
-        self.method.is_none()
-            && self.port.is_none()
-            && self.path.as_ref().is_none_or(PathPattern::matches_everything)
+        self.is_bare() && self.port.is_none()
     }
 
     fn parse(text: &str) -> Result<Self, Cause> {

@@ -1,33 +1,14 @@
 //! The verdict on a request, and on a name.
 
 use super::{
-    Host, HostName, HostPattern, Reason, Refusal, RepositoryLimit, Rule,
+    Host, HostName, HostPattern, Reason, Refusal, Rule, Rules, Tunnel,
     index::HostIndex,
     path::{Case, Reading, needs_normalising},
     repository::RepositoryPaths,
     rule::is_read_method,
 };
 use http::Method;
-use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
-
-/// One sandbox's rules, with presets expanded.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Rules {
-    pub read: Vec<Rule>,
-    pub write: Vec<Rule>,
-    pub deny: Vec<Rule>,
-    pub credentials: Vec<CredentialScope>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct CredentialScope {
-    pub hosts: Vec<Rule>,
-    pub write: bool,
-    /// Endpoints that would turn the key into another. `*` stands for each of `hosts`.
-    pub refuse: Vec<Rule>,
-    pub limit: Option<RepositoryLimit>,
-}
 
 /// A position in [`Rules::credentials`].
 pub type CredentialId = usize;
@@ -36,6 +17,9 @@ pub struct Policy {
     index: HostIndex<(Rule, Effect)>,
     /// For each credential.
     limits: Vec<Option<RepositoryPaths>>,
+    /// Those on which HTTP or TLS can be allowed.
+    web_ports: BTreeSet<u16>,
+    has_tunnels: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,6 +28,7 @@ enum Effect {
     Write,
     Deny,
     Mint,
+    Tunnel(Tunnel),
     Credential { id: CredentialId, write: bool },
 }
 
@@ -56,9 +41,17 @@ pub struct Request<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action<'a> {
-    Read(&'a Method),
-    Write(&'a Method),
+pub struct Action<'a> {
+    pub method: &'a Method,
+    pub class: Class,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Read,
+    /// A POST that only reads, such as git's fetch.
+    Inquiry,
+    Write,
     /// A request with a method override. The origin may take it for any method.
     Disguised,
 }
@@ -73,6 +66,8 @@ pub struct Permit {
     pub needs_one_of: Vec<CredentialId>,
     /// Those that are kept to another repository. The request goes without their placeholders.
     pub withheld: Vec<CredentialId>,
+    /// Whether a rule names the host, and it is not just one of `*`.
+    pub is_named: bool,
 }
 
 #[derive(PartialEq)]
@@ -83,33 +78,29 @@ enum Denied<'p> {
     NeedsHttps,
 }
 
-impl Rules {
-    /// The ports that the kernel must send to the proxy, besides 80 and 443.
-    pub fn named_ports(&self) -> Vec<u16> {
-        let ports = self.read.iter().chain(&self.write).filter_map(|rule| rule.port);
-        ports.collect::<BTreeSet<_>>().into_iter().collect()
-    }
-}
-
-impl<'a> Action<'a> {
+impl Class {
     /// `has_payload` is whether the request has a body or asks for an upgrade.
-    pub fn new(method: &'a Method, has_payload: bool, has_override: bool) -> Self {
+    pub fn of(method: &Method, has_payload: bool, has_override: bool) -> Self {
         match (has_override, is_read_method(method) && !has_payload) {
             (true, _) => Self::Disguised,
-            (false, true) => Self::Read(method),
-            (false, false) => Self::Write(method),
+            (false, true) => Self::Read,
+            (false, false) => Self::Write,
         }
     }
 
     pub fn is_read(self) -> bool {
-        matches!(self, Self::Read(_))
+        matches!(self, Self::Read | Self::Inquiry)
     }
+}
 
-    /// Whether a rule for `named` covers this; `None` if only the origin knows. GET covers HEAD.
+impl Action<'_> {
+    /// Whether a rule for `named` covers this; `None` if only the origin knows. GET covers HEAD and
+    /// inquiries.
     fn is(self, named: &Method) -> Option<bool> {
-        let (Self::Read(method) | Self::Write(method)) = self else { return None };
-        let same = |other: &Method| other.as_str().eq_ignore_ascii_case(method.as_str());
-        Some(same(named) || *named == Method::GET && same(&Method::HEAD))
+        let same = |other: &Method| other.as_str().eq_ignore_ascii_case(self.method.as_str());
+        let is_like_get = same(&Method::HEAD) || self.class == Class::Inquiry;
+        (self.class != Class::Disguised)
+            .then(|| same(named) || *named == Method::GET && is_like_get)
     }
 }
 
@@ -119,22 +110,14 @@ impl Effect {
     }
 }
 
-impl CredentialScope {
-    fn minting_rules(&self) -> Vec<Rule> {
-        let hosts = |rule: &Rule| match rule.host {
-            HostPattern::Any => self.hosts.iter().map(|own| own.host.clone()).collect(),
-            _ => vec![rule.host.clone()],
-        };
-        let on_each = |rule: &Rule| -> Vec<_> {
-            hosts(rule).into_iter().map(|host| Rule { host, ..rule.clone() }).collect()
-        };
-        self.refuse.iter().flat_map(on_each).collect()
-    }
-}
-
 impl Policy {
     pub fn new(rules: Rules) -> Self {
+        let web = [&rules.read, &rules.write, &rules.passthrough].into_iter().flatten();
+        let web_ports = web.filter_map(|rule| rule.port).chain([80, 443]).collect();
+        let has_tunnels = rules.tunnels().next().is_some();
         let mut lists = vec![
+            (rules.passthrough, Effect::Tunnel(Tunnel::Passthrough)),
+            (rules.tcp, Effect::Tunnel(Tunnel::Tcp)),
             (rules.read, Effect::Read),
             (rules.write, Effect::Write),
             (rules.deny, Effect::Deny),
@@ -151,7 +134,7 @@ impl Policy {
                 index.insert(rule.host.clone(), (rule, effect));
             }
         }
-        Self { index, limits }
+        Self { index, limits, web_ports, has_tunnels }
     }
 
     /// Whether any request to `name` could pass, and so whether a resolver may hear of it.
@@ -165,13 +148,53 @@ impl Policy {
         is_listed.then_some(()).ok_or(Reason::HostNotListed)
     }
 
-    pub fn decide(&self, request: &Request) -> Result<Permit, Refusal> {
-        let mut entries = self.index.matching(request.host);
+    /// Whether connections to `name` must tell which name they are for, on some port.
+    pub fn has_tcp_rule(&self, name: &HostName) -> bool {
+        let entries = || self.index.matching(&Host::Name(name.clone()));
+        self.has_tunnels
+            && entries().iter().any(|(_, effect)| *effect == Effect::Tunnel(Tunnel::Tcp))
+    }
+
+    /// Such a flow is not read, even if a deny rule then refuses it.
+    pub fn is_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> bool {
+        self.has_tunnels
+            && self.entries(host, port).iter().any(|(_, effect)| *effect == Effect::Tunnel(kind))
+    }
+
+    pub fn decide_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Result<(), Refusal> {
+        let entries = self.entries(host, port);
+        match entries.iter().find(|(rule, effect)| *effect == Effect::Deny && rule.is_bare()) {
+            Some((rule, _)) => Err(denied_by(rule)),
+            None if self.is_tunnel(kind, host, port) => Ok(()),
+            None => {
+                Err(Reason::HostNotListed.because(format!("No {kind} rule names {host}:{port}.")))
+            }
+        }
+    }
+
+    /// Refuses a connection that no request on it could change the fate of.
+    pub fn check_web_port(&self, host: &Host, port: u16) -> Result<(), Refusal> {
+        self.web_ports.contains(&port).then_some(()).ok_or_else(|| {
+            Reason::PortNotAllowed.because(format!(
+                "No rule names {host}:{port}. To allow it, pass `--read {host}:{port}` for HTTP, \
+                 or `--tcp {host}:{port}` for any protocol."
+            ))
+        })
+    }
+
+    fn entries(&self, host: &Host, port: u16) -> Vec<&(Rule, Effect)> {
+        let mut entries = self.index.matching(host);
         // A deny rule without a port covers every port, so that naming one cannot get round it.
         entries.retain(|(rule, effect)| match rule.port {
-            Some(port) => port == request.port,
-            None => effect.forbids() || matches!(request.port, 80 | 443),
+            Some(own) => own == port,
+            None => effect.forbids() || matches!(port, 80 | 443),
         });
+        entries
+    }
+
+    pub fn decide(&self, request: &Request) -> Result<Permit, Refusal> {
+        let mut entries = self.entries(request.host, request.port);
+        entries.retain(|(_, effect)| !matches!(effect, Effect::Tunnel(_)));
         let path_matters = entries.iter().any(|(rule, effect)| match effect {
             Effect::Credential { id, .. } if self.limits[*id].is_some() => true,
             _ => rule.path.is_some(),
@@ -191,7 +214,11 @@ impl Policy {
             }
         }
         let is_listed = entries.iter().any(|(_, effect)| !effect.forbids());
-        verdict.map_err(|denied| explain(denied, is_listed, request))
+        let is_named =
+            entries.iter().any(|(rule, effect)| !effect.forbids() && rule.host != HostPattern::Any);
+        verdict
+            .map(|permit| Permit { is_named, ..permit })
+            .map_err(|denied| explain(denied, is_listed, request))
     }
 }
 
@@ -201,7 +228,7 @@ fn judge<'p>(
     request: &Request,
     path: &Reading,
 ) -> Result<Permit, Denied<'p>> {
-    let is_read = request.action.is_read();
+    let is_read = request.action.class.is_read();
     let (mut allowed, mut permit) = (false, Permit::default());
     for (rule, effect) in entries {
         let case = if effect.forbids() { Case::Ignore } else { Case::Exact };
@@ -213,7 +240,7 @@ fn judge<'p>(
         match *effect {
             Effect::Deny if method_matches != Some(false) => return Err(Denied::ByRule(rule)),
             Effect::Mint if method_matches != Some(false) => return Err(Denied::Minting),
-            Effect::Deny | Effect::Mint => {}
+            Effect::Deny | Effect::Mint | Effect::Tunnel(_) => {}
             Effect::Read => allowed |= is_read && method_matches == Some(true),
             Effect::Write => allowed |= is_read || method_matches == Some(true),
             Effect::Credential { id, .. }
@@ -247,17 +274,22 @@ fn judge<'p>(
     Ok(permit)
 }
 
+fn denied_by(rule: &Rule) -> Refusal {
+    Reason::DeniedByRule.because(format!(
+        "The rule \"{rule}\" in `http.deny` covers this, and no other rule beats it."
+    ))
+}
+
 fn explain(denied: Denied, is_listed: bool, request: &Request) -> Refusal {
     let target = match request.port {
         80 | 443 => request.host.to_string(),
         port => format!("{}:{port}", request.host),
     };
-    let list = if request.action.is_read() { "read" } else { "write" };
+    let list = if request.action.class.is_read() { "read" } else { "write" };
     let fix =
         format!("To allow it, pass `--{list} {target}` or add \"{target}\" to `http.{list}`.");
     match denied {
-        Denied::ByRule(rule) => Reason::DeniedByRule
-            .because(format!("The rule \"{rule}\" in `http.deny` covers this, and no other rule beats it.")),
+        Denied::ByRule(rule) => denied_by(rule),
         Denied::Minting => Reason::TokenMinting.because(
             "This endpoint would turn the managed key into another that the worker could keep. \
              No rule allows it; call it outside the sandbox.",
@@ -268,12 +300,12 @@ fn explain(denied: Denied, is_listed: bool, request: &Request) -> Refusal {
         Denied::Unlisted if !is_listed => {
             Reason::HostNotListed.because(format!("No rule names {target}. {fix}"))
         }
-        Denied::Unlisted if request.action.is_read() => Reason::PathNotListed
+        Denied::Unlisted if request.action.class.is_read() => Reason::PathNotListed
             .because(format!("The rules for {target} do not cover this method and path. {fix}"))
         ,
         Denied::Unlisted => Reason::WriteNotAllowed.because(format!(
-            "No rule allows this write to {target}. Only GET, HEAD and OPTIONS with no body, \
-             upgrade or method override are reads. {fix}"
+            "No rule allows this write to {target}. Reads are GET, HEAD and OPTIONS with no body, \
+             upgrade or method override, and the POSTs with which git, npm and GitHub read. {fix}"
         )),
     }
 }
@@ -281,6 +313,7 @@ fn explain(denied: Denied, is_listed: bool, request: &Request) -> Refusal {
 #[cfg(test)]
 mod tests {
     use super::{Reason::*, *};
+    use crate::policy::{CredentialScope, RepositoryLimit};
 
     fn policy() -> Policy {
         let rules = |texts: &[&str]| texts.iter().map(|text| text.parse().unwrap()).collect();
@@ -294,6 +327,8 @@ mod tests {
             ]),
             write: rules(&["open.example", "POST ci.example/builds/**", "bad.cdn.example:8443"]),
             deny: rules(&["bad.cdn.example", "open.example/admin/**", "DELETE open.example"]),
+            passthrough: rules(&["*.cdn.example:444", "pinned.example"]),
+            tcp: rules(&["db.example:5432", "203.0.113.9:22"]),
             credentials: vec![
                 CredentialScope {
                     hosts: rules(&["api.example"]),
@@ -322,7 +357,7 @@ mod tests {
         let crate::policy::Authority { host, port } = authority.parse().unwrap();
         let (tls, disguised) = (scheme == "https", method == "?");
         let method = method.parse().unwrap_or(Method::POST);
-        let action = Action::new(&method, false, disguised);
+        let action = Action { method: &method, class: Class::of(&method, false, disguised) };
         let port = port.unwrap_or(if tls { 443 } else { 80 });
         let verdict = policy().decide(&Request { host: &host, port, tls, action, path });
         verdict
@@ -439,6 +474,22 @@ mod tests {
             decide("GET https://api.hub.example/repos/acme/app/../other"),
             Err(AmbiguousPath)
         );
+    }
+
+    #[test]
+    fn a_tunnel_is_for_its_own_host_and_port_and_allows_no_request() {
+        for (kind, host, port, expected) in [
+            (Tunnel::Tcp, "db.example", 5432, Ok(())),
+            (Tunnel::Tcp, "db.example", 22, Err(HostNotListed)),
+            (Tunnel::Tcp, "203.0.113.9", 22, Ok(())),
+            (Tunnel::Tcp, "pinned.example", 443, Err(HostNotListed)),
+            (Tunnel::Passthrough, "pinned.example", 443, Ok(())),
+            (Tunnel::Passthrough, "bad.cdn.example", 444, Err(DeniedByRule)),
+        ] {
+            let verdict = policy().decide_tunnel(kind, &host.parse().unwrap(), port);
+            assert_eq!(verdict.map_err(|refusal| refusal.reason), expected, "{host}:{port}");
+        }
+        assert_eq!(decide("GET http://pinned.example/"), Err(HostNotListed));
     }
 
     #[test]

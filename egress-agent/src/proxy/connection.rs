@@ -1,41 +1,51 @@
-//! One connection from the worker: finds out what it speaks, and serves its requests.
+//! One connection from the worker: finds out what it speaks, and serves it.
 
-use super::{ThisThread, exchange, head::Channel, tenant::Tenant};
+use super::{
+    ThisThread, exchange,
+    explicit::{self, Knock},
+    head::Channel,
+    heads::{Heads, Tapped},
+    hello::{self, Hello},
+    tenant::Tenant,
+    tunnel,
+};
 use crate::{
     audit::{Actor, Kind, Record},
     kernel::Way,
     net::{Stream, Wire},
-    policy::{Host, Reason},
+    policy::{Host, Reason, Tunnel},
 };
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
-use rustls::{AlertDescription, server::Acceptor};
 use std::{
     cell::Cell,
-    io,
-    net::{SocketAddr, TcpStream},
+    net::{IpAddr, SocketAddr, TcpStream},
     pin::Pin,
     rc::Rc,
     time::{Duration, SystemTime},
 };
-use tokio_rustls::LazyConfigAcceptor;
 
 /// From `accept` to the end of the TLS handshake, or to the first byte of plain HTTP.
 const GREETING_TIME: Duration = Duration::from_secs(30);
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 256;
 
-const TLS_HANDSHAKE_RECORD: u8 = 22;
+/// How a connection came to its sandbox.
+pub enum Arrival {
+    Steered { way: Way, peer: SocketAddr },
+    Explicit(Knock),
+}
 
 pub struct Client {
     pub tenant: Rc<Tenant>,
     pub channel: Channel,
     pub actor: Option<Actor>,
-    /// Where the worker meant to go. It is recorded, and never dialled.
-    asked: SocketAddr,
+    /// Where the worker meant to go. That address is recorded, and never dialled.
+    asked: Option<Host>,
+    address: Option<IpAddr>,
     /// What takes over the connection once HTTP is done with it.
     successor: Cell<Option<Pin<Box<dyn Future<Output = ()>>>>>,
 }
@@ -43,38 +53,46 @@ pub struct Client {
 /// The successor holds the client, so it must be taken out however the connection ends.
 struct Served(Rc<Client>);
 
-impl Drop for Served {
-    fn drop(&mut self) {
-        self.0.successor.take();
+enum Greeted {
+    Http(Stream),
+    Tunnel(Tunnel, Host, Wire),
+    /// The worker left without a word, or has had its answer.
+    Gone,
+}
+
+pub async fn serve(tenant: Rc<Tenant>, arrival: Arrival, stream: TcpStream) {
+    let Some(mut client) = Client::new(tenant, &arrival, &stream) else { return };
+    // Boxed, so that the handshake's state does not weigh on the connection for its whole life.
+    let greeting = Box::pin(tokio::time::timeout(GREETING_TIME, client.greet(stream, arrival)));
+    match greeting.await.unwrap_or(Ok(Greeted::Gone)) {
+        Ok(Greeted::Http(stream)) => speak_http(Served(client.into()), stream).await,
+        Ok(Greeted::Tunnel(kind, host, wire)) => {
+            Box::pin(tunnel::relay(client.into(), kind, host, wire)).await
+        }
+        Ok(Greeted::Gone) => {}
+        Err(reason) => client.record_refusal(reason),
     }
 }
 
-pub async fn serve(tenant: Rc<Tenant>, way: Way, stream: TcpStream, peer: SocketAddr) {
-    let Some((asked, actor)) = tenant.sandbox.origin(way, &stream, peer) else {
-        return tenant.sandbox.record_closed(Reason::DeniedAddress);
-    };
-    let channel = Channel { port: asked.port(), tls_name: None };
-    let mut client = Client { tenant, channel, actor, asked, successor: Cell::default() };
-    // Boxed, so that the handshake's state does not weigh on the connection for its whole life.
-    let greeting = Box::pin(tokio::time::timeout(GREETING_TIME, client.greet(stream)));
-    let stream = match greeting.await.unwrap_or(Ok(None)) {
-        Ok(Some(stream)) => stream,
-        Ok(None) => return,
-        Err(error) => return client.record_refusal(handshake_reason(&error)),
-    };
-    let owner = Served(client.into());
+async fn speak_http(owner: Served, stream: Stream) {
     let client = &owner.0;
-    let service = service_fn(|request| exchange::handle(client.clone(), request));
     let served = if stream.speaks_http2() {
         let mut builder = http2::Builder::new(ThisThread);
         builder.auto_date_header(false).max_concurrent_streams(MAX_STREAMS);
         builder.max_header_list_size(MAX_HEAD_BYTES as u32);
+        let service = service_fn(|request| exchange::handle(client.clone(), request));
         Box::pin(builder.serve_connection(TokioIo::new(stream), service)).await
     } else {
         let mut builder = http1::Builder::new();
         builder.auto_date_header(false).preserve_header_case(true).header_read_timeout(None);
         builder.max_header_size(MAX_HEAD_BYTES);
-        builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await
+        let heads = Heads::default();
+        let stream = TokioIo::new(Tapped::new(stream, heads.clone()));
+        let service = service_fn(|mut request| {
+            heads.inspect(&mut request);
+            exchange::handle(client.clone(), request)
+        });
+        builder.serve_connection(stream, service).with_upgrades().await
     };
     if served.is_err_and(|error| error.is_parse()) {
         client.record_refusal(Reason::ProtocolNotAllowed);
@@ -85,39 +103,82 @@ pub async fn serve(tenant: Rc<Tenant>, way: Way, stream: TcpStream, peer: Socket
 }
 
 impl Client {
+    fn new(tenant: Rc<Tenant>, arrival: &Arrival, stream: &TcpStream) -> Option<Self> {
+        let (mut channel, mut actor, mut address) = (Channel::default(), None, None);
+        let asked = match arrival {
+            Arrival::Steered { way, peer } => {
+                let Some((to, opener)) = tenant.sandbox.origin(*way, stream, *peer) else {
+                    tenant.sandbox.record_closed(Reason::DeniedAddress);
+                    return None;
+                };
+                (channel.port, actor, address) = (Some(to.port()), opener, Some(to.ip()));
+                Some(
+                    tenant
+                        .sandbox
+                        .responder
+                        .synthetic_name(to.ip())
+                        .map_or(Host::Ip(to.ip()), Host::Name),
+                )
+            }
+            Arrival::Explicit(Knock { connect: Some((host, port)), .. }) => {
+                (channel.port, channel.connected_to) = (Some(*port), Some(host.clone()));
+                Some(host.clone())
+            }
+            Arrival::Explicit(_) => None,
+        };
+        Some(Self { tenant, channel, actor, asked, address, successor: Cell::default() })
+    }
+
     pub fn succeed_with(&self, successor: impl Future<Output = ()> + 'static) {
         self.successor.set(Some(Box::pin(successor)));
     }
 
-    /// `None` if the worker left without a word.
-    async fn greet(&mut self, stream: TcpStream) -> io::Result<Option<Stream>> {
-        let mut wire = Wire::new(tokio::net::TcpStream::from_std(stream)?)?;
-        match wire.peek().await {
-            Ok(Some(TLS_HANDSHAKE_RECORD)) => {}
-            Ok(Some(_)) => return Ok(Some(Stream::Plain(wire))),
-            Ok(None) | Err(_) => return Ok(None),
-        }
-        let handshake = LazyConfigAcceptor::new(Acceptor::default(), wire).await?;
-        // TLS has no way to name an address, so a client that dials one sends no name.
-        let name = match handshake.client_hello().server_name() {
-            Some(name) => name.parse().map_err(io::Error::other)?,
-            None => Host::Ip(self.asked.ip()),
+    async fn greet(&mut self, stream: TcpStream, arrival: Arrival) -> Result<Greeted, Reason> {
+        let Ok(mut wire) = tokio::net::TcpStream::from_std(stream).and_then(Wire::new) else {
+            return Ok(Greeted::Gone);
         };
-        let name = self.channel.tls_name.insert(name);
-        let config = self.tenant.sandbox.certificates.config_for(name, SystemTime::now());
-        match handshake.into_stream(config.map_err(io::Error::other)?).await {
-            Ok(tls) => Ok(Some(Stream::tls(tls))),
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(error),
-            Err(_) => Ok(None),
+        if let Arrival::Explicit(Knock { unread, .. }) = arrival {
+            wire.unread(&unread);
         }
+        let Some((host, port)) = self.asked.clone().zip(self.channel.port) else {
+            return Ok(Greeted::Http(Stream::Plain(wire)));
+        };
+        let terms = self.tenant.sandbox.terms.load_full();
+        // Before anything is read: in such protocols the server may speak first.
+        if terms.policy.is_tunnel(Tunnel::Tcp, &host, port) {
+            return Ok(Greeted::Tunnel(Tunnel::Tcp, host, wire));
+        }
+        let is_connect = self.channel.connected_to.is_some();
+        if let Err(refusal) = terms.policy.check_web_port(&host, port) {
+            let reason = refusal.reason;
+            tunnel::turn_away(wire, &refusal.into(), &host, is_connect, &terms).await;
+            return Err(reason);
+        }
+        if is_connect && explicit::confirm(&mut wire).await.is_err() {
+            return Ok(Greeted::Gone);
+        }
+        let hello = match hello::read(wire).await? {
+            Hello::Tls(hello) => hello,
+            Hello::Other(wire) => return Ok(Greeted::Http(Stream::Plain(wire))),
+            Hello::None => return Ok(Greeted::Gone),
+        };
+        // TLS has no way to name an address, so a client that dials one sends no name.
+        let name = hello.name()?.or(self.address.map(Host::Ip)).unwrap_or(host);
+        let name = self.channel.tls_name.insert(name);
+        if terms.policy.is_tunnel(Tunnel::Passthrough, name, port) {
+            return Ok(Greeted::Tunnel(Tunnel::Passthrough, name.clone(), hello.into_wire()));
+        }
+        let config = self.tenant.sandbox.certificates.config_for(name, SystemTime::now());
+        let stream = hello.answer(config.or(Err(Reason::ProtocolNotAllowed))?).await?;
+        Ok(Greeted::Http(stream))
     }
 
     fn record_refusal(&self, reason: Reason) {
         self.tenant.sandbox.terms.load().audit.record(&Record {
             denied: Some(reason),
-            host: Some(self.channel.tls_name.as_ref().unwrap_or(&Host::Ip(self.asked.ip()))),
-            address: Some(self.asked.ip()),
-            port: Some(self.asked.port()),
+            host: self.channel.tls_name.as_ref().or(self.asked.as_ref()),
+            address: self.address,
+            port: self.channel.port,
             protocol: Some("tcp"),
             actor: self.actor.as_ref(),
             ..Record::new(Kind::Connect)
@@ -125,12 +186,8 @@ impl Client {
     }
 }
 
-fn handshake_reason(error: &io::Error) -> Reason {
-    use AlertDescription::{BadCertificate, CertificateUnknown, UnknownCA};
-    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(rustls::Error::AlertReceived(UnknownCA | BadCertificate | CertificateUnknown)) => {
-            Reason::CaRejected
-        }
-        _ => Reason::ProtocolNotAllowed,
+impl Drop for Served {
+    fn drop(&mut self) {
+        self.0.successor.take();
     }
 }

@@ -1,15 +1,15 @@
-//! What is known of an open request. It is written to the audit log once both of its bodies have
+//! What is known of an open request or tunnel. It is written to the audit log once both of its bodies have
 //! ended, however they do.
 
 use super::{connection::Client, tenant::Outfit};
 use crate::{
     audit::{Kind, Record},
     net::Failure,
-    policy::{self, Action, CredentialId, Host, Permit, Reason, Refusal},
+    policy::{self, Action, Class, CredentialId, Host, Permit, Reason, Refusal, Tunnel},
     terms::Terms,
 };
 use egress_scan::Scanner;
-use http::{Method, StatusCode, Uri, request::Parts};
+use http::{Method, StatusCode, Uri};
 use std::{
     cell::{Cell, OnceCell},
     net::SocketAddr,
@@ -22,6 +22,7 @@ use std::{
 pub struct Entry {
     pub outfit: Rc<Outfit>,
     pub host: OnceCell<Host>,
+    pub port: Cell<u16>,
     pub credential: Cell<Option<CredentialId>>,
     /// The origin's, once there is a connection.
     pub address: Cell<Option<SocketAddr>>,
@@ -37,15 +38,18 @@ pub struct Entry {
     denied: Cell<Option<Reason>>,
     pub client: Rc<Client>,
     slot: usize,
-    method: Method,
-    uri: Uri,
+    subject: Subject,
     started: Instant,
+}
+
+pub enum Subject {
+    Request(Method, Uri),
+    Tunnel(Tunnel),
 }
 
 #[derive(Clone, Copy)]
 struct Admission {
-    has_payload: bool,
-    has_override: bool,
+    class: Class,
     needed_credential: bool,
 }
 
@@ -56,12 +60,13 @@ pub enum Side {
 }
 
 impl Entry {
-    pub fn new(client: Rc<Client>, outfit: Rc<Outfit>, head: &Parts) -> Rc<Self> {
+    pub fn new(client: Rc<Client>, outfit: Rc<Outfit>, subject: Subject) -> Rc<Self> {
         Rc::new_cyclic(|own| {
             let slot = client.tenant.open_requests.borrow_mut().insert(own.clone());
             Self {
                 outfit,
                 host: OnceCell::new(),
+                port: client.channel.port.unwrap_or(80).into(),
                 credential: Cell::default(),
                 address: Cell::default(),
                 status: Cell::default(),
@@ -75,28 +80,17 @@ impl Entry {
                 denied: Cell::default(),
                 client,
                 slot,
-                method: head.method.clone(),
-                uri: head.uri.clone(),
+                subject,
                 started: Instant::now(),
             }
         })
     }
 
-    /// The permit, and whether the request is a read.
-    pub fn judge(
-        &self,
-        host: &Host,
-        has_payload: bool,
-        has_override: bool,
-    ) -> Result<(Permit, bool), Refusal> {
-        let action = Action::new(&self.method, has_payload, has_override);
-        let permit = self.decide(&self.outfit.terms, host, action)?;
-        self.admitted.set(Some(Admission {
-            has_payload,
-            has_override,
-            needed_credential: !permit.needs_one_of.is_empty(),
-        }));
-        Ok((permit, action.is_read()))
+    pub fn judge(&self, host: &Host, class: Class) -> Result<Permit, Refusal> {
+        let permit = self.decide(&self.outfit.terms, host, class)?;
+        self.admitted
+            .set(Some(Admission { class, needed_credential: !permit.needs_one_of.is_empty() }));
+        Ok(permit)
     }
 
     /// Ends the request if `terms` would not have let it through.
@@ -155,15 +149,22 @@ impl Entry {
         }
     }
 
-    fn decide(&self, terms: &Terms, host: &Host, action: Action) -> Result<Permit, Refusal> {
-        let (port, tls) = (self.client.channel.port, self.client.channel.tls_name.is_some());
-        terms.policy.decide(&policy::Request { host, port, tls, action, path: self.uri.path() })
+    fn decide(&self, terms: &Terms, host: &Host, class: Class) -> Result<Permit, Refusal> {
+        let (port, tls) = (self.port.get(), self.client.channel.tls_name.is_some());
+        match &self.subject {
+            Subject::Request(method, uri) => {
+                let action = Action { method, class };
+                terms.policy.decide(&policy::Request { host, port, tls, action, path: uri.path() })
+            }
+            Subject::Tunnel(kind) => {
+                terms.policy.decide_tunnel(*kind, host, port).map(|()| Permit::default())
+            }
+        }
     }
 
     fn still_allowed(&self, terms: &Terms) -> Result<(), Refusal> {
         let Some((host, was)) = self.host.get().zip(self.admitted.get()) else { return Ok(()) };
-        let permit =
-            self.decide(terms, host, Action::new(&self.method, was.has_payload, was.has_override))?;
+        let permit = self.decide(terms, host, was.class)?;
         let used = self.credential.get().map(|id| self.outfit.terms.keyring.name(id));
         let is_among =
             |ids: &[CredentialId]| ids.iter().any(|id| Some(terms.keyring.name(*id)) == used);
@@ -185,12 +186,24 @@ impl Drop for Entry {
     fn drop(&mut self) {
         self.client.tenant.open_requests.borrow_mut().try_remove(self.slot);
         let terms = &self.outfit.terms;
+        let own = match &self.subject {
+            Subject::Request(method, uri) => Record {
+                method: Some(method.as_str()),
+                path: Some(uri.path()),
+                error: self.status.get().is_none().then_some("client_left"),
+                ..Record::new(Kind::Http)
+            },
+            Subject::Tunnel(Tunnel::Passthrough) => {
+                Record { protocol: Some("tls"), ..Record::new(Kind::Connect) }
+            }
+            Subject::Tunnel(Tunnel::Tcp) => {
+                Record { protocol: Some("tcp"), ..Record::new(Kind::Connect) }
+            }
+        };
         terms.audit.record(&Record {
             denied: self.denied.get(),
             host: self.host.get(),
-            port: Some(self.client.channel.port),
-            method: Some(self.method.as_str()),
-            path: Some(self.uri.path()),
+            port: Some(self.port.get()),
             status: self.status.get().map(u16::from),
             bytes_out: Some(self.bytes_out.get()),
             bytes_in: Some(self.bytes_in.get()),
@@ -198,8 +211,8 @@ impl Drop for Entry {
             credential: self.credential.get().map(|id| terms.keyring.name(id)),
             masked: self.masked.get(),
             actor: self.client.actor.as_ref(),
-            error: self.error.get().or(self.status.get().is_none().then_some("client_left")),
-            ..Record::new(Kind::Http)
+            error: self.error.get().or(own.error),
+            ..own
         });
     }
 }

@@ -3,7 +3,7 @@
 use super::{
     body::Reply,
     connection::Client,
-    entry::{Entry, Side},
+    entry::{Entry, Side, Subject},
     guard, head, reply,
     response::{self, Watch},
     upload::{self, Upload},
@@ -11,8 +11,9 @@ use super::{
 };
 use crate::{
     credentials::Signing,
+    inquiry::Inquiry,
     net::{Alpn, Failure, Target},
-    policy::{Permit, Reason, Refusal},
+    policy::{Class, Permit, Reason, Refusal},
 };
 use http::{HeaderValue, Method, Request, Response, Version, request::Parts};
 use hyper::body::{Body, Incoming};
@@ -38,6 +39,8 @@ pub struct Admitted {
     /// For a host that a key goes to.
     pub watch: Option<Watch>,
     is_websocket: bool,
+    /// What it claims to be, if that is why it counts as a read.
+    inquiry: Option<Inquiry>,
 }
 
 pub async fn handle(
@@ -60,7 +63,7 @@ async fn answer(client: Rc<Client>, request: Request<Incoming>) -> Response<Repl
         upload::drain(body);
         return reply::cannot_record();
     }
-    let entry = Entry::new(client, outfit, &head);
+    let entry = Entry::new(client, outfit, Subject::Request(head.method.clone(), head.uri.clone()));
     let mut upload = Upload::new(body, &head.headers, &entry);
     let answer = unless_revoked(&entry, pin!(forward(head, &mut upload, &entry))).await;
     let response = answer.unwrap_or_else(|failure| {
@@ -76,15 +79,29 @@ async fn forward(
     upload: &mut Upload,
     entry: &Rc<Entry>,
 ) -> Result<Response<Reply>, Failure> {
-    let (admitted, permit) = admit(&mut head, !upload.is_end_stream(), entry)?;
+    let (mut admitted, mut permit) = admit(&mut head, !upload.is_end_stream(), entry)?;
+    if !entry.scanner().is_empty() {
+        upload.screen(&head.headers)?;
+    }
+    upload.read_if_small().await?;
+    if let Some(inquiry) = admitted.inquiry
+        && !Box::pin(bears_out(inquiry, &mut head, upload)).await?
+    {
+        admitted.is_read = false;
+        permit = entry.judge(&admitted.target.host, Class::Write).map_err(
+            |Refusal { reason, explanation }| {
+                let (what, limit) = (inquiry.describe(), inquiry.max_bytes() >> 20);
+                reason.because(format!(
+                    "The body is not that of {what}, of up to {limit} MiB. {explanation}"
+                ))
+            },
+        )?;
+    }
     let injected = entry.outfit.terms.keyring.inject(&permit, &mut head).await?;
     entry.credential.set(injected.credential);
-    // A trailer could carry the key that the headers may not.
-    if !permit.needs_one_of.is_empty() {
+    // A trailer could carry the key that the headers may not, or what the body may not.
+    if !permit.needs_one_of.is_empty() || admitted.is_read {
         upload.drop_trailers();
-    }
-    if !entry.scanner().is_empty() {
-        upload.screen(&head.headers).await?;
     }
     if let Some(signing) = injected.signing {
         Box::pin(sign(&signing, &mut head, &admitted, upload)).await?;
@@ -128,9 +145,27 @@ fn judge(head: &Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, Permi
         return Err(Reason::LimitReached
             .because(format!("Over {MAX_OPEN_REQUESTS} requests are open; finish some.")));
     }
+    entry.port.update(|port| named.port.unwrap_or(port));
     let marks = head::marks(head);
-    let (permit, is_read) =
-        entry.judge(&named.host, has_body || marks.upgrade, marks.method_override)?;
+    let mut class = Class::of(&head.method, has_body || marks.upgrade, marks.method_override);
+    let mut verdict = entry.judge(&named.host, class);
+    // Where any write is allowed, no body need be read.
+    let is_free = verdict.as_ref().is_ok_and(|permit| permit.needs_one_of.is_empty());
+    let inquiry = (!is_free && class == Class::Write)
+        .then(|| Inquiry::claimed_by(&named.host, head))
+        .flatten();
+    if inquiry.is_some() {
+        class = Class::Inquiry;
+        verdict = entry.judge(&named.host, class);
+    }
+    let permit = verdict?;
+    if marks.dns && !permit.is_named {
+        return Err(Reason::DnsOverHttps.because(format!(
+            "This is DNS over HTTPS, which would go round the approved resolvers. `*` does not \
+             cover it; to allow it, name {} in a rule.",
+            named.host
+        )));
+    }
     if marks.websocket {
         websocket::check(head, has_body)?;
     }
@@ -138,13 +173,36 @@ fn judge(head: &Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, Permi
     let alpn = if head.version == Version::HTTP_2 { Alpn::Either } else { Alpn::Http1 };
     let target = Target {
         host: named.host,
-        port: channel.port,
+        port: entry.port.get(),
         tls: channel.tls_name.is_some().then_some(alpn),
     };
     Ok((
-        Admitted { target, host_header, is_read, watch: None, is_websocket: marks.websocket },
+        Admitted {
+            target,
+            host_header,
+            is_read: class.is_read(),
+            watch: None,
+            is_websocket: marks.websocket,
+            inquiry,
+        },
         permit,
     ))
+}
+
+async fn bears_out(
+    inquiry: Inquiry,
+    head: &mut Parts,
+    upload: &mut Upload,
+) -> Result<bool, Refusal> {
+    let body = upload.read_whole(inquiry.max_bytes()).await?;
+    let text = body.and_then(|body| guard::unpack(&head.headers, body, inquiry.max_bytes()));
+    let is_borne_out = text.is_some_and(|text| inquiry.is_borne_out_by(&text));
+    // curl calls any body a form, and as one it could say something else.
+    if is_borne_out && inquiry == Inquiry::GithubQuery {
+        head.headers
+            .insert(http::header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    }
+    Ok(is_borne_out)
 }
 
 async fn sign(

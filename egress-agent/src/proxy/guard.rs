@@ -2,7 +2,11 @@
 
 #![forbid(unsafe_code)]
 
-use crate::policy::{Host, Reason, Refusal};
+use crate::{
+    inquiry::media_type,
+    policy::{Host, Reason, Refusal},
+};
+use bytes::Bytes;
 use egress_scan::{Coding, Content, Format, Framing, Scanner, Stop};
 use http::{HeaderMap, HeaderValue, header, request, response};
 use hyper::ext::ReasonPhrase;
@@ -103,6 +107,14 @@ pub fn format(headers: &HeaderMap, plain: Content) -> Option<Format> {
     Some(format)
 }
 
+/// The text of a whole body. `None` if it cannot be read, or is longer than `limit`.
+pub fn unpack(headers: &HeaderMap, body: Bytes, limit: usize) -> Option<Bytes> {
+    let Content::Coded(coding) = format(headers, Content::Plain)?.content else {
+        return Some(body);
+    };
+    coding.unpack(body, limit).map(Bytes::from)
+}
+
 /// Whether each event of such a body ends in something that no key has.
 pub fn marks_its_events(headers: &HeaderMap) -> bool {
     let kind = media_type(headers);
@@ -156,9 +168,4 @@ fn message_framing(headers: &HeaderMap) -> Option<Framing> {
         "vnd.amazon.eventstream" => Some(Framing::AwsEvents),
         _ => None,
     }
-}
-
-fn media_type(headers: &HeaderMap) -> &str {
-    let value = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-    value.and_then(|value| value.split(';').next()).unwrap_or_default().trim()
 }

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use super::heads::AmbiguousFraming;
 use crate::{
     credentials::query_pairs,
     policy::{Authority, Host, Reason, Refusal},
@@ -17,8 +18,12 @@ use http::{
 const MAX_PATH_BYTES: usize = 8 << 10;
 
 /// What the connection says of where its requests go.
+#[derive(Default)]
 pub struct Channel {
-    pub port: u16,
+    /// `None` for plain HTTP to the explicit proxy, where each request names its own.
+    pub port: Option<u16>,
+    /// The host that a CONNECT to the explicit proxy named.
+    pub connected_to: Option<Host>,
     /// The name that the certificate was shown for; `None` without TLS.
     pub tls_name: Option<Host>,
 }
@@ -29,6 +34,7 @@ pub struct Marks {
     pub upgrade: bool,
     pub websocket: bool,
     pub method_override: bool,
+    pub dns: bool,
 }
 
 /// The one host that every part of the request names, and the `Host` value to pass on.
@@ -74,7 +80,19 @@ pub fn check(head: &Parts, named: &Authority, channel: &Channel) -> Result<(), R
         return Err(Reason::HostMismatch
             .because(format!("The request is for {named}, but TLS was set up for {shown}.")));
     }
-    if named.port.is_some_and(|port| port != channel.port) {
+    if let Some(Host::Name(asked)) = &channel.connected_to
+        && named.host != Host::Name(asked.clone())
+    {
+        let named = &named.host;
+        return Err(Reason::HostMismatch
+            .because(format!("The request is for {named}, but the CONNECT was for {asked}.")));
+    }
+    if channel.port.is_none() && head.uri.scheme() != Some(&Scheme::HTTP) {
+        return Err(
+            Reason::BadRequest.because("The explicit proxy takes CONNECT, or a whole http:// URL.")
+        );
+    }
+    if named.port.zip(channel.port).is_some_and(|(named, own)| named != own) {
         return Err(Reason::HostMismatch
             .because("The Host header names another port than the connection's."));
     }
@@ -86,6 +104,10 @@ pub fn check(head: &Parts, named: &Authority, channel: &Channel) -> Result<(), R
     }
     if !path.starts_with('/') && (path != "*" || head.method != Method::OPTIONS) {
         return Err(Reason::BadRequest.because("The request's target is not a path."));
+    }
+    if head.extensions.get::<AmbiguousFraming>().is_some() {
+        return Err(Reason::BadRequest
+            .because("The request has both Content-Length and Transfer-Encoding; send one."));
     }
     if !has_plain_framing(&head.headers) {
         return Err(
@@ -99,8 +121,12 @@ pub fn marks(head: &Parts) -> Marks {
     let mut marks = Marks::default();
     for (name, value) in &head.headers {
         if name == header::UPGRADE {
-            marks.upgrade = true;
+            // Java offers HTTP/2 so with each plain request. The header is dropped, like every other upgrade's.
+            marks.upgrade |= value != "h2c";
             marks.websocket |= value.as_bytes().eq_ignore_ascii_case(b"websocket");
+        }
+        if name == header::ACCEPT || name == header::CONTENT_TYPE {
+            marks.dns |= names_dns(value.as_bytes());
         }
         // CGI and its heirs read `_` as `-`.
         let spelt = |word: &str| {
@@ -109,9 +135,26 @@ pub fn marks(head: &Parts) -> Marks {
         marks.method_override |=
             ["x-http-method-override", "x-http-method", "x-method-override"].into_iter().any(spelt);
     }
-    let mut parameters = query_pairs(&head.uri);
-    marks.method_override |= parameters.any(|(name, _)| name.eq_ignore_ascii_case("_method"));
+    let last_segment = head.uri.path().trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+    marks.dns |= last_segment.eq_ignore_ascii_case("dns-query");
+    for (name, value) in query_pairs(&head.uri) {
+        marks.method_override |= name.eq_ignore_ascii_case("_method");
+        marks.dns |= match &*name {
+            // In Base64, one question and no answer.
+            "dns" => value.get(4..12).is_some_and(|counts| counts.ends_with("ABAAAA")),
+            "name" => head.uri.path() == "/resolve",
+            "ct" => names_dns(value.as_bytes()),
+            _ => false,
+        };
+    }
     marks
+}
+
+/// Whether a list of media types has one of DNS over HTTPS.
+fn names_dns(types: &[u8]) -> bool {
+    let has =
+        |part: &[u8]| types.windows(part.len()).any(|window| window.eq_ignore_ascii_case(part));
+    has(b"/dns-") || has(b"/oblivious-dns-")
 }
 
 /// Any other transfer coding would be lost when the body is framed anew.

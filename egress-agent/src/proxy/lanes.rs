@@ -3,12 +3,16 @@
 //! A connection stays on its lane for life, so a request takes no lock but the audit log's and
 //! wakes no other thread.
 
-use super::{connection, sandbox::Sandbox, tenant::Tenant};
-use crate::{kernel::Way, policy::Reason};
+use super::{
+    connection::{self, Arrival},
+    sandbox::Sandbox,
+    tenant::Tenant,
+};
+use crate::policy::Reason;
 use foldhash::HashMap;
 use std::{
     io,
-    net::{SocketAddr, TcpStream},
+    net::TcpStream,
     num::NonZero,
     rc::Rc,
     sync::Arc,
@@ -40,13 +44,7 @@ struct Door {
 }
 
 enum Message {
-    Serve {
-        sandbox: Arc<Sandbox>,
-        way: Way,
-        stream: TcpStream,
-        peer: SocketAddr,
-        counted: [Arc<()>; 2],
-    },
+    Serve { sandbox: Arc<Sandbox>, arrival: Arrival, stream: TcpStream, counted: [Arc<()>; 2] },
     Review(u32),
     Evict(u32),
 }
@@ -64,7 +62,7 @@ impl Lanes {
         Self { doors: vec![Door { sender, load: Arc::default() }], threads: Vec::new(), cores }
     }
 
-    pub fn admit(&mut self, sandbox: &Arc<Sandbox>, way: Way, stream: TcpStream, peer: SocketAddr) {
+    pub fn admit(&mut self, sandbox: &Arc<Sandbox>, arrival: Arrival, stream: TcpStream) {
         if Arc::strong_count(&sandbox.connections) > MAX_CONNECTIONS {
             return sandbox.record_closed(Reason::LimitReached);
         }
@@ -81,7 +79,7 @@ impl Lanes {
             self.doors.iter().min_by_key(|door| door.connections() / CONNECTIONS_BEFORE_SPREADING)
         {
             let counted = [door.load.clone(), sandbox.connections.clone()];
-            door.tell(Message::Serve { sandbox: sandbox.clone(), way, stream, peer, counted });
+            door.tell(Message::Serve { sandbox: sandbox.clone(), arrival, stream, counted });
         }
     }
 
@@ -128,14 +126,14 @@ async fn run_lane(mut door: mpsc::UnboundedReceiver<Message>) {
     let mut tenants: HashMap<u32, (Rc<Tenant>, JoinSet<()>)> = HashMap::default();
     while let Some(message) = door.recv().await {
         match message {
-            Message::Serve { sandbox, way, stream, peer, counted } => {
+            Message::Serve { sandbox, arrival, stream, counted } => {
                 let (tenant, connections) = tenants
                     .entry(sandbox.id)
                     .or_insert_with(|| (Tenant::new(sandbox), JoinSet::new()));
                 while connections.try_join_next().is_some() {}
                 let tenant = tenant.clone();
                 connections.spawn_local(async move {
-                    connection::serve(tenant, way, stream, peer).await;
+                    connection::serve(tenant, arrival, stream).await;
                     drop(counted);
                 });
             }

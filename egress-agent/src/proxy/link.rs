@@ -1,8 +1,8 @@
 //! An HTTP connection to an origin.
 
 use super::{ThisThread, connection::MAX_HEAD_BYTES, upload::Upload};
-use crate::net::{Stream, Trouble};
-use http::{Request, Response};
+use crate::net::{Stream, Trouble, UpstreamProxy};
+use http::{Request, Response, header};
 use hyper::{
     body::Incoming,
     client::conn::{TrySendError, http1, http2},
@@ -44,18 +44,21 @@ pub struct Http2 {
 /// then ready in the same poll, and reach the worker in one write and one TLS record.
 pub struct Http1 {
     address: SocketAddr,
+    proxy: Option<UpstreamProxy>,
     sender: http1::SendRequest<Upload>,
     /// Until it closes.
     connection: Option<http1::Connection<TokioIo<Stream>, Upload>>,
 }
 
 impl Link {
-    pub async fn new(stream: Stream) -> Result<Self, Trouble> {
+    /// `proxy` is an upstream one that takes each request and passes it on.
+    pub async fn new(stream: Stream, proxy: Option<&UpstreamProxy>) -> Result<Self, Trouble> {
         let address = stream.peer()?;
         if !stream.speaks_http2() {
             let (sender, connection) = http1_client().handshake(TokioIo::new(stream)).await?;
             return Ok(Self::Http1(Box::new(Http1 {
                 address,
+                proxy: proxy.cloned(),
                 sender,
                 connection: Some(connection),
             })));
@@ -81,10 +84,12 @@ impl Link {
         }
     }
 
-    pub async fn send(&mut self, request: Request<Upload>) -> Sent {
+    pub async fn send(&mut self, mut request: Request<Upload>) -> Sent {
         match self {
             Self::Http2(link) => link.sender.clone().try_send_request(request).await,
             Self::Http1(link) => {
+                link.proxy.iter().for_each(|proxy| address_to(proxy, &mut request));
+                Upload::await_continue(&mut request);
                 // If tokio's budget ran out here, it would wake only the waker that does nothing.
                 let mut response =
                     pin!(tokio::task::unconstrained(link.sender.try_send_request(request)));
@@ -95,6 +100,19 @@ impl Link {
                 .await
             }
         }
+    }
+}
+
+fn address_to(proxy: &UpstreamProxy, request: &mut Request<Upload>) {
+    let host =
+        request.headers().get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
+    let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
+    // Both parts have been checked, and without a whole URL the proxy would refuse the request.
+    if let Ok(url) = format!("http://{host}{target}").parse() {
+        *request.uri_mut() = url;
+    }
+    if let Some(login) = proxy.authorization().and_then(|value| value.parse().ok()) {
+        request.headers_mut().insert(header::PROXY_AUTHORIZATION, login);
     }
 }
 

@@ -5,11 +5,11 @@ use crate::{
     config::SandboxName,
     credentials::{Issued, Keys},
     kernel::Way,
+    net::Route,
     policy::{DenyRanges, HostName, Rules},
     sys::{Channel, Ids},
 };
 use serde::{Deserialize, Serialize};
-use std::net::SocketAddr;
 
 /// The supervisor's end. Each order is answered once it is in force, and one that fails changes nothing.
 pub type OrderChannel = Channel<Order, Result<(), String>>;
@@ -35,16 +35,16 @@ pub enum Order {
         sandbox: u32,
         way: Way,
     },
+    /// Comes with the explicit proxy's listener, or with none to close it.
+    OpenDoor,
     Remove(u32),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct NodeSetup {
     pub ranges: DenyRanges,
-    pub resolvers: Vec<SocketAddr>,
+    pub route: Route,
     pub search: Vec<HostName>,
-    /// PEM files of the roots that origins are verified against.
-    pub roots: Vec<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -53,4 +53,6 @@ pub struct SandboxSetup {
     pub name: SandboxName,
     pub rules: Rules,
     pub credentials: Vec<Issued>,
+    /// For a sandbox that comes to the explicit proxy.
+    pub proxy_token: Option<String>,
 }

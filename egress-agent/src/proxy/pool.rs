@@ -110,9 +110,9 @@ impl Pool {
                 Link::Http2(_) => head::for_http2(&mut head, &admitted.host_header)
                     .map_err(|error| TroubleKind::Http.because(error))?,
             }
-            let may_repeat =
-                is_safe_to_repeat || matches!(link, Link::Http2(_)) && upload.is_end_stream();
-            let spare = may_repeat.then(|| head.clone());
+            let may_repeat = is_safe_to_repeat || matches!(link, Link::Http2(_));
+            let spare =
+                may_repeat.then(|| upload.spare()).flatten().map(|body| (head.clone(), body));
             let mut failed =
                 match link.send(Request::from_parts(head, std::mem::take(upload))).await {
                     Ok(response) => {
@@ -128,9 +128,7 @@ impl Pool {
             // A write is sent again only if the origin cannot have acted on it.
             (head, *upload) = match (failed.take_message(), spare) {
                 (Some(unsent), _) if attempts < MAX_ATTEMPTS => unsent.into_parts(),
-                (None, Some(spare)) if attempts < MAX_ATTEMPTS && was_lost => {
-                    (spare, Upload::default())
-                }
+                (None, Some(spare)) if attempts < MAX_ATTEMPTS && was_lost => spare,
                 _ => return Err(failed.into_error().into()),
             };
             origin.forget(&link);
@@ -169,15 +167,18 @@ impl Pool {
                 return Ok(link);
             }
             let _turn = origin.may_multiplex.get().then_some(turn);
-            let stream = match self.dialler.dial(target).await {
+            let dialled = match self.dialler.dial_for_http(target).await {
                 Err(Failure::Trouble(Trouble { kind: TroubleKind::Alpn, .. }))
                     if target.tls == Some(Alpn::Http1) =>
                 {
-                    self.dialler.dial(&Target { tls: Some(Alpn::Either), ..target.clone() }).await
+                    self.dialler
+                        .dial_for_http(&Target { tls: Some(Alpn::Either), ..target.clone() })
+                        .await
                 }
                 dialled => dialled,
             };
-            let link = Link::new(stream?).await?;
+            let (stream, proxy) = dialled?;
+            let link = Link::new(stream, proxy).await?;
             origin.may_multiplex.set(matches!(link, Link::Http2(_)));
             if let Link::Http2(sender) = &link {
                 origin.multiplexed.borrow_mut().push(sender.clone());

@@ -3,6 +3,8 @@
 use super::{
     CaFiles, NodeSetup, Order, SandboxSetup,
     certificates::Certificates,
+    connection::Arrival,
+    explicit::{Door, Guests},
     lanes::{self, Lanes},
     sandbox::Sandbox,
 };
@@ -11,7 +13,7 @@ use crate::{
     credentials::{Keyring, Vault},
     dns::{self, Responder},
     kernel::{Denials, Listeners, OriginMap, ProxyMaps, SyntheticMap},
-    net::{self, Dialler, Resolver, TlsClient},
+    net::{self, Dialler},
     policy::{HostName, Policy},
     sys::{self, Channel, Ids},
     terms::Terms,
@@ -33,6 +35,9 @@ struct Proxy {
     sandboxes: HashMap<u32, Served>,
     node: Option<Node>,
     lanes: Rc<RefCell<Lanes>>,
+    guests: Rc<Guests>,
+    /// The task that serves the explicit proxy's listener.
+    door: JoinSet<()>,
     writer: Arc<Writer>,
     vault: Arc<Vault>,
     certificates: Arc<Certificates>,
@@ -86,6 +91,8 @@ impl Proxy {
             sandboxes: HashMap::default(),
             node: None,
             lanes: Rc::new(Lanes::new().into()),
+            guests: Rc::default(),
+            door: JoinSet::new(),
             writer,
             vault: Vault::new(),
             certificates: Arc::new(Certificates::new(ca)?),
@@ -132,8 +139,20 @@ impl Proxy {
             Order::Put(setup) => self.put(setup, false),
             Order::Listen { sandbox, way } => self
                 .listen(sandbox, Listeners::from_descriptors(way, &mut descriptors.into_iter())?),
+            Order::OpenDoor => {
+                self.door.shutdown().await;
+                for listener in descriptors {
+                    let audit =
+                        Audit::new(Format::new(self.vault.scanner.clone()), self.writer.clone());
+                    let door =
+                        Door { guests: self.guests.clone(), lanes: self.lanes.clone(), audit };
+                    self.door.spawn_local(door.serve(TcpListener::from_std(listener.into())?));
+                }
+                Ok(())
+            }
             Order::Remove(id) => {
                 if let Some(mut served) = self.sandboxes.remove(&id) {
+                    self.guests.set(&served.sandbox, None);
                     served.listening.shutdown().await;
                     served.sandbox.responder.withdraw_all();
                     self.lanes.borrow().evict(id);
@@ -157,6 +176,7 @@ impl Proxy {
         });
         if let Some(served) = self.sandboxes.get(&setup.id) {
             served.sandbox.terms.store(terms);
+            self.guests.set(&served.sandbox, setup.proxy_token.as_deref());
             self.lanes.borrow().review(setup.id);
             return Ok(());
         }
@@ -172,6 +192,7 @@ impl Proxy {
             origins,
             connections: Arc::default(),
         });
+        self.guests.set(&sandbox, setup.proxy_token.as_deref());
         self.sandboxes.insert(id, Served { sandbox, listening: JoinSet::new() });
         Ok(())
     }
@@ -194,7 +215,11 @@ impl Proxy {
         listening.spawn_local(async move {
             loop {
                 let (stream, peer) = net::accept(&listener).await;
-                lanes.borrow_mut().admit(&sandbox, listeners.way, stream, peer);
+                lanes.borrow_mut().admit(
+                    &sandbox,
+                    Arrival::Steered { way: listeners.way, peer },
+                    stream,
+                );
             }
         });
         Ok(())
@@ -209,8 +234,7 @@ impl Proxy {
 
 impl Node {
     fn new(setup: NodeSetup) -> Result<Self> {
-        let tls = TlsClient::trusting(&setup.roots)?;
-        let dialler = Dialler::new(Resolver::new(&setup.resolvers)?, setup.ranges, tls);
+        let dialler = Dialler::new(setup.route, setup.ranges)?;
         Ok(Self { dialler: dialler.into(), search: setup.search })
     }
 }

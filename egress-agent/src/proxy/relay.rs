@@ -58,19 +58,19 @@ impl Pump<'_> {
     }
 }
 
-/// Ends when both have, when either fails, or when the flow loses its permission.
+/// Returns true when both have ended, and false when either fails or the flow loses its permission.
 pub async fn both_ways(
     entry: &Entry,
     out: impl Future<Output = io::Result<()>>,
     back: impl Future<Output = io::Result<()>>,
-) {
+) -> bool {
     let revoked = poll_fn(|cx| match entry.revocation() {
         Some(_) => Poll::Ready(()),
         None => entry.wake_if_revoked(Side::Request, cx, Poll::Pending),
     });
     tokio::select! {
         biased;
-        () = revoked => {}
-        _ = async { tokio::try_join!(out, back) } => {}
+        () = revoked => false,
+        ended = async { tokio::try_join!(out, back) } => ended.is_ok(),
     }
 }

@@ -50,6 +50,18 @@ pub fn explain(failure: &Failure, host: Option<&Host>, secrets: &Scanner) -> Res
     }
 }
 
+pub fn ask_for_token() -> Response<Reply> {
+    let text =
+        "egress needs a sandbox's proxy token. `egress env NAME` prints a proxy URL with it.\n";
+    let mut response =
+        respond(StatusCode::PROXY_AUTHENTICATION_REQUIRED, "http_request_denied", text.into());
+    response.headers_mut().extend([
+        (header::PROXY_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"egress\"")),
+        (EGRESS_REASON, HeaderValue::from_static(Reason::ProxyTokenRequired.code())),
+    ]);
+    response
+}
+
 pub fn cannot_record() -> Response<Reply> {
     let text =
         "egress forwards nothing while its audit log cannot be written. Free some disk space.\n";

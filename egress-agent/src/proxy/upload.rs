@@ -9,22 +9,28 @@ use super::{
 use crate::policy::{Reason, Refusal};
 use bytes::{Bytes, BytesMut};
 use egress_scan::{Content, Filter, OnMatch};
-use http::{HeaderMap, header};
+use http::{HeaderMap, Request, StatusCode, header};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use std::{
     future::poll_fn,
     pin::Pin,
     rc::Rc,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
+use tokio::sync::Notify;
 
 /// How long a refused request's body is read and thrown away. Closing on a client that is still
 /// sending resets the connection, and it would never see why.
 const LINGER_TIME: Duration = Duration::from_secs(10);
 
-/// A body up to this size is searched before its head goes out, so the origin hears nothing of a leak.
+/// An origin need not answer `Expect` at all. Clients wait about as long.
+const CONTINUE_TIME: Duration = Duration::from_secs(1);
+
+/// A body up to this size is read before its head goes out, so the origin hears nothing of a leak,
+/// and both share a packet.
 const SMALL_BODY_BYTES: usize = 64 << 10;
 /// For each sandbox on each thread of the proxy.
 const MAX_BUFFERED_BYTES: usize = 256 << 20;
@@ -38,7 +44,10 @@ struct Source {
     body: Option<Incoming>,
     entry: Rc<Entry>,
     screen: Option<Box<Screen>>,
+    /// Nothing is read until this has ended.
+    hold: Option<Pin<Box<dyn Future<Output = ()>>>>,
     length: Option<u64>,
+    sent: u64,
     /// What was read ahead.
     data: Bytes,
     trailers: Option<HeaderMap>,
@@ -53,19 +62,11 @@ impl Upload {
     pub fn new(body: Incoming, headers: &HeaderMap, entry: &Rc<Entry>) -> Self {
         let length = body.size_hint().exact();
         let has_body = !body.is_end_stream() && length != Some(0);
-        Self(has_body.then(|| {
-            Box::new(Source {
-                body: Some(body),
-                entry: entry.clone(),
-                screen: None,
-                length,
-                data: Bytes::new(),
-                trailers: None,
-                buffered: 0,
-                passes_trailers: true,
-                is_sending: !headers.contains_key(header::EXPECT),
-            })
-        }))
+        let mut source = has_body.then(|| Source::new(Some(body), length, entry));
+        source
+            .iter_mut()
+            .for_each(|source| source.is_sending = !headers.contains_key(header::EXPECT));
+        Self(source)
     }
 
     pub fn drop_trailers(&mut self) {
@@ -73,7 +74,7 @@ impl Upload {
     }
 
     /// Has the body searched for secrets from here on.
-    pub async fn screen(&mut self, headers: &HeaderMap) -> Result<(), Refusal> {
+    pub fn screen(&mut self, headers: &HeaderMap) -> Result<(), Refusal> {
         let Some(source) = &mut self.0 else { return Ok(()) };
         let format = guard::format(headers, Content::Unstated).ok_or_else(|| {
             Reason::UnreadableBody.because(
@@ -82,12 +83,49 @@ impl Upload {
             )
         })?;
         source.screen = Some(Screen::new(Filter::new(format, OnMatch::Stop), OnMatch::Stop, false));
-        if source.is_sending
-            && source.length.is_some_and(|length| length <= SMALL_BODY_BYTES as u64)
+        Ok(())
+    }
+
+    pub async fn read_if_small(&mut self) -> Result<(), Refusal> {
+        let is_small = |length| length <= SMALL_BODY_BYTES as u64;
+        if self
+            .0
+            .as_ref()
+            .is_some_and(|source| source.is_sending && source.length.is_some_and(is_small))
         {
             self.read_whole(SMALL_BODY_BYTES).await?;
         }
         Ok(())
+    }
+
+    /// One to send if this is lost, if all of it is at hand.
+    pub fn spare(&self) -> Option<Self> {
+        let Some(source) = &self.0 else { return Some(Self(None)) };
+        let Source { body: None, entry, length, data, trailers, passes_trailers, .. } = &**source
+        else {
+            return None;
+        };
+        let (data, trailers, passes_trailers) = (data.clone(), trailers.clone(), *passes_trailers);
+        let mut spare = Source::new(None, *length, entry);
+        (spare.data, spare.trailers, spare.passes_trailers) = (data, trailers, passes_trailers);
+        Some(Self(Some(spare)))
+    }
+
+    /// Has a client that waits for `100 Continue` get it from the origin, not from the proxy.
+    pub fn await_continue(request: &mut Request<Self>) {
+        let Some(source) = request.body_mut().0.as_mut().filter(|source| !source.is_sending) else {
+            return;
+        };
+        let go_on = Arc::new(Notify::new());
+        let heard = go_on.clone();
+        source.hold = Some(Box::pin(async move {
+            drop(tokio::time::timeout(CONTINUE_TIME, heard.notified()).await)
+        }));
+        hyper::ext::on_informational(request, move |response| {
+            if response.status() == StatusCode::CONTINUE {
+                go_on.notify_one();
+            }
+        });
     }
 
     /// All of the body, which stays to be sent. `None` if it is longer than `limit`.
@@ -96,7 +134,7 @@ impl Upload {
         if source.length.is_some_and(|length| length > limit as u64) {
             return Ok(None);
         }
-        let mut whole = BytesMut::new();
+        let mut whole = BytesMut::from(if source.body.is_some() { &source.data[..] } else { &[] });
         while source.body.is_some() && whole.len() <= limit {
             let frame = poll_fn(|cx| source.poll_source(cx)).await.transpose().map_err(|_| {
                 let own = source.entry.revocation().cloned();
@@ -122,7 +160,27 @@ impl Upload {
 }
 
 impl Source {
+    fn new(body: Option<Incoming>, length: Option<u64>, entry: &Rc<Entry>) -> Box<Self> {
+        Box::new(Self {
+            body,
+            entry: entry.clone(),
+            screen: None,
+            hold: None,
+            length,
+            sent: 0,
+            data: Bytes::new(),
+            trailers: None,
+            buffered: 0,
+            passes_trailers: true,
+            is_sending: true,
+        })
+    }
+
     fn poll_source(&mut self, cx: &mut Context) -> Polled {
+        if let Some(hold) = &mut self.hold {
+            ready!(hold.as_mut().poll(cx));
+            self.hold = None;
+        }
         let Self { body: Some(body), entry, screen, .. } = self else { return Poll::Ready(None) };
         self.is_sending = true;
         let frame = ready!(while_allowed(entry, Side::Request, cx, |cx| {
@@ -141,11 +199,7 @@ impl Source {
         if frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(is_last)) {
             self.body = None;
         }
-        Poll::Ready(
-            frame.filter(|frame| {
-                self.passes_trailers || !frame.as_ref().is_ok_and(Frame::is_trailers)
-            }),
-        )
+        Poll::Ready(frame)
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<(), Refusal> {
@@ -191,8 +245,11 @@ impl Body for Upload {
             _ if source.body.is_none() => source.trailers.take().map(Frame::trailers).map(Ok),
             _ => ready!(source.poll_source(cx)),
         };
-        source.entry.bytes_out.update(|sent| sent + data_length(&frame));
-        Poll::Ready(frame)
+        source.sent += data_length(&frame);
+        source.entry.bytes_out.set(source.sent);
+        Poll::Ready(frame.filter(|frame| {
+            source.passes_trailers || !frame.as_ref().is_ok_and(Frame::is_trailers)
+        }))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -203,7 +260,7 @@ impl Body for Upload {
 
     fn size_hint(&self) -> SizeHint {
         let Some(source) = &self.0 else { return SizeHint::with_exact(0) };
-        let left = source.length.map(|length| length.saturating_sub(source.entry.bytes_out.get()));
+        let left = source.length.map(|length| length.saturating_sub(source.sent));
         left.map(SizeHint::with_exact).unwrap_or_default()
     }
 }

@@ -8,13 +8,14 @@ use super::{
 };
 use crate::{
     audit::Log,
-    kernel::{Cgroup, Links, Listeners, Network, Programs, Way},
+    kernel::{self, Cgroup, Links, Listeners, Network, Programs, Way},
     proxy::{CaFiles, NodeSetup, Order},
 };
 use anyhow::{Context, Result};
 use egress_common::{Role, Sandbox};
 use std::{
     collections::BTreeMap,
+    net::{SocketAddr, TcpListener},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
     time::Duration,
@@ -34,6 +35,17 @@ pub struct Service {
     node: NodeSetup,
     sandboxes: BTreeMap<u32, Tenancy>,
     listeners: Vec<(u32, Listeners)>,
+    door: Door,
+}
+
+/// The explicit proxy's listener, if there is one.
+#[derive(Clone, Default)]
+pub struct Door(Option<Arc<TcpListener>>);
+
+impl Door {
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.0.iter().map(AsFd::as_fd).collect()
+    }
 }
 
 impl Service {
@@ -52,7 +64,7 @@ impl Service {
             .map(BorrowedFd::try_clone_to_owned)
             .collect::<Result<_, _>>()?;
         shared.extend(programs.maps_for_proxy()?);
-        let (sandboxes, listeners) = Default::default();
+        let (sandboxes, listeners, door) = Default::default();
         let mut service = Self {
             recorder,
             board,
@@ -62,6 +74,7 @@ impl Service {
             node,
             sandboxes,
             listeners,
+            door,
         };
         service.brief().flatten().context("cannot start the proxy")?;
         Ok(service)
@@ -105,6 +118,27 @@ impl Service {
             self.order(&Order::Keys(keys), &[])?;
         }
         events.iter().for_each(|event| self.recorder.credential_event(event));
+        Ok(())
+    }
+
+    /// Changes nothing yet.
+    pub fn prepare_door(&self, address: Option<SocketAddr>) -> Result<Door> {
+        match address {
+            _ if self.door.0.as_ref().and_then(|open| open.local_addr().ok()) == address => {
+                Ok(self.door.clone())
+            }
+            Some(address) => {
+                Ok(Door(Some(kernel::listen_on(address).context("proxy.listen")?.into())))
+            }
+            None => Ok(Door(None)),
+        }
+    }
+
+    pub fn open_door(&mut self, door: Door) -> Result<()> {
+        if door.0.as_ref().map(Arc::as_ptr) != self.door.0.as_ref().map(Arc::as_ptr) {
+            self.order(&Order::OpenDoor, &door.descriptors())?;
+            self.door = door;
+        }
         Ok(())
     }
 
@@ -216,6 +250,7 @@ impl Service {
             (start, self.shared.iter().map(AsFd::as_fd).collect()),
             (keys, Vec::new()),
             (configure, Vec::new()),
+            (Order::OpenDoor, self.door.descriptors()),
         ]
         .into_iter()
         .chain(listen)

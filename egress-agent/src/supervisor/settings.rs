@@ -1,18 +1,21 @@
 //! The config, with all that it refers to read and checked.
 
-use super::sources::{Board, Feed, Job, Surroundings, Tap};
+use super::{
+    sources::{Board, Feed, Job, Surroundings, Tap, stored},
+    trust::Roots,
+};
 use crate::{
     config::{
         self, Config, Credential, Document, Located, PolicyFlags, SandboxName, Scheme, SourceKind,
         VariableName,
     },
-    credentials::Issued,
-    net::{self, HostDns, SystemRoots},
+    credentials::{self, Issued},
+    net::{HostDns, Route, UpstreamProxy},
     policy::{CredentialScope, RepositoryLimit},
     proxy::{NodeSetup, SandboxSetup},
-    sys::{self, Environment},
+    sys::Environment,
 };
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Error, Result, bail, ensure};
 use egress_scan::MIN_SECRET_BYTES;
 use serde::{Deserialize, Serialize};
 use std::{
@@ -20,7 +23,7 @@ use std::{
     sync::Arc,
 };
 
-const MAX_ROOTS_BYTES: u64 = 4 << 20;
+const PROXY_TOKEN_DIGITS: usize = 40;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Locations {
@@ -32,13 +35,21 @@ pub struct Locations {
 pub struct Settings {
     pub config: Config,
     pub node: NodeSetup,
-    pub system_roots: SystemRoots,
     /// What an operator should know of a config that works.
     pub notes: Vec<String>,
     pub board: Arc<Board>,
     /// Each with its feed, unless every sandbox gets its own.
     credentials: Vec<(Credential, Option<Feed>)>,
     around: Arc<Surroundings>,
+}
+
+pub struct Wanted<'a> {
+    pub id: u32,
+    pub name: &'a SandboxName,
+    pub flags: &'a PolicyFlags,
+    /// Determines the placeholders and the proxy token.
+    pub salt: &'a str,
+    pub is_explicit: bool,
 }
 
 /// A sandbox as the proxy is told of it, and the values that are leased for as long as it lasts.
@@ -90,16 +101,16 @@ impl Settings {
         config: Config,
         only: &[VariableName],
         mut around: Surroundings,
+        roots: &Roots,
         board: Arc<Board>,
     ) -> Result<Self> {
-        let system_roots = SystemRoots::read()?;
-        around.roots = roots(&system_roots, &config, &around.environment)?;
-        around.resolvers = config.resolvers.clone();
+        let proxy = upstream_proxy(&config, &around.environment)?;
+        around.route =
+            Route { resolvers: config.resolvers.clone(), roots: roots.files.clone(), proxy };
         let node = NodeSetup {
             ranges: config.ranges.clone(),
-            resolvers: Vec::new(),
+            route: around.route.clone(),
             search: Vec::new(),
-            roots: around.roots.clone(),
         };
         let around = Arc::new(around);
         let chosen = choose(&config.credentials, |credential| &credential.value, only)?;
@@ -115,7 +126,12 @@ impl Settings {
         };
         let credentials: Vec<_> =
             taps.into_iter().zip(&chosen).map(start).collect::<Result<_>>()?;
-        let mut notes = Vec::new();
+        let unread = |(kind, rule)| {
+            format!(
+                "the {kind} rule \"{rule}\" is a write grant: that flow is relayed unread, so anything can leave by it, secrets too"
+            )
+        };
+        let mut notes: Vec<_> = config.rules.tunnels().map(unread).collect();
         for (one, feed) in chosen
             .iter()
             .zip(&credentials)
@@ -130,7 +146,7 @@ impl Settings {
                 ));
             }
         }
-        let mut settings = Self { config, node, system_roots, notes, board, credentials, around };
+        let mut settings = Self { config, node, notes, board, credentials, around };
         settings.follow_host_dns()?;
         Ok(settings)
     }
@@ -139,32 +155,29 @@ impl Settings {
     pub fn follow_host_dns(&mut self) -> Result<bool> {
         let dns = HostDns::read()?;
         let (search, resolvers) = (dns.search.clone(), dns.unless(&self.config.resolvers));
-        let has_changed = (&resolvers, &search) != (&self.node.resolvers, &self.node.search);
-        (self.node.resolvers, self.node.search) = (resolvers, search);
+        let has_changed = (&resolvers, &search) != (&self.node.route.resolvers, &self.node.search);
+        (self.node.route.resolvers, self.node.search) = (resolvers, search);
         Ok(has_changed)
     }
 
-    /// `salt` determines the placeholders. Of the leases that it had `before`, it keeps those that
-    /// are still on the same terms.
-    pub fn sandbox(
-        &self,
-        id: u32,
-        name: &SandboxName,
-        flags: &PolicyFlags,
-        salt: &str,
-        before: Option<&Tenancy>,
-    ) -> Result<Tenancy> {
-        let setup = SandboxSetup {
-            id,
-            name: name.clone(),
-            rules: self.config.rules_for(flags)?,
-            credentials: Vec::new(),
-        };
+    /// Of the leases that it had `before`, it keeps those that are still on the same terms.
+    pub fn sandbox(&self, wanted: Wanted, before: Option<&Tenancy>) -> Result<Tenancy> {
+        let Wanted { id, name, flags, salt, is_explicit } = wanted;
+        ensure!(
+            !is_explicit || self.config.listen.is_some(),
+            "--explicit needs an address to listen on; set `listen` under [proxy] in the config, and run `egress reload`"
+        );
+        let chosen = choose(&self.credentials, |(credential, _)| credential, &flags.credentials)?;
+        let rules = self.config.rules_for(flags)?;
+        config::check_tunnels(&rules, chosen.iter().map(|(credential, _)| credential))?;
+        // No credential can have this name.
+        let proxy_token = is_explicit
+            .then(|| credentials::derive(salt, "explicit proxy")[..PROXY_TOKEN_DIGITS].into());
+        let setup =
+            SandboxSetup { id, name: name.clone(), rules, credentials: Vec::new(), proxy_token };
         let mut tenancy = Tenancy { setup, notes: Vec::new(), leases: Vec::new() };
         let job = Job { sandbox: name.clone(), repository: flags.repository.clone() };
-        for (credential, feed) in
-            choose(&self.credentials, |(credential, _)| credential, &flags.credentials)?
-        {
+        for (credential, feed) in chosen {
             let is_minted = matches!(credential.source.kind, SourceKind::GithubApp(_));
             if is_minted && job.repository.is_none() && flags.credentials.is_empty() {
                 tenancy.notes.push(format!(
@@ -228,17 +241,17 @@ fn choose<'a, T>(
         .collect())
 }
 
-/// What the caller's own tools trust, and what the config adds.
-fn roots(system: &SystemRoots, config: &Config, environment: &Environment) -> Result<Vec<String>> {
-    let stated = environment
-        .get("SSL_CERT_FILE")
-        .map(Path::new)
-        .filter(|path| path.exists() && Some(*path) != system.path.as_deref());
-    let added = config.ca_files.iter().map(|file| (file.place.as_str(), file.value.as_path()));
-    let read = |(place, path): (&str, &Path)| {
-        (sys::read_text(path, MAX_ROOTS_BYTES).and_then(|pem| net::parse_roots(&pem).map(|_| pem)))
-            .with_context(|| format!("{place}: cannot use {}", path.display()))
+fn upstream_proxy(config: &Config, environment: &Environment) -> Result<Option<UpstreamProxy>> {
+    let read = |Located { value, place }: &Located<_>| {
+        let login =
+            stored::secret(value, environment).with_context(|| format!("{place}: proxy_login"))?;
+        ensure!(login.expose().contains(':'), "{place}: proxy_login must hold USER:PASSWORD");
+        Ok(login.expose().to_owned().into())
     };
-    let system = system.path.iter().map(|_| Ok(system.pem.clone()));
-    added.chain(stated.map(|path| ("$SSL_CERT_FILE", path))).map(read).chain(system).collect()
+    let login = config.proxy_login().map(read).transpose()?;
+    Ok(config.upstream.as_ref().map(|proxy| UpstreamProxy {
+        address: proxy.address.clone(),
+        login,
+        target: proxy.target,
+    }))
 }

@@ -3,11 +3,13 @@
 mod channel;
 mod privileges;
 mod process;
+mod secret_text;
 mod wiped;
 
 pub use channel::{Channel, take};
 pub use privileges::{Ids, become_user, forbid_dumps, leave_root};
 pub use process::{Helper, close_inherited_descriptors, run_as, spawn_detached};
+pub use secret_text::SecretText;
 pub use wiped::WipedBuffer;
 
 use anyhow::{Result, anyhow, ensure};

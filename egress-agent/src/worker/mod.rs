@@ -28,6 +28,7 @@ pub const PRIVATE_HOME: &str = "/run/egress/home";
 
 /// Comes with the network namespace, the socket to the client, and the three standard streams.
 /// It holds no secret.
+#[serde_with::serde_as]
 #[derive(Serialize, Deserialize)]
 pub struct Spec {
     pub launch: Launch,
@@ -39,8 +40,11 @@ pub struct Spec {
     pub workspace: PathBuf,
     /// The user's home, if the worker is to have a copy of it that is thrown away.
     pub home: Option<PathBuf>,
-    /// Files that the worker sees in place of the host's, with their text.
-    pub files: Vec<(PathBuf, String)>,
+    /// Files that the worker sees in place of the host's, with their contents.
+    #[serde_as(as = "Vec<(_, serde_with::base64::Base64)>")]
+    pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// The one of those that is copied to where Chromium looks for it.
+    pub nss_database: PathBuf,
     pub hidden: Vec<PathBuf>,
     pub read_only: Vec<PathBuf>,
 }

@@ -12,7 +12,7 @@ use std::{
         fd::AsRawFd,
         unix::fs::{DirBuilderExt, MetadataExt, chown},
     },
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 /// Root's own corner of the private `/run`, for the files that are mounted elsewhere.
@@ -69,6 +69,9 @@ pub fn build(spec: &Spec) -> Result<View> {
         provide(path, text, &Path::new(STAGING).join(index.to_string()))
             .with_context(|| format!("cannot give the worker its own {}", path.display()))?;
     }
+    for home in spec.home.iter().map(PathBuf::as_path).chain([Path::new(PRIVATE_HOME)]) {
+        provide_nss(home, spec).context("cannot give the worker its NSS database")?;
+    }
     Ok(View { guards: Guards::place(spec, Path::new(STAGING))?, writes_as_another })
 }
 
@@ -90,7 +93,25 @@ fn overlay(home: &Path) -> Result<()> {
     mount::new("overlay", home, MountFlags::NODEV, &options)
 }
 
-fn provide(path: &Path, text: &str, staged: &Path) -> Result<()> {
+/// In place of the user's own, whose private keys are then out of sight too.
+fn provide_nss(home: &Path, Spec { user, nss_database, workspace, .. }: &Spec) -> Result<()> {
+    let own = |path: &Path| chown(path, Some(user.uid), Some(user.gid));
+    let (parent, directory) = (home.join(".pki"), home.join(".pki/nssdb"));
+    for place in [&parent, &directory] {
+        match place.symlink_metadata() {
+            // It could lead anywhere, and what is made in the workspace would outlast the job.
+            Ok(found) if !found.is_dir() || workspace.starts_with(place) => return Ok(()),
+            Ok(_) => {}
+            Err(_) => fs::create_dir(place).and_then(|()| own(place))?,
+        }
+    }
+    mount::empty_directory(&directory, 0o700)?;
+    let copy = directory.join(nss_database.file_name().unwrap_or_default());
+    fs::copy(nss_database, &copy)?;
+    Ok(own(&copy).and(own(&directory))?)
+}
+
+fn provide(path: &Path, text: &[u8], staged: &Path) -> Result<()> {
     if path.starts_with("/run") {
         path.parent().map(fs::create_dir_all).transpose()?;
         return Ok(fs::write(path, text)?);

@@ -3,7 +3,10 @@
 use crate::{
     config::{PolicyFlags, SandboxName},
     policy::serde_as_text,
-    supervisor::state::{SANDBOX_ENDING, StateDir},
+    supervisor::{
+        settings::Wanted,
+        state::{SANDBOX_ENDING, StateDir},
+    },
 };
 use anyhow::{Context, Result};
 use egress_common::Role;
@@ -36,6 +39,9 @@ pub struct Targets {
     pub docker_networks: BTreeMap<String, InterfacePattern>,
     /// Where the Docker daemon of those networks runs.
     pub daemon_cgroups: BTreeSet<PathBuf>,
+    /// It comes to the explicit proxy, and nothing here forces it to.
+    #[serde(default)]
+    pub explicit: bool,
 }
 
 /// The name of an interface, or the start of one followed by `*`.
@@ -47,6 +53,16 @@ pub struct InterfacePattern(String);
 pub struct UnitName(String);
 
 impl Attachment {
+    pub fn wanted<'a>(&'a self, name: &'a SandboxName) -> Wanted<'a> {
+        Wanted {
+            id: self.id,
+            name,
+            flags: &self.policy,
+            salt: &self.salt,
+            is_explicit: self.targets.explicit,
+        }
+    }
+
     pub fn load_all(state: &StateDir) -> Result<Attachments> {
         let (attachments, damage) = Self::load_readable(state)?;
         damage.map_or(Ok(attachments), Err)
@@ -95,6 +111,7 @@ impl Targets {
         self.interfaces.extend(more.interfaces);
         self.docker_networks.extend(more.docker_networks);
         self.daemon_cgroups.extend(more.daemon_cgroups);
+        self.explicit |= more.explicit;
     }
 
     pub fn all_cgroups(&self) -> impl Iterator<Item = (&Path, Role)> {

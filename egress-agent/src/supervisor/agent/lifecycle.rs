@@ -7,7 +7,7 @@ use super::{
 use crate::{
     config::SandboxName,
     kernel::Pins,
-    supervisor::{Locations, state::StateDir, trust::CA_FILE},
+    supervisor::{Locations, state::StateDir, trust},
     sys::{self, Environment},
 };
 use anyhow::{Context, Error, Result, bail, ensure};
@@ -156,8 +156,7 @@ pub fn disable(locations: &Locations) -> Result<()> {
     if locations.state_dir.exists() {
         Attachment::forget_all(&StateDir::open(&locations.state_dir)?)?;
     }
-    Path::new(CA_FILE)
-        .parent()
+    Some(Path::new(trust::DIRECTORY))
         .filter(|trust| trust.exists())
         .map(fs::remove_dir_all)
         .transpose()?;

@@ -15,10 +15,10 @@ use crate::{
     supervisor::{
         Locations, Settings,
         service::Service,
-        settings::Tenancy,
+        settings::{Tenancy, Wanted},
         sources::Board,
         state::StateDir,
-        trust::{self, BUNDLE_FILE, CA_FILE},
+        trust::{self, Roots},
     },
     sys::{self, Environment},
 };
@@ -34,6 +34,7 @@ pub struct Node {
     pub enforcer: Enforcer,
     pub service: Service,
     settings: Settings,
+    roots: Roots,
     ca_certificate: String,
     /// The agent's own variables, and those that `setup` had stored when they were last read.
     environment: [Environment; 2],
@@ -48,6 +49,12 @@ struct Run {
     _links: Links,
 }
 
+impl Run {
+    fn wanted(&self, id: u32) -> Wanted<'_> {
+        Wanted { id, name: &self.name, flags: &self.policy, salt: &self.salt, is_explicit: false }
+    }
+}
+
 impl Node {
     pub fn start(mut enforcer: Enforcer, locations: Locations, own: Environment) -> Result<Self> {
         let own_cgroup = enforcer.hierarchy.directory_of("self")?;
@@ -59,7 +66,7 @@ impl Node {
         let state = StateDir::open(&locations.state_dir)?;
         let (ca, log, environment) = (state.ca()?, state.audit_log()?, [own, state.environment()?]);
         drop(state);
-        let settings = read_settings(&locations, &environment, Board::new()?)?;
+        let (settings, roots) = read_settings(&locations, &environment, Board::new()?)?;
         let ca_certificate = ca.certificate.clone();
         let service = Service::start(&settings, ca, &mut enforcer.programs, log)?;
         let mut node = Self {
@@ -67,6 +74,7 @@ impl Node {
             enforcer,
             service,
             settings,
+            roots,
             ca_certificate,
             environment,
             runs: BTreeMap::new(),
@@ -76,6 +84,8 @@ impl Node {
             node.serve(&name, &attachment)
                 .with_context(|| format!("cannot adopt the sandbox {name}"))?;
         }
+        let door = node.service.prepare_door(node.settings.config.listen)?;
+        node.service.open_door(door)?;
         node.update_kernel()?;
         node.service.recorder.event(None, "start");
         node.service.recorder.flush()?;
@@ -92,30 +102,33 @@ impl Node {
         let [mut own, stored_before] = self.environment.clone();
         own.0.retain(|(name, _)| stored.get(name) == stored_before.get(name));
         let environment = [own, stored];
-        let settings = read_settings(&self.locations, &environment, self.service.board.clone())?;
+        let (settings, roots) =
+            read_settings(&self.locations, &environment, self.service.board.clone())?;
         let salt = |name: &SandboxName, one: &Attachment| {
             attachments.get(name).map_or(&one.salt, |stored| &stored.salt).clone()
         };
+        let salts: Vec<_> =
+            self.enforcer.attachments.iter().map(|(name, one)| salt(name, one)).collect();
         let attached = self
             .enforcer
             .attachments
             .iter()
-            .map(|(name, one)| (one.id, name, &one.policy, salt(name, one)));
-        let runs =
-            self.runs.iter().map(|(id, run)| (*id, &run.name, &run.policy, run.salt.clone()));
-        let setups = attached.chain(runs).map(|(id, name, policy, salt)| {
-            let before = self.service.sandboxes().get(&id);
-            settings
-                .sandbox(id, name, policy, &salt, before)
-                .with_context(|| format!("sandbox {name}"))
-        });
+            .zip(&salts)
+            .map(|((name, one), salt)| Wanted { salt, ..one.wanted(name) });
+        let setups =
+            attached.chain(self.runs.iter().map(|(id, run)| run.wanted(*id))).map(|wanted| {
+                let (name, before) = (wanted.name, self.service.sandboxes().get(&wanted.id));
+                settings.sandbox(wanted, before).with_context(|| format!("sandbox {name}"))
+            });
         let setups = setups.collect::<Result<_>>()?;
+        let door = self.service.prepare_door(settings.config.listen)?;
         self.service.configure(settings.node.clone(), setups)?;
+        self.service.open_door(door)?;
 
         for (name, one) in &mut self.enforcer.attachments {
             one.salt = salt(name, one);
         }
-        (self.settings, self.environment) = (settings, environment);
+        (self.settings, self.roots, self.environment) = (settings, roots, environment);
         self.service.recorder.event(None, "reload");
         self.update_kernel().and(self.publish_trust())
     }
@@ -185,7 +198,14 @@ impl Node {
     }
 
     pub fn variables(&self, name: &SandboxName) -> Result<BTreeMap<String, String>> {
-        Ok(trust::variables(&self.tenancy(name)?.setup.credentials))
+        let setup = &self.tenancy(name)?.setup;
+        let for_proxy = self
+            .settings
+            .config
+            .listen
+            .into_iter()
+            .flat_map(|address| trust::proxy_variables(setup, address));
+        Ok(trust::variables(&setup.credentials).into_iter().chain(for_proxy).collect())
     }
 
     pub fn grant(&self, name: &SandboxName) -> Result<Grant> {
@@ -206,7 +226,10 @@ impl Node {
             "a sandbox called {name} is attached; pass another --name"
         );
         let id = self.free_id()?;
-        let tenancy = self.settings.sandbox(id, &name, &policy, &salt, None)?;
+        let tenancy = self.settings.sandbox(
+            Wanted { id, name: &name, flags: &policy, salt: &salt, is_explicit: false },
+            None,
+        )?;
         match self.service.put_alone(tenancy, &mut self.enforcer.programs, cgroup, network) {
             Ok(links) => self.runs.insert(id, Run { name, policy, salt, _links: links }),
             Err(error) => return self.leave(id).and(Err(error)),
@@ -257,6 +280,7 @@ impl Node {
             sandboxes.push(SandboxStatus {
                 name,
                 made_by: "attach".into(),
+                forced: !targets.explicit,
                 targets,
                 rejected_packets: rejected.get(&id).copied(),
             });
@@ -265,6 +289,7 @@ impl Node {
         sandboxes.extend(runs.map(|name| SandboxStatus {
             name,
             made_by: "run".into(),
+            forced: true,
             targets: Targets::default(),
             rejected_packets: None,
         }));
@@ -303,6 +328,10 @@ impl Node {
     }
 
     fn check(&self, name: &SandboxName, targets: &Targets) -> Result<()> {
+        ensure!(
+            !targets.explicit || *targets == Targets { explicit: true, ..Targets::default() },
+            "a confined worker cannot reach the explicit proxy; give --explicit a sandbox of its own"
+        );
         let own = self.enforcer.hierarchy.directory_of("self")?;
         ensure!(
             !targets.holds(&own),
@@ -340,13 +369,10 @@ impl Node {
         self.update_kernel()
     }
 
-    fn serve(
-        &mut self,
-        name: &SandboxName,
-        Attachment { id, salt, policy, targets }: &Attachment,
-    ) -> Result<()> {
+    fn serve(&mut self, name: &SandboxName, attachment: &Attachment) -> Result<()> {
+        let Attachment { id, targets, .. } = attachment;
         let tenancy =
-            self.settings.sandbox(*id, name, policy, salt, self.service.sandboxes().get(id))?;
+            self.settings.sandbox(attachment.wanted(name), self.service.sandboxes().get(id))?;
         self.service.put(tenancy)?;
         let ways = [
             (Way::Redirected, targets.all_cgroups().next().is_some()),
@@ -373,10 +399,9 @@ impl Node {
     }
 
     fn publish_trust(&self) -> Result<()> {
-        let bundle = trust::bundle(&self.settings.system_roots, &self.ca_certificate);
-        for (path, text) in [(CA_FILE, &self.ca_certificate), (BUNDLE_FILE, &bundle)] {
+        for (path, bytes) in trust::files(&self.roots, &self.ca_certificate)? {
             Path::new(path).parent().map(fs::create_dir_all).transpose()?;
-            sys::write_atomically(Path::new(path), text.as_bytes(), 0o644)
+            sys::write_atomically(Path::new(path), &bytes, 0o644)
                 .with_context(|| format!("cannot write {path}"))?;
         }
         Ok(())
@@ -387,14 +412,11 @@ fn read_settings(
     locations: &Locations,
     [own, stored]: &[Environment; 2],
     board: Arc<Board>,
-) -> Result<Settings> {
+) -> Result<(Settings, Roots)> {
     let environment = own.or(stored);
-    Settings::new(
-        locations.read_config(&environment)?,
-        &[],
-        locations.surroundings(environment),
-        board,
-    )
+    let config = locations.read_config(&environment)?;
+    let roots = Roots::read(&config, &environment)?;
+    Ok((Settings::new(config, &[], locations.surroundings(environment), &roots, board)?, roots))
 }
 
 fn refuse(hazards: Vec<String>) -> Result<()> {

@@ -10,6 +10,7 @@ use crate::{
         Locations, Settings,
         sources::{Board, Tap, bitwarden},
         state::StateDir,
+        trust::Roots,
     },
     sys::{self, Environment},
 };
@@ -90,13 +91,15 @@ pub fn read_config(locations: &Locations) -> Result<(Config, Environment)> {
 /// Fails where `egress start` would fail on the config. Returns what else is worth knowing.
 pub fn check(locations: &Locations) -> Result<Vec<String>> {
     let (config, environment) = read_config(locations)?;
-    Ok(Settings::new(config, &[], locations.surroundings(environment), Board::new()?)?.notes)
+    let roots = Roots::read(&config, &environment)?;
+    Ok(Settings::new(config, &[], locations.surroundings(environment), &roots, Board::new()?)?
+        .notes)
 }
 
 /// The variables that look like secrets, and that no credential stands in for or is fetched with.
 pub(super) fn uncovered(config: &Config, environment: &Environment) -> BTreeSet<VariableName> {
-    let used = |one: &Credential| one.names().cloned().chain(one.variables()).collect::<Vec<_>>();
-    let covered: BTreeSet<_> = config.credentials.iter().flat_map(|one| used(&one.value)).collect();
+    let mut covered = config.variables();
+    covered.extend(config.credentials.iter().flat_map(|one| one.value.names()).cloned());
     let names =
         environment.0.iter().filter_map(|(name, _)| name.to_str()?.parse::<VariableName>().ok());
     let is_secret =
@@ -168,11 +171,8 @@ fn store_variables(
     own: &Environment,
     state: &StateDir,
 ) -> Result<BTreeSet<VariableName>> {
-    let variables = |config: &Config| -> BTreeSet<_> {
-        config.credentials.iter().flat_map(|one| one.value.variables()).collect()
-    };
-    let (wanted, mut stored) = (variables(config), state.environment()?);
-    let dropped = &variables(before) - &wanted;
+    let (wanted, mut stored) = (config.variables(), state.environment()?);
+    let dropped = &before.variables() - &wanted;
     let set: BTreeSet<_> = wanted.into_iter().filter(|name| own.is_set(name.as_str())).collect();
     let around = Arc::new(crate::supervisor::sources::Surroundings {
         environment: own.clone(),

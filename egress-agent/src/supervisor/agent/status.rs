@@ -26,6 +26,8 @@ pub struct SandboxStatus {
     pub name: SandboxName,
     /// `attach` or `run`.
     pub made_by: String,
+    /// False for one that only chooses to use the explicit proxy.
+    pub forced: bool,
     #[serde(flatten)]
     pub targets: Targets,
     /// At its interfaces, since the nftables table was last applied.
@@ -38,6 +40,7 @@ impl Status {
         let sandboxes = attachments.into_iter().map(|(name, one)| SandboxStatus {
             name,
             made_by: "attach".into(),
+            forced: !one.targets.explicit,
             targets: one.targets,
             rejected_packets: None,
         });
@@ -72,8 +75,14 @@ impl fmt::Display for Status {
         self.uncovered
             .iter()
             .try_for_each(|name| writeln!(f, "  not covered, so kept from workers: ${name}"))?;
-        for SandboxStatus { name, made_by, targets, rejected_packets } in &self.sandboxes {
+        for SandboxStatus { name, made_by, forced, targets, rejected_packets } in &self.sandboxes {
             writeln!(f, "\nsandbox {name} (egress {made_by})")?;
+            if !forced {
+                writeln!(
+                    f,
+                    "  explicit proxy  NOT FORCED: nothing here keeps it from going round the proxy"
+                )?;
+            }
             targets
                 .cgroups
                 .iter()

@@ -11,8 +11,10 @@ use crate::{
         agent::{Connection, Grant, Reply, Request},
         recorder::Recorder,
         service::Service,
+        settings::Wanted,
         sources::{Board, Surroundings},
         state::StateDir,
+        trust::Roots,
     },
     sys,
 };
@@ -47,6 +49,7 @@ impl Boundary {
         ca: CaFiles,
         state: StateDir,
         around: Surroundings,
+        roots: &Roots,
         board: &Arc<Board>,
     ) -> Result<Self> {
         let name = match &job.name {
@@ -80,8 +83,17 @@ impl Boundary {
             }
             None => {
                 let settings =
-                    Settings::new(config, &job.policy.credentials, around, board.clone())?;
-                let tenancy = settings.sandbox(1, &name, &job.policy, &salt, None)?;
+                    Settings::new(config, &job.policy.credentials, around, roots, board.clone())?;
+                let tenancy = settings.sandbox(
+                    Wanted {
+                        id: 1,
+                        name: &name,
+                        flags: &job.policy,
+                        salt: &salt,
+                        is_explicit: false,
+                    },
+                    None,
+                )?;
                 let mut programs = Programs::load(1)?;
                 programs.set_denied(&settings.node.ranges.ipv4(&net::own_addresses()?))?;
                 programs.forward_diagnostics()?;

@@ -4,7 +4,10 @@
 
 use crate::{
     credentials::Guarded,
-    supervisor::{agent::Grant, trust},
+    supervisor::{
+        agent::Grant,
+        trust::{self, ADDITIONS, Addition},
+    },
     sys::{DEFAULT_SEARCH_PATH, Environment},
 };
 use anyhow::{Result, bail};
@@ -129,6 +132,15 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
             None => {}
         }
         variables.insert(name.clone(), value.into());
+    }
+    for Addition { variable, option, rival, .. } in ADDITIONS {
+        let options = variables.entry(variable.into()).or_default();
+        if memchr::memmem::find(options.as_bytes(), rival.as_bytes()).is_some() {
+            bail!(
+                "--env {variable}: {rival} would keep the program from trusting egress's CA; remove it"
+            );
+        }
+        options.push(if options.is_empty() { option.into() } else { format!(" {option}") });
     }
     variables.extend(ours.into_iter().map(|(name, value)| (name.into(), value.into())));
     Ok(Environment(variables.into_iter().collect()))

@@ -2,7 +2,7 @@
 
 use super::{Job, identity::Identity, workspace};
 use crate::{
-    config::{self, Config, Document, SourceKind},
+    config::{self, Config, Document, SourceKind, Stored},
     supervisor::state,
     sys::{Environment, Ids},
     worker::PRIVATE_DIRECTORIES,
@@ -72,15 +72,12 @@ pub fn hidden(job: &Job, config: &Config, environment: &Environment) -> Result<V
         .config
         .as_ref()
         .and_then(|_| Config::parse(&Document::read(default).ok()?, environment).ok());
-    let credentials =
-        config.credentials.iter().chain(nodes.iter().flat_map(|nodes| &nodes.credentials));
-    let secrets: Vec<_> =
-        credentials.flat_map(|credential| credential.value.source.files()).collect();
+    let stored: Vec<_> = nodes.iter().chain([config]).flat_map(Config::stored).collect();
     let own = [job.locations.state_dir.as_path(), Path::new(state::DEFAULT_PATH), default];
     let mut hidden = resolved(
-        secrets
+        stored
             .iter()
-            .map(PathBuf::as_path)
+            .filter_map(Stored::file)
             .chain(own)
             .chain(job.locations.config.as_deref())
             .chain(default.parent()),

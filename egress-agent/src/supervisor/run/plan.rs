@@ -9,11 +9,11 @@ use super::{
 };
 use crate::{
     credentials::names_a_key,
-    net::{HostDns, RESOLV_CONF, SystemRoots},
+    net::{HostDns, RESOLV_CONF},
     supervisor::{
         sources::Board,
         state::StateDir,
-        trust::{self, BUNDLE_FILE, CA_FILE},
+        trust::{self, Roots},
     },
     sys::Ids,
     worker::{PRIVATE_HOME, Spec},
@@ -37,17 +37,18 @@ pub fn prepare(job: Job, client: Ids, board: &Arc<Board>) -> Result<(Boundary, S
         let passed = one.value.source.pass_env.iter().filter(|name| names_a_key(name.as_str()));
         one.value.names().chain(passed).cloned().chain(one.value.secret_variables())
     });
-    let key_variables = key_variables.map(|name| name.to_string()).collect();
+    let login = config.proxy_login().and_then(|login| login.value.variable().cloned());
+    let key_variables = key_variables.chain(login).map(|name| name.to_string()).collect();
     let mut around = job.locations.surroundings(with_stored);
     around.workspace = Some(job.workspace.clone());
 
-    let ca = state.ca()?;
+    let (ca, roots) = (state.ca()?, Roots::read(&config, &around.environment)?);
     let (files, hidden, read_only) = (
-        files(&ca.certificate)?,
+        files(&roots, &ca.certificate)?,
         paths::hidden(&job, &config, &around.environment)?,
         paths::read_only(&job, &config),
     );
-    let boundary = Boundary::raise(&job, config, ca, state, around, board)?;
+    let boundary = Boundary::raise(&job, config, ca, state, around, &roots, board)?;
 
     let home = paths::home(&job, &user, client);
     let environment = environment::for_worker(&Sources {
@@ -76,6 +77,7 @@ pub fn prepare(job: Job, client: Ids, board: &Arc<Board>) -> Result<(Boundary, S
             workspace,
             home,
             files,
+            nss_database: trust::NSS_FILE.into(),
             hidden,
             read_only,
         },
@@ -83,14 +85,12 @@ pub fn prepare(job: Job, client: Ids, board: &Arc<Board>) -> Result<(Boundary, S
 }
 
 /// The system's bundle is replaced too, for the clients that read no variable.
-fn files(ca: &str) -> Result<Vec<(PathBuf, String)>> {
-    let (system, dns) = (SystemRoots::read()?, HostDns::read()?);
-    let bundle = trust::bundle(&system, ca);
-    let bundles = resolved(system.path)
-        .into_iter()
-        .chain([BUNDLE_FILE.into()])
-        .map(|path| (path, bundle.clone()));
+fn files(roots: &Roots, ca: &str) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    let (own, dns) = (trust::files(roots, ca)?, HostDns::read()?);
+    let bundle =
+        resolved(&roots.system_path).into_iter().map(|path| (path, trust::bundle_of(&own).into()));
     let resolv_conf =
-        resolved([RESOLV_CONF]).into_iter().map(|path| (path, dns.for_worker.clone()));
-    Ok(bundles.chain(resolv_conf).chain([(CA_FILE.into(), ca.into())]).collect())
+        resolved([RESOLV_CONF]).into_iter().map(|path| (path, dns.for_worker.clone().into()));
+    let replaced: Vec<_> = bundle.chain(resolv_conf).collect();
+    Ok(own.into_iter().map(|(path, bytes)| (path.into(), bytes)).chain(replaced).collect())
 }

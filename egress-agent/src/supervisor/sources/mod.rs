@@ -6,15 +6,15 @@ mod command;
 mod feed;
 mod remote;
 mod schedule;
-mod stored;
+pub mod stored;
 mod tap;
 
 pub use board::{Board, Event};
 pub use feed::Feed;
 pub use tap::{Job, Tap};
 
-use crate::sys::Environment;
-use std::{net::SocketAddr, path::PathBuf};
+use crate::{net::Route, sys::Environment};
+use std::path::PathBuf;
 
 /// What sources need to know of the host.
 #[derive(Default)]
@@ -25,8 +25,7 @@ pub struct Surroundings {
     /// A directory that a worker can write. No command is looked for or started there.
     pub workspace: Option<PathBuf>,
     pub state_dir: PathBuf,
-    /// Empty for the host's own.
-    pub resolvers: Vec<SocketAddr>,
-    pub roots: Vec<String>,
+    /// With no resolvers where the host's own are used.
+    pub route: Route,
     pub listings: bitwarden::Listings,
 }

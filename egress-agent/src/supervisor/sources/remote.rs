@@ -5,7 +5,7 @@ use crate::{
     config::OAuth2,
     credentials::{Fetched, Secret},
     fetcher::{Client, ERRAND_TIME, Errand, ErrandChannel, Failure, Grant, ServiceAccount, Task},
-    net::HostDns,
+    net::{HostDns, Route},
     supervisor::{proxy_child, state::StateDir},
     sys::{self, Helper},
 };
@@ -19,8 +19,10 @@ const GRACE_TIME: Duration = Duration::from_secs(5);
 pub fn send(task: Task, around: &Surroundings) -> Result<Option<Fetched>, Failure> {
     let errand = Errand {
         user: rustix::process::geteuid().is_root().then(proxy_child::user).transpose()?,
-        resolvers: HostDns::read()?.unless(&around.resolvers),
-        roots: around.roots.clone(),
+        route: Route {
+            resolvers: HostDns::read()?.unless(&around.route.resolvers),
+            ..around.route.clone()
+        },
         task,
     };
     let (channel, theirs) = ErrandChannel::pair()?;

@@ -5,6 +5,7 @@
 
 mod contender;
 mod node;
+mod tools;
 mod workload;
 
 use clap::Parser;
@@ -20,7 +21,7 @@ struct Options {
     /// Do a fiftieth of the work, to see that everything runs
     #[arg(long)]
     quick: bool,
-    /// Only the workloads with this in their name, or `sandboxes` or `scanner` for those figures
+    /// Only the workloads with this in their name, or `tools`, `sandboxes` or `scanner` for those figures
     #[arg(long, default_value = "")]
     only: String,
     /// Leave out nginx and Squid, as when profiling
@@ -32,6 +33,9 @@ fn main() {
     let options = Options::parse();
     if WORKLOADS.iter().any(|workload| workload.name.contains(&options.only)) {
         compare(&options);
+    }
+    if "tools".contains(&options.only) {
+        tools::report(options.rounds, options.quick);
     }
     if "sandboxes".contains(&options.only) {
         node::report(options.quick);

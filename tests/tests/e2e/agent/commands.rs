@@ -17,7 +17,7 @@ fn setup_stores_a_key_for_an_agent_that_starts_without_it_and_is_safe_to_run_aga
     let call = r#"curl -sf -d {} -H "Authorization: $OPENAI_API_KEY" https://api.openai.com/"#;
     worker(&lab, "job", call).succeeds();
     assert_eq!(lab.origin.take()[0].header("authorization"), Some(KEY));
-    lab.sh("cd /var/lib/egress; stat -c '%n %a' . * /run/egress/control.sock /run/egress/trust/*").prints(
+    lab.sh("cd /var/lib/egress; stat -c '%n %a' . * /run/egress/control.sock /run/egress/trust/*.crt").prints(
         ". 700\naudit.log 600\nca.crt 644\nca.key 600\nformat 600\njob.sandbox 600\nkeys.json 600
          /run/egress/control.sock 600\n/run/egress/trust/bundle.crt 644\n/run/egress/trust/ca.crt 644",
     );
@@ -149,7 +149,12 @@ fn env_prints_the_same_variables_in_each_format() {
 
 #[test]
 fn config_shows_what_is_in_force_checks_it_and_has_a_schema_for_it() {
-    let lab = node(&format!("{WITH_TOKEN}[http]\nread = ['@mine']\n[presets]\nmine = ['A.test']"));
+    let lab = Lab::new();
+    let proxies = "[proxy]\nlisten = '127.0.0.1:9090'\n[upstream]\nproxy = 'http://a.test:3128'\nproxy_login.env = 'LOGIN'";
+    lab.configure(&format!(
+        "{WITH_TOKEN}[http]\nread = ['@mine']\n[presets]\nmine = ['A.test']\n{proxies}"
+    ));
+    lab.sh("egress setup").env("TOKEN", KEY).env("LOGIN", "me:password").succeeds();
     let shown: Value = serde_json::from_str(&egress(&lab, "config show --json")).unwrap();
     assert_eq!(
         (&shown["http"]["read"], &shown["dns"]["resolvers"]),
@@ -158,12 +163,17 @@ fn config_shows_what_is_in_force_checks_it_and_has_a_schema_for_it() {
     let token = json!({"hosts": ["api.test"], "write": true, "headers": ["authorization"], "source": {"env": "TOKEN"},
         "aliases": [], "query": [], "add_headers": {}, "scheme": "plain", "refuse": [], "prefix": "egress-"});
     assert_eq!(shown["credentials"]["TOKEN"], token);
+    for (preset, host) in
+        [("github", "github.com"), ("containers", "ghcr.io"), ("huggingface", "hf.co")]
+    {
+        assert!(shown["presets"][preset].as_array().unwrap().contains(&host.into()));
+    }
     assert!(egress(&lab, "config show").contains("builtin_deny_cidrs = true"));
 
     let schema: Value = serde_json::from_str(&egress(&lab, "config schema")).unwrap();
     let keys = |table: &Value| table.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
     assert_eq!(keys(&schema["properties"]), keys(&shown));
-    for table in ["http", "network", "dns", "upstream"] {
+    for table in ["http", "network", "dns", "upstream", "proxy"] {
         assert_eq!(keys(&schema["properties"][table]["properties"]), keys(&shown[table]));
     }
     assert_eq!(

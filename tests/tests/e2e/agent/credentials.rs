@@ -163,7 +163,7 @@ fn each_sandbox_has_a_lease_of_its_own_for_as_long_as_it_lasts() {
 
     refused(
         lab.sh(&format!("egress attach barred --cgroup {}", cgroup(&lab, "barred"))),
-        &["confined, but lacks a key", "403"],
+        &["attached, but lacks a key", "403"],
     );
     assert!(
         status(&lab)["problems"][0]

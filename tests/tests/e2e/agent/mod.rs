@@ -4,6 +4,7 @@ mod cgroups;
 mod commands;
 mod credentials;
 mod docker;
+mod explicit;
 mod fail_closed;
 mod interfaces;
 mod reload;

@@ -1,0 +1,81 @@
+//! `tcp` and `passthrough` flows, which are checked by name and relayed unread.
+
+use super::{
+    connection::Client,
+    entry::{Entry, Side, Subject},
+    explicit,
+    relay::{self, Pump},
+    reply,
+};
+use crate::{
+    net::{Failure, Stream, Target, TroubleKind, Wire},
+    policy::{Class, Host, Tunnel},
+    terms::Terms,
+};
+use std::{cell::Cell, rc::Rc};
+
+pub async fn relay(client: Rc<Client>, kind: Tunnel, host: Host, mut worker: Wire) {
+    let owes_answer = kind == Tunnel::Tcp && client.channel.connected_to.is_some();
+    let outfit = client.tenant.outfit();
+    let entry = Entry::new(client, outfit, Subject::Tunnel(kind));
+    let mut origin = match open(&entry, entry.host.get_or_init(|| host.clone())).await {
+        Ok(origin) => origin,
+        Err(failure) => {
+            entry.failed(&failure);
+            return turn_away(worker, &failure, &host, owes_answer, &entry.outfit.terms).await;
+        }
+    };
+    if owes_answer && explicit::confirm(&mut worker).await.is_err() {
+        return;
+    }
+    let ((from_worker, to_worker), (from_origin, to_origin)) =
+        (tokio::io::split(&mut worker), tokio::io::split(&mut origin));
+    let unused = Cell::default();
+    let pump = |side| Pump { entry: &entry, side, filter: None, is_between_frames: &unused };
+    let (out, back) = (
+        pump(Side::Request).run(from_worker, to_origin),
+        pump(Side::Response).run(from_origin, to_worker),
+    );
+    // Neither end may take a flow that broke off for one that ended.
+    if !relay::both_ways(&entry, out, back).await {
+        Stream::Plain(worker).reset();
+        origin.reset();
+    }
+}
+
+/// The client of an explicit proxy can be told why. Any other can only be refused at once.
+pub async fn turn_away(
+    mut worker: Wire,
+    failure: &Failure,
+    host: &Host,
+    owes_answer: bool,
+    terms: &Terms,
+) {
+    match owes_answer {
+        true => {
+            explicit::send(
+                &mut worker,
+                reply::explain(failure, Some(host), &terms.keyring.vault.scanner.load()),
+            )
+            .await
+        }
+        false => Stream::Plain(worker).reset(),
+    }
+}
+
+async fn open(entry: &Entry, host: &Host) -> Result<Stream, Failure> {
+    if !entry.outfit.terms.audit.is_working() {
+        return Err(TroubleKind::Unreachable.because("the audit log cannot be written").into());
+    }
+    if matches!(host, Host::Name(name) if entry.scanner().finds_in_name(name.as_str())) {
+        return Err(super::guard::leak("host name").into());
+    }
+    entry.judge(host, Class::Write)?;
+    let stream = entry
+        .outfit
+        .pool
+        .dial_apart(&Target { host: host.clone(), port: entry.port.get(), tls: None })
+        .await?;
+    entry.address.set(Some(stream.peer()?));
+    Ok(stream)
+}

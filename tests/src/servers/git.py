@@ -1,0 +1,91 @@
+"""git's own HTTP backend for the repositories in /srv/git, with just enough of an LFS server."""
+
+import http.server
+import io
+import json
+import os
+import ssl
+import subprocess
+import tempfile
+
+LFS_OBJECTS: dict[str, bytes] = {}
+
+
+class Git(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+    def read_body(self) -> bytes:
+        if not self.headers["transfer-encoding"]:
+            return self.rfile.read(int(self.headers["content-length"] or 0))
+        body = io.BytesIO()
+        while size := int(self.rfile.readline(), 16):
+            body.write(self.rfile.read(size))
+            self.rfile.readline()
+        self.rfile.readline()
+        return body.getvalue()
+
+    def answer(self) -> None:
+        body, (path, _, query) = self.read_body(), self.path.partition("?")
+        print(self.command, path.rsplit("/", 1)[-1], self.headers.get("content-encoding", "plain"))
+        if path.startswith("/lfs/") and self.command == "PUT":
+            LFS_OBJECTS[path] = body
+            self.send_whole(200, b"")
+        elif path.startswith("/lfs/"):
+            self.send_whole(200, LFS_OBJECTS[path])
+        elif path.endswith("/objects/batch"):
+            batch = json.loads(body)
+            for one in batch["objects"]:
+                one["actions"] = {batch["operation"]: {"href": f"https://git.test/lfs/{one['oid']}"}}
+            self.send_whole(200, json.dumps({"objects": batch["objects"]}).encode())
+        elif "/info/lfs/" in path:
+            self.send_whole(404, b"{}")
+        else:
+            self.run_backend(path, query, body)
+
+    def send_whole(self, status: int, body: bytes) -> None:
+        self.send_response(status)
+        self.send_header("content-type", "application/vnd.git-lfs+json")
+        self.send_header("content-length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def run_backend(self, path: str, query: str, body: bytes) -> None:
+        variables = {
+            "GIT_PROJECT_ROOT": "/srv/git",
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "REMOTE_USER": "anyone",
+            "REQUEST_METHOD": self.command,
+            "PATH_INFO": path,
+            "QUERY_STRING": query,
+            "CONTENT_TYPE": self.headers.get("content-type", ""),
+            "HTTP_CONTENT_ENCODING": self.headers.get("content-encoding", ""),
+            "GIT_PROTOCOL": self.headers.get("git-protocol", ""),
+        }
+        with tempfile.TemporaryFile() as request:
+            request.write(body)
+            request.seek(0)
+            with subprocess.Popen(
+                ["git", "http-backend"], env=os.environ | variables, stdin=request, stdout=subprocess.PIPE
+            ) as backend:
+                self.send_response(200)
+                while line := backend.stdout.readline().strip():
+                    self.send_header(*line.decode().split(": ", 1))
+                self.send_header("transfer-encoding", "chunked")
+                self.end_headers()
+                while piece := backend.stdout.read1(1 << 20):
+                    self.wfile.write(b"%x\r\n%b\r\n" % (len(piece), piece))
+                self.wfile.write(b"0\r\n\r\n")
+
+    do_GET = do_POST = do_PUT = answer
+
+
+server = http.server.ThreadingHTTPServer(("203.0.113.20", 443), Git)
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("/srv/pki/git.test.pem")
+server.socket = context.wrap_socket(server.socket, server_side=True)
+print("up")
+server.serve_forever()

@@ -1,0 +1,55 @@
+//! Real servers on the world's spare address, and packages for real clients to fetch.
+
+use crate::{Lab, Running};
+use serde_json::json;
+
+/// The files of a registry, by their paths.
+pub type Files = Vec<(String, Vec<u8>)>;
+
+impl Lab {
+    /// Serves `/srv/git` as `https://git.test/`, and prints a line for each request.
+    pub fn git_server(&self) -> Running {
+        self.certify("git.test");
+        let server =
+            self.world.sh(r#"exec python3 -u -c "$1""#).argument(include_str!("git.py")).start();
+        assert_eq!(server.line(), "up");
+        server
+    }
+
+    /// A package with `bytes` of noise in it, for an index at `https://HOST/simple`.
+    pub fn wheel(&self, name: &str, bytes: usize) -> Files {
+        let (file, info) =
+            (format!("{name}-1.0-py3-none-any.whl"), format!("{name}-1.0.dist-info"));
+        let archive = self.pack(&format!(
+            r"mkdir {name} {info}; echo 'print(__name__)' > {name}/__init__.py; head -c {bytes} /dev/urandom > {name}/noise
+            printf 'Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n' > {info}/METADATA; touch {info}/RECORD
+            printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > {info}/WHEEL
+            python3 -m zipfile -c ../packed *"
+        ));
+        let page = format!(r#"<!DOCTYPE html><a href="/files/{file}">{file}</a>"#);
+        vec![(format!("/simple/{name}/"), page.into()), (format!("/files/{file}"), archive)]
+    }
+
+    /// The same for an npm registry at `https://registry.test/`.
+    pub fn npm_package(&self, name: &str, bytes: usize) -> Files {
+        let mut manifest = json!({"name": name, "version": "1.0.0"});
+        let archive = self.pack(&format!(
+            "mkdir package; echo '{manifest}' > package/package.json; head -c {bytes} /dev/urandom > package/noise; tar czf ../packed package"
+        ));
+        manifest["dist"] = json!({"tarball": format!("https://registry.test/files/{name}.tgz")});
+        let listing = json!({"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": manifest}});
+        vec![
+            (format!("/{name}"), listing.to_string().into()),
+            (format!("/files/{name}.tgz"), archive),
+        ]
+    }
+
+    /// What `script` writes to `../packed`, from an empty directory.
+    pub fn pack(&self, script: &str) -> Vec<u8> {
+        self.sh(&format!(
+            "set -e; rm -rf /tmp/packing /tmp/packed; mkdir /tmp/packing; cd /tmp/packing\n{script}"
+        ))
+        .succeeds();
+        std::fs::read(self.path("/tmp/packed")).unwrap()
+    }
+}
