@@ -22,7 +22,7 @@ pub struct NodeOptions {
 
 #[derive(Args)]
 pub struct PolicyOptions {
-    /// Allow GET, HEAD and OPTIONS; '*' is any public host
+    /// Allow GET, HEAD, OPTIONS, git fetches and their like; '*' is any public host
     #[arg(long, value_name = "RULE")]
     read: Vec<Entry>,
     /// Allow writes and reads

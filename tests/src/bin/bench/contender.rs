@@ -4,7 +4,7 @@ use crate::workload::{DOWNLOAD_BYTES, Workload};
 use egress_lab::{Lab, Running, address, eventually};
 use std::{fs, time::Duration};
 
-const KEY: &str = "the-real-key";
+const KEY: &str = "sk-Vd7Qx2Lm9Vb4Tz8Kd3Wn6Hs5Jc1Rp0Ga8Ye4Uf2Ni6Bo3Xw9";
 const ON_PROXY_CORE: &str = "taskset -c 0";
 const ON_OTHER_CORE: &str = "taskset -c 1";
 
