@@ -2,7 +2,7 @@
 
 use base64::prelude::*;
 use bytes::Bytes;
-use egress_scan::{Content, Filter, Format, OnMatch, Scanner};
+use egress_scan::{Content, Filter, Format, OnMatch, Room, Scanner};
 use fastrand::Rng;
 use std::{fs, path::Path, time::Instant};
 
@@ -65,7 +65,8 @@ fn main() {
 fn speed(scanner: &Scanner, body: &Bytes) -> f64 {
     let mut rounds = [0.0; ROUNDS].map(|_| {
         let format = Format { framing: None, content: Content::Unstated };
-        let (mut filter, mut passed) = (Filter::new(format, OnMatch::Stop), 0);
+        let (mut filter, mut passed) =
+            (Filter::new(format, OnMatch::Stop, &Room::new(usize::MAX)), 0);
         let started = Instant::now();
         for start in (0..body.len()).step_by(CHUNK_BYTES) {
             let end = body.len().min(start + CHUNK_BYTES);

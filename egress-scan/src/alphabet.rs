@@ -51,10 +51,10 @@ impl Alphabet {
                 [.., b'\n' | b'\r'] => start - 1,
                 _ => break,
             };
-            match self.line_start(text, floor, line_end) {
-                line if line_end - line >= WRAPPED_LINE => start = line,
-                _ => break,
+            if line_end - Self::Token.line_start(text, floor, line_end) < WRAPPED_LINE {
+                break;
             }
+            start = self.line_start(text, floor, line_end);
         }
         start.max(limit)
     }

@@ -1,7 +1,8 @@
 //! A stream on its way past the scanner, in constant memory.
 
 use crate::{
-    Coding, Framing, OnMatch, Pieces, Scanner, Stop, framed::Framed, gate::Gate, inflate::Inflater,
+    Coding, Framing, OnMatch, Pieces, Room, Scanner, Stop, framed::Framed, gate::Gate,
+    inflate::Inflater, room::Budget,
 };
 use bytes::Bytes;
 
@@ -43,10 +44,11 @@ enum Stage {
 }
 
 impl Filter {
-    pub fn new(Format { framing, content }: Format, on_match: OnMatch) -> Self {
+    pub fn new(Format { framing, content }: Format, on_match: OnMatch, room: &Room) -> Self {
+        let budget = Budget::new(room);
         let stage = match framing {
-            Some(framing) => Stage::Framed(Framed::new(framing, content, on_match).into()),
-            None => Stage::Whole(Gate::new(content, on_match)),
+            Some(framing) => Stage::Framed(Framed::new(framing, content, on_match, budget).into()),
+            None => Stage::Whole(Gate::new(content, on_match, budget)),
         };
         Self {
             input: Bytes::new(),
@@ -58,8 +60,8 @@ impl Filter {
     }
 
     /// Takes this coding off the input first, and for good. Its reader's pace bounds the inflation.
-    pub fn unpacking(self, coding: Coding) -> Self {
-        Self { unpacker: Some(Inflater::new(coding).into()), ..self }
+    pub fn unpacking(self, coding: Coding, room: &Room) -> Self {
+        Self { unpacker: Some(Inflater::new(coding, room).into()), ..self }
     }
 
     /// Call it only once [`Self::next`] has returned `None`.

@@ -1,7 +1,9 @@
 //! A stream of frames on its way past the scanner. The payloads of each message go through a gate
 //! of their own, and come out with the headers back in their places.
 
-use crate::{Content, Framing, OnMatch, Pieces, Scanner, Stop, framing::Frame, gate::Gate};
+use crate::{
+    Content, Framing, OnMatch, Pieces, Scanner, Stop, framing::Frame, gate::Gate, room::Budget,
+};
 use bytes::{Buf, Bytes};
 use std::collections::VecDeque;
 
@@ -12,6 +14,7 @@ pub struct Framed {
     framing: Framing,
     content: Content,
     on_match: OnMatch,
+    budget: Budget,
     header: Vec<u8>,
     /// The frame that is being read, with what is left of its length.
     frame: Option<Frame>,
@@ -32,11 +35,12 @@ struct Waiting {
 }
 
 impl Framed {
-    pub fn new(framing: Framing, content: Content, on_match: OnMatch) -> Self {
+    pub fn new(framing: Framing, content: Content, on_match: OnMatch, budget: Budget) -> Self {
         Self {
             framing,
             content,
             on_match,
+            budget,
             header: Vec::new(),
             frame: None,
             gate: None,
@@ -150,7 +154,8 @@ impl Framed {
         piece: Bytes,
         is_last: bool,
     ) -> Result<(), Stop> {
-        let start = || Gate::new(content.unwrap_or(self.content), self.on_match);
+        let start =
+            || Gate::new(content.unwrap_or(self.content), self.on_match, self.budget.clone());
         let gate = self.gate.get_or_insert_with(start);
         gate.push(scanner, piece, is_last, &mut self.clean)?;
         self.has_masked |= gate.window.has_masked;

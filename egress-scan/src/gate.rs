@@ -1,14 +1,12 @@
 //! One message, which may be compressed, on its way past the scanner. Its bytes pass unchanged.
 
-use crate::{Coding, Content, OnMatch, Pieces, Scanner, Stop, inflate::Inflater, window::Window};
+use crate::{
+    Coding, Content, OnMatch, Pieces, Scanner, Stop, inflate::Inflater, room::Budget,
+    window::Window,
+};
 use bytes::{Bytes, BytesMut};
 use std::collections::VecDeque;
 
-/// Text seldom inflates beyond 20 times, and deflate cannot beyond 1,032.
-pub const MAX_RATIO: usize = 250;
-/// How far a message may run ahead of that ratio. No more can be saved up, so this also bounds the
-/// work for one piece.
-const MAX_CREDIT: usize = 64 << 20;
 /// zstd yields nothing until it has a whole block, of up to 128 KiB.
 const MAX_WAITING_BYTES: usize = 1 << 20;
 const PIECE_BYTES: usize = 32 << 10;
@@ -18,6 +16,7 @@ pub struct Gate {
     pub window: Window,
     content: Content,
     packed: Option<Box<Packed>>,
+    budget: Budget,
 }
 
 /// Compressed bytes wait here until all the text that they bear on has been found clean.
@@ -30,13 +29,13 @@ struct Packed {
     unmarked: usize,
     inflated: u64,
     clean: u64,
-    credit: usize,
+    budget: Budget,
 }
 
 impl Gate {
-    pub fn new(content: Content, on_match: OnMatch) -> Self {
+    pub fn new(content: Content, on_match: OnMatch, budget: Budget) -> Self {
         let on_match = if let Content::Coded(_) = content { OnMatch::Stop } else { on_match };
-        Self { window: Window::new(on_match), content, packed: None }
+        Self { window: Window::new(on_match), content, packed: None, budget }
     }
 
     pub fn holds_plain_text(&self) -> bool {
@@ -52,7 +51,7 @@ impl Gate {
     ) -> Result<(), Stop> {
         if let (None, Some(first)) = (&self.packed, chunk.first()) {
             match self.content.coding(*first) {
-                Some(coding) => self.packed = Some(Packed::new(coding).into()),
+                Some(coding) => self.packed = Some(Packed::new(coding, self.budget.clone()).into()),
                 None => self.content = Content::Plain,
             }
         }
@@ -86,16 +85,16 @@ impl Content {
 }
 
 impl Packed {
-    fn new(coding: Coding) -> Self {
+    fn new(coding: Coding, budget: Budget) -> Self {
         Self {
-            inflater: Inflater::new(coding),
+            inflater: Inflater::new(coding, &budget.room),
             text: Window::new(OnMatch::Stop),
             waiting: BytesMut::new(),
             marks: VecDeque::new(),
             unmarked: 0,
             inflated: 0,
             clean: 0,
-            credit: MAX_CREDIT,
+            budget,
         }
     }
 
@@ -130,9 +129,9 @@ impl Packed {
     fn inflate(&mut self, scanner: &Scanner, mut piece: Bytes) -> Result<(), Stop> {
         let (length, before, mut clean) = (piece.len(), self.inflated, Pieces::new());
         self.waiting.extend_from_slice(&piece);
-        self.credit = MAX_CREDIT.min(self.credit + length * MAX_RATIO);
+        self.budget.earn(length);
         while let Some(text) = self.inflater.next(&mut piece)? {
-            self.credit = self.credit.checked_sub(text.len()).ok_or(Stop::Inflation)?;
+            self.budget.spend(text.len())?;
             self.inflated += text.len() as u64;
             self.text.push(scanner, text, false, &mut clean)?;
             self.clean += clean.drain(..).map(|text| text.len() as u64).sum::<u64>();

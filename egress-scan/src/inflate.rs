@@ -1,6 +1,6 @@
 //! The content codings, behind one call.
 
-use crate::Stop;
+use crate::{Room, Share, Stop};
 use brotli_decompressor::{BrotliDecompressStream, BrotliResult, BrotliState, StandardAlloc};
 use bytes::{Buf, Bytes};
 use flate2::{Decompress, FlushDecompress, Status};
@@ -10,6 +10,9 @@ const OUTPUT_BYTES: usize = 32 << 10;
 /// 8 MiB, the most that RFC 9659 allows in HTTP.
 const ZSTD_WINDOW_BITS: u32 = 23;
 const DEFLATE_WINDOW_BITS: u8 = 15;
+const BROTLI_WINDOW_BITS: u32 = 24;
+/// A decoder's tables and buffers, besides its window.
+const STATE_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coding {
@@ -27,6 +30,8 @@ pub struct Inflater {
     output: Vec<u8>,
     /// The decoder may have more without further input.
     output_was_full: bool,
+    inflated: usize,
+    memory: Share,
 }
 
 enum Decoder {
@@ -55,11 +60,19 @@ impl Coding {
 
     /// `None` if `packed` is not valid, or its text is longer than `limit`.
     pub fn unpack(self, mut packed: Bytes, limit: usize) -> Option<Vec<u8>> {
-        let (mut inflater, mut text) = (Inflater::new(self), Vec::new());
+        let (mut inflater, mut text) = (Inflater::new(self, &Room::new(usize::MAX)), Vec::new());
         while let Some(piece) = inflater.next(&mut packed).ok()? {
             (text.len() + piece.len() <= limit).then(|| text.extend_from_slice(&piece))?;
         }
         inflater.end().ok().map(|()| text)
+    }
+
+    fn window_bytes(self) -> usize {
+        1 << match self {
+            Self::Brotli => BROTLI_WINDOW_BITS,
+            Self::Deflate | Self::Gzip => DEFLATE_WINDOW_BITS.into(),
+            Self::Zstd => ZSTD_WINDOW_BITS,
+        }
     }
 
     /// The coding of a file that starts with this byte, if it is a compressed one at all.
@@ -73,13 +86,15 @@ impl Coding {
 }
 
 impl Inflater {
-    pub fn new(coding: Coding) -> Self {
+    pub fn new(coding: Coding, room: &Room) -> Self {
         Self {
             coding,
             decoder: None,
             has_ended_once: false,
             output: Vec::new(),
             output_was_full: false,
+            inflated: 0,
+            memory: room.share(),
         }
     }
 
@@ -97,6 +112,9 @@ impl Inflater {
                 return Err(Stop::Corrupt);
             }
             input.advance(read);
+            // A window takes memory only as it fills.
+            self.inflated = self.coding.window_bytes().min(self.inflated + written);
+            self.memory.grow_to(STATE_BYTES + self.inflated)?;
             self.has_ended_once |= has_ended;
             self.output_was_full = written == OUTPUT_BYTES && !has_ended;
             self.decoder = (!has_ended).then_some(decoder);

@@ -16,6 +16,7 @@ mod framed;
 mod framing;
 mod gate;
 mod inflate;
+mod room;
 mod scanner;
 mod sieve;
 mod window;
@@ -23,6 +24,7 @@ mod window;
 pub use filter::{Content, Filter, Format};
 pub use framing::Framing;
 pub use inflate::Coding;
+pub use room::{Room, Share};
 pub use scanner::{MIN_SECRET_BYTES, Scanner};
 
 /// What a filter does about a secret.
@@ -40,10 +42,12 @@ pub enum Stop {
     Secret,
     #[error("it is not valid in the compression that it names")]
     Corrupt,
-    #[error("it inflates to over {} times its size", gate::MAX_RATIO)]
+    #[error("it inflates to over {} times its size", room::MAX_RATIO)]
     Inflation,
     #[error("it breaks the framing that it names, or uses an extension of it")]
     Framing,
+    #[error("too many other bodies are being unpacked or read whole")]
+    NoRoom,
 }
 
 type Pieces = std::collections::VecDeque<bytes::Bytes>;

@@ -8,8 +8,8 @@ pub const MIN_SECRET_BYTES: usize = 8;
 
 /// As in a URL within JSON.
 const MAX_NESTED_ESCAPES: usize = 2;
-/// Base64 with each character as `\u00XX` is eight times as long as the secret.
-const MAX_GROWTH: usize = 8;
+/// Hex with each digit as `\u00XX` is twelve times as long as the secret.
+const MAX_GROWTH: usize = 12;
 /// The reach is a multiple of this, so that it tells little of the longest secret's length.
 const REACH_STEP: usize = 512;
 

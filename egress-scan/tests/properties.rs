@@ -2,7 +2,7 @@
 
 use base64::prelude::*;
 use bytes::Bytes;
-use egress_scan::{Coding, Content, Filter, Format, Framing, OnMatch, Scanner, Stop};
+use egress_scan::{Coding, Content, Filter, Format, Framing, OnMatch, Room, Scanner, Stop};
 use fastrand::Rng;
 use flate2::{Compression, write as flate};
 use std::io::Write;
@@ -135,7 +135,15 @@ fn run(filter: Filter, scanner: &Scanner, chunks: &[Bytes]) -> (Vec<u8>, Result<
 }
 
 fn stopping(format: Format) -> Filter {
-    Filter::new(format, OnMatch::Stop)
+    Filter::new(format, OnMatch::Stop, &room())
+}
+
+fn masking(format: Format) -> Filter {
+    Filter::new(format, OnMatch::Mask, &room())
+}
+
+fn room() -> Room {
+    Room::new(usize::MAX)
 }
 
 fn coded(coding: Coding) -> Format {
@@ -183,7 +191,7 @@ fn every_encoding_is_stopped_or_masked_at_any_offset_and_in_any_chunks() {
             passed.len() <= planted.secret.start && planted.body.starts_with(&passed),
             "seed {seed}"
         );
-        assert_masked(seed, &run(Filter::new(PLAIN, OnMatch::Mask), &scanner, &chunks).0, &planted);
+        assert_masked(seed, &run(masking(PLAIN), &scanner, &chunks).0, &planted);
     }
 }
 
@@ -243,10 +251,13 @@ fn a_compressed_secret_is_stopped_before_any_of_it_can_be_read() {
         let (passed, outcome) = run(stopping(coded(coding)), &scanner, &chunks);
         assert_eq!(outcome, Err(Stop::Secret), "seed {seed}");
         let nothing = Scanner::new([]);
-        let (readable, _) =
-            run(stopping(PLAIN).unpacking(coding), &nothing, &[passed.into(), Bytes::new()]);
+        let (readable, _) = run(
+            stopping(PLAIN).unpacking(coding, &room()),
+            &nothing,
+            &[passed.into(), Bytes::new()],
+        );
         assert!(readable.len() <= planted.secret.start, "seed {seed}");
-        let unpacking = Filter::new(PLAIN, OnMatch::Mask).unpacking(coding);
+        let unpacking = masking(PLAIN).unpacking(coding, &room());
         assert_masked(seed, &run(unpacking, &scanner, &chunks).0, &planted);
         if matches!(coding, Coding::Gzip | Coding::Zstd) {
             let unstated = stopping(Format { framing: None, content: Content::Unstated });
@@ -274,10 +285,12 @@ fn what_passes_and_when_is_the_same_for_any_secret() {
 #[test]
 fn an_event_that_has_ended_passes_at_once() {
     let long = format!("data: {}\n\n", "A".repeat(5000));
-    let events = ["data: hello\n\n", "data: [DONE]\r\n\r\n", "{\"a\":\"b\"}\n", "a line\n", &long];
+    let line = format!("{{\"text\": \"{}\"}}\n", "many words ".repeat(9));
+    let events =
+        [&line, "data: hello\n\n", "data: [DONE]\r\n\r\n", "{\"a\":\"b\"}\n", "a line\n", &long];
     for secret in ["sk-0123456789abcdef", "pass word, \"odd\""] {
         let chunks = events.map(|event| Bytes::copy_from_slice(event.as_bytes()));
-        let (steps, _) = trace(Filter::new(PLAIN, OnMatch::Mask), &Scanner::new([secret]), &chunks);
+        let (steps, _) = trace(masking(PLAIN), &Scanner::new([secret]), &chunks);
         assert_eq!(steps[..events.len()], events.map(str::as_bytes));
     }
 }
@@ -285,8 +298,7 @@ fn an_event_that_has_ended_passes_at_once() {
 #[test]
 fn a_pause_lets_go_of_a_third_of_a_secret_at_most() {
     let secret = "sk-0123456789abcdefghijklmnopq";
-    let (scanner, mut filter, mut got) =
-        (Scanner::new([secret]), Filter::new(PLAIN, OnMatch::Mask), Vec::new());
+    let (scanner, mut filter, mut got) = (Scanner::new([secret]), masking(PLAIN), Vec::new());
     for byte in format!("ping {secret} ").bytes() {
         filter.feed(vec![byte].into(), false);
         for _ in 0..2 {
@@ -388,10 +400,7 @@ fn a_message_is_searched_across_its_frames_and_passes_when_it_ends() {
             planted.body[planted.secret].fill(b'*');
             let masked = frame(random, framing, &planted.body);
             assert!(masked.starts_with(&passed), "seed {seed}");
-            assert!(
-                run(Filter::new(format, OnMatch::Mask), &scanner, &chunks).0 == masked,
-                "seed {seed}"
-            );
+            assert!(run(masking(format), &scanner, &chunks).0 == masked, "seed {seed}");
         }
     }
 }
@@ -448,4 +457,25 @@ fn noise_in_any_format_causes_no_panic() {
         let (passed, _) = run(stopping(format), &scanner, &split(random, &body));
         assert!(body.starts_with(&passed), "seed {seed}");
     }
+}
+
+#[test]
+fn many_small_bombs_are_bounded_together() {
+    let (scanner, bomb) =
+        (Scanner::new(["sk-0123456789"]), zstd::bulk::compress(&vec![0; 8 << 20], 3).unwrap());
+    let messages = [&[1], &(bomb.len() as u32).to_be_bytes()[..], &bomb].concat().repeat(10_000);
+    let format =
+        Format { framing: Some(Framing::Grpc(Some(Coding::Zstd))), content: Content::Plain };
+    assert_eq!(run(stopping(format), &scanner, &[messages.into()]).1, Err(Stop::Inflation));
+
+    let room = Room::new(20 << 20);
+    let stall = || {
+        let mut filter = Filter::new(coded(Coding::Zstd), OnMatch::Stop, &room);
+        filter.feed(bomb[..bomb.len() - 1].to_vec().into(), false);
+        filter.next(&scanner).map(|_| filter)
+    };
+    let stalled = [stall(), stall(), stall()];
+    assert_eq!(stalled.each_ref().map(|one| one.as_ref().err()), [None, None, Some(&Stop::NoRoom)]);
+    drop(stalled);
+    assert!(stall().is_ok());
 }

@@ -4,7 +4,7 @@ use super::{flags::Output, print};
 use crate::{
     config::SandboxName,
     supervisor::{
-        ADDITIONS,
+        JAVA_OPTIONS,
         agent::{Connection, Reply, Request},
     },
 };
@@ -42,13 +42,13 @@ impl Env {
             bail!("the agent is of another version; run `egress stop` and `egress start`");
         };
         let format = if self.output.json { Format::Json } else { self.format };
-        for addition in ADDITIONS {
-            let (name, option) = (addition.variable, addition.option);
-            variables.extend(match format {
-                Format::Shell => Some((name.into(), format!("\"${{{name}:+${name} }}{option}\""))),
-                _ => addition.is_needed.then(|| (name.into(), option.into())),
-            });
-        }
+        // Only a shell can add to a variable.
+        let (name, option) = JAVA_OPTIONS;
+        let options = match format {
+            Format::Shell => format!("\"${{{name}:+${name} }}{option}\""),
+            _ => option.into(),
+        };
+        variables.insert(name.into(), options);
         // Names and values are egress's own, and hold nothing that any of these would need quoted.
         let lines = |start| {
             variables.iter().map(|(name, value)| format!("{start}{name}={value}\n")).collect()

@@ -9,7 +9,7 @@ use crate::{
     credentials::{Fetched, Secret, SecretText},
     policy::Repository,
 };
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, anyhow};
 use http::{Method, StatusCode, header};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -23,7 +23,7 @@ pub struct Installation {
     pub api: HttpsUrl,
     pub app: AppId,
     pub private_key: SecretText,
-    /// Looked up by the repository if it is not known.
+    /// The only installation that the repository may be in.
     pub id: Option<NonZeroU64>,
     pub repository: Repository,
     pub permissions: BTreeMap<String, Access>,
@@ -37,23 +37,24 @@ impl Installation {
             json!({"iss": self.app}),
             PROOF_LIFE,
         )?;
-        let id = match self.id {
-            Some(id) => id.get(),
-            None => {
-                let path = format!("repos/{repository}/installation");
-                let answer = call(https, Method::GET, api, &path, &proof, String::new()).await?;
-                answer.check(&[]).with_context(|| match answer.status {
-                    StatusCode::NOT_FOUND => {
-                        format!("the app is not installed on {repository}; install it there")
-                    }
-                    _ => "check `app_id` and `private_key`".into(),
-                })?;
-                let installation: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
-                installation["id"]
-                    .as_u64()
-                    .with_context(|| format!("{api} named no installation"))?
+        // A token is asked for by the repository's name alone, so this is what ties it to the owner.
+        let path = format!("repos/{repository}/installation");
+        let answer = call(https, Method::GET, api, &path, &proof, String::new()).await?;
+        answer.check(&[]).with_context(|| match answer.status {
+            StatusCode::NOT_FOUND => {
+                format!("the app is not installed on {repository}; install it there")
             }
-        };
+            _ => "check `app_id` and `private_key`".into(),
+        })?;
+        let installation: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
+        let id =
+            installation["id"].as_u64().with_context(|| format!("{api} named no installation"))?;
+        if self.id.is_some_and(|only| only.get() != id) {
+            return Err(anyhow!(
+                "{repository} is in installation {id}, not the one that `installation_id` names"
+            )
+            .into());
+        }
         let wanted = json!({"repositories": [repository.name()], "permissions": self.permissions});
         let path = format!("app/installations/{id}/access_tokens");
         let answer = call(https, Method::POST, api, &path, &proof, wanted.to_string()).await?;

@@ -28,8 +28,9 @@ impl Request {
             }
             other => matches!(other, Definition::FragmentDefinition(_)),
         };
-        // Parsers differ on whether a lone carriage return ends a comment.
-        let has_lone_return = self.query.replace("\r\n", "").contains('\r');
-        !has_lone_return && tree.errors().len() == 0 && tree.document().definitions().all(reads)
+        // Parsers differ on whether a lone carriage return ends a comment, and on where a block string ends.
+        let is_ambiguous =
+            self.query.replace("\r\n", "").contains('\r') || self.query.contains(r#"""""#);
+        !is_ambiguous && tree.errors().len() == 0 && tree.document().definitions().all(reads)
     }
 }

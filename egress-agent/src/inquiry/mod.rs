@@ -30,22 +30,24 @@ impl Inquiry {
         }
         let is_github = matches!(host, Host::Name(name) if name.as_str() == "api.github.com");
         let ends = |ending| path.ends_with(ending) && has_one_reading(path);
-        let kind = media_type(&head.headers);
-        match kind {
-            _ if is_github && path == "/graphql" => Some(Self::GithubQuery),
-            "application/x-git-upload-pack-request" if ends("/git-upload-pack") => {
-                Some(Self::GitFetch)
+        let claimed = match path {
+            "/graphql" if is_github => return Some(Self::GithubQuery),
+            _ if ends("/git-upload-pack") => Self::GitFetch,
+            _ if ends("/objects/batch") => Self::LfsDownload,
+            _ if ends("/-/npm/v1/security/advisories/bulk") => Self::NpmAdvisories,
+            _ if ends("/-/npm/v1/security/audits/quick") || ends("/-/npm/v1/security/audits") => {
+                Self::NpmAudit
             }
-            "application/vnd.git-lfs+json" if ends("/objects/batch") => Some(Self::LfsDownload),
-            "application/json" if ends("/-/npm/v1/security/advisories/bulk") => {
-                Some(Self::NpmAdvisories)
-            }
-            "application/json"
-                if ends("/-/npm/v1/security/audits/quick") || ends("/-/npm/v1/security/audits") =>
-            {
-                Some(Self::NpmAudit)
-            }
-            _ => None,
+            _ => return None,
+        };
+        (media_type(&head.headers) == claimed.media_type()).then_some(claimed)
+    }
+
+    pub fn media_type(self) -> &'static str {
+        match self {
+            Self::GitFetch => "application/x-git-upload-pack-request",
+            Self::LfsDownload => "application/vnd.git-lfs+json",
+            Self::GithubQuery | Self::NpmAdvisories | Self::NpmAudit => "application/json",
         }
     }
 
@@ -186,6 +188,7 @@ mod tests {
             (GithubQuery, query("# mutation\n{ viewer { login } }"), true),
             (GithubQuery, query("query A { a } mutation B { b }"), false),
             (GithubQuery, query("{ a } #\rmutation { b }"), false),
+            (GithubQuery, query(r#"{ a(b: ["""a""""""x"]) } mutation B { b } #"""]) }"#), false),
             (GithubQuery, query("subscription { a }"), false),
             (GithubQuery, query("type A { b: Int }"), false),
             (GithubQuery, query("{ a"), false),

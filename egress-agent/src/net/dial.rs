@@ -26,7 +26,7 @@ const MAX_ADDRESSES_TRIED: usize = 4;
 /// Listing the host's addresses costs more than a connection does, so the list is kept this long.
 const OWN_ADDRESSES_TIME: Duration = Duration::from_millis(100);
 
-/// An origin may be silent for any length of time, so only TCP can tell that it has gone.
+/// A peer may be silent for any length of time, so only TCP can tell that it has gone.
 const KEEPALIVE_TIME: Duration = Duration::from_secs(60);
 
 /// How origins are reached.
@@ -68,6 +68,10 @@ impl Dialler {
     ) -> anyhow::Result<Self> {
         let (resolver, tls) = (Resolver::new(&resolvers)?, TlsClient::trusting(&roots)?);
         Ok(Self { resolver, ranges, tls, proxy, own: Mutex::default() })
+    }
+
+    pub fn has_proxy_login(&self) -> bool {
+        self.proxy.as_ref().is_some_and(|proxy| proxy.login.is_some())
     }
 
     pub async fn dial(&self, target: &Target) -> Result<Stream, Failure> {
@@ -165,6 +169,11 @@ impl Dialler {
     }
 }
 
+pub fn keep_alive(socket: impl std::os::fd::AsFd) -> io::Result<()> {
+    sockopt::set_socket_keepalive(&socket, true)?;
+    Ok(sockopt::set_tcp_keepidle(&socket, KEEPALIVE_TIME)?)
+}
+
 async fn connect(addresses: &[SocketAddr]) -> io::Result<Wire> {
     let mut failure = io::ErrorKind::AddrNotAvailable.into();
     for address in addresses {
@@ -174,8 +183,7 @@ async fn connect(addresses: &[SocketAddr]) -> io::Result<Wire> {
         );
         match attempt.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
             Ok(stream) => {
-                sockopt::set_socket_keepalive(&stream, true)?;
-                sockopt::set_tcp_keepidle(&stream, KEEPALIVE_TIME)?;
+                keep_alive(&stream)?;
                 return Wire::new(stream);
             }
             Err(error) => failure = error,

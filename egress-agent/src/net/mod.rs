@@ -11,7 +11,7 @@ mod upstream;
 mod wire;
 
 pub use accept::accept;
-pub use dial::{Dialler, Failure, Route, Target};
+pub use dial::{Dialler, Failure, Route, Target, keep_alive};
 pub use host::{HostDns, RESOLV_CONF, SystemRoots, own_addresses};
 pub use resolver::{Answer, Resolver};
 pub use stream::Stream;

@@ -68,6 +68,8 @@ pub struct Permit {
     pub withheld: Vec<CredentialId>,
     /// Whether a rule names the host, and it is not just one of `*`.
     pub is_named: bool,
+    /// Whether a key goes to this host, on this path or another.
+    pub has_key: bool,
 }
 
 #[derive(PartialEq)]
@@ -214,10 +216,11 @@ impl Policy {
             }
         }
         let is_listed = entries.iter().any(|(_, effect)| !effect.forbids());
+        let has_key = entries.iter().any(|(_, effect)| matches!(effect, Effect::Credential { .. }));
         let is_named =
             entries.iter().any(|(rule, effect)| !effect.forbids() && rule.host != HostPattern::Any);
         verdict
-            .map(|permit| Permit { is_named, ..permit })
+            .map(|permit| Permit { is_named, has_key, ..permit })
             .map_err(|denied| explain(denied, is_listed, request))
     }
 }

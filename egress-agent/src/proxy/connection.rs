@@ -32,6 +32,10 @@ use std::{
 const GREETING_TIME: Duration = Duration::from_secs(30);
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 256;
+/// The worker is near, so a small window is enough. Its connection's covers many, so that a few
+/// uploads that an origin does not read cannot stall their neighbours.
+const STREAM_WINDOW: u32 = 512 << 10;
+const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
 
 /// How a connection came to its sandbox.
 pub enum Arrival {
@@ -79,6 +83,9 @@ async fn speak_http(owner: Served, stream: Stream) {
     let served = if stream.speaks_http2() {
         let mut builder = http2::Builder::new(ThisThread);
         builder.auto_date_header(false).max_concurrent_streams(MAX_STREAMS);
+        builder
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
         builder.max_header_list_size(MAX_HEAD_BYTES as u32);
         let service = service_fn(|request| exchange::handle(client.clone(), request));
         Box::pin(builder.serve_connection(TokioIo::new(stream), service)).await

@@ -8,7 +8,7 @@ use crate::{
     policy::{self, Action, Class, CredentialId, Host, Permit, Reason, Refusal, Tunnel},
     terms::Terms,
 };
-use egress_scan::Scanner;
+use egress_scan::{Room, Scanner};
 use http::{Method, StatusCode, Uri};
 use std::{
     cell::{Cell, OnceCell},
@@ -109,6 +109,10 @@ impl Entry {
     /// As it is now, so that a long stream is searched for a key that is newer than itself.
     pub fn scanner(&self) -> arc_swap::Guard<Arc<Scanner>> {
         self.outfit.terms.keyring.vault.scanner.load()
+    }
+
+    pub fn room(&self) -> &Room {
+        &self.client.tenant.room
     }
 
     pub fn bytes(&self, side: Side) -> &Cell<u64> {

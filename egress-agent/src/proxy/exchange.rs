@@ -15,7 +15,7 @@ use crate::{
     net::{Alpn, Failure, Target},
     policy::{Class, Permit, Reason, Refusal},
 };
-use http::{HeaderValue, Method, Request, Response, Version, request::Parts};
+use http::{HeaderValue, Method, Request, Response, Version, header, request::Parts};
 use hyper::body::{Body, Incoming};
 use std::{
     convert::Infallible,
@@ -83,7 +83,6 @@ async fn forward(
     if !entry.scanner().is_empty() {
         upload.screen(&head.headers)?;
     }
-    upload.read_if_small().await?;
     if let Some(inquiry) = admitted.inquiry
         && !Box::pin(bears_out(inquiry, &mut head, upload)).await?
     {
@@ -99,6 +98,12 @@ async fn forward(
     }
     let injected = entry.outfit.terms.keyring.inject(&permit, &mut head).await?;
     entry.credential.set(injected.credential);
+    // A reload while its body was awaited has judged it only as a read, and with no key.
+    if admitted.inquiry.is_some() {
+        entry.review(&entry.client.tenant.outfit().terms);
+        entry.revocation().cloned().map_or(Ok(()), Err)?;
+    }
+    upload.read_if_small().await?;
     // A trailer could carry the key that the headers may not, or what the body may not.
     if !permit.needs_one_of.is_empty() || admitted.is_read {
         upload.drop_trailers();
@@ -128,7 +133,9 @@ fn admit(head: &mut Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, P
     let (mut admitted, permit) = judged?;
     // Before the keys go in, or `Connection: authorization` would remove a placeholder after it had counted.
     head::remove_hop_headers(&mut head.headers, |_| false);
-    if !permit.credentials.is_empty() {
+    // An upstream proxy's own error page may quote a plain request, with the login for it.
+    let shows_login = admitted.target.tls.is_none() && entry.outfit.terms.dialler.has_proxy_login();
+    if permit.has_key || shows_login {
         guard::accept_only_readable(&mut head.headers);
         admitted.watch =
             Some(Watch { accepts_compression: guard::accepts_compression(&head.headers) });
@@ -148,17 +155,15 @@ fn judge(head: &Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, Permi
     entry.port.update(|port| named.port.unwrap_or(port));
     let marks = head::marks(head);
     let mut class = Class::of(&head.method, has_body || marks.upgrade, marks.method_override);
-    let mut verdict = entry.judge(&named.host, class);
-    // Where any write is allowed, no body need be read.
-    let is_free = verdict.as_ref().is_ok_and(|permit| permit.needs_one_of.is_empty());
-    let inquiry = (!is_free && class == Class::Write)
-        .then(|| Inquiry::claimed_by(&named.host, head))
-        .flatten();
+    let mut inquiry =
+        (class == Class::Write).then(|| Inquiry::claimed_by(&named.host, head)).flatten();
+    // Where any write is allowed, no body need be read. A rule that denies GET counts all the same.
+    let is_free = || entry.judge(&named.host, Class::Inquiry).and(entry.judge(&named.host, class));
+    inquiry.take_if(|_| is_free().is_ok_and(|permit| permit.needs_one_of.is_empty()));
     if inquiry.is_some() {
         class = Class::Inquiry;
-        verdict = entry.judge(&named.host, class);
     }
-    let permit = verdict?;
+    let permit = entry.judge(&named.host, class)?;
     if marks.dns && !permit.is_named {
         return Err(Reason::DnsOverHttps.because(format!(
             "This is DNS over HTTPS, which would go round the approved resolvers. `*` does not \
@@ -196,13 +201,13 @@ async fn bears_out(
 ) -> Result<bool, Refusal> {
     let body = upload.read_whole(inquiry.max_bytes()).await?;
     let text = body.and_then(|body| guard::unpack(&head.headers, body, inquiry.max_bytes()));
-    let is_borne_out = text.is_some_and(|text| inquiry.is_borne_out_by(&text));
-    // curl calls any body a form, and as one it could say something else.
-    if is_borne_out && inquiry == Inquiry::GithubQuery {
-        head.headers
-            .insert(http::header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    }
-    Ok(is_borne_out)
+    let Some(text) = text.filter(|text| inquiry.is_borne_out_by(text)) else { return Ok(false) };
+    // The origin gets just what was checked. Compressed data has room for more, and under another
+    // type, such as the form that curl calls any body, the same bytes could say something else.
+    head.headers.remove(header::CONTENT_ENCODING);
+    head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(inquiry.media_type()));
+    head.headers.insert(header::CONTENT_LENGTH, text.len().into());
+    upload.replace(text).map(|()| true)
 }
 
 async fn sign(

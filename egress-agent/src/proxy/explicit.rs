@@ -95,6 +95,7 @@ impl Door {
     }
 
     async fn answer(&self, stream: TcpStream, peer: SocketAddr) -> io::Result<()> {
+        net::keep_alive(&stream)?;
         let mut wire = Wire::new(tokio::net::TcpStream::from_std(stream)?)?;
         let (head, mut fields) = (wire.read_head().await?, [httparse::EMPTY_HEADER; MAX_HEADERS]);
         let mut request = httparse::Request::new(&mut fields);

@@ -24,6 +24,9 @@ pub fn leak(place: &str) -> Refusal {
 pub fn refusal(stop: Stop) -> Refusal {
     match stop {
         Stop::Secret => leak("body"),
+        Stop::NoRoom => {
+            Reason::LimitReached.because(format!("The body must wait, since {stop}; finish some."))
+        }
         other => Reason::UnreadableBody.because(format!(
             "The body cannot be searched for secrets, since {other}. Send it uncompressed."
         )),

@@ -121,8 +121,8 @@ pub fn marks(head: &Parts) -> Marks {
     let mut marks = Marks::default();
     for (name, value) in &head.headers {
         if name == header::UPGRADE {
-            // Java offers HTTP/2 so with each plain request. The header is dropped, like every other upgrade's.
-            marks.upgrade |= value != "h2c";
+            // Java's clients offer these with each plain request. The header is dropped all the same.
+            marks.upgrade |= value != "h2c" && !value.as_bytes().starts_with(b"TLS/");
             marks.websocket |= value.as_bytes().eq_ignore_ascii_case(b"websocket");
         }
         if name == header::ACCEPT || name == header::CONTENT_TYPE {

@@ -44,6 +44,8 @@ impl Heads {
     /// Call it for each request as hyper delivers it.
     pub fn inspect(&self, request: &mut Request<Incoming>) {
         let mut place = sys::lock(&self.0);
+        let blank = place.ahead.len() - place.ahead.trim_ascii_start().len();
+        place.ahead.drain(..blank);
         let end = memmem::find(&place.ahead, b"\n\r\n").map(|at| at + 3);
         let head = &place.ahead[..end.unwrap_or(place.ahead.len())];
         let states_length = |line: &[u8]| {
@@ -76,7 +78,7 @@ impl Place {
         let skipped = self.to_skip.min(read.len() as u64);
         self.to_skip -= skipped;
         self.ahead.extend_from_slice(&read[skipped as usize..]);
-        // Blank lines between requests, or heads that end in bare line feeds, have put it out of step.
+        // Heads that end in bare line feeds have put it out of step.
         if self.ahead.len() > MAX_AHEAD_BYTES {
             *self = Self { ahead: Vec::new(), to_skip: u64::MAX };
         }

@@ -71,7 +71,7 @@ async fn screen(
     let length = download.length();
     let lets_go = length.is_none() && !guard::marks_its_events(&head.headers);
     let masking = |filter| Ok(Some(Screen::new(filter, OnMatch::Mask, lets_go)));
-    let as_it_is = |content| Filter::new(Format { content, ..format }, OnMatch::Mask);
+    let as_it_is = |content| Filter::new(Format { content, ..format }, OnMatch::Mask, entry.room());
     let Content::Coded(coding) = format.content else { return masking(as_it_is(Content::Plain)) };
     match length {
         // A part of a compressed file can be read only if it is the first.
@@ -93,7 +93,7 @@ async fn screen(
     head.headers.remove(header::CONTENT_ENCODING);
     head.headers.remove(header::CONTENT_LENGTH);
     let plain = guard::format(&head.headers, Content::Plain).unwrap_or(format);
-    masking(Filter::new(plain, OnMatch::Mask).unpacking(coding))
+    masking(Filter::new(plain, OnMatch::Mask, entry.room()).unpacking(coding, entry.room()))
 }
 
 fn is_clean(mut filter: Filter, whole: Bytes, secrets: &Scanner) -> bool {

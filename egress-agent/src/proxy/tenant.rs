@@ -2,18 +2,21 @@
 
 use super::{entry::Entry, pool::Pool, sandbox::Sandbox};
 use crate::terms::Terms;
+use egress_scan::Room;
 use slab::Slab;
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     rc::{Rc, Weak},
     sync::Arc,
 };
 
+/// For the bodies that are being unpacked or read whole.
+const ROOM_BYTES: usize = 256 << 20;
+
 pub struct Tenant {
     pub sandbox: Arc<Sandbox>,
     pub open_requests: RefCell<Slab<Weak<Entry>>>,
-    /// Of the bodies that are being read whole.
-    pub buffered_bytes: Cell<usize>,
+    pub room: Room,
     outfit: RefCell<Rc<Outfit>>,
 }
 
@@ -29,7 +32,7 @@ impl Tenant {
         Rc::new(Self {
             sandbox,
             open_requests: RefCell::default(),
-            buffered_bytes: Cell::default(),
+            room: Room::new(ROOM_BYTES),
             outfit,
         })
     }

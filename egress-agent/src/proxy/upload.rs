@@ -8,7 +8,7 @@ use super::{
 };
 use crate::policy::{Reason, Refusal};
 use bytes::{Bytes, BytesMut};
-use egress_scan::{Content, Filter, OnMatch};
+use egress_scan::{Content, Filter, OnMatch, Share};
 use http::{HeaderMap, Request, StatusCode, header};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -32,8 +32,6 @@ const CONTINUE_TIME: Duration = Duration::from_secs(1);
 /// A body up to this size is read before its head goes out, so the origin hears nothing of a leak,
 /// and both share a packet.
 const SMALL_BODY_BYTES: usize = 64 << 10;
-/// For each sandbox on each thread of the proxy.
-const MAX_BUFFERED_BYTES: usize = 256 << 20;
 
 /// A request's body, if it has one. What is left of a refused one is drained when it is dropped.
 #[derive(Default)]
@@ -51,8 +49,7 @@ struct Source {
     /// What was read ahead.
     data: Bytes,
     trailers: Option<HeaderMap>,
-    /// Its share of the tenant's buffered bytes.
-    buffered: usize,
+    memory: Share,
     passes_trailers: bool,
     /// A client that waits for `100 Continue` sends nothing, unless reading makes hyper ask for it.
     is_sending: bool,
@@ -82,7 +79,11 @@ impl Upload {
                  gzip, deflate, br and zstd, or none.",
             )
         })?;
-        source.screen = Some(Screen::new(Filter::new(format, OnMatch::Stop), OnMatch::Stop, false));
+        source.screen = Some(Screen::new(
+            Filter::new(format, OnMatch::Stop, source.entry.room()),
+            OnMatch::Stop,
+            false,
+        ));
         Ok(())
     }
 
@@ -95,6 +96,14 @@ impl Upload {
         {
             self.read_whole(SMALL_BODY_BYTES).await?;
         }
+        Ok(())
+    }
+
+    /// Sends `text` in place of a body that has been read whole.
+    pub fn replace(&mut self, text: Bytes) -> Result<(), Refusal> {
+        let Some(source) = &mut self.0 else { return Ok(()) };
+        source.memory.grow_to(text.len()).map_err(guard::refusal)?;
+        (source.length, source.data) = (Some(text.len() as u64), text);
         Ok(())
     }
 
@@ -146,7 +155,7 @@ impl Upload {
                 // Most small bodies come in one piece.
                 Some(Ok(data)) if whole.is_empty() && source.body.is_none() => source.data = data,
                 Some(Ok(data)) => {
-                    source.reserve(data.len())?;
+                    source.memory.grow_to(whole.len() + data.len()).map_err(guard::refusal)?;
                     whole.extend_from_slice(&data);
                 }
                 last => source.trailers = last.and_then(|frame| frame.err()?.into_trailers().ok()),
@@ -170,7 +179,7 @@ impl Source {
             sent: 0,
             data: Bytes::new(),
             trailers: None,
-            buffered: 0,
+            memory: entry.room().share(),
             passes_trailers: true,
             is_sending: true,
         })
@@ -201,24 +210,10 @@ impl Source {
         }
         Poll::Ready(frame)
     }
-
-    fn reserve(&mut self, bytes: usize) -> Result<(), Refusal> {
-        let total = &self.entry.client.tenant.buffered_bytes;
-        self.buffered += bytes;
-        total.update(|total| total + bytes);
-        match total.get() {
-            ..=MAX_BUFFERED_BYTES => Ok(()),
-            _ => Err(Reason::LimitReached.because(format!(
-                "Over {} MiB of bodies are waiting to be read whole; finish some.",
-                MAX_BUFFERED_BYTES >> 20
-            ))),
-        }
-    }
 }
 
 impl Drop for Source {
     fn drop(&mut self) {
-        self.entry.client.tenant.buffered_bytes.update(|total| total - self.buffered);
         if let Some(body) = self.body.take().filter(|_| self.is_sending && self.entry.has_failed())
         {
             drain(body);

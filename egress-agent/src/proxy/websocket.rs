@@ -66,10 +66,10 @@ pub async fn open(
     let mut head = response.into_parts().0;
     response::clean_head(&mut head, admitted.watch, entry);
     state_upgrade(&mut head.headers);
-    let (own, is_watched) = (entry.clone(), admitted.watch.is_some());
+    let own = entry.clone();
     entry.client.succeed_with(async move {
         if let Ok(worker) = worker.await {
-            converse(TokioIo::new(worker), origin, is_watched, &own).await;
+            converse(TokioIo::new(worker), origin, &own).await;
         }
     });
     Ok(Response::from_parts(head, Reply::Own(Default::default())))
@@ -83,13 +83,16 @@ fn state_upgrade(headers: &mut HeaderMap) {
 async fn converse(
     worker: impl AsyncRead + AsyncWrite,
     origin: impl AsyncRead + AsyncWrite,
-    is_watched: bool,
     entry: &Entry,
 ) {
     let ((mut from_worker, mut to_worker), (from_origin, to_origin)) =
         (tokio::io::split(worker), tokio::io::split(origin));
     let filter = |content, on_match| {
-        Some(Filter::new(Format { framing: Some(Framing::WebSocket), content }, on_match))
+        Some(Filter::new(
+            Format { framing: Some(Framing::WebSocket), content },
+            on_match,
+            entry.room(),
+        ))
     };
     let (unused, can_close) = (Cell::default(), Cell::new(true));
     let out = Pump {
@@ -98,7 +101,7 @@ async fn converse(
         filter: filter(Content::Unstated, OnMatch::Stop),
         is_between_frames: &unused,
     };
-    let back = filter(Content::Plain, OnMatch::Mask).filter(|_| is_watched);
+    let back = filter(Content::Plain, OnMatch::Mask);
     let back = Pump { entry, side: Side::Response, filter: back, is_between_frames: &can_close };
     relay::both_ways(
         entry,

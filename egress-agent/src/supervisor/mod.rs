@@ -14,7 +14,7 @@ mod trust;
 
 pub use settings::{Locations, Settings};
 pub use state::DEFAULT_PATH as DEFAULT_STATE_DIR;
-pub use trust::ADDITIONS;
+pub use trust::JAVA_OPTIONS;
 
 /// Sockets, locks, pins and trust files. It is gone after a reboot.
 const RUN_DIR: &str = "/run/egress";

@@ -203,6 +203,21 @@ impl Service {
         Ok(self.recorder.tick(doorbell_rang))
     }
 
+    /// Keeps the proxy, its keys and the log going while `work` is done on another thread.
+    pub fn attend_during<T: Send>(&mut self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let (done, working) = std::io::pipe()?;
+        std::thread::scope(|scope| {
+            let thread = scope.spawn(|| (work(), drop(working)).0);
+            let mut ready = [false; 4];
+            while let [false, for_service @ ..] = ready {
+                let timeout = self.attend(for_service)?;
+                let [proxy, doorbell, news] = self.descriptors();
+                ready = crate::sys::wait_readable([done.as_fd(), proxy, doorbell, news], timeout)?;
+            }
+            thread.join().unwrap_or_else(|_| anyhow::bail!("a thread panicked"))
+        })
+    }
+
     /// Returns once what was leased has been revoked.
     pub fn stop(&mut self) -> Result<()> {
         let stopped = self.proxy.stop(&mut self.recorder);

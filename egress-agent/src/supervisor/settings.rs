@@ -9,7 +9,7 @@ use crate::{
         self, Config, Credential, Document, Located, PolicyFlags, SandboxName, Scheme, SourceKind,
         VariableName,
     },
-    credentials::{self, Issued},
+    credentials::{self, Issued, Secret},
     net::{HostDns, Route, UpstreamProxy},
     policy::{CredentialScope, RepositoryLimit},
     proxy::{NodeSetup, SandboxSetup},
@@ -41,6 +41,7 @@ pub struct Settings {
     /// Each with its feed, unless every sandbox gets its own.
     credentials: Vec<(Credential, Option<Feed>)>,
     around: Arc<Surroundings>,
+    _proxy_password: Option<Feed>,
 }
 
 pub struct Wanted<'a> {
@@ -64,6 +65,21 @@ struct Lease {
     credential: Credential,
     job: Job,
     feed: Feed,
+}
+
+impl Tenancy {
+    /// Waits for the first value of each lease that it did not have `before`.
+    pub fn await_leases(&self, before: Option<&Self>, board: &Board) -> Result<()> {
+        let is_kept = |lease: &Arc<Lease>| {
+            before.iter().flat_map(|old| &old.leases).any(|old| Arc::ptr_eq(old, lease))
+        };
+        self.leases.iter().filter(|lease| !is_kept(lease)).try_for_each(|lease| {
+            let value = board.first_value(lease.feed.id).map_err(Error::msg);
+            value.map(drop).with_context(|| {
+                format!("sandbox {}: credential {}", self.setup.name, lease.credential.name)
+            })
+        })
+    }
 }
 
 impl Locations {
@@ -105,6 +121,13 @@ impl Settings {
         board: Arc<Board>,
     ) -> Result<Self> {
         let proxy = upstream_proxy(&config, &around.environment)?;
+        let login = proxy
+            .iter()
+            .flat_map(|proxy| &proxy.login)
+            .find_map(|login| login.expose().split_once(':'));
+        let password = login.and_then(|(_, password)| Secret::new(password).ok());
+        let _proxy_password = password.map(|password| Feed::guarding(password, &board));
+        around.from_bitwarden = board.from_bitwarden.clone();
         around.route =
             Route { resolvers: config.resolvers.clone(), roots: roots.files.clone(), proxy };
         let node = NodeSetup {
@@ -146,7 +169,8 @@ impl Settings {
                 ));
             }
         }
-        let mut settings = Self { config, node, notes, board, credentials, around };
+        let mut settings =
+            Self { config, node, notes, board, credentials, around, _proxy_password };
         settings.follow_host_dns()?;
         Ok(settings)
     }

@@ -126,6 +126,10 @@ fn an_app_mints_a_token_for_the_one_repository_and_revokes_it_at_the_end() {
     assert!(keys(&seen[2..]).iter().all(|key| *key == Some(format!("Bearer {CANARY}"))));
     lab.record(json!({"event": "credential-revoked", "credential": "GITHUB_TOKEN"}));
 
+    let config = lab.read("/etc/egress/egress.toml");
+    lab.configure(&config.replace("app_id", "installation_id = 8, app_id"));
+    not_run(lab.run("--repo acme/app", "true"), &["acme/app is in installation 7"]);
+    lab.configure(&config);
     // A job that fails to start gives its token back too.
     not_run(lab.run("--repo acme/app --env GH_TOKEN=x", "true"), &["--env GH_TOKEN"]);
     assert_eq!(lab.origin.take_lines().last().unwrap(), "DELETE api.github.com/installation/token");

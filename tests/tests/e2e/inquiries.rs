@@ -137,4 +137,20 @@ fn a_body_that_only_claims_to_be_a_read_goes_nowhere() {
         &cases.each_ref().map(|(case, verdict)| (case.as_str(), *verdict)),
     );
     assert_eq!(lab.origin.take_lines(), ["POST a.test/app/git-upload-pack"]);
+
+    // The origin gets the text that was checked, and not the name that gzip stored beside it.
+    lab.sh("printf 0000 > stolen; gzip stolen").succeeds();
+    let packed = post(
+        "@stolen.gz -H 'Content-Encoding: gzip' --http1.1 -H 'Connection: content-type'",
+        "app",
+    );
+    expect_verdicts(&lab, "--read a.test", &[(&packed, "200")]);
+    let seen = &lab.origin.take()[0];
+    assert!(
+        seen.body == "0000"
+            && seen.header("content-encoding").is_none()
+            && seen.header("content-type").is_some()
+    );
+    lab.configure("http.deny = ['GET a.test/closed/**']");
+    expect_verdicts(&lab, "--write a.test", &[(&post("0000", "closed"), "403 denied-by-rule")]);
 }

@@ -59,6 +59,10 @@ fn an_echoed_key_is_masked_in_headers_bodies_and_trailers() {
             assert!(shown.contains(&part), "{flags}: {shown}");
         }
     }
+    // On a path of that host which the key does not go to.
+    lab.configure("[credentials.TOKEN]\nhosts = ['h1.test/whole']\nsource.file = 'ci.token'");
+    lab.origin.publish("/logs", CANARY);
+    lab.run("--read h1.test", "curl -s https://h1.test/logs").prints(&mask());
     // The header as the origin got it, where the key is inside Base64.
     let shown = lab.run("", r#"curl -s -u "me:$TOKEN" https://h1.test/whole"#).succeeds().stdout;
     assert_eq!(

@@ -65,6 +65,11 @@ fn a_file_is_followed_however_it_is_changed() {
     for (change, expected) in [
         ("echo written-in-place > token", "written-in-place"),
         ("echo moved-over-it > new; mv new token", "moved-over-it"),
+        (
+            r#"echo '{"value": "short-lived", "expires_in": 60}' > new; touch -d -2min new; mv new token"#,
+            "502 credential-unavailable",
+        ),
+        ("echo back-again > token", "back-again"),
         ("rm token", "502 credential-unavailable"),
         // As Kubernetes does it.
         (

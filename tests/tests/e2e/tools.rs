@@ -66,18 +66,25 @@ print(web.urlopen("https://a.test/", context=context).read().decode())'"#;
 #[test]
 fn options_are_added_to_and_trust_cannot_be_overridden() {
     let lab = Lab::new();
-    (lab.run("--env NODE_OPTIONS --env JAVA_TOOL_OPTIONS=-Xmx1g", "echo $NODE_OPTIONS; echo $JAVA_TOOL_OPTIONS"))
-        .env("NODE_OPTIONS", "--no-warnings")
-        .prints("--no-warnings --use-openssl-ca\n-Xmx1g -Djavax.net.ssl.trustStore=/run/egress/trust/java.jks");
+    (lab.run(
+        "--env NODE_OPTIONS --env JAVA_TOOL_OPTIONS=-Xmx1g",
+        "echo $NODE_OPTIONS; echo $JAVA_TOOL_OPTIONS",
+    ))
+    .env("NODE_OPTIONS", "--no-warnings")
+    .prints("--no-warnings\n-Xmx1g -Djavax.net.ssl.trustStore=/run/egress/trust/java.jks");
     for variable in [
         "JAVA_TOOL_OPTIONS=-Djavax.net.ssl.trustStore=x",
-        "NODE_OPTIONS=--use-bundled-ca",
+        "_JAVA_OPTIONS=-Djavax.net.ssl.trustStore=x",
+        "npm_config_cafile=x",
         "NODE_EXTRA_CA_CERTS=x",
     ] {
         not_run(lab.run(&format!("--env {variable}"), "true"), &["--env", "CA"]);
     }
-    let script = r#"egress start; egress attach job; eval "$(egress env job)"; echo $NODE_OPTIONS"#;
-    lab.sh(script).env("NODE_OPTIONS", "--no-warnings").prints("--no-warnings --use-openssl-ca");
+    let script =
+        r#"egress start; egress attach job; eval "$(egress env job)"; echo $JAVA_TOOL_OPTIONS"#;
+    lab.sh(script)
+        .env("JAVA_TOOL_OPTIONS", "-Xmx1g")
+        .prints("-Xmx1g -Djavax.net.ssl.trustStore=/run/egress/trust/java.jks");
     // A file of roots may hold a key too, which is not the worker's to see.
     lab.certify("corp.test");
     lab.configure("upstream.ca_files = ['/srv/pki/corp.test.pem']");

@@ -86,4 +86,7 @@ fn a_proxy_that_goes_by_names_gets_names_and_plain_requests() {
         heard(&lab, 3),
         ["CONNECT a.test:443", "GET http://b.test/one", "GET http://b.test/two"]
     );
+    // Its error pages may quote a request, and so the login.
+    lab.origin.publish("/quoted", "pass word");
+    lab.run("--read '*'", "curl -s http://b.test/quoted").prints("*********");
 }

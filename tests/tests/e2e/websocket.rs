@@ -60,7 +60,7 @@ print(socket.close_code)
 
 #[test]
 fn a_secret_in_a_message_closes_the_socket() {
-    let lab = lab_with_token("hosts = ['ws.test']\nwrite = true");
+    let lab = lab_with_token("hosts = ['other.test']");
     lab.write("known", CANARY);
     let server = server(&lab);
     let script = r#"
@@ -76,7 +76,8 @@ for message in [key, base64.b64encode(b"x" + key.encode()), list(key)]:
     except ConnectionClosed as closed:
         print(closed.rcvd.code, closed.rcvd.reason)
 "#;
-    python(&lab, "", &format!("{CLIENT}{script}")).prints(&"1008 credential-leak\n".repeat(3));
+    python(&lab, "--write ws.test", &format!("{CLIENT}{script}"))
+        .prints(&"1008 credential-leak\n".repeat(3));
     assert_eq!([(); 3].map(|()| server.line()), ["1"; 3]);
     assert_eq!(lab.records(json!({"status": 101, "reason": "credential-leak"})).len(), 3);
 }

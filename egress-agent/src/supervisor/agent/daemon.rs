@@ -10,7 +10,7 @@ use super::{
 use crate::{
     config::SandboxName,
     kernel::{Cgroup, Network, firewall, netlink::Changes},
-    supervisor::Locations,
+    supervisor::{Locations, sources::Board},
     sys::{self, Channel, Environment},
 };
 use anyhow::{Context, Result, ensure};
@@ -26,6 +26,7 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::net::{UnixListener, UnixStream},
     },
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -63,10 +64,12 @@ enum Answer {
 }
 
 pub fn in_foreground(locations: Locations) -> Result<()> {
-    let agent = Agent::start(locations, Environment::own())?
-        .context("another agent is running; run `egress stop` first")?;
-    sd_notify::notify(false, &[sd_notify::NotifyState::Ready])?;
-    agent.run()
+    Board::with(|board| {
+        let agent = Agent::start(locations, Environment::own(), board)?
+            .context("another agent is running; run `egress stop` first")?;
+        sd_notify::notify(false, &[sd_notify::NotifyState::Ready])?;
+        agent.run()
+    })
 }
 
 pub fn in_background() -> Result<()> {
@@ -74,15 +77,22 @@ pub fn in_background() -> Result<()> {
     let Some(((locations, environment), _)) = starter.receive()? else { return Ok(()) };
     // Whoever waits for the output of `egress start` must see it end, so no child may inherit it.
     rustix::stdio::dup2_stderr(File::options().write(true).open("/dev/null")?)?;
-    let started = Agent::start(locations, environment);
-    // If the starter has been killed, the agent is wanted all the same.
-    let _ = starter.send(&started.as_ref().map(drop).map_err(|error| format!("{error:#}")), &[]);
-    started?.map_or(Ok(()), Agent::run)
+    Board::with(|board| {
+        let started = Agent::start(locations, environment, board);
+        // If the starter has been killed, the agent is wanted all the same.
+        let _ =
+            starter.send(&started.as_ref().map(drop).map_err(|error| format!("{error:#}")), &[]);
+        started?.map_or(Ok(()), Agent::run)
+    })
 }
 
 impl Agent {
     /// `None` if another is running.
-    fn start(locations: Locations, environment: Environment) -> Result<Option<Self>> {
+    fn start(
+        locations: Locations,
+        environment: Environment,
+        board: Arc<Board>,
+    ) -> Result<Option<Self>> {
         // The proxy inherits this, so that a signal to the whole unit ends it only through us.
         let handled = SigSet::from_iter([SIGHUP, SIGINT, SIGTERM]);
         handled.thread_block()?;
@@ -93,7 +103,7 @@ impl Agent {
         let (network, nftables) = (Changes::of_network()?, Changes::of_nftables().ok());
         // Before the config is read: a bad one must not leave a sandbox open after a reboot.
         let enforcer = Enforcer::seal(lock, &locations.state_dir)?;
-        let node = Node::start(enforcer, locations, environment)?;
+        let node = Node::start(enforcer, locations, environment, board)?;
         let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC)?;
         let (runs, trouble, inspected) = (BTreeMap::new(), None, Instant::now());
         Ok(Some(Self {

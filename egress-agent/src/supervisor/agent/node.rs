@@ -56,7 +56,12 @@ impl Run {
 }
 
 impl Node {
-    pub fn start(mut enforcer: Enforcer, locations: Locations, own: Environment) -> Result<Self> {
+    pub fn start(
+        mut enforcer: Enforcer,
+        locations: Locations,
+        own: Environment,
+        board: Arc<Board>,
+    ) -> Result<Self> {
         let own_cgroup = enforcer.hierarchy.directory_of("self")?;
         if let Some((name, _)) =
             enforcer.attachments.iter().find(|(_, one)| one.targets.holds(&own_cgroup))
@@ -66,7 +71,7 @@ impl Node {
         let state = StateDir::open(&locations.state_dir)?;
         let (ca, log, environment) = (state.ca()?, state.audit_log()?, [own, state.environment()?]);
         drop(state);
-        let (settings, roots) = read_settings(&locations, &environment, Board::new()?)?;
+        let (settings, roots) = read_settings(&locations, &environment, board)?;
         let ca_certificate = ca.certificate.clone();
         let service = Service::start(&settings, ca, &mut enforcer.programs, log)?;
         let mut node = Self {
@@ -102,8 +107,6 @@ impl Node {
         let [mut own, stored_before] = self.environment.clone();
         own.0.retain(|(name, _)| stored.get(name) == stored_before.get(name));
         let environment = [own, stored];
-        let (settings, roots) =
-            read_settings(&self.locations, &environment, self.service.board.clone())?;
         let salt = |name: &SandboxName, one: &Attachment| {
             attachments.get(name).map_or(&one.salt, |stored| &stored.salt).clone()
         };
@@ -115,12 +118,21 @@ impl Node {
             .iter()
             .zip(&salts)
             .map(|((name, one), salt)| Wanted { salt, ..one.wanted(name) });
-        let setups =
-            attached.chain(self.runs.iter().map(|(id, run)| run.wanted(*id))).map(|wanted| {
-                let (name, before) = (wanted.name, self.service.sandboxes().get(&wanted.id));
+        let wanted = attached.chain(self.runs.iter().map(|(id, run)| run.wanted(*id)));
+        let (board, before) = (self.service.board.clone(), self.service.sandboxes().clone());
+        // The sources may take long to answer.
+        let (settings, roots, setups) = self.service.attend_during(|| {
+            let (settings, roots) = read_settings(&self.locations, &environment, board.clone())?;
+            let setups = wanted.map(|wanted| {
+                let (name, before) = (wanted.name, before.get(&wanted.id));
                 settings.sandbox(wanted, before).with_context(|| format!("sandbox {name}"))
             });
-        let setups = setups.collect::<Result<_>>()?;
+            let setups: Vec<_> = setups.collect::<Result<_>>()?;
+            setups
+                .iter()
+                .try_for_each(|one| one.await_leases(before.get(&one.setup.id), &board))?;
+            Ok((settings, roots, setups))
+        })?;
         let door = self.service.prepare_door(settings.config.listen)?;
         self.service.configure(settings.node.clone(), setups)?;
         self.service.open_door(door)?;

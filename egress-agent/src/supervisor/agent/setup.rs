@@ -92,8 +92,9 @@ pub fn read_config(locations: &Locations) -> Result<(Config, Environment)> {
 pub fn check(locations: &Locations) -> Result<Vec<String>> {
     let (config, environment) = read_config(locations)?;
     let roots = Roots::read(&config, &environment)?;
-    Ok(Settings::new(config, &[], locations.surroundings(environment), &roots, Board::new()?)?
-        .notes)
+    Board::with(|board| {
+        Ok(Settings::new(config, &[], locations.surroundings(environment), &roots, board)?.notes)
+    })
 }
 
 /// The variables that look like secrets, and that no credential stands in for or is fetched with.

@@ -6,7 +6,7 @@ use crate::{
     credentials::Guarded,
     supervisor::{
         agent::Grant,
-        trust::{self, ADDITIONS, Addition},
+        trust::{self, JAVA_OPTIONS},
     },
     sys::{DEFAULT_SEARCH_PATH, Environment},
 };
@@ -119,6 +119,11 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
             );
         }
         let Some(value) = value_given else { continue };
+        if own.is_none() && trust::is_undone_by(&name.to_string_lossy(), &value.to_string_lossy()) {
+            bail!(
+                "--env {shown}: this would keep the program from trusting egress's CA; leave the trust store out"
+            );
+        }
         let holds = |one: &&Guarded| {
             memchr::memmem::find(value.as_bytes(), one.secret.expose().as_bytes()).is_some()
         };
@@ -133,15 +138,13 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
         }
         variables.insert(name.clone(), value.into());
     }
-    for Addition { variable, option, rival, .. } in ADDITIONS {
-        let options = variables.entry(variable.into()).or_default();
-        if memchr::memmem::find(options.as_bytes(), rival.as_bytes()).is_some() {
-            bail!(
-                "--env {variable}: {rival} would keep the program from trusting egress's CA; remove it"
-            );
-        }
-        options.push(if options.is_empty() { option.into() } else { format!(" {option}") });
-    }
+    let (name, ours_for_java) = JAVA_OPTIONS;
+    let options = variables.entry(name.into()).or_default();
+    options.push(if options.is_empty() {
+        ours_for_java.into()
+    } else {
+        format!(" {ours_for_java}")
+    });
     variables.extend(ours.into_iter().map(|(name, value)| (name.into(), value.into())));
     Ok(Environment(variables.into_iter().collect()))
 }

@@ -50,10 +50,8 @@ pub fn main() -> Result<()> {
     if let Some(filter) = job.environment.get("EGRESS_LOG") {
         env_logger::Builder::new().parse_filters(&filter.to_string_lossy()).init();
     }
-    let board = Board::new()?;
-    let outcome = supervise(job, for_init, &client, &board).map_err(|error| format!("{error:#}"));
-    // A job that could not start may have been leased a key all the same.
-    board.wait_until_settled();
+    let outcome = Board::with(|board| supervise(job, for_init, &client, &board))
+        .map_err(|error| format!("{error:#}"));
     // If the client has been killed, there is nobody to tell.
     let _ = client.send(&outcome, &[]);
     Ok(())

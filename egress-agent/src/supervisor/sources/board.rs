@@ -8,8 +8,7 @@ use crate::{
 };
 use rustix::event::{EventfdFlags, eventfd};
 use std::{
-    collections::{BTreeMap, VecDeque},
-    io,
+    collections::{BTreeMap, BTreeSet, VecDeque},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant, SystemTime},
@@ -24,6 +23,8 @@ pub struct Board {
     state: Mutex<State>,
     changed: Condvar,
     bell: OwnedFd,
+    /// Kept here, since the board outlasts a reload.
+    pub from_bitwarden: Arc<Mutex<BTreeSet<VariableName>>>,
 }
 
 #[derive(Default)]
@@ -43,6 +44,7 @@ struct Entry {
     parents: Vec<Secret>,
     trouble: Option<String>,
     phase: Phase,
+    must_finish: bool,
 }
 
 #[derive(PartialEq)]
@@ -60,9 +62,18 @@ pub struct Event {
 }
 
 impl Board {
-    pub fn new() -> io::Result<Arc<Self>> {
+    /// However `work` ends, this waits until the feeds that it dropped have done what they must.
+    pub fn with<T>(work: impl FnOnce(Arc<Self>) -> anyhow::Result<T>) -> anyhow::Result<T> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Arc::new(Self { state: Mutex::default(), changed: Condvar::new(), bell }))
+        let board = Arc::new(Self {
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            bell,
+            from_bitwarden: Arc::default(),
+        });
+        let outcome = work(board.clone());
+        board.wait_until_settled();
+        outcome
     }
 
     /// What has happened since the last call, and whether [`Self::keys`] has changed.
@@ -97,7 +108,7 @@ impl Board {
         !sys::lock(&self.state).is_busy(Some(sandbox))
     }
 
-    /// The same for all sandboxes.
+    /// The same for all sandboxes, and for the node's refresh tokens.
     pub fn wait_until_settled(&self) {
         drop(self.wait_while(|state| state.is_busy(None)));
     }
@@ -120,13 +131,14 @@ impl Board {
         credential: VariableName,
         sandbox: Option<SandboxName>,
         parents: Vec<Secret>,
+        must_finish: bool,
     ) -> FeedId {
         let (supply, phase) = (Supply::default(), Phase::Starting);
         self.change(|state| {
             state.last_id += 1;
             state.entries.insert(
                 state.last_id,
-                Entry { credential, sandbox, supply, parents, trouble: None, phase },
+                Entry { credential, sandbox, supply, parents, trouble: None, phase, must_finish },
             );
             state.has_new_keys = true;
             state.last_id
@@ -228,9 +240,8 @@ impl AsFd for Board {
 
 impl State {
     fn is_busy(&self, only: Option<&SandboxName>) -> bool {
-        let is_meant = |entry: &Entry| {
-            entry.sandbox.as_ref().is_some_and(|own| only.is_none_or(|only| only == own))
-        };
+        let is_meant =
+            |entry: &Entry| entry.must_finish && (only.is_none() || entry.sandbox.as_ref() == only);
         self.entries.values().any(|entry| is_meant(entry) && entry.phase != Phase::Running)
     }
 

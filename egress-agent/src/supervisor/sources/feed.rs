@@ -3,8 +3,8 @@
 
 use super::{Board, Surroundings, Tap, schedule};
 use crate::{
-    config::{SourceKind, Stored},
-    credentials::FeedId,
+    config::{SourceKind, Stored, VariableName},
+    credentials::{FeedId, Secret},
     sys,
 };
 use anyhow::{Context, Result};
@@ -45,7 +45,8 @@ impl Feed {
     /// The first value comes later; the board tells when.
     pub fn start(mut tap: Tap, board: &Arc<Board>) -> Result<Self> {
         let sandbox = tap.job.as_ref().map(|job| job.sandbox.clone());
-        let id = board.open(tap.credential.name.clone(), sandbox, tap.parents()?);
+        let id =
+            board.open(tap.credential.name.clone(), sandbox, tap.parents()?, tap.must_finish());
         let around = Arc::new(ArcSwap::new(tap.around.clone()));
         let mut feed = Self { id, board: board.clone(), running: None, around: around.clone() };
         let file = match &tap.credential.source.kind {
@@ -67,6 +68,12 @@ impl Feed {
         std::thread::Builder::new().name("egress-feed".into()).spawn(move || keeper.run())?;
         feed.running = Some(running);
         Ok(feed)
+    }
+
+    /// One with no value, which only has `secret` guarded.
+    pub fn guarding(secret: Secret, board: &Arc<Board>) -> Self {
+        let id = board.open(VariableName::known("proxy_login"), None, vec![secret], false);
+        Self { id, board: board.clone(), running: None, around: Arc::default() }
     }
 
     /// For a feed that outlasts a reload.

@@ -13,8 +13,12 @@ pub use board::{Board, Event};
 pub use feed::Feed;
 pub use tap::{Job, Tap};
 
-use crate::{net::Route, sys::Environment};
-use std::path::PathBuf;
+use crate::{config::VariableName, net::Route, sys::Environment};
+use std::{
+    collections::BTreeSet,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 /// What sources need to know of the host.
 #[derive(Default)]
@@ -28,4 +32,6 @@ pub struct Surroundings {
     /// With no resolvers where the host's own are used.
     pub route: Route,
     pub listings: bitwarden::Listings,
+    /// The credentials that Bitwarden has given a value for, since this process started.
+    pub from_bitwarden: Arc<Mutex<BTreeSet<VariableName>>>,
 }

@@ -5,7 +5,7 @@ use crate::{
     credentials::{AwsIdentity, Fetched, Secret, SecretText, Value},
     sys::{self, Environment},
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::time::SystemTime;
 
 const MAX_BYTES: u64 = 64 << 10;
@@ -42,9 +42,12 @@ pub fn secret(stored: &Stored, environment: &Environment) -> Result<Secret> {
 pub fn value(stored: &Stored, is_for_aws: bool, environment: &Environment) -> Result<Fetched> {
     let variable = |name| secret(&Stored::Env(VariableName::known(name)), environment);
     match stored {
-        Stored::File(_) => {
-            read(stored, environment, |text| Fetched::parse(text.expose(), SystemTime::now()))
-        }
+        Stored::File(path) => read(stored, environment, |text| {
+            // `expires_in` counts from when the file was written.
+            let fetched = Fetched::parse(text.expose(), path.metadata()?.modified()?)?;
+            ensure!(fetched.value.is_valid(SystemTime::now), "it has expired; write a new one");
+            Ok(fetched)
+        }),
         Stored::Env(_) if is_for_aws => {
             let session_token =
                 environment.is_set(AWS_SESSION).then(|| variable(AWS_SESSION)).transpose()?;

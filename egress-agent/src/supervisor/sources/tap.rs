@@ -8,6 +8,7 @@ use crate::{
     credentials::{Fetched, Secret, SecretText, names_a_key},
     fetcher::{Action, Call, Failure, Installation, ServiceAccount, SigningKey, Task},
     policy::Repository,
+    sys,
 };
 use anyhow::{Context, Result, anyhow};
 use std::{
@@ -15,7 +16,7 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-/// Of values that have not expired. Past it, the oldest is left to expire by itself.
+/// Of values that have not expired. Past it, the oldest is revoked.
 const MAX_LOANS: usize = 16;
 
 /// Whom a leased value is for.
@@ -32,19 +33,11 @@ pub struct Tap {
     loans: Vec<Fetched>,
     /// When the last fetch ended, or this was made.
     asked: Instant,
-    has_reached_bitwarden: bool,
 }
 
 impl Tap {
     pub fn new(credential: Credential, job: Option<Job>, around: Arc<Surroundings>) -> Self {
-        Self {
-            credential,
-            job,
-            around,
-            loans: Vec::new(),
-            asked: Instant::now(),
-            has_reached_bitwarden: false,
-        }
+        Self { credential, job, around, loans: Vec::new(), asked: Instant::now() }
     }
 
     pub fn fetch(&mut self) -> Result<Fetched, Failure> {
@@ -56,7 +49,10 @@ impl Tap {
             let is_renewed = |old: &Fetched| is_service && old.lease == fetched.lease;
             self.loans.retain(|old| old.value.is_valid(SystemTime::now) && !is_renewed(old));
             self.loans.push(fetched.clone());
-            self.loans.drain(..self.loans.len().saturating_sub(MAX_LOANS));
+            // If that fails, it is tried again with the next value, and at the end.
+            while self.loans.len() > MAX_LOANS && self.give_back(self.loans[0].clone()).is_ok() {
+                self.loans.remove(0);
+            }
         }
         if self.is_for_aws() && fetched.value.aws.is_none() {
             return Err(anyhow!(
@@ -71,17 +67,7 @@ impl Tap {
     pub fn revoke(&mut self) -> Result<bool, Failure> {
         let loans = std::mem::take(&mut self.loans);
         let valid = loans.into_iter().filter(|loan| loan.value.is_valid(SystemTime::now));
-        let revoke = |loan: Fetched| {
-            let task = match &self.credential.source.kind {
-                SourceKind::Service(service) => self.call(service, Action::Revoke, loan.lease)?,
-                SourceKind::GithubApp(app) => {
-                    Task::RevokeGithubToken { api: api_of(app), token: loan.value.secret }
-                }
-                _ => return Ok(false),
-            };
-            remote::send(task, &self.around).map(|_| true)
-        };
-        let outcomes: Vec<_> = valid.map(revoke).collect();
+        let outcomes: Vec<_> = valid.map(|loan| self.give_back(loan)).collect();
         outcomes.into_iter().try_fold(false, |any, one| Ok(any | one?))
     }
 
@@ -114,11 +100,29 @@ impl Tap {
         Ok(needed.into_iter().chain(others).flatten().collect())
     }
 
+    /// Whether a fetch that is cut short would lose something for good.
+    pub fn must_finish(&self) -> bool {
+        let kind = &self.credential.source.kind;
+        self.job.is_some()
+            || matches!(kind, SourceKind::Oauth2(grant) if grant.refresh_token.is_some())
+    }
+
+    fn give_back(&self, loan: Fetched) -> Result<bool, Failure> {
+        let task = match &self.credential.source.kind {
+            SourceKind::Service(service) => self.call(service, Action::Revoke, loan.lease)?,
+            SourceKind::GithubApp(app) => {
+                Task::RevokeGithubToken { api: api_of(app), token: loan.value.secret }
+            }
+            _ => return Ok(false),
+        };
+        remote::send(task, &self.around).map(|_| true)
+    }
+
     fn is_for_aws(&self) -> bool {
         self.credential.usage.scheme == Scheme::Sigv4
     }
 
-    fn ask(&mut self) -> Result<Fetched, Failure> {
+    fn ask(&self) -> Result<Fetched, Failure> {
         let (credential, around) = (&self.credential, &*self.around);
         let at_hand =
             |stored: &Stored| stored::value(stored, self.is_for_aws(), &around.environment);
@@ -138,13 +142,18 @@ impl Tap {
             SourceKind::Bitwarden(source) => {
                 match bitwarden::fetch(source, credential, self.asked, around) {
                     // Only from the start. Once Bitwarden has given a value, the variable's is an older one.
-                    Err(failure) if source.allow_env_fallback && !self.has_reached_bitwarden => {
+                    Err(failure)
+                        if source.allow_env_fallback
+                            && !sys::lock(&around.from_bitwarden).contains(&credential.name) =>
+                    {
                         let set = credential
                             .names()
                             .find(|name| around.environment.is_set(name.as_str()));
                         Ok(at_hand(&Stored::Env(set.ok_or(failure)?.clone()))?)
                     }
-                    fetched => fetched.inspect(|_| self.has_reached_bitwarden = true),
+                    fetched => fetched.inspect(|_| {
+                        _ = sys::lock(&around.from_bitwarden).insert(credential.name.clone())
+                    }),
                 }
             }
             SourceKind::Service(service) => {

@@ -40,30 +40,17 @@ const TRUST: [(&str, &str); 18] = [
     ("SSL_CERT_FILE", BUNDLE_FILE),
 ];
 
-/// A variable that holds a program's options. Ours is added to those that are there.
-pub struct Addition {
-    pub variable: &'static str,
-    pub option: &'static str,
-    /// An option of the user's that would undo it.
-    pub rival: &'static str,
-    /// Where it can only replace the variable, it is left out unless the program has no other way.
-    pub is_needed: bool,
-}
+/// Every JVM reads its options from this variable. Ours is added to those that are there.
+pub const JAVA_OPTIONS: (&str, &str) =
+    ("JAVA_TOOL_OPTIONS", "-Djavax.net.ssl.trustStore=/run/egress/trust/java.jks");
 
-pub const ADDITIONS: [Addition; 2] = [
-    Addition {
-        variable: "JAVA_TOOL_OPTIONS",
-        option: "-Djavax.net.ssl.trustStore=/run/egress/trust/java.jks",
-        rival: "-Djavax.net.ssl.trustStore",
-        is_needed: true,
-    },
-    Addition {
-        variable: "NODE_OPTIONS",
-        option: "--use-openssl-ca",
-        rival: "--use-bundled-ca",
-        is_needed: false,
-    },
-];
+/// Whether a variable of the user's would keep a client from trusting the CA.
+pub fn is_undone_by(name: &str, value: &str) -> bool {
+    let is_for_java = [JAVA_OPTIONS.0, "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS"].contains(&name);
+    // npm reads its variables in either case.
+    is_for_java && value.contains("-Djavax.net.ssl.trustStore")
+        || name.eq_ignore_ascii_case("npm_config_cafile")
+}
 
 /// By their paths. `ca` is in PEM.
 pub fn files(roots: &Roots, ca: &str) -> Result<BTreeMap<&'static str, Vec<u8>>> {
@@ -82,7 +69,7 @@ pub fn bundle_of<'f>(files: &'f BTreeMap<&str, Vec<u8>>) -> &'f [u8] {
     &files[BUNDLE_FILE]
 }
 
-/// All that egress itself sets for a sandbox, but for the [`ADDITIONS`].
+/// All that egress itself sets for a sandbox, but for the [`JAVA_OPTIONS`].
 pub fn variables(credentials: &[crate::credentials::Issued]) -> BTreeMap<String, String> {
     let placeholders = credentials
         .iter()

@@ -148,6 +148,10 @@ fn each_sandbox_has_a_lease_of_its_own_for_as_long_as_it_lasts() {
         ("value-for-run".into(), ["issue job", "issue run", "revoke run"].map(String::from).into())
     );
 
+    let good = lab.read("/etc/egress/egress.toml");
+    lab.configure(&good.replace("keys.test", "impostor.test"));
+    refused(lab.sh("egress reload"), &["the old policy stays", "sandbox job: credential TOKEN"]);
+    lab.configure(&good);
     egress(&lab, "reload");
     rustix::process::kill_process(
         crate::process(&lab, "egress-proxy"),
@@ -171,4 +175,38 @@ fn each_sandbox_has_a_lease_of_its_own_for_as_long_as_it_lasts() {
             .unwrap()
             .starts_with("sandbox barred: credential TOKEN")
     );
+}
+
+#[test]
+fn once_bitwarden_has_served_a_reload_does_not_fall_back() {
+    let lab = Lab::new();
+    install_bws(&lab, &[("TOKEN", KEY)]);
+    lab.configure(&format!("[credentials.TOKEN]\nhosts = ['ci.test']\nsource.bitwarden = {{ project = '{PROJECT}', allow_env_fallback = true }}"));
+    lab.sh("egress start")
+        .env("TOKEN", "an-older-key")
+        .env("BWS_ACCESS_TOKEN", "0.machine-account-token")
+        .succeeds();
+    install_bws(&lab, &[]);
+    refused(lab.sh("egress reload"), &["has no secret called TOKEN"]);
+}
+
+#[test]
+fn a_write_that_posed_as_a_read_is_judged_by_the_terms_that_hold_when_it_shows_itself() {
+    let lab = node(
+        "[credentials.TOKEN]\nhosts = ['api.github.com']\nwrite = true\n[credentials.OTHER]\nhosts = ['api.github.com']\nsource.env = 'TOKEN'",
+    );
+    lab.resolver.point("api.github.com", address::ORIGIN);
+    attach_cgroup(&lab, "job", "");
+    let script = r#"
+stream, body = tls("api.github.com"), '{"query": "mutation { a }"}'
+head = f"POST /graphql HTTP/1.1\r\nHost: api.github.com\r\nAuthorization: {os.environ['TOKEN']}\r\nContent-Length: {len(body)}\r\n"
+ask(stream, head + "Expect: 100-continue\r\n\r\n")
+input()
+ask(stream, body)
+"#;
+    let job = python_worker(&lab, "job", script).start();
+    assert_eq!(job.line(), "100");
+    egress(&lab, "attach job --credential OTHER");
+    job.say("");
+    assert_eq!((job.line().as_str(), lab.origin.connections()), ("403 write-not-allowed", 0));
 }
