@@ -11,6 +11,7 @@ mod kernel;
 mod proxy;
 mod worker;
 
+mod report;
 mod terms;
 
 mod credentials;

@@ -35,7 +35,7 @@ impl PartialEq for Ipv4 {
 
 /// An IPv6 address, or an IPv4 address in its mapped form `::ffff:a.b.c.d`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Ip(pub [u32; 4]);
 
 const MAPPED_PREFIX: u32 = u32::from_ne_bytes([0, 0, 0xff, 0xff]);
@@ -62,7 +62,7 @@ impl Ip {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     pub ip: Ip,
     /// In host order. Wider than a port, so that the structure has no padding.

@@ -12,6 +12,9 @@ pub const DNS_SLOTS: usize = 4;
 pub const PROXY_PORT: u16 = 2;
 pub const DNS_PORT: u16 = 3;
 
+/// Among a sandbox's ports, it stands for all of them.
+pub const ANY_PORT: u16 = 0;
+
 /// IDs start at 1. Each has a gateway address in 198.19.252.0/22.
 pub const MAX_SANDBOX_ID: u32 = 1023;
 
@@ -101,10 +104,12 @@ pub struct ClientKey {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Process {
     /// As the host numbers it; zero where the kernel could not tell.
     pub pid: u32,
+    /// The low half of its cgroup's ID.
+    pub cgroup: u32,
     /// Padded with zeros. The worker chooses it.
     pub name: [u8; 16],
 }
@@ -139,7 +144,7 @@ pub struct Origin {
 pub struct StoredName(pub [u8; 256]);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Denial {
     pub sandbox: u32,
     pub destination: Endpoint,
@@ -169,9 +174,10 @@ mod plain_data {
         AddressKey = 8,
         PortKey = 8,
         ClientKey = 12,
-        Origin = 40,
+        Origin = 44,
         StoredName = 256,
-        Denial = 48,
-        Note = 48
+        Denial = 52,
+        Note = 52,
+        Process = 24
     );
 }

@@ -33,6 +33,8 @@ pub enum Reason {
     Address = 1,
     Port = 2,
     Ipv6 = 3,
+    /// Refusals came too fast, and to too many places, to be told apart.
+    Overflow = 4,
 }
 
 impl Reason {
@@ -41,6 +43,7 @@ impl Reason {
             1 => Self::Address,
             2 => Self::Port,
             3 => Self::Ipv6,
+            4 => Self::Overflow,
             _ => Self::Protocol,
         }
     }

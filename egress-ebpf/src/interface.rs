@@ -16,7 +16,10 @@ pub fn check(ctx: &SkLookupContext) -> Result<(), Refused> {
     // SAFETY: a map's value stays readable for the whole run of a program.
     let gateway = gateway(unsafe { *sandbox });
     let is_listener = flow.local_port == PROXY_PORT.into() || flow.local_port == DNS_PORT.into();
-    if flow.family == AF_INET && flow.local_ip4 == gateway.word() && is_listener {
+    // The host's flows to its own address on an interface count as coming in there. From outside,
+    // a packet with such a source is dropped before it gets here.
+    let is_hosts_own = flow.remote_ip4 == flow.local_ip4;
+    if flow.family == AF_INET && (is_hosts_own || flow.local_ip4 == gateway.word() && is_listener) {
         Ok(())
     } else {
         Err(Refused)

@@ -4,6 +4,7 @@
 //! backs them: whatever they missed, no packet leaves for anywhere but the sandbox itself.
 
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
+#![cfg_attr(target_arch = "bpf", feature(core_intrinsics), expect(internal_features))]
 
 mod address;
 mod interface;

@@ -3,7 +3,7 @@
 use crate::Refused;
 use aya_ebpf::{
     bindings::{
-        BPF_F_CLONE, BPF_F_NO_PREALLOC, BPF_SK_STORAGE_GET_F_CREATE,
+        BPF_F_CLONE, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_SK_STORAGE_GET_F_CREATE,
         bpf_map_type::BPF_MAP_TYPE_SK_STORAGE, bpf_sock,
     },
     btf_maps::{HashMap, LpmTrie, LruHashMap, RingBuf, lpm_trie::Key},
@@ -12,8 +12,8 @@ use aya_ebpf::{
 };
 use core::ptr;
 use egress_common::{
-    AddressKey, ClientKey, Denial, Endpoint, Ipv4, Note, Origin, PortKey, Process, Protocol,
-    Reason, Sandbox, StoredName, Tables,
+    ANY_PORT, AddressKey, ClientKey, Denial, Endpoint, Ipv4, Note, Origin, PortKey, Process,
+    Protocol, Reason, Sandbox, StoredName, Tables,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -39,6 +39,20 @@ pub static ORIGINS: LruHashMap<ClientKey, Origin, 16_384> = LruHashMap::new();
 
 #[btf_map]
 static DENIALS: RingBuf<Denial, { 1 << 19 }> = RingBuf::new();
+
+/// Who sent the last DNS query from each port.
+#[btf_map]
+pub static ASKERS: LruHashMap<ClientKey, Process, 2048> = LruHashMap::new();
+
+/// How often each refusal found no room in [`DENIALS`].
+#[btf_map]
+static OVERFLOW: Counts = HashMap::new();
+
+/// The same for those that found no room there either, under one key for each sandbox.
+#[btf_map]
+static LAST_RESORT: Counts = HashMap::new();
+
+type Counts = HashMap<Denial, u64, 1024, ON_DEMAND>;
 
 /// The sandbox of each guarded interface, by the interface's index.
 #[btf_map]
@@ -104,10 +118,30 @@ pub fn refuse(
     reason: Reason,
 ) -> Refused {
     let (protocol, reason) = (protocol as u16, reason as u16);
-    // A full buffer loses the record, never the refusal.
-    let _ =
-        DENIALS.output(Denial { sandbox: sandbox.id, destination, process, protocol, reason }, 0);
+    let mut denial = Denial { sandbox: sandbox.id, destination, process, protocol, reason };
+    if DENIALS.output(denial, 0).is_err() && !count(&OVERFLOW, &denial) {
+        (denial.destination, denial.process) = Default::default();
+        (denial.protocol, denial.reason) = (Protocol::Other as u16, Reason::Overflow as u16);
+        count(&LAST_RESORT, &denial);
+    }
     Refused
+}
+
+/// False if the map is full.
+#[inline(always)]
+fn count(counts: &Counts, denial: &Denial) -> bool {
+    let counter = counts.get_ptr_mut(denial).or_else(|| {
+        // Another processor may have been first.
+        let _ = counts.insert(denial, 0, BPF_NOEXIST.into());
+        counts.get_ptr_mut(denial)
+    });
+    #[cfg(target_arch = "bpf")]
+    if let Some(counter) = counter {
+        use core::intrinsics::{AtomicOrdering::Relaxed, atomic_xadd};
+        // SAFETY: a map's value is aligned, and stays valid for the whole run of a program.
+        unsafe { atomic_xadd::<u64, u64, { Relaxed }>(counter, 1) };
+    }
+    counter.is_some()
 }
 
 pub struct Maps;
@@ -125,6 +159,7 @@ impl Tables for Maps {
 
     #[inline(always)]
     fn is_named_port(&self, sandbox: &Sandbox, port: u32) -> bool {
-        PORTS.get_ptr(PortKey { sandbox: sandbox.id, port }).is_some()
+        let has = |port| PORTS.get_ptr(PortKey { sandbox: sandbox.id, port }).is_some();
+        has(port) || has(ANY_PORT.into())
     }
 }

@@ -50,17 +50,22 @@ pub fn check(ctx: &SkBuffContext) -> Result<(), Refused> {
     // SAFETY: the kernel passes a valid context, whose socket is null or valid.
     let state = unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk.as_ref() }.map(|socket| socket.state);
     let is_syn = packet.protocol == Protocol::Tcp && state == Some(BPF_TCP_SYN_SENT);
+    let opens_flow = is_syn || packet.protocol == Protocol::Udp;
     if packet.to.ip.ipv4().is_some_and(|ip| sandbox.slot_of(ip).is_some()) {
         // A server of the host's that listens on every address is at this one too.
         return match packet.to.port as u16 {
             PROXY_PORT if is_syn => {
                 publish_origin(ctx, sandbox, note.ok_or(Refused)?, &packet.from)
             }
+            DNS_PORT if opens_flow && let Some(note) = note => {
+                // Without it the query is answered all the same.
+                let _ = maps::ASKERS.insert(client(sandbox, &packet.from), note.process, 0);
+                Ok(())
+            }
             PROXY_PORT | DNS_PORT => Ok(()),
             _ => Err(Refused),
         };
     }
-    let opens_flow = is_syn || packet.protocol == Protocol::Udp;
     let reason = match decide(sandbox, packet.protocol, &packet.to, &Maps) {
         Verdict::Local
             if opens_flow
@@ -93,11 +98,15 @@ fn publish_origin(
     note: &Note,
     from: &Endpoint,
 ) -> Result<(), Refused> {
-    let client =
-        ClientKey { sandbox: sandbox.id, address: Ipv4::from_word(from.ip.0[3]), port: from.port };
     debug!(ctx, "redirected {:i}:{}", u32::from_be_bytes(note.asked[0].0), note.asked_port);
     let destination = Endpoint { ip: Ip::mapped(note.asked[0]), port: note.asked_port.into() };
-    maps::ORIGINS.insert(client, Origin { destination, process: note.process }, 0).or(Err(Refused))
+    let origin = Origin { destination, process: note.process };
+    maps::ORIGINS.insert(client(sandbox, from), origin, 0).or(Err(Refused))
+}
+
+#[inline(always)]
+fn client(sandbox: &Sandbox, from: &Endpoint) -> ClientKey {
+    ClientKey { sandbox: sandbox.id, address: Ipv4::from_word(from.ip.0[3]), port: from.port }
 }
 
 #[inline(always)]

@@ -9,7 +9,10 @@ use crate::{
 use aya_ebpf::{
     EbpfContext,
     bindings::bpf_sock,
-    helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid, generated::bpf_get_netns_cookie},
+    helpers::{
+        bpf_get_current_comm, bpf_get_current_pid_tgid,
+        generated::{bpf_get_current_cgroup_id, bpf_get_netns_cookie},
+    },
     programs::{SockAddrContext, SockContext},
 };
 use egress_common::{
@@ -180,6 +183,8 @@ fn note_caller(socket: *mut bpf_sock) -> Result<&'static mut Note, Refused> {
 fn caller() -> Process {
     Process {
         pid: (bpf_get_current_pid_tgid() >> 32) as u32,
+        // SAFETY: it takes no argument.
+        cgroup: unsafe { bpf_get_current_cgroup_id() } as u32,
         name: bpf_get_current_comm().unwrap_or_default(),
     }
 }

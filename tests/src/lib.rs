@@ -132,11 +132,25 @@ impl Lab {
         // A run may be appending to it.
         let whole_lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
         let records = whole_lines.map(|line| serde_json::from_str::<Value>(line).unwrap());
-        records
-            .filter(|record| {
-                wanted.as_object().unwrap().iter().all(|(key, value)| record[key] == *value)
-            })
-            .collect()
+        records.filter(|record| has_fields(record, &wanted)).collect()
+    }
+
+    /// The rows of `egress flows` that have every field of `wanted`.
+    pub fn flows(&self, wanted: Value) -> Vec<Value> {
+        let mut rows: Vec<Value> =
+            serde_json::from_str(&self.sh("egress flows --json").succeeds().stdout).unwrap();
+        rows.retain(|row| has_fields(row, &wanted));
+        rows
+    }
+
+    /// The sum of one of their counters.
+    pub fn counted(&self, counter: &str, wanted: Value) -> u64 {
+        self.flows(wanted).iter().map(|row| row[counter].as_u64().unwrap()).sum()
+    }
+
+    /// How many decisions such records stand for, with the repeats that were merged.
+    pub fn decisions(&self, wanted: Value) -> u64 {
+        self.records(wanted).iter().map(|record| record["count"].as_u64().unwrap_or(1)).sum()
     }
 
     /// The first such record, which must exist.
@@ -156,6 +170,10 @@ impl Drop for Lab {
             );
         }
     }
+}
+
+fn has_fields(object: &Value, wanted: &Value) -> bool {
+    wanted.as_object().unwrap().iter().all(|(key, value)| object[key] == *value)
 }
 
 /// For the few things that give no event to wait on.

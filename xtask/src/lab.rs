@@ -42,6 +42,9 @@ const TESTS: &[Need] = &[
     ("sshd", "openssh-server"),
     ("wget", "wget"),
     ("/usr/lib/squid/security_file_certgen", "squid-openssl"),
+    ("promtool", "prometheus"),
+    ("man", "man-db"),
+    ("tmux", "tmux"),
     ("strace", "strace"),
     ("sudo", "sudo"),
 ];

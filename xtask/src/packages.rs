@@ -20,12 +20,13 @@ DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-remove --no-instal
 "#;
 
 /// The packages that bring a daemon, and its service.
-const DAEMONS: [(&str, &str); 6] = [
+const DAEMONS: [(&str, &str); 7] = [
     ("docker-registry", "docker-registry"),
     ("docker.io", "docker"),
     ("nginx-light", "nginx"),
     ("openssh-server", "ssh"),
     ("postgresql", "postgresql"),
+    ("prometheus", "prometheus"),
     ("squid-openssl", "squid"),
 ];
 

@@ -25,7 +25,7 @@ const NEEDS: &[Need] = &[
 ];
 
 const MODULES: &str = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 veth \
-    br_netfilter tun nft_chain_nat nft_ct nft_fib_inet nft_nat nft_objref nft_reject_inet";
+    br_netfilter tun nfnetlink_log nft_chain_nat nft_ct nft_fib_inet nft_log nft_nat nft_objref nft_reject_inet";
 const PASSED: &str = "xtask: the tests passed in the guest";
 const TIME_LIMIT: &str = "3600";
 

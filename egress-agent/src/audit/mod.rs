@@ -1,13 +1,28 @@
-//! The audit log: the proxy commits records to shared memory, and the supervisor appends them.
+//! The audit log and the counters: the proxy commits records to shared memory, and the supervisor
+//! stores them.
 
+mod directory;
+mod flow;
+mod frame;
+mod ledger;
 mod log;
+mod reader;
 mod record;
+mod repeats;
 mod ring;
+mod store;
 
-pub use self::log::Log;
+pub use self::log::{LOG_NAME, Log, Rotation};
+pub use directory::Directory;
+pub use flow::{Counts, Flow, Protocol, Verdict};
+pub use ledger::{LEDGERS_NAME, Ledgers, Rows, read_all_rows, read_rows};
+pub use reader::{Logged, Reader};
 pub use record::{Actor, Kind, Record};
 pub use ring::{Drain, Ring};
+pub use store::Store;
 
+use self::{frame::Frame, repeats::Repeats};
+use crate::policy::Host;
 use arc_swap::ArcSwap;
 use egress_scan::Scanner;
 use std::{
@@ -40,7 +55,7 @@ pub struct Audit {
 pub struct Writer {
     ring: Ring,
     /// Holding it makes this thread the ring's one writer.
-    line: Mutex<Vec<u8>>,
+    frame: Mutex<Vec<u8>>,
 }
 
 impl Format {
@@ -52,14 +67,31 @@ impl Format {
         Self { sandbox: Some(sandbox.into()), secrets: self.secrets.clone() }
     }
 
-    pub fn write(&self, record: &Record, line: &mut Vec<u8>) {
-        let secrets = self.secrets.load();
-        record.write_line(
-            jiff::Timestamp::now(),
-            self.sandbox.as_deref(),
-            |text| clean(text, &secrets),
-            line,
-        );
+    /// Appends its [`Frame`].
+    pub fn write(&self, record: &Record, out: &mut Vec<u8>) {
+        self.write_frame(record, true, out);
+    }
+
+    fn write_frame(&self, record: &Record, has_line: bool, out: &mut Vec<u8>) {
+        let (secrets, sandbox) = (self.secrets.load(), self.sandbox.as_deref());
+        let host = record.host.map(|host| match host {
+            Host::Name(name) => clean(name.as_str(), &secrets),
+            Host::Ip(_) => host.to_string().into(),
+        });
+        let row = |out: &mut Vec<u8>| {
+            if let Some(flow) = record.flow(host.as_deref()) {
+                out.extend_from_slice(sandbox.unwrap_or_default().as_bytes());
+                out.push(b' ');
+                flow.write(out);
+            }
+        };
+        let line = |out: &mut Vec<u8>| {
+            if has_line {
+                let now = jiff::Timestamp::now();
+                record.write_line(now, sandbox, host.as_deref(), |text| clean(text, &secrets), out);
+            }
+        };
+        Frame::write(out, record.verdict(), record.counts, row, line);
     }
 }
 
@@ -82,7 +114,11 @@ fn clean<'t>(text: &'t str, secrets: &Scanner) -> Cow<'t, str> {
 
 impl Writer {
     pub fn new(ring: Ring) -> Arc<Self> {
-        Arc::new(Self { ring, line: Mutex::default() })
+        Arc::new(Self { ring, frame: Mutex::default() })
+    }
+
+    pub fn ask_for_report(&self) {
+        self.ring.ask_for_report();
     }
 }
 
@@ -93,10 +129,23 @@ impl Audit {
 
     /// Waits while the log is behind, which holds up the requests that would add to it.
     pub fn record(&self, record: &Record) {
-        let mut line = crate::sys::lock(&self.writer.line);
-        line.clear();
-        self.format.write(record, &mut line);
-        self.writer.ring.push(&line, record.denied.is_some());
+        self.commit(record, true);
+    }
+
+    /// Adds to the counters alone, for a flow that is still open.
+    pub fn count(&self, record: &Record) {
+        self.commit(record, false);
+    }
+
+    fn commit(&self, record: &Record, has_line: bool) {
+        let mut frame = crate::sys::lock(&self.writer.frame);
+        frame.clear();
+        self.format.write_frame(record, has_line, &mut frame);
+        self.writer.ring.push(&frame, record.denied.is_some());
+    }
+
+    pub fn sandbox(&self) -> &str {
+        self.format.sandbox.as_deref().unwrap_or_default()
     }
 
     /// While this is false, nothing may be forwarded, because it would go unrecorded.
@@ -113,11 +162,12 @@ mod tests {
     fn a_line_holds_no_secret_and_nothing_that_a_terminal_would_act_on() {
         let path =
             format!("/SK-real%2dkey/\"\n\u{1b}[2J\u{7f}\u{9b}\u{202e}é😀{}", "a".repeat(5000));
-        let record = Record { path: Some(&path), ..Record::new(Kind::Http) };
-        let mut line = Vec::new();
+        let record = Record { path: Some(&path), ..Record::default() };
+        let mut frame = Vec::new();
         Format::new(Arc::new(ArcSwap::from_pointee(Scanner::new(["sk-real-key"]))))
             .named("job")
-            .write(&record, &mut line);
+            .write(&record, &mut frame);
+        let mut line = Frame::all_in(&frame).next().unwrap().line.to_vec();
         assert_eq!(line.pop(), Some(b'\n'));
         assert!(line.iter().all(|byte| (b' '..=b'~').contains(byte)));
         let parsed: serde_json::Value = serde_json::from_slice(&line).unwrap();

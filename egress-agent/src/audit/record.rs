@@ -1,11 +1,12 @@
-//! One line of the audit log.
+//! One decision, and its line in the audit log.
 
-use crate::policy::{Host, Reason};
+use super::{Counts, Flow, Protocol, Verdict};
+use crate::policy::{Host, List, Reason};
 use jiff::{Timestamp, fmt::temporal::DateTimePrinter};
-use serde::Serialize;
-use std::{borrow::Cow, io, net::IpAddr, time::Duration};
+use serde::{Deserialize, Serialize};
+use std::{borrow::Cow, io, net::IpAddr, sync::Arc, time::Duration};
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Agent,
@@ -14,26 +15,36 @@ pub enum Kind {
     Http,
 }
 
-/// The process behind a flow.
+/// Who is behind a flow.
 #[derive(Clone, Debug)]
-pub struct Actor {
-    pub pid: u32,
-    pub name: String,
+pub enum Actor {
+    Process {
+        pid: u32,
+        name: String,
+        container: Option<Arc<str>>,
+    },
+    /// Behind an interface or elsewhere, so that only its address is known.
+    Machine(IpAddr),
 }
 
+#[derive(Default)]
 pub struct Record<'a> {
-    pub kind: Kind,
-    /// Makes the verdict `deny`.
+    /// `None` for an event of egress's own.
+    pub protocol: Option<Protocol>,
     pub denied: Option<Reason>,
+    /// What it would have been denied for, if the sandbox were not learning.
+    pub would_deny: Option<Reason>,
     pub host: Option<&'a Host>,
     pub address: Option<IpAddr>,
     pub port: Option<u16>,
-    pub protocol: Option<&'a str>,
     /// The type of record that a DNS query asked for.
     pub query: Option<&'a str>,
     pub method: Option<&'a str>,
+    pub method_override: bool,
     /// Without the query.
     pub path: Option<&'a str>,
+    /// The list in which a rule has to name it.
+    pub list: Option<List>,
     pub status: Option<u16>,
     pub bytes_out: Option<u64>,
     pub bytes_in: Option<u64>,
@@ -45,16 +56,20 @@ pub struct Record<'a> {
     /// Why something that was allowed did not work.
     pub error: Option<&'a str>,
     pub event: Option<&'a str>,
+    /// Of an event.
     pub count: Option<u64>,
+    /// What it adds to its row of counters. For a denial, this is also how many it stands for.
+    pub counts: Counts,
 }
 
+/// [`super::Repeats`] relies on the time coming first, and the duration and process ID last.
 #[serde_with::skip_serializing_none]
 #[derive(Serialize)]
 struct Line<'a> {
     time: &'a str,
     sandbox: Option<&'a str>,
     kind: Kind,
-    verdict: &'a str,
+    verdict: Verdict,
     reason: Option<&'a str>,
     host: Option<&'a str>,
     address: Option<IpAddr>,
@@ -62,92 +77,113 @@ struct Line<'a> {
     protocol: Option<&'a str>,
     query: Option<&'a str>,
     method: Option<&'a str>,
+    method_override: Option<bool>,
     path: Option<&'a str>,
+    list: Option<List>,
     status: Option<u16>,
     bytes_out: Option<u64>,
     bytes_in: Option<u64>,
-    duration_ms: Option<f64>,
     credential: Option<&'a str>,
     masked: Option<bool>,
-    pid: Option<u32>,
-    process: Option<&'a str>,
     error: Option<&'a str>,
     event: Option<&'a str>,
     count: Option<u64>,
+    source: Option<IpAddr>,
+    container: Option<&'a str>,
+    process: Option<&'a str>,
+    duration_ms: Option<f64>,
+    pid: Option<u32>,
 }
 
-impl Actor {
-    pub fn from_kernel(process: egress_common::Process) -> Option<Self> {
-        let name = process.name.split(|byte| *byte == 0).next().unwrap_or_default();
-        (process.pid != 0)
-            .then(|| Self { pid: process.pid, name: String::from_utf8_lossy(name).into() })
+impl<'a> Record<'a> {
+    pub fn event(name: &'a str) -> Self {
+        Self { event: Some(name), ..Self::default() }
     }
-}
 
-impl Record<'_> {
-    pub const fn new(kind: Kind) -> Self {
+    /// Connections, datagrams or sockets that were stopped before any request.
+    pub fn refused(protocol: Protocol, reason: Reason, connections: u64) -> Self {
         Self {
-            kind,
-            denied: None,
-            host: None,
-            address: None,
-            port: None,
-            protocol: None,
-            query: None,
-            method: None,
-            path: None,
-            status: None,
-            bytes_out: None,
-            bytes_in: None,
-            duration: None,
-            credential: None,
-            masked: false,
-            actor: None,
-            error: None,
-            event: None,
-            count: None,
+            protocol: Some(protocol),
+            denied: Some(reason),
+            list: (reason == Reason::PortNotAllowed).then_some(List::Tcp),
+            counts: Counts { connections, ..Counts::default() },
+            ..Self::default()
         }
     }
 
-    /// `clean` sees every piece of text that the worker chose.
+    pub fn query() -> Self {
+        let counts = Counts { requests: 1, ..Counts::default() };
+        Self { protocol: Some(Protocol::Dns), counts, ..Self::default() }
+    }
+
+    pub(super) fn verdict(&self) -> Verdict {
+        match (self.denied, self.would_deny) {
+            (Some(_), _) => Verdict::Deny,
+            (None, Some(_)) => Verdict::WouldDeny,
+            (None, None) => Verdict::Allow,
+        }
+    }
+
+    /// `host` is this record's, with no secret in it.
+    pub(super) fn flow<'h>(&self, host: Option<&'h str>) -> Option<Flow<&'h str>> {
+        let protocol = self.protocol?;
+        let port = if protocol == Protocol::Dns { Some(53) } else { self.port };
+        let (verdict, reason) = (self.verdict(), self.denied.or(self.would_deny));
+        Some(Flow { host, protocol, port, verdict, reason, list: self.list })
+    }
+
+    /// `clean` sees every other piece of text that the worker chose.
     pub(super) fn write_line(
         &self,
         now: Timestamp,
         sandbox: Option<&str>,
+        host: Option<&str>,
         clean: impl Fn(&str) -> Cow<str>,
         out: &mut Vec<u8>,
     ) {
-        let host = self.host.map(|host| match host {
-            Host::Name(name) => clean(name.as_str()),
-            Host::Ip(ip) => ip.to_string().into(),
-        });
-        let [method, path, process] =
-            [self.method, self.path, self.actor.map(|actor| actor.name.as_str())]
-                .map(|text| text.map(&clean));
+        let (pid, process, container, source) = match self.actor {
+            Some(Actor::Process { pid, name, container }) => {
+                (Some(*pid), Some(name.as_str()), container.as_deref(), None)
+            }
+            Some(Actor::Machine(address)) => (None, None, None, Some(*address)),
+            None => Default::default(),
+        };
+        let [method, path, process, container] =
+            [self.method, self.path, process, container].map(|text| text.map(&clean));
+        let kind = match self.protocol {
+            None => Kind::Agent,
+            Some(Protocol::Dns) => Kind::Dns,
+            Some(Protocol::Http | Protocol::Https) => Kind::Http,
+            Some(_) => Kind::Connect,
+        };
         let line = Line {
             time: &DateTimePrinter::new().precision(Some(3)).timestamp_to_string(&now),
             sandbox,
-            kind: self.kind,
-            verdict: if self.denied.is_some() { "deny" } else { "allow" },
-            reason: self.denied.map(Reason::code),
-            host: host.as_deref(),
+            kind,
+            verdict: self.verdict(),
+            reason: self.denied.or(self.would_deny).map(Reason::code),
+            host,
             address: self.address,
             port: self.port,
-            protocol: self.protocol,
+            protocol: self.protocol.filter(|_| kind == Kind::Connect).map(Into::into),
             query: self.query,
             method: method.as_deref(),
+            method_override: self.method_override.then_some(true),
             path: path.as_deref(),
+            list: self.list,
             status: self.status,
             bytes_out: self.bytes_out,
             bytes_in: self.bytes_in,
-            duration_ms: self.duration.map(|duration| duration.as_micros() as f64 / 1000.0),
             credential: self.credential,
             masked: self.masked.then_some(true),
-            pid: self.actor.map(|actor| actor.pid),
-            process: process.as_deref(),
             error: self.error,
             event: self.event,
             count: self.count,
+            source,
+            container: container.as_deref(),
+            process: process.as_deref(),
+            duration_ms: self.duration.map(|duration| duration.as_micros() as f64 / 1000.0),
+            pid,
         };
         (line.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, PrintableAscii)))
             .expect("strings and numbers serialise into memory");

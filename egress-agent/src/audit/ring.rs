@@ -1,4 +1,4 @@
-//! A queue of lines in memory that the proxy and the supervisor share.
+//! A queue of frames in memory that the proxy and the supervisor share.
 //!
 //! A record costs the proxy no system call, and outlives it once committed. The supervisor trusts
 //! nothing in this memory: a wrong position can garble the log, but not reach outside the mapping.
@@ -26,7 +26,7 @@ const HEADER_BYTES: usize = 4096;
 struct Header {
     /// Bytes ever committed.
     written: AtomicU64,
-    /// Bytes ever appended to the log.
+    /// Bytes ever taken.
     drained: AtomicU64,
     /// Records that found no room while the log was stalled.
     lost: AtomicU64,
@@ -34,6 +34,8 @@ struct Header {
     asleep: AtomicU8,
     /// The log cannot be written.
     stalled: AtomicU8,
+    /// Someone is asking the proxy for metrics, which only the supervisor has.
+    wants_report: AtomicU8,
 }
 
 pub struct Ring {
@@ -45,7 +47,7 @@ pub struct Ring {
 /// The supervisor's end. It reads as readable when records have come since [`Drain::sleep`].
 pub struct Drain {
     ring: Ring,
-    lines: Vec<u8>,
+    frames: Vec<u8>,
 }
 
 impl Ring {
@@ -59,26 +61,35 @@ impl Ring {
     ///
     /// Denials get only half of the ring, so that a flood of them during a stall cannot crowd out
     /// the records of requests that were forwarded before it.
-    pub(super) fn push(&self, line: &[u8], is_denial: bool) {
+    pub(super) fn push(&self, frame: &[u8], is_denial: bool) {
         let header = self.header();
         let written = header.written.load(SeqCst);
         let room = if is_denial { CAPACITY / 2 } else { CAPACITY } as u64;
-        while written - header.drained.load(SeqCst) + line.len() as u64 > room {
+        while written - header.drained.load(SeqCst) + frame.len() as u64 > room {
             if self.is_stalled() {
                 header.lost.fetch_add(1, SeqCst);
                 return;
             }
             std::thread::sleep(Duration::from_millis(1));
         }
-        for (shared, offset, length) in self.spans(written, line.len()) {
+        for (shared, offset, length) in self.spans(written, frame.len()) {
             // SAFETY: the span is inside the mapping, and not read until `written` moves past it.
-            unsafe { shared.copy_from_nonoverlapping(line[offset..].as_ptr(), length) };
+            unsafe { shared.copy_from_nonoverlapping(frame[offset..].as_ptr(), length) };
         }
-        header.written.store(written + line.len() as u64, SeqCst);
+        header.written.store(written + frame.len() as u64, SeqCst);
         if header.asleep.load(SeqCst) != 0 && header.asleep.swap(0, SeqCst) != 0 {
-            // This fails only if the counter is full, and then the bell is ringing already.
-            let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+            self.ring_doorbell();
         }
+    }
+
+    pub(super) fn ask_for_report(&self) {
+        self.header().wants_report.store(1, SeqCst);
+        self.ring_doorbell();
+    }
+
+    fn ring_doorbell(&self) {
+        // This fails only if the counter is full, and then the bell is ringing already.
+        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
     }
 
     pub(super) fn is_stalled(&self) -> bool {
@@ -109,30 +120,38 @@ impl Drain {
         rustix::fs::ftruncate(&file, (HEADER_BYTES + CAPACITY) as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let doorbell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { ring: Ring::open([file, doorbell])?, lines: Vec::new() })
+        Ok(Self { ring: Ring::open([file, doorbell])?, frames: Vec::new() })
     }
 
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.ring.file.as_fd(), self.ring.doorbell.as_fd()]
     }
 
-    /// Hands the waiting lines to `append`. If that fails they stay, and the proxy is told.
-    pub fn drain(&mut self, append: impl FnOnce(&[u8]) -> io::Result<()>) -> io::Result<()> {
+    /// What has been committed since the last call.
+    pub fn take(&mut self) -> &[u8] {
         let header = self.ring.header();
         let drained = header.drained.load(SeqCst);
         let length =
             header.written.load(SeqCst).wrapping_sub(drained).min(CAPACITY as u64) as usize;
-        self.lines.resize(length, 0);
+        self.frames.resize(length, 0);
         for (shared, offset, length) in self.ring.spans(drained, length) {
-            // SAFETY: the span is inside the mapping, and `lines` has room for both pieces.
-            unsafe { shared.copy_to_nonoverlapping(self.lines[offset..].as_mut_ptr(), length) };
+            // SAFETY: the span is inside the mapping, and `frames` has room for both pieces.
+            unsafe { shared.copy_to_nonoverlapping(self.frames[offset..].as_mut_ptr(), length) };
         }
-        let appended = append(&self.lines);
-        header.stalled.store(appended.is_err().into(), SeqCst);
-        appended.map(|()| header.drained.store(drained.wrapping_add(length as u64), SeqCst))
+        header.drained.store(drained.wrapping_add(length as u64), SeqCst);
+        &self.frames
     }
 
-    /// Asks for the doorbell. False if lines are waiting already, so that it may not ring.
+    /// Tells the proxy whether the log can be written.
+    pub fn set_stalled(&self, is_stalled: bool) {
+        self.ring.header().stalled.store(is_stalled.into(), SeqCst);
+    }
+
+    pub fn is_report_wanted(&self) -> bool {
+        self.ring.header().wants_report.swap(0, SeqCst) != 0
+    }
+
+    /// Asks for the doorbell. False if frames are waiting already, so that it may not ring.
     pub fn sleep(&self) -> bool {
         let header = self.ring.header();
         header.asleep.store(1, SeqCst);
@@ -169,7 +188,7 @@ mod tests {
     fn a_writer_that_outruns_the_drain_waits_and_loses_nothing() {
         let (ring, mut drain) = pair();
         let lines: Vec<_> = (0..5000).map(|n| format!("{n:0>999}\n")).collect();
-        let (expected, mut got) = (lines.concat(), Vec::new());
+        let (expected, mut got) = (lines.concat(), Vec::<u8>::new());
         let writer = std::thread::spawn(move || {
             lines.iter().for_each(|line| ring.push(line.as_bytes(), false))
         });
@@ -180,31 +199,19 @@ mod tests {
                 assert_eq!(rang.unwrap(), [true]);
                 drain.silence_doorbell();
             }
-            drain.drain(|lines| io::Write::write_all(&mut got, lines)).unwrap();
+            got.extend(drain.take());
         }
         writer.join().unwrap();
         assert!(got == expected.as_bytes());
     }
 
     #[test]
-    fn lines_that_could_not_be_appended_are_offered_again() {
-        let (ring, mut drain) = pair();
-        ring.push(b"one\n", false);
-        drain.drain(|_| Err(io::ErrorKind::StorageFull.into())).unwrap_err();
-        assert!(ring.is_stalled());
-        let mut got = Vec::new();
-        drain.drain(|lines| io::Write::write_all(&mut got, lines)).unwrap();
-        assert_eq!((&got[..], ring.is_stalled()), (&b"one\n"[..], false));
-    }
-
-    #[test]
     fn denials_during_a_stall_are_counted_and_leave_room_for_what_was_forwarded() {
         let (ring, mut drain) = pair();
-        drain.drain(|_| Err(io::ErrorKind::StorageFull.into())).unwrap_err();
+        drain.set_stalled(true);
         (0..2000).for_each(|_| ring.push(&[b'-'; 1024], true));
         ring.push(b"forwarded", false);
-        let mut got = Vec::new();
-        drain.drain(|lines| io::Write::write_all(&mut got, lines)).unwrap();
+        let got = drain.take().to_vec();
         assert!(got.ends_with(b"forwarded"));
         assert_eq!(drain.take_lost() as usize, 2000 - got.len() / 1024);
     }

@@ -14,10 +14,13 @@ use std::{collections::BTreeMap, process::ExitCode};
 #[derive(Subcommand)]
 pub enum Action {
     /// Print the config with its defaults and presets filled in, and no secret
+    #[command(after_help = "Examples:\n  egress config show")]
     Show(Output),
     /// Check the config and all that it refers to; exits 0 if the agent could start with it
+    #[command(after_help = "Examples:\n  egress config check --config new.toml")]
     Check(Output),
     /// Print a JSON Schema for editors
+    #[command(after_help = "Examples:\n  egress config schema > egress.schema.json")]
     Schema,
 }
 
@@ -70,13 +73,18 @@ fn describe(config: &Config) -> Result<Value> {
         proxy.login.iter().for_each(|login| upstream["proxy_login"] = json!(login.value));
     }
     let (rules, ranges) = (&config.rules, &config.ranges);
+    let listen =
+        |address: Option<_>| address.map_or(json!({}), |address| json!({"listen": address}));
     Ok(json!({
+        "mode": rules.mode,
+        "metrics": listen(config.metrics),
+        "audit": config.rotation,
         "http": {"read": rules.read, "write": rules.write, "deny": rules.deny, "passthrough": rules.passthrough},
         "presets": config.presets,
         "network": {"tcp": rules.tcp, "private": ranges.private, "deny_cidrs": ranges.added, "builtin_deny_cidrs": ranges.built_in},
         "dns": {"resolvers": resolvers},
         "upstream": upstream,
-        "proxy": config.listen.map_or(json!({}), |address| json!({"listen": address})),
+        "proxy": listen(config.listen),
         "credentials": credentials,
     }))
 }

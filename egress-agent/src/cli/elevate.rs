@@ -3,7 +3,10 @@
 //! The client stays the user's own process, so that its terminal, signals and status are the usual
 //! ones. sudo only starts the supervisor and ends; the job and its keys go over a socket.
 
-use crate::{supervisor::run::JobChannel, sys};
+use crate::{
+    supervisor::run::{JobChannel, Tally},
+    sys,
+};
 use anyhow::{Context, Result, ensure};
 use std::{
     os::{
@@ -34,7 +37,7 @@ impl Supervisor {
     }
 
     /// Waits for its next answer.
-    pub fn expect_success(&self) -> Result<()> {
+    pub fn expect_success(&self) -> Result<Option<Tally>> {
         self.channel.expect("the supervisor")?.0.map_err(anyhow::Error::msg)
     }
 }

@@ -13,6 +13,10 @@ use clap::{Args, ValueEnum};
 
 /// Print the variables that a sandbox's workers need: placeholders and CA trust
 #[derive(Args)]
+#[command(after_help = "\
+Examples:
+  eval \"$(egress env ci)\"
+  egress env builds --format docker > builds.env")]
 pub struct Env {
     /// The sandbox
     name: SandboxName,

@@ -34,6 +34,9 @@ pub struct PolicyOptions {
     /// A file whose allow lists replace the config's, and whose denies add to it
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Allow and record what only lacks a read or write rule, for `egress suggest`
+    #[arg(long)]
+    learn: bool,
     /// Offer only this credential [default: all of them]
     #[arg(long, value_name = "NAME")]
     credential: Vec<VariableName>,
@@ -66,6 +69,7 @@ impl PolicyOptions {
             read: self.read,
             write: self.write,
             tcp: self.tcp,
+            learn: self.learn,
             credentials: self.credential,
             repository: self.repo,
         })

@@ -3,7 +3,7 @@
 use super::elevate;
 use crate::{
     fetcher, proxy,
-    supervisor::{Locations, agent, run},
+    supervisor::{Locations, agent, run, verify},
     sys, worker,
 };
 use anyhow::Result;
@@ -21,6 +21,7 @@ pub enum Role {
     Proxy,
     Fetcher,
     Init,
+    Probe,
 }
 
 impl Role {
@@ -39,6 +40,7 @@ impl Role {
             Self::SealUnit => agent::lifecycle::seal_own_cgroup(locations),
             Self::Proxy => named(c"egress-proxy", proxy::main),
             Self::Fetcher => named(c"egress-fetcher", fetcher::main),
+            Self::Probe => named(c"egress-probe", verify::probe),
             Self::Init => named(c"egress-init", worker::main),
         }
     }

@@ -1,19 +1,28 @@
 //! The command line: parse, call, print.
 
 mod attach;
+mod checks;
 mod config;
 mod elevate;
 mod env;
+mod explain;
 mod flags;
+mod flows;
 mod internal;
+mod logs;
+mod manuals;
+mod records;
 mod run;
 mod session;
 mod setup;
 mod streams;
+mod suggest;
 mod terminal;
+mod watch;
 
 use crate::{
     config::SandboxName,
+    report::Paint,
     supervisor::{
         Locations,
         agent::{self, Connection, Request, lifecycle, systemd},
@@ -22,14 +31,21 @@ use crate::{
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use flags::{NodeOptions, Output};
-use std::{fmt::Display, io::Write, process::ExitCode};
+use std::{fmt::Display, io::Write, process::ExitCode, time::Duration};
 
-/// For a mistake on the command line, and for all that is `run`'s own failure and not its command's.
+/// For a mistake on the command line, and for any failure of a command whose status has another meaning.
 const NOT_RUN: u8 = 125;
+
+const EXAMPLES: &str = "\
+Examples:
+  egress run --read '*' -- npm install
+  egress attach ci --unit runner.service --read @github
+  egress flows --watch
+  egress logs --denied";
 
 /// Confines untrusted commands to the network that policy allows, and keeps their API keys from them
 #[derive(Parser)]
-#[command(name = "egress", version)]
+#[command(name = "egress", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(flatten)]
     node: NodeOptions,
@@ -39,39 +55,63 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Run(Box<run::Run>),
     #[command(flatten)]
-    Node(NodeCommand),
-    /// Show, check or describe the config
-    #[command(subcommand)]
-    Config(config::Action),
+    Public(PublicCommand),
     #[command(hide = true, subcommand)]
     Internal(internal::Role),
 }
 
-/// These need root.
+#[derive(Subcommand)]
+enum PublicCommand {
+    Run(Box<run::Run>),
+    Flows(flows::Flows),
+    Logs(logs::Logs),
+    Explain(Box<explain::Explain>),
+    Suggest(suggest::Suggest),
+    #[command(flatten)]
+    Node(NodeCommand),
+    /// Show, check or describe the config
+    #[command(subcommand, after_help = "Examples:\n  egress config check\n  egress config show")]
+    Config(config::Action),
+    Completions(manuals::Completions),
+    Man(manuals::Man),
+}
+
+// These need root.
 #[derive(Subcommand)]
 enum NodeCommand {
+    Doctor(checks::Doctor),
+    Verify(checks::Verify),
     Setup(setup::Setup),
     /// Install the agent's systemd units and the proxy's user
+    #[command(
+        after_help = "Examples:\n  egress install\n  egress install --config /srv/egress.toml"
+    )]
     Install,
     /// Start the node's agent, and return once it enforces
+    #[command(after_help = "Examples:\n  egress start\n  egress start --foreground")]
     Start {
         /// Stay in the foreground, and tell systemd when it is ready
         #[arg(long)]
         foreground: bool,
     },
     /// Stop the agent; its sandboxes stay sealed
+    #[command(after_help = "Examples:\n  egress stop")]
     Stop,
     /// Apply the config, or keep the old one if it is bad
+    #[command(after_help = "Examples:\n  egress config check\n  egress reload")]
     Reload,
     /// Show the agent and its sandboxes; exits 0 only when all is well
+    #[command(after_help = "Examples:\n  egress status\n  egress status --json")]
     Status(Output),
     /// Stop the agent and remove all enforcement
+    #[command(after_help = "Examples:\n  egress disable")]
     Disable,
     Attach(Box<attach::Attach>),
     /// Release a sandbox, which opens its network
+    #[command(after_help = "Examples:\n  egress detach ci")]
     Detach {
+        /// The sandbox
         name: SandboxName,
     },
     Env(env::Env),
@@ -87,7 +127,7 @@ pub fn main() -> ExitCode {
         }
     };
     let failure = match cli.command {
-        Command::Run(_) => NOT_RUN.into(),
+        Command::Public(PublicCommand::Run(_) | PublicCommand::Explain(_)) => NOT_RUN.into(),
         // To systemd, any other status of a condition is no failure, and `Restart=` would not retry.
         Command::Internal(internal::Role::SealUnit) => u8::MAX.into(),
         _ => ExitCode::FAILURE,
@@ -96,9 +136,7 @@ pub fn main() -> ExitCode {
     let locations =
         crate::sys::forbid_dumps().map_err(Into::into).and_then(|()| cli.node.locations());
     let outcome = locations.and_then(|locations| match cli.command {
-        Command::Run(run) => run.execute(locations),
-        Command::Node(command) => command.execute(locations),
-        Command::Config(action) => action.execute(&locations),
+        Command::Public(command) => command.execute(locations),
         Command::Internal(role) => role.play(&locations).map(|()| ExitCode::SUCCESS),
     });
     outcome.unwrap_or_else(|error| {
@@ -107,11 +145,30 @@ pub fn main() -> ExitCode {
     })
 }
 
+impl PublicCommand {
+    fn execute(self, locations: Locations) -> Result<ExitCode> {
+        let shown = match self {
+            Self::Run(run) => return run.execute(locations),
+            Self::Explain(explain) => return explain.execute(&locations),
+            Self::Node(command) => return command.execute(locations),
+            Self::Config(action) => return action.execute(&locations),
+            Self::Flows(flows) => flows.execute(&locations),
+            Self::Logs(logs) => logs.execute(&locations),
+            Self::Suggest(suggest) => suggest.execute(&locations),
+            Self::Completions(completions) => completions.execute(),
+            Self::Man(man) => man.execute(),
+        };
+        shown.or_else(unless_reader_left).map(|()| ExitCode::SUCCESS)
+    }
+}
+
 impl NodeCommand {
     fn execute(self, locations: Locations) -> Result<ExitCode> {
         ensure!(rustix::process::geteuid().is_root(), "this command needs root; run it with sudo");
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         match self {
+            Self::Doctor(doctor) => return doctor.execute(&locations),
+            Self::Verify(verify) => return verify.execute(&locations),
             Self::Setup(setup) => setup.execute(&locations)?,
             Self::Install => systemd::install(&locations)?.iter().for_each(say),
             Self::Start { foreground: true } => agent::in_foreground(locations)?,
@@ -153,10 +210,28 @@ fn say(message: impl Display) {
     let _ = writeln!(std::io::stderr(), "egress: {message}");
 }
 
-/// A result. A reader that has had enough is no failure.
+/// A result.
 fn print(text: String) -> Result<()> {
-    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
+    writeln!(std::io::stdout(), "{}", text.trim_end())
+        .map_err(Into::into)
+        .or_else(unless_reader_left)
+}
+
+/// A reader that has had enough is no failure.
+fn unless_reader_left(error: anyhow::Error) -> Result<()> {
+    match error.downcast_ref::<std::io::Error>() {
+        Some(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        _ => Err(error),
     }
+}
+
+/// Waits that long, unless standard output is closed first.
+fn reader_leaves_within(time: Duration) -> Result<bool> {
+    let closed = (rustix::stdio::stdout(), rustix::event::PollFlags::empty());
+    Ok(crate::sys::wait_for([closed], Some(time))? == [true])
+}
+
+/// Colour is for a terminal, and goes by `NO_COLOR`, `CLICOLOR_FORCE` and `TERM`.
+fn paint(stream: &impl anstream::stream::RawStream) -> Paint {
+    Paint(anstream::AutoStream::choice(stream) != anstream::ColorChoice::Never)
 }

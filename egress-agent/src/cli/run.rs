@@ -1,13 +1,16 @@
 //! `egress run`.
 
 use super::{
-    elevate::Supervisor, flags::PolicyOptions, say, session, streams::Streams, terminal::Terminal,
+    elevate::Supervisor, flags::PolicyOptions, paint, say, session, streams::Streams,
+    terminal::Terminal,
 };
 use crate::{
+    audit::Verdict,
     config::SandboxName,
+    report::Summary,
     supervisor::{
-        Locations,
-        run::{Job, Variable},
+        DEFAULT_STATE_DIR, Locations,
+        run::{Job, Tally, Variable},
     },
     sys::Environment,
     worker::{ControlChannel, Exit, Launch},
@@ -18,7 +21,15 @@ use clap::{
     builder::{OsStringValueParser, TypedValueParser},
 };
 use rustix::{fs::Mode, process};
-use std::{env, ffi::OsString, io, os::fd::AsFd, process::ExitCode};
+use std::{
+    env,
+    ffi::OsString,
+    fs::File,
+    io::{self, Write},
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 const EXAMPLES: &str = "\
 A RULE is [METHOD ]HOST[:PORT][/PATH] or @preset. Nothing is reachable until a rule or a credential
@@ -27,7 +38,10 @@ names it. The exit status is the command's, or 125 if it could not be confined.
 Examples:
   egress run --read '*' -- npm install
   egress run --read @github --write 'POST ci.example.com/v1/builds/**' -- ./build.sh
+  egress run --name build --learn -- ./build.sh
   OPENAI_API_KEY=... egress run -- python agent.py";
+
+const DENIED: u8 = 123;
 
 /// Run one command confined, in the current directory
 #[derive(Args)]
@@ -44,6 +58,12 @@ pub struct Run {
     /// Set a variable, or pass on the caller's
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(Variable::parse))]
     env: Vec<Variable>,
+    /// Exit 123 if the command succeeds but something was denied
+    #[arg(long)]
+    fail_on_denial: bool,
+    /// Append a summary in Markdown to this file, such as $GITHUB_STEP_SUMMARY
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -51,6 +71,7 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self, locations: Locations) -> Result<ExitCode> {
+        let ending = Ending::new(&self, &locations)?;
         let terminal = Terminal::find()?;
         let streams = Streams::new(self.user.is_some() || process::geteuid().is_root())?;
         let job = self.job(locations, terminal.as_ref())?;
@@ -65,9 +86,11 @@ impl Run {
         let ended = session::attend(&control, terminal, streams);
         drop(control);
         // If the sandbox failed, that is why the session did too.
-        supervisor.expect_success()?;
+        let tally = supervisor.expect_success()?.context("the supervisor gave no tally")?;
         drop(supervisor);
+        let fails = ending.report(&tally);
         Ok(match ended? {
+            Exit::Code(0) if fails => DENIED.into(),
             Exit::Code(code) => code.into(),
             Exit::Signal(signal) => session::die_of(signal),
             Exit::NotStarted { code, why } => {
@@ -104,5 +127,56 @@ impl Run {
             workspace,
             launch,
         })
+    }
+}
+
+/// What is said when the job is over.
+struct Ending {
+    fails_on_denial: bool,
+    /// Opened beforehand, since the worker could put a symlink in its place.
+    markdown: Option<File>,
+    /// Those that other commands need to find this run's records.
+    options: String,
+}
+
+impl Ending {
+    fn new(run: &Run, Locations { state_dir, .. }: &Locations) -> Result<Self> {
+        let workspace = env::current_dir().unwrap_or_default();
+        let open = |path: &PathBuf| {
+            // An earlier worker may have left a symlink in the workspace.
+            let is_planted = |part: &Path| {
+                part.is_symlink()
+                    && part
+                        .parent()
+                        .and_then(|parent| parent.canonicalize().ok())
+                        .is_some_and(|parent| parent.starts_with(&workspace))
+            };
+            anyhow::ensure!(
+                !workspace.join(path).ancestors().any(is_planted),
+                "--summary: {} goes through a symlink in the workspace; remove it",
+                path.display()
+            );
+            let opened = File::options().append(true).create(true).open(path);
+            opened.with_context(|| format!("--summary: cannot write {}", path.display()))
+        };
+        let quoted =
+            || format!(" --state-dir '{}'", state_dir.display().to_string().replace('\'', r"'\''"));
+        Ok(Self {
+            fails_on_denial: run.fail_on_denial,
+            markdown: run.summary.as_ref().map(open).transpose()?,
+            options: (state_dir != DEFAULT_STATE_DIR).then(quoted).unwrap_or_default(),
+        })
+    }
+
+    /// Returns whether the denials fail the run.
+    fn report(self, Tally { sandbox, rows }: &Tally) -> bool {
+        let summary = Summary::new(sandbox, rows);
+        summary.for_terminal(&self.options, paint(&io::stderr())).into_iter().for_each(say);
+        if let Some(Err(error)) =
+            self.markdown.map(|mut file| file.write_all(summary.as_markdown().as_bytes()))
+        {
+            say(format_args!("--summary: {error}"));
+        }
+        self.fails_on_denial && summary.total(Verdict::Deny) > 0
     }
 }

@@ -13,6 +13,11 @@ use clap::Args;
 
 /// Make the CA and a config, and store the keys in the environment for the agent
 #[derive(Args)]
+#[command(after_help = "\
+Examples:
+  OPENAI_API_KEY=... egress setup
+  BWS_ACCESS_TOKEN=... egress setup --from-bitwarden --bitwarden-project ID
+  egress setup --rotate-tokens")]
 pub struct Setup {
     /// Take the keys from a Bitwarden project, with the token in $BWS_ACCESS_TOKEN
     #[arg(long, conflicts_with = "no_bitwarden")]

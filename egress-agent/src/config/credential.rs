@@ -2,10 +2,12 @@
 
 use super::{HeaderName, HttpsUrl, Source, SourceKind, Stored, Template, VariableName};
 use crate::{
-    policy::{HostPattern, Rule, serde_as_text},
+    policy::{
+        CredentialScope, HostPattern, Repository, RepositoryLimit, Rule, near_miss, serde_as_text,
+    },
     sys::Environment,
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fmt, str::FromStr, sync::LazyLock};
 
@@ -116,7 +118,15 @@ impl Credential {
             (None, Some((_, url))) => vec![Rule::for_host(url.host().clone())],
             (None, None) => known.hosts,
         };
-        ensure!(!hosts.is_empty(), "it has no hosts; add `hosts = [\"api.example.com\"]`");
+        if hosts.is_empty() {
+            let others = PROVIDERS.keys().filter(|known| **known != name).map(VariableName::as_str);
+            let guess =
+                near_miss(name.as_str(), others).map(|meant| format!(", or did you mean {meant}?"));
+            bail!(
+                "it has no hosts; add `hosts = [\"api.example.com\"]`{}",
+                guess.unwrap_or_default()
+            );
+        }
         let source = written.source.unwrap_or_else(|| {
             let set =
                 [&name].into_iter().chain(&aliases).find(|one| environment.is_set(one.as_str()));
@@ -164,6 +174,24 @@ impl Credential {
     /// The built-in provider of this name, if it needs no more config than `environment` holds.
     pub fn of_provider(name: &VariableName, environment: &Environment) -> Option<Self> {
         Self::new(name.clone(), Written::default(), environment).ok()
+    }
+
+    /// Whether it is minted for one repository, and so needs `--repo`.
+    pub fn is_minted(&self) -> bool {
+        matches!(self.source.kind, SourceKind::GithubApp(_))
+    }
+
+    /// What it allows in a job for `repository`.
+    pub fn scope(&self, repository: Option<&Repository>) -> CredentialScope {
+        let repository = repository.filter(|_| self.usage.scheme == Scheme::Github).cloned();
+        let limit = repository
+            .map(|repository| RepositoryLimit { repository, allows_graphql: self.is_minted() });
+        CredentialScope {
+            hosts: self.hosts.clone(),
+            write: self.write,
+            refuse: self.refuse.clone(),
+            limit,
+        }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &VariableName> {

@@ -1,6 +1,6 @@
 //! A TOML file's text, and errors that point into it.
 
-use crate::sys;
+use crate::{policy::near_miss, sys};
 use anyhow::{Context, Error, Result, anyhow};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::{
@@ -75,6 +75,24 @@ fn in_plain_words(message: &str) -> String {
         Some((_, expected)) => format!("found text, expected{expected}"),
         None => message.to_owned(),
     };
-    (message.replace("unknown field", "unknown key").replace("a sequence", "a list in [brackets]"))
-        .replace(char::is_control, " ")
+    let message =
+        message.replace("unknown field", "unknown key").replace("unknown variant", "unknown value");
+    let message = with_guess(&message).unwrap_or(message);
+    message.replace("a sequence", "a list in [brackets]").replace(char::is_control, " ")
+}
+
+/// Puts what was most likely meant in place of the list of all that is expected.
+fn with_guess(message: &str) -> Option<String> {
+    let (unknown, expected) =
+        message.split_once(", expected").filter(|_| message.starts_with("unknown "))?;
+    let (written, expected) = (unknown.split('`').nth(1)?, expected.split('`').skip(1).step_by(2));
+    let home = match written {
+        "read" | "write" | "deny" | "passthrough" => Some("under [http]"),
+        "tcp" => Some("under [network]"),
+        "mode" => Some("in the config, above the first [table]"),
+        _ => None,
+    };
+    let guess = near_miss(written, expected).map(|meant| format!("did you mean `{meant}`?"));
+    let home = home.filter(|_| unknown.starts_with("unknown key") && !message.contains("`hosts`"));
+    Some(format!("{unknown}; {}", home.map(|home| format!("it belongs {home}")).or(guess)?))
 }

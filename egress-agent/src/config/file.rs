@@ -2,7 +2,7 @@
 
 use super::{Stored, VariableName, credential};
 use crate::net::ProxyTarget;
-use crate::policy::{Authority, Cidr, Entry, HostName, PresetName, serde_as_text};
+use crate::policy::{Authority, Cidr, Entry, HostName, Mode, PresetName, serde_as_text};
 use serde::Deserialize;
 use std::{
     collections::BTreeMap,
@@ -16,12 +16,15 @@ use toml::Spanned;
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    pub mode: Mode,
     pub http: Http,
     pub presets: BTreeMap<Spanned<PresetName>, Vec<Spanned<Entry>>>,
     pub network: Network,
     pub dns: Dns,
     pub upstream: Upstream,
     pub proxy: Proxy,
+    pub metrics: Metrics,
+    pub audit: Audit,
     pub credentials: BTreeMap<Spanned<VariableName>, credential::Written>,
 }
 
@@ -74,13 +77,26 @@ pub struct Upstream {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Proxy {
+    pub listen: Option<Spanned<Listen>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Metrics {
     pub listen: Option<Listen>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Audit {
+    pub max_mib: Option<Spanned<i64>>,
+    pub keep: Option<Spanned<i64>>,
 }
 
 /// `http://HOST[:PORT]`.
 pub struct ProxyUrl(pub Authority);
 
-/// One of the host's addresses, and a port.
+/// An address and a port.
 pub struct Listen(pub SocketAddr);
 
 impl FromStr for ProxyUrl {
@@ -103,9 +119,6 @@ impl FromStr for Listen {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.trim().parse::<SocketAddr>() {
-            Ok(address) if address.ip().to_canonical().is_unspecified() => {
-                Err("this would listen on every network; name one address")
-            }
             Ok(address) if address.port() != 0 => Ok(Self(address)),
             _ => Err("expected an address and a port, like 172.17.0.1:9090"),
         }

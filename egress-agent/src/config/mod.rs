@@ -4,6 +4,7 @@ mod credential;
 mod document;
 mod file;
 mod names;
+mod provenance;
 mod source;
 
 pub use credential::{AWS_SECRET, AWS_SESSION, Credential, Scheme, Usage, providers};
@@ -14,8 +15,9 @@ pub use source::{
 };
 
 use crate::{
+    audit::Rotation,
     net::ProxyTarget,
-    policy::{Authority, DenyRanges, Entry, Presets, Repository, Rule, Rules, Tunnel},
+    policy::{Authority, DenyRanges, Entry, Mode, Presets, Repository, Rule, Rules, Tunnel},
     sys::Environment,
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -44,9 +46,12 @@ pub struct Config {
     pub upstream: Option<Upstream>,
     /// The explicit proxy's address.
     pub listen: Option<SocketAddr>,
+    pub metrics: Option<SocketAddr>,
+    pub rotation: Rotation,
     pub credentials: Vec<Located<Credential>>,
     pub rules: Rules,
     pub presets: Presets,
+    document: Document,
 }
 
 /// The site's own proxy.
@@ -76,6 +81,7 @@ pub struct PolicyFlags {
     pub read: Vec<Entry>,
     pub write: Vec<Entry>,
     pub tcp: Vec<Entry>,
+    pub learn: bool,
     /// Only these of the node's credentials; all of them if empty.
     pub credentials: Vec<VariableName>,
     pub repository: Option<Repository>,
@@ -89,11 +95,17 @@ enum List {
 }
 
 impl PolicyFlags {
+    /// One that is minted for a repository cannot be had without one. Asked for by name, it is an error.
+    pub fn leaves_out(&self, credential: &Credential) -> bool {
+        credential.is_minted() && self.repository.is_none() && self.credentials.is_empty()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.file.is_none()
             && self.read.is_empty()
             && self.write.is_empty()
             && self.tcp.is_empty()
+            && !self.learn
             && self.credentials.is_empty()
             && self.repository.is_none()
     }
@@ -164,7 +176,19 @@ impl Config {
         if let (None, Some(login)) = (&file.upstream.proxy, &login) {
             bail!("{}: `proxy_login` needs `proxy`; add it, or remove this", login.place);
         }
-        let rules = expand_rules(document, &file.http, &network.tcp, &presets)?;
+        let is_everywhere = |listen: &&Spanned<file::Listen>| {
+            listen.get_ref().0.ip().to_canonical().is_unspecified()
+        };
+        if let Some(listen) = file.proxy.listen.as_ref().filter(is_everywhere) {
+            return Err(
+                document.error(listen, "this would listen on every network; name one address")
+            );
+        }
+        let metrics = file.metrics.listen.map(|address| address.0);
+        let rules = Rules {
+            mode: file.mode,
+            ..expand_rules(document, &file.http, &network.tcp, &presets)?
+        };
         check_tunnels(&rules, credentials.iter().map(|one| &one.value))
             .with_context(|| document.path().display().to_string())?;
         Ok(Self {
@@ -173,11 +197,14 @@ impl Config {
                 login,
                 target: file.upstream.proxy_target,
             }),
-            listen: file.proxy.listen.map(|address| address.0),
+            listen: file.proxy.listen.map(|address| address.into_inner().0),
+            metrics,
+            rotation: rotation(document, file.audit)?,
             ranges: DenyRanges {
                 built_in: network.builtin_deny_cidrs.unwrap_or(true),
                 added: network.deny_cidrs.into_iter().map(Spanned::into_inner).collect(),
                 private: network.private,
+                metrics_port: metrics.map(|address| address.port()),
             },
             resolvers: file
                 .dns
@@ -190,6 +217,7 @@ impl Config {
             credentials,
             rules,
             presets,
+            document: document.clone(),
         })
     }
 
@@ -224,6 +252,7 @@ impl Config {
                 own
             }
         };
+        rules.mode = if flags.learn { Mode::Learn } else { self.rules.mode };
         for (flag, entries, rules, list) in [
             ("--read", &flags.read, &mut rules.read, List::Read),
             ("--write", &flags.write, &mut rules.write, List::Other),
@@ -269,7 +298,21 @@ fn expand_rules(
         deny: expand(&http.deny, List::Other)?,
         passthrough: expand(&http.passthrough, List::Tunnel(Tunnel::Passthrough))?,
         tcp: expand(tcp, List::Tunnel(Tunnel::Tcp))?,
-        credentials: Vec::new(),
+        ..Rules::default()
+    })
+}
+
+fn rotation(document: &Document, written: file::Audit) -> Result<Rotation> {
+    let number = |written: Option<Spanned<i64>>, default, most| match written {
+        None => Ok(default),
+        Some(number) => (u32::try_from(*number.get_ref())
+            .ok()
+            .filter(|number| (1..=most).contains(number)))
+        .ok_or_else(|| document.error(&number, format!("expected a number from 1 to {most}"))),
+    };
+    Ok(Rotation {
+        max_mib: number(written.max_mib, Rotation::DEFAULT.max_mib, 1 << 20)?,
+        keep: number(written.keep, Rotation::DEFAULT.keep, Rotation::MAX_KEPT)?,
     })
 }
 
@@ -334,7 +377,17 @@ mod tests {
     #[test]
     fn an_error_names_the_place_and_the_cause() {
         for (text, place, cause) in [
-            ("[http]\nraed = []", "2:1", "unknown key `raed`, expected one of `read`"),
+            ("[http]\nraed = []", "2:1", "unknown key `raed`; did you mean `read`?"),
+            ("[http]\nallow = []", "2:1", "unknown key `allow`, expected one of `read`"),
+            ("[HTTP]", "1:2", "did you mean `http`?"),
+            ("[metrics]\nlistens = ''", "2:1", "did you mean `listen`?"),
+            ("mode = 'lern'", "1:8", "unknown value `lern`; did you mean `learn`?"),
+            ("[http]\nmode = 'learn'", "2:1", "above the first [table]"),
+            ("[http]\ntcp = []", "2:1", "under [network]"),
+            ("read = []", "1:1", "under [http]"),
+            ("[http]\nread = ['@githb']", "2:9", "did you mean @github?"),
+            ("[audit]\nkeep = 0", "2:8", "from 1 to 100"),
+            ("[credentials.OPENAI_APIKEY]", "1:14", "did you mean OPENAI_API_KEY?"),
             ("[http]\nread = ['a.example',\n  'https://b.example']", "3:3", "leave out `https://`"),
             ("[http]\nread = ['é', '@nope']", "2:9", "xn--"),
             ("[http]\nread = ['@nope']", "2:9", "use @containers, @github, @huggingface"),

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use crate::policy::{HostName, Reason};
+use crate::policy::{HostName, Reason, proof};
 use hickory_proto::rr::RecordType;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -11,6 +11,8 @@ pub enum Plan {
     Resolve,
     /// Give an address that leads to the proxy, which will explain the refusal.
     Synthesise(Reason),
+    /// The same, for a name that the proxy itself answers to.
+    Own,
     Loopback,
     Empty(Option<Reason>),
     NoSuchName(Reason),
@@ -35,9 +37,7 @@ pub fn plan(
         (Err(leak @ Reason::CredentialLeak), A) => Plan::Synthesise(leak),
         (Err(leak @ Reason::CredentialLeak), _) => Plan::Empty(Some(leak)),
         // An address here would end the client's search before it came to the name that was meant.
-        (Err(_), _) if search.iter().any(|domain| name.is_under(domain.as_str())) => {
-            Plan::NoSuchName(Reason::SearchDomain)
-        }
+        (Err(_), _) if is_searched(name, search) => Plan::NoSuchName(Reason::SearchDomain),
         // These would lead clients to IPv6, QUIC and encrypted ClientHellos.
         (_, AAAA | HTTPS | SVCB) => Plan::Empty(None),
         (Err(reason), A) => Plan::Synthesise(reason),
@@ -45,8 +45,14 @@ pub fn plan(
         (Ok(()), ANY | AXFR | IXFR | OPT | TSIG | ZERO | Unknown(_)) => {
             Plan::Empty(Some(Reason::ProtocolNotAllowed))
         }
+        (Ok(()), A) if name.is_under(proof::DOMAIN) => Plan::Own,
+        (Ok(()), _) if name.is_under(proof::DOMAIN) => Plan::Empty(None),
         (Ok(()), _) => Plan::Resolve,
     }
+}
+
+pub fn is_searched(name: &HostName, search: &[HostName]) -> bool {
+    search.iter().any(|domain| name.is_under(domain.as_str()))
 }
 
 #[cfg(test)]

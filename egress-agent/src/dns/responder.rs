@@ -2,13 +2,13 @@
 
 use super::{
     names::Names,
-    plan::{Plan, plan},
+    plan::{Plan, is_searched, plan},
 };
 use crate::{
-    audit::{Audit, Kind, Record},
+    audit::{Actor, Audit, Record},
     kernel::SyntheticMap,
     net::{Answer, Trouble, TroubleKind},
-    policy::{Host, HostName, Reason},
+    policy::{Host, HostName, List, Mode, Reason},
     sys,
     terms::{Current, Terms},
 };
@@ -54,11 +54,16 @@ impl Responder {
     }
 
     /// `None` for a packet that is no query.
-    pub(super) async fn reply(&self, packet: &[u8], transport: Transport) -> Option<Vec<u8>> {
+    pub(super) async fn reply(
+        &self,
+        packet: &[u8],
+        transport: Transport,
+        actor: Option<&Actor>,
+    ) -> Option<Vec<u8>> {
         let request =
             Message::from_vec(packet).ok().filter(|m| m.message_type == MessageType::Query);
         let Some(request) = request else {
-            self.record_unreadable();
+            self.record_unreadable(actor);
             return None;
         };
         let mut reply = Message::response(request.id, request.op_code);
@@ -67,10 +72,10 @@ impl Responder {
         reply.metadata.response_code = match &request.queries[..] {
             [query] if request.op_code == OpCode::Query && query.query_class == DNSClass::IN => {
                 reply.add_query(query.clone());
-                self.answer(query, &mut reply.answers).await
+                self.answer(query, actor, &mut reply.answers).await
             }
             _ => {
-                self.record_unreadable();
+                self.record_unreadable(actor);
                 ResponseCode::NotImp
             }
         };
@@ -89,7 +94,8 @@ impl Responder {
         Some(packet)
     }
 
-    pub fn name_of(&self, address: Ipv4Addr) -> Option<HostName> {
+    pub fn name_of(&self, address: IpAddr) -> Option<HostName> {
+        let IpAddr::V4(address) = address else { return None };
         sys::lock(&self.names).name_of(address).cloned()
     }
 
@@ -99,9 +105,14 @@ impl Responder {
         sys::lock(&self.names).synthetic_name(address).cloned()
     }
 
-    async fn answer(&self, query: &Query, answers: &mut Vec<rr::Record>) -> ResponseCode {
+    async fn answer(
+        &self,
+        query: &Query,
+        actor: Option<&Actor>,
+        answers: &mut Vec<rr::Record>,
+    ) -> ResponseCode {
         let Some(name) = host_name(&query.name) else {
-            self.record_unreadable();
+            self.record_unreadable(actor);
             return ResponseCode::NXDomain;
         };
         let terms = self.terms.load_full();
@@ -109,8 +120,16 @@ impl Responder {
             return ResponseCode::ServFail;
         }
         let (host, kind) = (Host::Name(name.clone()), query.query_type);
-        let mut entry = Entry { audit: &terms.audit, host, kind, denied: None, trouble: None };
-        match self.carry_out(&terms, &name, kind, &mut entry.denied).await {
+        let mut entry = Entry {
+            audit: &terms.audit,
+            host,
+            kind,
+            actor,
+            denied: None,
+            would_deny: None,
+            error: None,
+        };
+        match self.carry_out(&terms, &name, &mut entry).await {
             Ok(Answer::Records { data, ttl }) => {
                 answers.extend(
                     data.into_iter()
@@ -120,7 +139,7 @@ impl Responder {
             }
             Ok(Answer::NoSuchName) => ResponseCode::NXDomain,
             Err(trouble) => {
-                entry.trouble = Some(trouble.kind);
+                entry.error = Some(trouble.kind.code());
                 ResponseCode::ServFail
             }
         }
@@ -130,22 +149,35 @@ impl Responder {
         &self,
         terms: &Terms,
         name: &HostName,
-        kind: RecordType,
-        denied: &mut Option<Reason>,
+        entry: &mut Entry<'_>,
     ) -> Result<Answer, Trouble> {
         let listed = match terms.keyring.vault.scanner.load().finds_in_name(name.as_str()) {
             true => Err(Reason::CredentialLeak),
             false => terms.policy.lists(name),
         };
+        let is_learnt = terms.policy.mode == Mode::Learn && listed == Err(Reason::HostNotListed);
+        let kind = entry.kind;
+        let plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, &terms.search);
+        entry.would_deny = listed.err().filter(|_| plan == Plan::Resolve);
         let answer;
-        (answer, *denied) = match plan(name, kind, listed, &terms.search) {
+        (answer, entry.denied) = match plan {
             Plan::Resolve if kind == RecordType::A => self.resolve_addresses(terms, name).await?,
             Plan::Resolve => (terms.dialler.resolver.lookup(name, kind).await?, None),
             Plan::Synthesise(reason) => (self.synthesise(name)?, Some(reason)),
+            Plan::Own => (self.synthesise(name)?, None),
             Plan::Loopback => (addresses(&[Ipv4Addr::LOCALHOST], OWN_TTL), None),
             Plan::Empty(reason) => (addresses(&[], 0), reason),
             Plan::NoSuchName(reason) => (Answer::NoSuchName, Some(reason)),
         };
+        // It was a step of the client's search, and no rule should come to name it.
+        if matches!((&answer, entry.denied), (Answer::NoSuchName, None))
+            && is_searched(name, &terms.search)
+        {
+            match entry.would_deny.as_mut() {
+                Some(reason) => *reason = Reason::SearchDomain,
+                None => entry.error = Some("search_domain"),
+            }
+        }
         Ok(answer)
     }
 
@@ -184,11 +216,9 @@ impl Responder {
         Ok(addresses(&[address.map_err(|error| TroubleKind::Dns.because(error))?], OWN_TTL))
     }
 
-    fn record_unreadable(&self) {
-        self.terms
-            .load()
-            .audit
-            .record(&Record { denied: Some(Reason::BadRequest), ..Record::new(Kind::Dns) });
+    fn record_unreadable(&self, actor: Option<&Actor>) {
+        let denied = Some(Reason::BadRequest);
+        self.terms.load().audit.record(&Record { denied, actor, ..Record::query() });
     }
 }
 
@@ -197,8 +227,10 @@ struct Entry<'a> {
     audit: &'a Audit,
     host: Host,
     kind: RecordType,
+    actor: Option<&'a Actor>,
     denied: Option<Reason>,
-    trouble: Option<TroubleKind>,
+    would_deny: Option<Reason>,
+    error: Option<&'static str>,
 }
 
 impl Drop for Entry<'_> {
@@ -207,8 +239,15 @@ impl Drop for Entry<'_> {
             denied: self.denied,
             host: Some(&self.host),
             query: Some(self.kind.into()),
-            error: self.trouble.map(TroubleKind::code),
-            ..Record::new(Kind::Dns)
+            would_deny: self.would_deny,
+            list: self
+                .denied
+                .or(self.would_deny)
+                .filter(|reason| reason.wants_a_rule())
+                .map(|_| List::Read),
+            actor: self.actor,
+            error: self.error,
+            ..Record::query()
         });
     }
 }

@@ -26,7 +26,12 @@ pub struct Answer {
 impl Https {
     pub fn new(route: Route) -> Result<Self> {
         // A platform's own service is most likely on its inner network.
-        let ranges = DenyRanges { built_in: false, added: Vec::new(), private: Default::default() };
+        let ranges = DenyRanges {
+            metrics_port: None,
+            built_in: false,
+            added: Vec::new(),
+            private: Default::default(),
+        };
         Ok(Self(Dialler::new(route, ranges)?))
     }
 

@@ -24,14 +24,20 @@ pub enum Inquiry {
 
 impl Inquiry {
     pub fn claimed_by(host: &Host, head: &Parts) -> Option<Self> {
+        let is_typed = |claimed: &Self| media_type(&head.headers) == claimed.media_type();
+        Self::at(host, head).filter(|claimed| *claimed == Self::GithubQuery || is_typed(claimed))
+    }
+
+    /// The one that goes to this place.
+    pub fn at(host: &Host, head: &Parts) -> Option<Self> {
         let path = head.uri.path();
         if head.method != Method::POST || head.uri.query().is_some() {
             return None;
         }
         let is_github = matches!(host, Host::Name(name) if name.as_str() == "api.github.com");
         let ends = |ending| path.ends_with(ending) && has_one_reading(path);
-        let claimed = match path {
-            "/graphql" if is_github => return Some(Self::GithubQuery),
+        Some(match path {
+            "/graphql" if is_github => Self::GithubQuery,
             _ if ends("/git-upload-pack") => Self::GitFetch,
             _ if ends("/objects/batch") => Self::LfsDownload,
             _ if ends("/-/npm/v1/security/advisories/bulk") => Self::NpmAdvisories,
@@ -39,8 +45,7 @@ impl Inquiry {
                 Self::NpmAudit
             }
             _ => return None,
-        };
-        (media_type(&head.headers) == claimed.media_type()).then_some(claimed)
+        })
     }
 
     pub fn media_type(self) -> &'static str {

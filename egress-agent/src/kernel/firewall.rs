@@ -3,7 +3,7 @@
 use super::ruleset;
 use anyhow::{Context, Result, anyhow};
 use ipnet::Ipv4Net;
-use nftables::helper::{self, DEFAULT_ARGS, NftablesError};
+use nftables::helper::{self, NftablesError};
 use serde_json::{Value, json};
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
@@ -26,6 +26,16 @@ pub struct Guarded<'a> {
 
 /// Replaces the table in one transaction, or removes it if nothing is guarded.
 pub fn apply(guarded: &[Guarded], denied: &[Ipv4Net]) -> Result<()> {
+    submit(guarded, denied, &[])
+}
+
+/// Whether `nft` and the kernel have all that the table needs. Nothing changes.
+pub fn check_support() -> Result<()> {
+    submit(&[Guarded { sandbox: 1, interfaces: vec!["example0"], ports: &[] }], &[], &["--check"])?;
+    super::rejections::subscribe(0).map(drop)
+}
+
+fn submit(guarded: &[Guarded], denied: &[Ipv4Net], arguments: &[&str]) -> Result<()> {
     let table = json!({"table": {"family": "inet", "name": TABLE}});
     let mut commands = vec![json!({"add": table}), json!({"delete": table})];
     if !guarded.is_empty() {
@@ -37,7 +47,7 @@ pub fn apply(guarded: &[Guarded], denied: &[Ipv4Net]) -> Result<()> {
         );
     }
     let ruleset = json!({"nftables": commands}).to_string();
-    helper::apply_ruleset_raw(&ruleset, program(), DEFAULT_ARGS).map(drop).map_err(explain)
+    helper::apply_ruleset_raw(&ruleset, program(), arguments).map(drop).map_err(explain)
 }
 
 /// The table as it stands, without its counts. `None` if it is missing.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use std::{
     io,
     net::{SocketAddr, TcpListener, UdpSocket},
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
 const BACKLOG: i32 = 4096;
@@ -27,6 +27,8 @@ pub struct Listeners {
     pub proxy: TcpListener,
     pub dns_tcp: TcpListener,
     pub dns_udp: Vec<UdpSocket>,
+    /// For interfaces: what nftables has rejected.
+    pub rejections: Option<OwnedFd>,
 }
 
 impl Way {
@@ -50,6 +52,9 @@ impl Listeners {
             proxy: open(SocketType::STREAM, addresses[0], PROXY_PORT)?.into(),
             dns_tcp: open(SocketType::STREAM, addresses[0], DNS_PORT)?.into(),
             dns_udp: dns_udp.collect::<Result<_>>()?,
+            rejections: (way == Way::Translated)
+                .then(|| super::rejections::subscribe(sandbox))
+                .transpose()?,
         })
     }
 
@@ -57,6 +62,7 @@ impl Listeners {
         [self.proxy.as_fd(), self.dns_tcp.as_fd()]
             .into_iter()
             .chain(self.dns_udp.iter().map(AsFd::as_fd))
+            .chain(self.rejections.iter().map(AsFd::as_fd))
     }
 
     pub fn from_descriptors(
@@ -65,29 +71,11 @@ impl Listeners {
     ) -> Result<Self> {
         let [proxy, dns_tcp] = sys::take(&mut *descriptors)?.map(TcpListener::from);
         let dns_udp = descriptors.take(way.addresses(1).len()).map(UdpSocket::from).collect();
-        Ok(Self { way, proxy, dns_tcp, dns_udp })
-    }
-
-    /// The cookie of the network namespace that they are in.
-    #[expect(unsafe_code, reason = "rustix has no SO_NETNS_COOKIE")]
-    pub fn namespace(socket: impl AsFd) -> io::Result<u64> {
-        const SO_NETNS_COOKIE: libc::c_int = 71;
-        let (mut cookie, mut size) = (0u64, size_of::<u64>() as libc::socklen_t);
-        // SAFETY: the kernel writes at most `size` bytes.
-        let result = unsafe {
-            libc::getsockopt(
-                socket.as_fd().as_raw_fd(),
-                libc::SOL_SOCKET,
-                SO_NETNS_COOKIE,
-                (&raw mut cookie).cast(),
-                &raw mut size,
-            )
-        };
-        Ok(nix::errno::Errno::result(result).map(|_| cookie)?)
+        Ok(Self { way, proxy, dns_tcp, dns_udp, rejections: descriptors.next() })
     }
 }
 
-/// For the explicit proxy.
+/// For the explicit proxy, and for metrics.
 pub fn listen_on(address: SocketAddr) -> Result<TcpListener> {
     Ok(open_at(SocketType::STREAM, address)?.into())
 }

@@ -1,52 +1,82 @@
 //! The proxy's side of the eBPF maps.
 
-use crate::{policy::HostName, sys};
+use super::{Denials, Way, containers::Containers};
+use crate::{audit::Actor, policy::HostName, sys};
 use anyhow::Result;
-use aya::maps::{HashMap, Map, MapData, MapError, RingBuf};
-use egress_common::{AddressKey, ClientKey, Denial, Ipv4, Origin, StoredName};
+use aya::maps::{HashMap, Map, MapData, MapError};
+use egress_common::{AddressKey, ClientKey, Ipv4, Origin, Process, StoredName};
 use std::{
-    io,
     net::{Ipv4Addr, SocketAddr},
     os::fd::OwnedFd,
     sync::Mutex,
 };
-use tokio::io::{Interest, unix::AsyncFd};
 
 pub struct ProxyMaps {
-    pub origins: OriginMap,
+    pub callers: Callers,
     pub synthetic: SyntheticMap,
     pub denials: Denials,
 }
 
-pub struct OriginMap(Mutex<HashMap<MapData, ClientKey, Origin>>);
+/// Who is behind each flow, by the kernel's word.
+pub struct Callers {
+    origins: Mutex<HashMap<MapData, ClientKey, Origin>>,
+    askers: HashMap<MapData, ClientKey, Process>,
+    containers: Containers,
+}
 
 pub struct SyntheticMap(Mutex<HashMap<MapData, AddressKey, StoredName>>);
 
-pub struct Denials(AsyncFd<RingBuf<MapData>>);
-
 impl ProxyMaps {
-    pub(super) const NAMES: [&str; 3] = ["ORIGINS", "SYNTHETIC", "DENIALS"];
+    pub(super) const NAMES: [&str; 6] =
+        ["ORIGINS", "ASKERS", "SYNTHETIC", "DENIALS", "OVERFLOW", "LAST_RESORT"];
 
-    pub fn open([origins, synthetic, denials]: [OwnedFd; 3]) -> Result<Self> {
-        let map = |descriptor| Map::from_map_data(MapData::from_fd(descriptor)?);
+    pub fn open(descriptors: [OwnedFd; Self::NAMES.len()]) -> Result<Self> {
+        let [origins, askers, synthetic, denials, overflow, last_resort] =
+            descriptors.map(|descriptor| Map::from_map_data(MapData::from_fd(descriptor)?));
         Ok(Self {
-            origins: OriginMap(Mutex::new(map(origins)?.try_into()?)),
-            synthetic: SyntheticMap(Mutex::new(map(synthetic)?.try_into()?)),
-            denials: Denials::new(map(denials)?.try_into()?)?,
+            callers: Callers {
+                origins: Mutex::new(origins?.try_into()?),
+                askers: askers?.try_into()?,
+                containers: Containers::new(),
+            },
+            synthetic: SyntheticMap(Mutex::new(synthetic?.try_into()?)),
+            denials: Denials::new(
+                denials?.try_into()?,
+                [overflow?.try_into()?, last_resort?.try_into()?],
+            )?,
         })
     }
 }
 
-impl OriginMap {
+impl Callers {
     /// Where the connection from `peer` was going, and who opened it. The entry goes, so that nobody
     /// else on the host can connect from the same port and pass for the sandbox.
-    pub fn take(&self, sandbox: u32, peer: SocketAddr) -> Option<Origin> {
-        let SocketAddr::V4(peer) = peer else { return None };
-        let key =
-            ClientKey { sandbox, address: Ipv4(peer.ip().octets()), port: peer.port().into() };
-        let mut map = sys::lock(&self.0);
+    pub fn take_origin(&self, sandbox: u32, peer: SocketAddr) -> Option<Origin> {
+        let (key, mut map) = (client(sandbox, peer)?, sys::lock(&self.origins));
         map.get(&key, 0).ok().filter(|_| map.remove(&key).is_ok())
     }
+
+    /// Who sent a DNS query.
+    pub fn asker(&self, sandbox: u32, way: Way, peer: SocketAddr) -> Option<Actor> {
+        match way {
+            Way::Redirected => self.actor(self.askers.get(&client(sandbox, peer)?, 0).ok()?),
+            Way::Translated => Some(Actor::Machine(peer.ip())),
+        }
+    }
+
+    pub fn actor(&self, process: Process) -> Option<Actor> {
+        let name = process.name.split(|byte| *byte == 0).next().unwrap_or_default();
+        (process.pid != 0).then(|| Actor::Process {
+            pid: process.pid,
+            name: String::from_utf8_lossy(name).into(),
+            container: self.containers.of(&process),
+        })
+    }
+}
+
+fn client(sandbox: u32, peer: SocketAddr) -> Option<ClientKey> {
+    let SocketAddr::V4(peer) = peer else { return None };
+    Some(ClientKey { sandbox, address: Ipv4(peer.ip().octets()), port: peer.port().into() })
 }
 
 impl SyntheticMap {
@@ -79,36 +109,4 @@ impl SyntheticMap {
         stored.0[..name.len()].copy_from_slice(name.as_bytes());
         map.insert(key, stored, 0)
     }
-}
-
-impl Denials {
-    #[expect(unsafe_code, reason = "tokio cannot tell that the ring buffer owns its descriptor")]
-    fn new(ring: RingBuf<MapData>) -> Result<Self> {
-        // SAFETY: the ring buffer keeps its one descriptor open for as long as it lives.
-        let registered = unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) };
-        Ok(Self(registered.map_err(io::Error::from)?))
-    }
-
-    pub async fn next(&mut self) -> io::Result<Denial> {
-        // A worker can fill the buffer as fast as this empties it.
-        tokio::task::coop::consume_budget().await;
-        loop {
-            let mut ready = self.0.readable_mut().await?;
-            match take(ready.get_inner_mut()) {
-                Some(denial) => return Ok(denial),
-                None => ready.clear_ready(),
-            }
-        }
-    }
-
-    pub fn waiting(&mut self) -> impl Iterator<Item = Denial> {
-        std::iter::from_fn(|| take(self.0.get_mut()))
-    }
-}
-
-#[expect(unsafe_code, reason = "the ring buffer yields bytes")]
-fn take(ring: &mut RingBuf<MapData>) -> Option<Denial> {
-    let bytes = ring.next().filter(|bytes| bytes.len() == size_of::<Denial>())?;
-    // SAFETY: the length is checked, and a `Denial` is integers only, so any bytes are one.
-    Some(unsafe { bytes.as_ptr().cast::<Denial>().read_unaligned() })
 }

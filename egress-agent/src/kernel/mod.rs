@@ -1,19 +1,26 @@
 //! What egress asks of the kernel: eBPF, cgroups, namespaces, nftables, routing and seccomp.
 
 mod bpf;
+mod cable;
 mod cgroup;
+mod containers;
+mod denials;
 pub mod firewall;
 mod listeners;
 mod maps;
 pub mod netlink;
 mod network;
 mod pins;
+mod rejections;
 mod ruleset;
 pub mod seccomp;
 
 pub use bpf::{Links, Programs};
+pub use cable::{Cable, Plan};
 pub use cgroup::{Cgroup, Hierarchy};
+pub use denials::Denials;
 pub use listeners::{Listeners, Way, listen_on};
-pub use maps::{Denials, OriginMap, ProxyMaps, SyntheticMap};
+pub use maps::{Callers, ProxyMaps, SyntheticMap};
 pub use network::Network;
 pub use pins::Pins;
+pub use rejections::{Rejected, Rejections};

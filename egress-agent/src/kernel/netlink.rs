@@ -32,6 +32,8 @@ pub struct Link {
     /// Such as `veth`; `None` for loopback and for hardware.
     pub kind: Option<String>,
     pub is_loopback: bool,
+    pub mtu: u32,
+    pub hardware_address: Vec<u8>,
     /// The index of its bridge.
     pub controller: Option<u32>,
     /// The index of its other end or its parent, if that is in another namespace.
@@ -119,6 +121,8 @@ impl From<LinkMessage> for Link {
             name: String::new(),
             kind: None,
             is_loopback,
+            mtu: 0,
+            hardware_address: Vec::new(),
             controller: None,
             foreign_peer: None,
         };
@@ -129,6 +133,8 @@ impl From<LinkMessage> for Link {
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::Address(address) => link.hardware_address = address,
                 LinkAttribute::Controller(index) => link.controller = Some(index),
                 LinkAttribute::Link(index) if is_foreign => link.foreign_peer = Some(index),
                 LinkAttribute::LinkInfo(infos) => {

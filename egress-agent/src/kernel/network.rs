@@ -19,16 +19,33 @@ impl Network {
     /// The dummy address of RFC 7600. `AI_ADDRCONFIG` finds nothing without a non-loopback address.
     pub const OWN_ADDRESS: Ipv4 = Ipv4([192, 0, 0, 8]);
 
+    /// For a worker.
     pub fn create() -> Result<Self> {
+        Self::create_with(|| {
+            netlink::with(route_everything_to_loopback)
+                .context("cannot set up the sandbox's network")
+        })
+    }
+
+    /// With no address and no route.
+    pub fn create_empty() -> Result<Self> {
+        Self::create_with(|| Ok(()))
+    }
+
+    /// The one at a path such as `/proc/PID/ns/net`.
+    pub fn open(path: impl AsRef<Path>) -> std::io::Result<Self> {
+        Ok(Self(File::open(path)?.into()))
+    }
+
+    fn create_with(set_up: impl FnOnce() -> Result<()> + Send) -> Result<Self> {
         sys::on_own_thread(|| {
             sched::unshare(CloneFlags::CLONE_NEWNET).context(
                 "cannot make a network namespace (egress needs CONFIG_NET_NS, and real root: a container must be privileged)",
             )?;
-            netlink::with(route_everything_to_loopback)
-                .context("cannot set up the sandbox's network")?;
+            set_up()?;
             // Otherwise a ping socket fails before any hook sees it, and goes unrecorded.
             fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647")?;
-            Ok(Self(File::open("/proc/thread-self/ns/net")?.into()))
+            Ok(Self::open("/proc/thread-self/ns/net")?)
         })
     }
 

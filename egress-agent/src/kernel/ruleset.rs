@@ -3,7 +3,7 @@
 //! A set in a rule costs nft far more to apply and to list than another rule does, so there are few.
 
 use super::firewall::{GATEWAYS, Guarded, MAY_BE_ROUTED, TABLE};
-use egress_common::{DNS_PORT, PROXY_PORT, gateway};
+use egress_common::{ANY_PORT, DNS_PORT, PROXY_PORT, gateway};
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 use std::net::Ipv4Addr;
@@ -67,6 +67,7 @@ fn sandbox(guarded: &Guarded) -> Vec<Value> {
     };
     let (count, reset) =
         (|| json!({"counter": counter}), || json!({"reject": {"type": "tcp reset"}}));
+    let log = || json!({"log": {"group": super::rejections::group(id)}});
     let to_listener = is(header("th", "dport"), json!({"range": [PROXY_PORT, DNS_PORT]}));
 
     let mut objects = vec![
@@ -96,12 +97,18 @@ fn sandbox(guarded: &Guarded) -> Vec<Value> {
             ],
         ),
         rule(&guard, [json!({"jump": {"target": "harmless"}})]),
-        rule(&guard, [is(meta("l4proto"), "tcp"), count(), reset()]),
-        rule(&guard, [count(), json!({"reject": {"type": "icmpx", "expr": "admin-prohibited"}})]),
+        rule(&guard, [is(meta("l4proto"), "tcp"), count(), log(), reset()]),
+        rule(
+            &guard,
+            [count(), log(), json!({"reject": {"type": "icmpx", "expr": "admin-prohibited"}})],
+        ),
     ];
-    objects.extend(
-        guarded.ports.first().map(|_| redirect("tcp", json!({"set": guarded.ports}), PROXY_PORT)),
-    );
+    let ports = match guarded.ports {
+        [] => None,
+        [ANY_PORT] => Some(json!({"range": [1, u16::MAX]})),
+        named => Some(json!({"set": named})),
+    };
+    objects.extend(ports.map(|ports| redirect("tcp", ports, PROXY_PORT)));
     for interface in &guarded.interfaces {
         let (from, towards) =
             (|| is(meta("iifname"), *interface), is(fib("oifname", &["daddr"]), *interface));
@@ -112,7 +119,7 @@ fn sandbox(guarded: &Guarded) -> Vec<Value> {
             // A broadcast stays on its link, but the host is on that link too.
             rule(
                 "to_host",
-                [from(), is_not(fib("type", &["daddr"]), "local"), count(), verdict("drop")],
+                [from(), is_not(fib("type", &["daddr"]), "local"), count(), log(), verdict("drop")],
             ),
             // The reverse-path check of a packet for a published port meets our routing rule too.
             rule(

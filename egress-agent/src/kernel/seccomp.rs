@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "seccompiler has no user notifications")]
 
+use crate::audit::Protocol;
 use anyhow::{Context, Result};
 use libc::{c_int, c_long};
 use seccompiler::{
@@ -26,7 +27,7 @@ pub struct SocketRequests(OwnedFd);
 pub struct RefusedSocket {
     /// Of the calling thread, as the host numbers it.
     pub pid: u32,
-    pub protocol: &'static str,
+    pub protocol: Protocol,
 }
 
 /// Confines this process and all that it starts, and returns the descriptor for [`SocketRequests`].
@@ -181,8 +182,8 @@ impl SocketRequests {
             libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)
         })?;
         let (protocol, errno) = match call.data.args[0] as c_int {
-            libc::AF_INET | libc::AF_INET6 | libc::AF_PACKET => ("raw", libc::EPERM),
-            _ => ("other", libc::EAFNOSUPPORT),
+            libc::AF_INET | libc::AF_INET6 | libc::AF_PACKET => (Protocol::Raw, libc::EPERM),
+            _ => (Protocol::Other, libc::EAFNOSUPPORT),
         };
         record(RefusedSocket { pid: call.pid, protocol });
         let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: -errno, flags: 0 };

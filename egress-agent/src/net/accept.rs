@@ -16,3 +16,11 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
         }
     }
 }
+
+/// Waits until fewer than `limit` of `tasks` are running.
+pub async fn make_room(tasks: &mut tokio::task::JoinSet<()>, limit: usize) {
+    while tasks.try_join_next().is_some() {}
+    if tasks.len() >= limit {
+        tasks.join_next().await;
+    }
+}

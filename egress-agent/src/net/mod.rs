@@ -10,7 +10,7 @@ mod trouble;
 mod upstream;
 mod wire;
 
-pub use accept::accept;
+pub use accept::{accept, make_room};
 pub use dial::{Dialler, Failure, Route, Target, keep_alive};
 pub use host::{HostDns, RESOLV_CONF, SystemRoots, own_addresses};
 pub use resolver::{Answer, Resolver};

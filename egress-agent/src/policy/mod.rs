@@ -6,6 +6,7 @@ mod host;
 mod index;
 mod path;
 mod presets;
+pub mod proof;
 mod ranges;
 mod refusal;
 mod repository;
@@ -19,8 +20,17 @@ pub use ranges::{Cidr, DenyRanges, VettedAddr};
 pub use refusal::{Reason, Refusal};
 pub use repository::{Repository, RepositoryLimit};
 pub use rule::{HostPattern, Rule};
-pub use rules::{CredentialScope, Rules, Tunnel};
-pub use verdict::{Action, Class, CredentialId, Permit, Policy, Request};
+pub use rules::{CredentialScope, List, Mode, Rules, Tunnel};
+pub use verdict::{Action, Class, CredentialId, Effect, Permit, Policy, Request};
+
+/// The one of `known` that `written` is most likely a slip for.
+pub fn near_miss<'k>(written: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
+    let distance =
+        |one: &str| strsim::damerau_levenshtein(&written.to_lowercase(), &one.to_lowercase());
+    // Anything long is no slip, and would take long to compare.
+    let candidates = known.into_iter().filter(|one| one.len().abs_diff(written.len()) <= 3);
+    candidates.filter(|one| distance(one) <= one.len().div_ceil(4)).min_by_key(|one| distance(one))
+}
 
 /// Stores a type as the text that its `Display` writes and its `FromStr` checks.
 macro_rules! serde_as_text {

@@ -29,13 +29,22 @@ impl Presets {
         Ok(())
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&PresetName, &[Rule])> {
+        self.0.iter().map(|(name, rules)| (name, rules.as_slice()))
+    }
+
     pub fn expand<'a>(&'a self, entry: &'a Entry) -> Result<&'a [Rule], String> {
         match entry {
             Entry::Rule(rule) => Ok(std::slice::from_ref(rule)),
             Entry::Preset(name) => self.0.get(name).map(Vec::as_slice).ok_or_else(|| {
                 let known: Vec<_> = self.0.keys().map(|name| format!("@{name}")).collect();
-                let known = known.join(", ");
-                format!("there is no preset @{name}; use {known} or define it under [presets]")
+                match super::near_miss(&entry.to_string(), known.iter().map(String::as_str)) {
+                    Some(meant) => format!("there is no preset @{name}; did you mean {meant}?"),
+                    None => format!(
+                        "there is no preset @{name}; use {} or define it under [presets]",
+                        known.join(", ")
+                    ),
+                }
             }),
         }
     }

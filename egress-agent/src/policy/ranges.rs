@@ -45,6 +45,8 @@ pub struct DenyRanges {
     pub added: Vec<Cidr>,
     /// Names that may resolve into ranges that are otherwise denied.
     pub private: BTreeMap<HostName, Vec<Cidr>>,
+    /// Where metrics are served. On this host it stays closed, whatever else is opened.
+    pub metrics_port: Option<u16>,
 }
 
 /// An address that passed the check. The dialler accepts nothing else.
@@ -76,7 +78,9 @@ impl DenyRanges {
             Host::Name(name) => self.private.get(name),
             Host::Ip(_) => None,
         };
+        let is_here = ip.is_loopback() || ip.is_unspecified() || own.iter().any(|own| ip == *own);
         if self.denies(ip, own) && !private.into_iter().flatten().any(|range| range.0.contains(&ip))
+            || is_here && self.metrics_port == Some(to.port())
         {
             // The address stays out of the answer: it would map the inner network for the worker.
             return Err(Reason::DeniedAddress.because(format!(
@@ -154,7 +158,7 @@ mod tests {
         let added = added.iter().map(|range| range.parse().unwrap()).collect();
         let private =
             [("registry.example".parse().unwrap(), vec!["10.20.0.0/16".parse().unwrap()])];
-        DenyRanges { built_in, added, private: private.into() }
+        DenyRanges { built_in, added, private: private.into(), metrics_port: None }
     }
 
     #[test]

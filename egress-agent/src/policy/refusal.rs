@@ -1,6 +1,21 @@
 //! Why something was refused, as a code for programs and a sentence for people.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use strum::{EnumString, IntoStaticStr, VariantArray};
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Reason {
     AmbiguousPath,
     BadRequest,
@@ -15,6 +30,7 @@ pub enum Reason {
     HostNotListed,
     Ipv6NotAllowed,
     LimitReached,
+    Overflow,
     PathNotListed,
     PortNotAllowed,
     ProtocolNotAllowed,
@@ -34,29 +50,18 @@ pub struct Refusal {
 
 impl Reason {
     pub fn code(self) -> &'static str {
-        match self {
-            Self::AmbiguousPath => "ambiguous-path",
-            Self::BadRequest => "bad-request",
-            Self::CaRejected => "ca-rejected",
-            Self::CredentialLeak => "credential-leak",
-            Self::CredentialRequired => "credential-required",
-            Self::CredentialUnavailable => "credential-unavailable",
-            Self::DeniedAddress => "denied-address",
-            Self::DeniedByRule => "denied-by-rule",
-            Self::DnsOverHttps => "dns-over-https",
-            Self::HostMismatch => "host-mismatch",
-            Self::HostNotListed => "host-not-listed",
-            Self::Ipv6NotAllowed => "ipv6-not-allowed",
-            Self::LimitReached => "limit-reached",
-            Self::PathNotListed => "path-not-listed",
-            Self::PortNotAllowed => "port-not-allowed",
-            Self::ProtocolNotAllowed => "protocol-not-allowed",
-            Self::ProxyTokenRequired => "proxy-token-required",
-            Self::SearchDomain => "search-domain",
-            Self::TokenMinting => "token-minting",
-            Self::UnreadableBody => "unreadable-body",
-            Self::WriteNotAllowed => "write-not-allowed",
-        }
+        self.into()
+    }
+
+    /// Whether a rule in one of the allow lists would lift it.
+    pub fn wants_a_rule(self) -> bool {
+        matches!(
+            self,
+            Self::HostNotListed
+                | Self::PathNotListed
+                | Self::PortNotAllowed
+                | Self::WriteNotAllowed
+        )
     }
 
     pub fn because(self, explanation: impl Into<String>) -> Refusal {
@@ -69,6 +74,7 @@ impl From<egress_common::Reason> for Reason {
         match reason {
             egress_common::Reason::Address => Self::DeniedAddress,
             egress_common::Reason::Ipv6 => Self::Ipv6NotAllowed,
+            egress_common::Reason::Overflow => Self::Overflow,
             egress_common::Reason::Port => Self::PortNotAllowed,
             egress_common::Reason::Protocol => Self::ProtocolNotAllowed,
         }

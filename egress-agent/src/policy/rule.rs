@@ -1,7 +1,7 @@
 //! A rule: `[METHOD ]HOST[:PORT][/PATH]`.
 
 use super::{
-    Host, HostError, HostName,
+    Host, HostError, HostName, List,
     host::split_port,
     path::{PathError, PathPattern},
     serde_as_text,
@@ -72,6 +72,17 @@ impl HostPattern {
 impl Rule {
     pub fn for_host(host: Host) -> Self {
         Self { method: None, host: HostPattern::Exact(host), port: None, path: None }
+    }
+
+    /// The rule for `list` that covers all of one destination.
+    pub fn for_target(host: Host, port: u16, list: List) -> Self {
+        let needs_port = list == List::Tcp || !matches!(port, 80 | 443);
+        Self { port: needs_port.then_some(port), ..Self::for_host(host) }
+    }
+
+    /// Whether it allows every read of `other`'s host and port.
+    pub fn covers_reads_of(&self, other: &Self) -> bool {
+        self.is_bare() && self.port == other.port && self.host.overlaps(&other.host)
     }
 
     /// Whether this rule can stand in a list of reads.

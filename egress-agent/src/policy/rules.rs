@@ -3,16 +3,51 @@
 use super::{HostPattern, RepositoryLimit, Rule};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, fmt};
+use strum::{EnumString, IntoStaticStr};
 
 /// With presets expanded.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Rules {
+    pub mode: Mode,
     pub read: Vec<Rule>,
     pub write: Vec<Rule>,
     pub deny: Vec<Rule>,
     pub passthrough: Vec<Rule>,
     pub tcp: Vec<Rule>,
     pub credentials: Vec<CredentialScope>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// What only lacks a `read` or `write` rule is recorded, and allowed.
+    Learn,
+}
+
+/// The lists that allow something.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    EnumString,
+    IntoStaticStr,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum List {
+    Read,
+    Write,
+    Passthrough,
+    Tcp,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -36,6 +71,9 @@ pub enum Tunnel {
 impl Rules {
     /// The ports that the kernel must send to the proxy, besides 80 and 443.
     pub fn named_ports(&self) -> Vec<u16> {
+        if self.mode == Mode::Learn {
+            return vec![egress_common::ANY_PORT];
+        }
         let lists = [&self.read, &self.write, &self.passthrough, &self.tcp];
         let ports = lists.into_iter().flatten().filter_map(|rule| rule.port);
         ports.collect::<BTreeSet<_>>().into_iter().collect()
@@ -106,9 +144,15 @@ impl Tunnel {
 
 impl fmt::Display for Tunnel {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Passthrough => "passthrough",
-            Self::Tcp => "tcp",
-        })
+        f.write_str(List::from(*self).into())
+    }
+}
+
+impl From<Tunnel> for List {
+    fn from(tunnel: Tunnel) -> Self {
+        match tunnel {
+            Tunnel::Passthrough => Self::Passthrough,
+            Tunnel::Tcp => Self::Tcp,
+        }
     }
 }

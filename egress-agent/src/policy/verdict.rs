@@ -1,9 +1,10 @@
 //! The verdict on a request, and on a name.
 
 use super::{
-    Host, HostName, HostPattern, Reason, Refusal, Rule, Rules, Tunnel,
+    Host, HostName, HostPattern, List, Mode, Reason, Refusal, Rule, Rules, Tunnel,
     index::HostIndex,
     path::{Case, Reading, needs_normalising},
+    proof,
     repository::RepositoryPaths,
     rule::is_read_method,
 };
@@ -20,14 +21,16 @@ pub struct Policy {
     /// Those on which HTTP or TLS can be allowed.
     web_ports: BTreeSet<u16>,
     has_tunnels: bool,
+    pub mode: Mode,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Effect {
+/// What a rule does, which goes by the list that it is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
     Read,
     Write,
     Deny,
-    Mint,
+    Mint(CredentialId),
     Tunnel(Tunnel),
     Credential { id: CredentialId, write: bool },
 }
@@ -70,6 +73,8 @@ pub struct Permit {
     pub is_named: bool,
     /// Whether a key goes to this host, on this path or another.
     pub has_key: bool,
+    /// Why it would be refused, if the sandbox were not learning.
+    pub would_deny: Option<Reason>,
 }
 
 #[derive(PartialEq)]
@@ -79,6 +84,9 @@ enum Denied<'p> {
     Unlisted,
     NeedsHttps,
 }
+
+/// A verdict on one reading of a path, and the rule that settled it.
+type Judged<'p> = (Result<Permit, Denied<'p>>, Option<&'p (Rule, Effect)>);
 
 impl Class {
     /// `has_payload` is whether the request has a body or asks for an upgrade.
@@ -92,6 +100,10 @@ impl Class {
 
     pub fn is_read(self) -> bool {
         matches!(self, Self::Read | Self::Inquiry)
+    }
+
+    pub fn list(self) -> List {
+        if self.is_read() { List::Read } else { List::Write }
     }
 }
 
@@ -108,7 +120,7 @@ impl Action<'_> {
 
 impl Effect {
     fn forbids(self) -> bool {
-        matches!(self, Self::Deny | Self::Mint)
+        matches!(self, Self::Deny | Self::Mint(_))
     }
 }
 
@@ -117,7 +129,10 @@ impl Policy {
         let web = [&rules.read, &rules.write, &rules.passthrough].into_iter().flatten();
         let web_ports = web.filter_map(|rule| rule.port).chain([80, 443]).collect();
         let has_tunnels = rules.tunnels().next().is_some();
+        let own = |name: &str| name.parse().into_iter().collect();
         let mut lists = vec![
+            (own(proof::ALLOWED), Effect::Read),
+            (own(proof::DENIED), Effect::Deny),
             (rules.passthrough, Effect::Tunnel(Tunnel::Passthrough)),
             (rules.tcp, Effect::Tunnel(Tunnel::Tcp)),
             (rules.read, Effect::Read),
@@ -127,7 +142,7 @@ impl Policy {
         let mut limits = Vec::new();
         for (id, scope) in rules.credentials.into_iter().enumerate() {
             limits.push(scope.limit.as_ref().map(RepositoryPaths::new));
-            lists.push((scope.minting_rules(), Effect::Mint));
+            lists.push((scope.minting_rules(), Effect::Mint(id)));
             lists.push((scope.hosts, Effect::Credential { id, write: scope.write }));
         }
         let mut index = HostIndex::new();
@@ -136,7 +151,7 @@ impl Policy {
                 index.insert(rule.host.clone(), (rule, effect));
             }
         }
-        Self { index, limits, web_ports, has_tunnels }
+        Self { index, limits, web_ports, has_tunnels, mode: rules.mode }
     }
 
     /// Whether any request to `name` could pass, and so whether a resolver may hear of it.
@@ -164,19 +179,32 @@ impl Policy {
     }
 
     pub fn decide_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Result<(), Refusal> {
-        let entries = self.entries(host, port);
-        match entries.iter().find(|(rule, effect)| *effect == Effect::Deny && rule.is_bare()) {
-            Some((rule, _)) => Err(denied_by(rule)),
-            None if self.is_tunnel(kind, host, port) => Ok(()),
+        match self.rule_for_tunnel(kind, host, port) {
+            Some((rule, Effect::Deny)) => Err(denied_by(rule)),
+            Some(_) => Ok(()),
             None => {
                 Err(Reason::HostNotListed.because(format!("No {kind} rule names {host}:{port}.")))
             }
         }
     }
 
+    pub fn rule_for_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Option<&(Rule, Effect)> {
+        let entries = self.entries(host, port);
+        let denial =
+            entries.iter().find(|(rule, effect)| *effect == Effect::Deny && rule.is_bare());
+        denial
+            .or_else(|| entries.iter().find(|(_, effect)| *effect == Effect::Tunnel(kind)))
+            .copied()
+    }
+
+    /// Whether some rule could allow HTTP or TLS on this port.
+    pub fn is_web_port(&self, port: u16) -> bool {
+        self.web_ports.contains(&port)
+    }
+
     /// Refuses a connection that no request on it could change the fate of.
     pub fn check_web_port(&self, host: &Host, port: u16) -> Result<(), Refusal> {
-        self.web_ports.contains(&port).then_some(()).ok_or_else(|| {
+        (self.mode == Mode::Learn || self.is_web_port(port)).then_some(()).ok_or_else(|| {
             Reason::PortNotAllowed.because(format!(
                 "No rule names {host}:{port}. To allow it, pass `--read {host}:{port}` for HTTP, \
                  or `--tcp {host}:{port}` for any protocol."
@@ -195,6 +223,14 @@ impl Policy {
     }
 
     pub fn decide(&self, request: &Request) -> Result<Permit, Refusal> {
+        self.decide_with_rule(request).0
+    }
+
+    /// With the rule that settled it, if one did.
+    pub fn decide_with_rule(
+        &self,
+        request: &Request,
+    ) -> (Result<Permit, Refusal>, Option<&(Rule, Effect)>) {
         let mut entries = self.entries(request.host, request.port);
         entries.retain(|(_, effect)| !matches!(effect, Effect::Tunnel(_)));
         let path_matters = entries.iter().any(|(rule, effect)| match effect {
@@ -202,79 +238,100 @@ impl Policy {
             _ => rule.path.is_some(),
         });
         let raw = Reading::raw(if path_matters { request.path } else { "" });
-        let verdict = judge(&entries, &self.limits, request, &raw);
+        let (verdict, rule) = self.judge(&entries, request, &raw);
         if path_matters && needs_normalising(request.path) {
             let agrees = |reading| {
-                judge(&entries, &self.limits, request, &reading).as_ref().ok()
-                    == verdict.as_ref().ok()
+                self.judge(&entries, request, &reading).0.as_ref().ok() == verdict.as_ref().ok()
             };
             if !Reading::normalised(request.path).all(agrees) {
-                return Err(Reason::AmbiguousPath.because(
+                let refusal = Reason::AmbiguousPath.because(
                     "Origins read this path in more than one way, and the rules judge those \
                      differently. Send it without `..`, `//`, `;`, `\\` or needless escapes.",
-                ));
+                );
+                return (Err(refusal), None);
             }
         }
-        let is_listed = entries.iter().any(|(_, effect)| !effect.forbids());
         let has_key = entries.iter().any(|(_, effect)| matches!(effect, Effect::Credential { .. }));
         let is_named =
             entries.iter().any(|(rule, effect)| !effect.forbids() && rule.host != HostPattern::Any);
-        verdict
-            .map(|permit| Permit { is_named, has_key, ..permit })
-            .map_err(|denied| explain(denied, is_listed, request))
+        let verdict = verdict.map(|permit| Permit { is_named, has_key, ..permit });
+        (verdict.map_err(|denied| explain(denied, &entries, request)), rule)
+    }
+
+    fn judge<'p>(
+        &self,
+        entries: &[&'p (Rule, Effect)],
+        request: &Request,
+        path: &Reading,
+    ) -> Judged<'p> {
+        let is_read = request.action.class.is_read();
+        let (mut allowed_by, mut key_rule, mut permit) = (None, None, Permit::default());
+        for &entry @ (rule, effect) in entries {
+            let case = if effect.forbids() { Case::Ignore } else { Case::Exact };
+            if !rule.path.as_ref().is_none_or(|pattern| pattern.matches(path, case)) {
+                continue;
+            }
+            let method_matches =
+                rule.method.as_ref().map_or(Some(true), |named| request.action.is(named));
+            let allows = match *effect {
+                Effect::Deny if method_matches != Some(false) => {
+                    return (Err(Denied::ByRule(rule)), Some(entry));
+                }
+                Effect::Mint(_) if method_matches != Some(false) => {
+                    return (Err(Denied::Minting), Some(entry));
+                }
+                Effect::Deny | Effect::Mint(_) | Effect::Tunnel(_) => false,
+                Effect::Read => is_read && method_matches == Some(true),
+                Effect::Write => is_read || method_matches == Some(true),
+                Effect::Credential { id, .. }
+                    if self.limits[id]
+                        .as_ref()
+                        .is_some_and(|own| !own.cover(request.host, path)) =>
+                {
+                    permit.withheld.push(id);
+                    is_read
+                }
+                Effect::Credential { id, write } => {
+                    permit.credentials.push(id);
+                    if write && !is_read {
+                        permit.needs_one_of.push(id);
+                        key_rule = Some(entry);
+                    }
+                    is_read
+                }
+            };
+            allowed_by = allowed_by.or(allows.then_some(entry));
+        }
+        let may_inject = request.tls && request.port == 443;
+        match (allowed_by, key_rule) {
+            (Some(_), _) => permit.needs_one_of.clear(),
+            (None, Some(_)) if !may_inject => return (Err(Denied::NeedsHttps), key_rule),
+            (None, Some(_)) => {}
+            (None, None) if self.mode == Mode::Enforce => return (Err(Denied::Unlisted), None),
+            // A key that is only for reading must not come to write.
+            (None, None) => {
+                permit.withheld.append(&mut permit.credentials);
+                permit.would_deny = Some(why_unlisted(entries, request));
+            }
+        }
+        if !may_inject {
+            permit.credentials.clear();
+        }
+        // Two of a credential's hosts may match at once; that must not make two readings differ.
+        for ids in [&mut permit.credentials, &mut permit.needs_one_of, &mut permit.withheld] {
+            ids.sort_unstable();
+            ids.dedup();
+        }
+        (Ok(permit), allowed_by.or(key_rule))
     }
 }
 
-fn judge<'p>(
-    entries: &[&'p (Rule, Effect)],
-    limits: &[Option<RepositoryPaths>],
-    request: &Request,
-    path: &Reading,
-) -> Result<Permit, Denied<'p>> {
-    let is_read = request.action.class.is_read();
-    let (mut allowed, mut permit) = (false, Permit::default());
-    for (rule, effect) in entries {
-        let case = if effect.forbids() { Case::Ignore } else { Case::Exact };
-        if !rule.path.as_ref().is_none_or(|pattern| pattern.matches(path, case)) {
-            continue;
-        }
-        let method_matches =
-            rule.method.as_ref().map_or(Some(true), |named| request.action.is(named));
-        match *effect {
-            Effect::Deny if method_matches != Some(false) => return Err(Denied::ByRule(rule)),
-            Effect::Mint if method_matches != Some(false) => return Err(Denied::Minting),
-            Effect::Deny | Effect::Mint | Effect::Tunnel(_) => {}
-            Effect::Read => allowed |= is_read && method_matches == Some(true),
-            Effect::Write => allowed |= is_read || method_matches == Some(true),
-            Effect::Credential { id, .. }
-                if limits[id].as_ref().is_some_and(|own| !own.cover(request.host, path)) =>
-            {
-                allowed |= is_read;
-                permit.withheld.push(id);
-            }
-            Effect::Credential { id, write } => {
-                allowed |= is_read;
-                permit.credentials.push(id);
-                permit.needs_one_of.extend((write && !is_read).then_some(id));
-            }
-        }
+fn why_unlisted(entries: &[&(Rule, Effect)], request: &Request) -> Reason {
+    match entries.iter().any(|(_, effect)| !effect.forbids()) {
+        false => Reason::HostNotListed,
+        true if request.action.class.is_read() => Reason::PathNotListed,
+        true => Reason::WriteNotAllowed,
     }
-    let may_inject = request.tls && request.port == 443;
-    match (allowed, permit.needs_one_of.is_empty()) {
-        (true, _) => permit.needs_one_of.clear(),
-        (false, true) => return Err(Denied::Unlisted),
-        (false, false) if !may_inject => return Err(Denied::NeedsHttps),
-        (false, false) => {}
-    }
-    if !may_inject {
-        permit.credentials.clear();
-    }
-    // Two of a credential's hosts may match at once; that must not make two readings differ.
-    for ids in [&mut permit.credentials, &mut permit.needs_one_of, &mut permit.withheld] {
-        ids.sort_unstable();
-        ids.dedup();
-    }
-    Ok(permit)
 }
 
 fn denied_by(rule: &Rule) -> Refusal {
@@ -283,12 +340,9 @@ fn denied_by(rule: &Rule) -> Refusal {
     ))
 }
 
-fn explain(denied: Denied, is_listed: bool, request: &Request) -> Refusal {
-    let target = match request.port {
-        80 | 443 => request.host.to_string(),
-        port => format!("{}:{port}", request.host),
-    };
-    let list = if request.action.class.is_read() { "read" } else { "write" };
+fn explain(denied: Denied, entries: &[&(Rule, Effect)], request: &Request) -> Refusal {
+    let list: &str = request.action.class.list().into();
+    let target = Rule::for_target(request.host.clone(), request.port, List::Read);
     let fix =
         format!("To allow it, pass `--{list} {target}` or add \"{target}\" to `http.{list}`.");
     match denied {
@@ -300,16 +354,19 @@ fn explain(denied: Denied, is_listed: bool, request: &Request) -> Refusal {
         Denied::NeedsHttps => Reason::CredentialRequired.because(format!(
             "{target} is writable only with its credential, which goes only over HTTPS to port 443. {fix}"
         )),
-        Denied::Unlisted if !is_listed => {
-            Reason::HostNotListed.because(format!("No rule names {target}. {fix}"))
+        Denied::Unlisted => {
+            let reason = why_unlisted(entries, request);
+            reason.because(match reason {
+                Reason::HostNotListed => format!("No rule names {target}. {fix}"),
+                Reason::PathNotListed => {
+                    format!("The rules for {target} do not cover this method and path. {fix}")
+                }
+                _ => format!(
+                    "No rule allows this write to {target}. Reads are GET, HEAD and OPTIONS with no body, \
+                     upgrade or method override, and the POSTs with which git, npm and GitHub read. {fix}"
+                ),
+            })
         }
-        Denied::Unlisted if request.action.class.is_read() => Reason::PathNotListed
-            .because(format!("The rules for {target} do not cover this method and path. {fix}"))
-        ,
-        Denied::Unlisted => Reason::WriteNotAllowed.because(format!(
-            "No rule allows this write to {target}. Reads are GET, HEAD and OPTIONS with no body, \
-             upgrade or method override, and the POSTs with which git, npm and GitHub read. {fix}"
-        )),
     }
 }
 
@@ -319,8 +376,13 @@ mod tests {
     use crate::policy::{CredentialScope, RepositoryLimit};
 
     fn policy() -> Policy {
+        policy_in(Mode::Enforce)
+    }
+
+    fn policy_in(mode: Mode) -> Policy {
         let rules = |texts: &[&str]| texts.iter().map(|text| text.parse().unwrap()).collect();
         Policy::new(Rules {
+            mode,
             read: rules(&[
                 "docs.example",
                 "*.cdn.example",
@@ -354,6 +416,10 @@ mod tests {
     }
 
     fn decide(line: &str) -> Result<(Vec<usize>, Vec<usize>), Reason> {
+        decide_in(Mode::Enforce, line).map(|permit| (permit.credentials, permit.needs_one_of))
+    }
+
+    fn decide_in(mode: Mode, line: &str) -> Result<Permit, Reason> {
         let (method, url) = line.split_once(' ').unwrap();
         let (scheme, rest) = url.split_once("://").unwrap();
         let (authority, path) = rest.split_at(rest.find('/').unwrap());
@@ -362,10 +428,28 @@ mod tests {
         let method = method.parse().unwrap_or(Method::POST);
         let action = Action { method: &method, class: Class::of(&method, false, disguised) };
         let port = port.unwrap_or(if tls { 443 } else { 80 });
-        let verdict = policy().decide(&Request { host: &host, port, tls, action, path });
-        verdict
-            .map(|permit| (permit.credentials, permit.needs_one_of))
-            .map_err(|refusal| refusal.reason)
+        let verdict = policy_in(mode).decide(&Request { host: &host, port, tls, action, path });
+        verdict.map_err(|refusal| refusal.reason)
+    }
+
+    #[test]
+    fn learning_lifts_only_the_lack_of_a_rule_and_lends_no_key_to_it() {
+        for (line, expected) in [
+            ("GET https://docs.example/", Ok(None)),
+            ("GET https://new.example:8000/", Ok(Some(HostNotListed))),
+            ("GET https://files.example/secret", Ok(Some(PathNotListed))),
+            ("POST https://docs.example/", Ok(Some(WriteNotAllowed))),
+            ("POST https://hub.example/other/app", Ok(Some(WriteNotAllowed))),
+            ("GET https://bad.cdn.example/", Err(DeniedByRule)),
+            ("GET https://open.example//admin", Err(AmbiguousPath)),
+            ("POST https://api.example/keys", Err(TokenMinting)),
+            ("POST http://api.example/", Err(CredentialRequired)),
+        ] {
+            let permit = decide_in(Mode::Learn, line);
+            assert!(permit.iter().all(|permit| permit.credentials.is_empty()), "{line}");
+            assert_eq!(permit.map(|permit| permit.would_deny), expected, "{line}");
+        }
+        assert_eq!(decide_in(Mode::Learn, "POST https://api.example/").unwrap().needs_one_of, [0]);
     }
 
     #[test]

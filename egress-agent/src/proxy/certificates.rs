@@ -56,8 +56,8 @@ impl CaFiles {
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 
-    /// Finds what would otherwise show only as a handshake failure in every client.
-    pub fn check(&self) -> Result<()> {
+    /// Finds what would otherwise show only as a handshake failure in every client. Returns when it expires.
+    pub fn check(&self) -> Result<jiff::Timestamp> {
         let key = KeyPair::from_pem(&self.key).context("its key is damaged")?;
         let pem = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok();
         let certificate = pem.as_ref().and_then(|(_, pem)| pem.parse_x509().ok());
@@ -73,7 +73,7 @@ impl CaFiles {
             validity.not_before,
             validity.not_after
         );
-        Ok(())
+        Ok(jiff::Timestamp::from_second(validity.not_after.timestamp())?)
     }
 }
 

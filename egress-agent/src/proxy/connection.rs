@@ -10,7 +10,7 @@ use super::{
     tunnel,
 };
 use crate::{
-    audit::{Actor, Kind, Record},
+    audit::{Actor, Protocol, Record},
     kernel::Way,
     net::{Stream, Wire},
     policy::{Host, Reason, Tunnel},
@@ -30,6 +30,9 @@ use std::{
 
 /// From `accept` to the end of the TLS handshake, or to the first byte of plain HTTP.
 const GREETING_TIME: Duration = Duration::from_secs(30);
+/// On a port that is open only because the sandbox is learning. A client that waits for its server
+/// to speak first is refused after this.
+const LEARNING_GREETING_TIME: Duration = Duration::from_secs(2);
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 256;
 /// The worker is near, so a small window is enough. Its connection's covers many, so that a few
@@ -47,6 +50,8 @@ pub struct Client {
     pub tenant: Rc<Tenant>,
     pub channel: Channel,
     pub actor: Option<Actor>,
+    /// Whether it is in the counters yet.
+    pub is_counted: Cell<bool>,
     /// Where the worker meant to go. That address is recorded, and never dialled.
     asked: Option<Host>,
     address: Option<IpAddr>,
@@ -66,9 +71,17 @@ enum Greeted {
 
 pub async fn serve(tenant: Rc<Tenant>, arrival: Arrival, stream: TcpStream) {
     let Some(mut client) = Client::new(tenant, &arrival, &stream) else { return };
+    let (limit, is_refused_if_silent) = match client.is_on_unnamed_port() {
+        true => (LEARNING_GREETING_TIME, true),
+        false => (GREETING_TIME, false),
+    };
     // Boxed, so that the handshake's state does not weigh on the connection for its whole life.
-    let greeting = Box::pin(tokio::time::timeout(GREETING_TIME, client.greet(stream, arrival)));
-    match greeting.await.unwrap_or(Ok(Greeted::Gone)) {
+    let greeting = Box::pin(tokio::time::timeout(limit, client.greet(stream, arrival)));
+    match greeting.await.unwrap_or(if is_refused_if_silent {
+        Err(Reason::PortNotAllowed)
+    } else {
+        Ok(Greeted::Gone)
+    }) {
         Ok(Greeted::Http(stream)) => speak_http(Served(client.into()), stream).await,
         Ok(Greeted::Tunnel(kind, host, wire)) => {
             Box::pin(tunnel::relay(client.into(), kind, host, wire)).await
@@ -133,7 +146,11 @@ impl Client {
             }
             Arrival::Explicit(_) => None,
         };
-        Some(Self { tenant, channel, actor, asked, address, successor: Cell::default() })
+        if matches!(arrival, Arrival::Explicit(_)) {
+            actor = stream.peer_addr().ok().map(|peer| Actor::Machine(peer.ip()));
+        }
+        let (is_counted, successor) = Default::default();
+        Some(Self { tenant, channel, actor, is_counted, asked, address, successor })
     }
 
     pub fn succeed_with(&self, successor: impl Future<Output = ()> + 'static) {
@@ -180,15 +197,26 @@ impl Client {
         Ok(Greeted::Http(stream))
     }
 
+    fn is_on_unnamed_port(&self) -> bool {
+        let Some((host, port)) = self.asked.as_ref().zip(self.channel.port) else { return false };
+        let policy = &self.tenant.sandbox.terms.load().policy;
+        !policy.is_web_port(port) && !policy.is_tunnel(Tunnel::Tcp, host, port)
+    }
+
     fn record_refusal(&self, reason: Reason) {
-        self.tenant.sandbox.terms.load().audit.record(&Record {
-            denied: Some(reason),
-            host: self.channel.tls_name.as_ref().or(self.asked.as_ref()),
+        let sandbox = &self.tenant.sandbox;
+        // What is not HTTP there needs a `tcp` rule, just as if the kernel had refused it.
+        let wants_tcp = reason == Reason::ProtocolNotAllowed && self.is_on_unnamed_port();
+        let reason = if wants_tcp { Reason::PortNotAllowed } else { reason };
+        let resolved =
+            self.address.and_then(|address| sandbox.responder.name_of(address)).map(Host::Name);
+        let named = self.channel.tls_name.as_ref().filter(|host| matches!(host, Host::Name(_)));
+        sandbox.terms.load().audit.record(&Record {
+            host: named.or(resolved.as_ref()).or(self.asked.as_ref()),
             address: self.address,
             port: self.channel.port,
-            protocol: Some("tcp"),
             actor: self.actor.as_ref(),
-            ..Record::new(Kind::Connect)
+            ..Record::refused(Protocol::Tcp, reason, 1)
         });
     }
 }

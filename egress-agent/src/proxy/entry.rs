@@ -3,9 +3,9 @@
 
 use super::{connection::Client, tenant::Outfit};
 use crate::{
-    audit::{Kind, Record},
+    audit::{Counts, Protocol, Record},
     net::Failure,
-    policy::{self, Action, Class, CredentialId, Host, Permit, Reason, Refusal, Tunnel},
+    policy::{self, Action, Class, CredentialId, Host, List, Permit, Reason, Refusal, Tunnel},
     terms::Terms,
 };
 use egress_scan::{Room, Scanner};
@@ -33,6 +33,11 @@ pub struct Entry {
     pub masked: Cell<bool>,
     /// What it was admitted as, so that a reload can judge it again.
     admitted: Cell<Option<Admission>>,
+    class: Cell<Option<Class>>,
+    /// What its row of counters has had from it. `None` once it is on record.
+    counted: Cell<Option<Counts>>,
+    /// A connection counts for the first request on it.
+    is_first: bool,
     revoked: OnceCell<Refusal>,
     waiting: [Cell<Option<Waker>>; 2],
     denied: Cell<Option<Reason>>,
@@ -49,8 +54,8 @@ pub enum Subject {
 
 #[derive(Clone, Copy)]
 struct Admission {
-    class: Class,
     needed_credential: bool,
+    would_deny: Option<Reason>,
 }
 
 #[derive(Clone, Copy)]
@@ -75,6 +80,9 @@ impl Entry {
                 error: Cell::default(),
                 masked: Cell::default(),
                 admitted: Cell::default(),
+                class: Cell::default(),
+                counted: Some(Counts::default()).into(),
+                is_first: !client.is_counted.replace(true),
                 revoked: OnceCell::new(),
                 waiting: Default::default(),
                 denied: Cell::default(),
@@ -87,10 +95,33 @@ impl Entry {
     }
 
     pub fn judge(&self, host: &Host, class: Class) -> Result<Permit, Refusal> {
+        self.class.set(Some(class));
         let permit = self.decide(&self.outfit.terms, host, class)?;
-        self.admitted
-            .set(Some(Admission { class, needed_credential: !permit.needs_one_of.is_empty() }));
+        let needed_credential = !permit.needs_one_of.is_empty();
+        self.admitted.set(Some(Admission { needed_credential, would_deny: permit.would_deny }));
         Ok(permit)
+    }
+
+    /// Adds the bytes that it has moved since the last time, so that a long flow shows while it lasts.
+    pub fn count_progress(&self) {
+        let record = self.record();
+        if let Some(counted) = self.counted.get()
+            && record.counts != counted
+            && record.bytes_out.max(record.bytes_in) > Some(0)
+            && record.denied.is_none()
+        {
+            self.counted.set(Some(record.counts));
+            self.outfit.terms.audit.count(&Record { counts: record.counts - counted, ..record });
+        }
+    }
+
+    /// Only the first call does.
+    pub fn put_on_record(&self) {
+        let Some(counted) = self.counted.take() else { return };
+        let (mut record, is_request) =
+            (self.record(), matches!(self.subject, Subject::Request(..)));
+        record.counts = Counts { requests: is_request.into(), ..record.counts - counted };
+        self.outfit.terms.audit.record(&record);
     }
 
     /// Ends the request if `terms` would not have let it through.
@@ -167,8 +198,12 @@ impl Entry {
     }
 
     fn still_allowed(&self, terms: &Terms) -> Result<(), Refusal> {
-        let Some((host, was)) = self.host.get().zip(self.admitted.get()) else { return Ok(()) };
-        let permit = self.decide(terms, host, was.class)?;
+        let (Some(host), Some(class), Some(was)) =
+            (self.host.get(), self.class.get(), self.admitted.get())
+        else {
+            return Ok(());
+        };
+        let permit = self.decide(terms, host, class)?;
         let used = self.credential.get().map(|id| self.outfit.terms.keyring.name(id));
         let is_among =
             |ids: &[CredentialId]| ids.iter().any(|id| Some(terms.keyring.name(*id)) == used);
@@ -184,39 +219,66 @@ impl Entry {
             .get()
             .map_or(Ok(()), |address| terms.dialler.ranges.vet(host, address, &own).map(drop))
     }
+
+    fn list(&self) -> Option<List> {
+        let is_by_key = |list| match list {
+            List::Read => self.credential.get().is_some(),
+            _ => self.admitted.get().is_some_and(|was| was.needed_credential),
+        };
+        let list = match self.subject {
+            Subject::Request(..) => {
+                self.class.get().map(Class::list).filter(|list| !is_by_key(*list))
+            }
+            Subject::Tunnel(kind) => Some(kind.into()),
+        };
+        list.filter(|_| self.denied.get().is_none_or(Reason::wants_a_rule))
+    }
+
+    fn record(&self) -> Record<'_> {
+        let own = match &self.subject {
+            Subject::Request(method, uri) => Record {
+                protocol: Some(if self.client.channel.tls_name.is_some() {
+                    Protocol::Https
+                } else {
+                    Protocol::Http
+                }),
+                method: Some(method.as_str()),
+                method_override: self.class.get() == Some(Class::Disguised),
+                path: Some(uri.path()),
+                error: self.status.get().is_none().then_some("client_left"),
+                ..Record::default()
+            },
+            Subject::Tunnel(Tunnel::Passthrough) => {
+                Record { protocol: Some(Protocol::Tls), ..Record::default() }
+            }
+            Subject::Tunnel(Tunnel::Tcp) => {
+                Record { protocol: Some(Protocol::Tcp), ..Record::default() }
+            }
+        };
+        let (bytes_out, bytes_in) = (self.bytes_out.get(), self.bytes_in.get());
+        Record {
+            denied: self.denied.get(),
+            would_deny: self.admitted.get().and_then(|was| was.would_deny),
+            host: self.host.get(),
+            port: Some(self.port.get()),
+            list: self.list(),
+            status: self.status.get().map(u16::from),
+            bytes_out: Some(bytes_out),
+            bytes_in: Some(bytes_in),
+            duration: Some(self.started.elapsed()),
+            credential: self.credential.get().map(|id| self.outfit.terms.keyring.name(id)),
+            masked: self.masked.get(),
+            actor: self.client.actor.as_ref(),
+            error: self.error.get().or(own.error),
+            counts: Counts { connections: self.is_first.into(), requests: 0, bytes_out, bytes_in },
+            ..own
+        }
+    }
 }
 
 impl Drop for Entry {
     fn drop(&mut self) {
         self.client.tenant.open_requests.borrow_mut().try_remove(self.slot);
-        let terms = &self.outfit.terms;
-        let own = match &self.subject {
-            Subject::Request(method, uri) => Record {
-                method: Some(method.as_str()),
-                path: Some(uri.path()),
-                error: self.status.get().is_none().then_some("client_left"),
-                ..Record::new(Kind::Http)
-            },
-            Subject::Tunnel(Tunnel::Passthrough) => {
-                Record { protocol: Some("tls"), ..Record::new(Kind::Connect) }
-            }
-            Subject::Tunnel(Tunnel::Tcp) => {
-                Record { protocol: Some("tcp"), ..Record::new(Kind::Connect) }
-            }
-        };
-        terms.audit.record(&Record {
-            denied: self.denied.get(),
-            host: self.host.get(),
-            port: Some(self.port.get()),
-            status: self.status.get().map(u16::from),
-            bytes_out: Some(self.bytes_out.get()),
-            bytes_in: Some(self.bytes_in.get()),
-            duration: Some(self.started.elapsed()),
-            credential: self.credential.get().map(|id| terms.keyring.name(id)),
-            masked: self.masked.get(),
-            actor: self.client.actor.as_ref(),
-            error: self.error.get().or(own.error),
-            ..own
-        });
+        self.put_on_record();
     }
 }

@@ -1,6 +1,7 @@
 //! One request: judge it, put in the keys, send it, and hand back the answer.
 
 use super::{
+    admission::{self, Admission},
     body::Reply,
     connection::Client,
     entry::{Entry, Side, Subject},
@@ -13,7 +14,7 @@ use crate::{
     credentials::Signing,
     inquiry::Inquiry,
     net::{Alpn, Failure, Target},
-    policy::{Class, Permit, Reason, Refusal},
+    policy::{Class, Host, Permit, Reason, Refusal, proof},
 };
 use http::{HeaderValue, Method, Request, Response, Version, header, request::Parts};
 use hyper::body::{Body, Incoming};
@@ -80,6 +81,9 @@ async fn forward(
     entry: &Rc<Entry>,
 ) -> Result<Response<Reply>, Failure> {
     let (mut admitted, mut permit) = admit(&mut head, !upload.is_end_stream(), entry)?;
+    if matches!(&admitted.target.host, Host::Name(name) if name.as_str() == proof::ALLOWED) {
+        return Ok(reply::greet(entry.outfit.terms.audit.sandbox()));
+    }
     if !entry.scanner().is_empty() {
         upload.screen(&head.headers)?;
     }
@@ -153,27 +157,8 @@ fn judge(head: &Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, Permi
             .because(format!("Over {MAX_OPEN_REQUESTS} requests are open; finish some.")));
     }
     entry.port.update(|port| named.port.unwrap_or(port));
-    let marks = head::marks(head);
-    let mut class = Class::of(&head.method, has_body || marks.upgrade, marks.method_override);
-    let mut inquiry =
-        (class == Class::Write).then(|| Inquiry::claimed_by(&named.host, head)).flatten();
-    // Where any write is allowed, no body need be read. A rule that denies GET counts all the same.
-    let is_free = || entry.judge(&named.host, Class::Inquiry).and(entry.judge(&named.host, class));
-    inquiry.take_if(|_| is_free().is_ok_and(|permit| permit.needs_one_of.is_empty()));
-    if inquiry.is_some() {
-        class = Class::Inquiry;
-    }
-    let permit = entry.judge(&named.host, class)?;
-    if marks.dns && !permit.is_named {
-        return Err(Reason::DnsOverHttps.because(format!(
-            "This is DNS over HTTPS, which would go round the approved resolvers. `*` does not \
-             cover it; to allow it, name {} in a rule.",
-            named.host
-        )));
-    }
-    if marks.websocket {
-        websocket::check(head, has_body)?;
-    }
+    let Admission { permit, class, inquiry, is_websocket } =
+        admission::judge(head, &named.host, has_body, |class| entry.judge(&named.host, class))?;
     // Speaking the client's version where the origin can keeps header case, and costs the least.
     let alpn = if head.version == Version::HTTP_2 { Alpn::Either } else { Alpn::Http1 };
     let target = Target {
@@ -187,7 +172,7 @@ fn judge(head: &Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, Permi
             host_header,
             is_read: class.is_read(),
             watch: None,
-            is_websocket: marks.websocket,
+            is_websocket,
             inquiry,
         },
         permit,

@@ -3,7 +3,7 @@
 
 use super::{body::Reply, connection::Arrival, lanes::Lanes, reply, sandbox::Sandbox};
 use crate::{
-    audit::{Audit, Kind, Record},
+    audit::{Actor, Audit, Protocol, Record},
     net::{self, Wire},
     policy::{Authority, Host, Reason},
 };
@@ -107,13 +107,8 @@ impl Door {
         let Some(sandbox) = login.and_then(|field| self.guests.find(field.value)) else {
             // Many clients try without a token first, and send it when they are asked.
             if login.is_some() {
-                let (denied, address) = (Some(Reason::ProxyTokenRequired), Some(peer.ip()));
-                self.audit.record(&Record {
-                    denied,
-                    address,
-                    protocol: Some("tcp"),
-                    ..Record::new(Kind::Connect)
-                });
+                let refused = Record::refused(Protocol::Tcp, Reason::ProxyTokenRequired, 1);
+                self.audit.record(&Record { actor: Some(&Actor::Machine(peer.ip())), ..refused });
             }
             send(&mut wire, reply::ask_for_token()).await;
             return Ok(());

@@ -17,11 +17,13 @@ use std::{
     rc::Rc,
     sync::Arc,
     thread::{self, JoinHandle},
+    time::Duration,
 };
 use tokio::{
     runtime::{Builder, LocalOptions, LocalRuntime},
     sync::mpsc,
     task::{JoinSet, spawn_local},
+    time,
 };
 
 /// For each sandbox. With a second descriptor towards the origin, they fit a limit of 20,000 files.
@@ -30,6 +32,9 @@ const MAX_CONNECTIONS: usize = 8192;
 /// A lane takes this many connections before another is started. A light job then keeps one warm
 /// pool, and costs one thread however many cores there are.
 const CONNECTIONS_BEFORE_SPREADING: usize = 2;
+
+/// How often the bytes of open flows are added to the counters.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Lanes {
     doors: Vec<Door>,
@@ -44,9 +49,15 @@ struct Door {
 }
 
 enum Message {
-    Serve { sandbox: Arc<Sandbox>, arrival: Arrival, stream: TcpStream, counted: [Arc<()>; 2] },
+    Serve {
+        sandbox: Arc<Sandbox>,
+        arrival: Arrival,
+        stream: TcpStream,
+        counted: [Arc<()>; 2],
+    },
     Review(u32),
-    Evict(u32),
+    /// The sender is dropped once it is done.
+    Evict(u32, mpsc::Sender<()>),
 }
 
 pub fn runtime() -> io::Result<LocalRuntime> {
@@ -88,9 +99,11 @@ impl Lanes {
         self.doors.iter().for_each(|door| door.tell(Message::Review(sandbox)));
     }
 
-    /// Closes a sandbox's connections.
-    pub fn evict(&self, sandbox: u32) {
-        self.doors.iter().for_each(|door| door.tell(Message::Evict(sandbox)));
+    /// Closes a sandbox's connections. The future ends once their requests are on record.
+    pub fn evict(&self, sandbox: u32) -> impl Future + use<> {
+        let (working, mut done) = mpsc::channel(1);
+        self.doors.iter().for_each(|door| door.tell(Message::Evict(sandbox, working.clone())));
+        async move { done.recv().await }
     }
 
     /// Waits until the other threads have recorded the requests that were still open.
@@ -124,7 +137,17 @@ impl Door {
 
 async fn run_lane(mut door: mpsc::UnboundedReceiver<Message>) {
     let mut tenants: HashMap<u32, (Rc<Tenant>, JoinSet<()>)> = HashMap::default();
-    while let Some(message) = door.recv().await {
+    let mut progress = time::interval(PROGRESS_INTERVAL);
+    progress.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+    loop {
+        let message = tokio::select! {
+            message = door.recv() => message,
+            _ = progress.tick(), if !tenants.is_empty() => {
+                tenants.values().flat_map(|(tenant, _)| tenant.open()).for_each(|entry| entry.count_progress());
+                continue;
+            }
+        };
+        let Some(message) = message else { return };
         match message {
             Message::Serve { sandbox, arrival, stream, counted } => {
                 let (tenant, connections) = tenants
@@ -140,7 +163,10 @@ async fn run_lane(mut door: mpsc::UnboundedReceiver<Message>) {
             Message::Review(sandbox) => {
                 drop(tenants.get(&sandbox).map(|(tenant, _)| tenant.outfit()))
             }
-            Message::Evict(sandbox) => drop(tenants.remove(&sandbox)),
+            Message::Evict(sandbox, _working) => {
+                let open = tenants.remove(&sandbox).map(|(tenant, _)| tenant.open());
+                open.iter().flatten().for_each(|entry| entry.put_on_record());
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The unprivileged process that reads everything a worker or the network sends.
 
+mod admission;
 mod body;
 mod certificates;
 mod connection;
@@ -12,9 +13,11 @@ mod heads;
 mod hello;
 mod lanes;
 mod link;
+mod metrics;
 mod orders;
 mod pool;
 mod process;
+mod rehearsal;
 mod relay;
 mod reply;
 mod response;
@@ -26,8 +29,9 @@ mod upload;
 mod websocket;
 
 pub use certificates::CaFiles;
-pub use orders::{NodeSetup, Order, OrderChannel, SandboxSetup};
+pub use orders::{NodeSetup, Order, OrderChannel, Port, Report, SandboxSetup};
 pub use process::main;
+pub use rehearsal::{Proposal, Rehearsal, rehearse};
 
 /// Runs hyper's background work on the calling thread, so that nothing need be `Send`.
 #[derive(Clone, Copy)]

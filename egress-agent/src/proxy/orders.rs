@@ -17,27 +17,35 @@ pub type OrderChannel = Channel<Order, Result<(), String>>;
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     /// The first. It comes with the audit ring and the eBPF maps.
-    Start {
-        user: Ids,
-        ca: CaFiles,
-    },
+    Start { user: Ids, ca: CaFiles },
     /// The second, and whenever a value changes.
     Keys(Keys),
     /// The third, and each reload.
-    Configure {
-        node: NodeSetup,
-        sandboxes: Vec<SandboxSetup>,
-    },
+    Configure { node: NodeSetup, sandboxes: Vec<SandboxSetup> },
     /// Adds a sandbox, or changes its terms.
     Put(SandboxSetup),
     /// Comes with the listeners.
-    Listen {
-        sandbox: u32,
-        way: Way,
-    },
-    /// Comes with the explicit proxy's listener, or with none to close it.
-    OpenDoor,
+    Listen { sandbox: u32, way: Way },
+    /// Comes with its listener, or with none to close it.
+    Open(Port),
+    /// When the proxy has asked for one.
+    Report(Report),
+    /// It is answered once all that the sandbox did is on record.
     Remove(u32),
+}
+
+/// The listeners that belong to no sandbox.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Port {
+    Explicit,
+    Metrics,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Report {
+    /// In Prometheus's text format.
+    pub metrics: String,
+    pub is_healthy: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

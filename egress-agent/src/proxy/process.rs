@@ -1,18 +1,19 @@
 //! The proxy's life: leave root, and serve as it is ordered to until the supervisor hangs up.
 
 use super::{
-    CaFiles, NodeSetup, Order, SandboxSetup,
+    CaFiles, NodeSetup, Order, Port, SandboxSetup,
     certificates::Certificates,
     connection::Arrival,
     explicit::{Door, Guests},
     lanes::{self, Lanes},
+    metrics::Desk,
     sandbox::Sandbox,
 };
 use crate::{
     audit::{Audit, Format, Ring, Writer},
     credentials::{Keyring, Vault},
     dns::{self, Responder},
-    kernel::{Denials, Listeners, OriginMap, ProxyMaps, SyntheticMap},
+    kernel::{Callers, Denials, Listeners, ProxyMaps, Rejections, SyntheticMap},
     net::{self, Dialler},
     policy::{HostName, Policy},
     sys::{self, Channel, Ids},
@@ -36,12 +37,13 @@ struct Proxy {
     node: Option<Node>,
     lanes: Rc<RefCell<Lanes>>,
     guests: Rc<Guests>,
-    /// The task that serves the explicit proxy's listener.
-    door: JoinSet<()>,
+    desk: Rc<Desk>,
+    /// The task that serves each [`Port`].
+    ports: [JoinSet<()>; 2],
     writer: Arc<Writer>,
     vault: Arc<Vault>,
     certificates: Arc<Certificates>,
-    origins: Arc<OriginMap>,
+    callers: Arc<Callers>,
     synthetic: Arc<SyntheticMap>,
     denials: Denials,
 }
@@ -92,11 +94,12 @@ impl Proxy {
             node: None,
             lanes: Rc::new(Lanes::new().into()),
             guests: Rc::default(),
-            door: JoinSet::new(),
+            desk: Desk::new(writer.clone()),
+            ports: Default::default(),
             writer,
             vault: Vault::new(),
             certificates: Arc::new(Certificates::new(ca)?),
-            origins: maps.origins.into(),
+            callers: maps.callers.into(),
             synthetic: maps.synthetic.into(),
             denials: maps.denials,
         })
@@ -111,15 +114,15 @@ impl Proxy {
         })?;
         loop {
             tokio::select! {
-                denial = self.denials.next() => self.record(denial?),
+                denials = self.denials.next() => self.record(denials?),
                 order = orders.recv() => {
-                    // Refusals that came before a sandbox's end must still find it.
-                    self.denials.waiting().collect::<Vec<_>>().into_iter().for_each(|denial| self.record(denial));
                     let Some((order, descriptors)) = order else { break };
                     answer(&supervisor, &self.obey(order, descriptors).await)?;
                 }
             }
         }
+        let last = self.denials.last(|_| true);
+        self.record(last);
         self.lanes.borrow_mut().close();
         Ok(())
     }
@@ -139,27 +142,43 @@ impl Proxy {
             Order::Put(setup) => self.put(setup, false),
             Order::Listen { sandbox, way } => self
                 .listen(sandbox, Listeners::from_descriptors(way, &mut descriptors.into_iter())?),
-            Order::OpenDoor => {
-                self.door.shutdown().await;
-                for listener in descriptors {
-                    let audit =
-                        Audit::new(Format::new(self.vault.scanner.clone()), self.writer.clone());
-                    let door =
-                        Door { guests: self.guests.clone(), lanes: self.lanes.clone(), audit };
-                    self.door.spawn_local(door.serve(TcpListener::from_std(listener.into())?));
-                }
+            Order::Open(port) => self.open(port, descriptors).await,
+            Order::Report(report) => {
+                self.desk.post(report);
                 Ok(())
             }
             Order::Remove(id) => {
+                let last = self.denials.last(|sandbox| sandbox == id);
+                self.record(last);
                 if let Some(mut served) = self.sandboxes.remove(&id) {
                     self.guests.set(&served.sandbox, None);
                     served.listening.shutdown().await;
                     served.sandbox.responder.withdraw_all();
-                    self.lanes.borrow().evict(id);
+                    let evicted = self.lanes.borrow().evict(id);
+                    evicted.await;
                 }
                 Ok(())
             }
         }
+    }
+
+    async fn open(&mut self, port: Port, descriptors: Vec<OwnedFd>) -> Result<()> {
+        let serving = &mut self.ports[port as usize];
+        serving.shutdown().await;
+        for listener in descriptors {
+            let listener = TcpListener::from_std(listener.into())?;
+            match port {
+                Port::Explicit => {
+                    let audit =
+                        Audit::new(Format::new(self.vault.scanner.clone()), self.writer.clone());
+                    let door =
+                        Door { guests: self.guests.clone(), lanes: self.lanes.clone(), audit };
+                    serving.spawn_local(door.serve(listener))
+                }
+                Port::Metrics => serving.spawn_local(self.desk.clone().serve(listener)),
+            };
+        }
+        Ok(())
     }
 
     fn put(&mut self, setup: SandboxSetup, is_resumed: bool) -> Result<()> {
@@ -183,13 +202,13 @@ impl Proxy {
         let (id, terms) = (setup.id, Arc::new(ArcSwap::new(terms)));
         let responder =
             Arc::new(Responder::new(id, terms.clone(), self.synthetic.clone(), is_resumed));
-        let (certificates, origins) = (self.certificates.clone(), self.origins.clone());
+        let (certificates, callers) = (self.certificates.clone(), self.callers.clone());
         let sandbox = Arc::new(Sandbox {
             id,
             terms,
             responder,
             certificates,
-            origins,
+            callers,
             connections: Arc::default(),
         });
         self.guests.set(&sandbox, setup.proxy_token.as_deref());
@@ -200,14 +219,21 @@ impl Proxy {
     fn listen(&mut self, id: u32, listeners: Listeners) -> Result<()> {
         let Served { sandbox, listening } =
             self.sandboxes.get_mut(&id).context("there is no such sandbox")?;
+        let callers = self.callers.clone();
+        let asker = move |peer| callers.asker(id, listeners.way, peer);
         listening.spawn_local(dns::serve_tcp(
             TcpListener::from_std(listeners.dns_tcp)?,
             sandbox.responder.clone(),
+            asker.clone(),
         ));
+        if let Some(socket) = listeners.rejections {
+            listening.spawn_local(sandbox.clone().watch_interfaces(Rejections::new(socket)?));
+        }
         for socket in listeners.dns_udp {
             listening.spawn_local(dns::serve_udp(
                 UdpSocket::from_std(socket)?,
                 sandbox.responder.clone(),
+                asker.clone(),
             ));
         }
         let (listener, lanes, sandbox) =
@@ -225,9 +251,11 @@ impl Proxy {
         Ok(())
     }
 
-    fn record(&self, denial: Denial) {
-        if let Some(served) = self.sandboxes.get(&denial.sandbox) {
-            served.sandbox.record_denial(denial);
+    fn record(&self, denials: Vec<(Denial, u64)>) {
+        for (denial, count) in denials {
+            if let Some(served) = self.sandboxes.get(&denial.sandbox) {
+                served.sandbox.record_denial(denial, count);
+            }
         }
     }
 }

@@ -62,6 +62,11 @@ pub fn ask_for_token() -> Response<Reply> {
     response
 }
 
+/// What `egress verify` asks for.
+pub fn greet(sandbox: &str) -> Response<Reply> {
+    Response::new(Reply::Own(format!("{sandbox}\n").into()))
+}
+
 pub fn cannot_record() -> Response<Reply> {
     let text =
         "egress forwards nothing while its audit log cannot be written. Free some disk space.\n";

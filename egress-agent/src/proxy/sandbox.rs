@@ -2,13 +2,13 @@
 
 use super::certificates::Certificates;
 use crate::{
-    audit::{Actor, Kind, Record},
+    audit::{Actor, Protocol, Record},
     dns::Responder,
-    kernel::{OriginMap, Way},
+    kernel::{Callers, Rejected, Rejections, Way},
     policy::{Host, Reason},
     terms::Current,
 };
-use egress_common::{Denial, Protocol};
+use egress_common::Denial;
 use std::{
     net::{IpAddr, SocketAddr, TcpStream},
     sync::Arc,
@@ -19,7 +19,7 @@ pub struct Sandbox {
     pub terms: Current,
     pub responder: Arc<Responder>,
     pub certificates: Arc<Certificates>,
-    pub origins: Arc<OriginMap>,
+    pub callers: Arc<Callers>,
     /// Each open connection holds a clone, so the number of references counts them.
     pub connections: Arc<()>,
 }
@@ -34,47 +34,78 @@ impl Sandbox {
         peer: SocketAddr,
     ) -> Option<(SocketAddr, Option<Actor>)> {
         match way {
-            Way::Redirected => self
-                .origins
-                .take(self.id, peer)
-                .map(|origin| (origin.destination.into(), Actor::from_kernel(origin.process))),
+            Way::Redirected => (self.callers.take_origin(self.id, peer))
+                .map(|origin| (origin.destination.into(), self.callers.actor(origin.process))),
             Way::Translated => {
                 let asked = SocketAddr::from(rustix::net::sockopt::ip_original_dst(stream).ok()?);
-                (asked != stream.local_addr().ok()?).then_some((asked, None))
+                (asked != stream.local_addr().ok()?)
+                    .then_some((asked, Some(Actor::Machine(peer.ip()))))
             }
         }
     }
 
     pub fn record_closed(&self, reason: Reason) {
-        self.terms.load().audit.record(&Record {
-            denied: Some(reason),
-            protocol: Some("tcp"),
-            ..Record::new(Kind::Connect)
-        });
+        self.terms.load().audit.record(&Record::refused(Protocol::Tcp, reason, 1));
     }
 
-    pub fn record_denial(&self, denial: Denial) {
-        let to = SocketAddr::from(denial.destination);
-        let name = match to.ip() {
-            IpAddr::V4(ip) => self.responder.name_of(ip),
-            IpAddr::V6(_) => None,
+    /// What the eBPF programs have refused, `count` times.
+    pub fn record_denial(&self, denial: Denial, count: u64) {
+        let protocol = egress_common::Protocol::from_number(denial.protocol.into());
+        let reason = egress_common::Reason::from_number(denial.reason);
+        let refused = Record::refused(protocol.into(), reason.into(), count);
+        self.record_refused(denial.destination.into(), self.callers.actor(denial.process), refused);
+    }
+
+    /// Records what nftables rejects, up to the moment when this future is dropped.
+    pub async fn watch_interfaces(self: Arc<Self>, rejections: Rejections) {
+        struct Watch(Arc<Sandbox>, Rejections);
+        impl Drop for Watch {
+            fn drop(&mut self) {
+                self.1.waiting().into_iter().for_each(|one| self.0.record_rejected(one));
+            }
+        }
+        let mut watch = Watch(self, rejections);
+        while let Ok(rejected) = watch.1.next().await {
+            rejected.into_iter().for_each(|one| watch.0.record_rejected(one));
+        }
+    }
+
+    fn record_rejected(&self, rejected: Rejected) {
+        let terms = self.terms.load();
+        let (from, to, protocol) = match rejected {
+            Rejected::Packet { from, to, protocol } => (from, to, Protocol::from(protocol)),
+            Rejected::Unknown(count) => {
+                return terms.audit.record(&Record::refused(
+                    Protocol::Other,
+                    Reason::Overflow,
+                    count,
+                ));
+            }
         };
+        let own = terms.dialler.own_addresses().unwrap_or_default();
+        let is_synthetic = || self.responder.synthetic_name(to.ip()).is_some();
+        let reason = match to.ip() {
+            IpAddr::V6(_) => Reason::Ipv6NotAllowed,
+            ip if terms.dialler.ranges.denies(ip, &own) && !is_synthetic() => Reason::DeniedAddress,
+            // On a port that is open, it belongs to no connection that the proxy has.
+            _ if protocol != Protocol::Tcp || terms.policy.is_web_port(to.port()) => {
+                Reason::ProtocolNotAllowed
+            }
+            _ => Reason::PortNotAllowed,
+        };
+        self.record_refused(to, Some(Actor::Machine(from)), Record::refused(protocol, reason, 1));
+    }
+
+    fn record_refused(&self, to: SocketAddr, actor: Option<Actor>, refused: Record) {
         // A socket that was refused at its creation had no destination yet.
         let address = Some(to.ip()).filter(|ip| !ip.is_unspecified());
+        let name = self.responder.name_of(to.ip());
         self.terms.load().audit.record(&Record {
-            denied: Some(egress_common::Reason::from_number(denial.reason).into()),
             host: name.map(Host::Name).or(address.map(Host::Ip)).as_ref(),
             address,
             port: Some(to.port()).filter(|port| *port != 0),
-            protocol: Some(match Protocol::from_number(denial.protocol.into()) {
-                Protocol::Tcp => "tcp",
-                Protocol::Udp => "udp",
-                Protocol::Icmp => "icmp",
-                Protocol::Raw => "raw",
-                Protocol::Other => "other",
-            }),
-            actor: Actor::from_kernel(denial.process).as_ref(),
-            ..Record::new(Kind::Connect)
+            actor: actor.as_ref(),
+            ..refused
         });
     }
 }

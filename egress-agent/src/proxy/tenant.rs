@@ -37,18 +37,16 @@ impl Tenant {
         })
     }
 
+    pub fn open(&self) -> Vec<Rc<Entry>> {
+        self.open_requests.borrow().iter().filter_map(|(_, entry)| entry.upgrade()).collect()
+    }
+
     /// What is in force now. If that has changed, the open requests are judged again first.
     pub fn outfit(&self) -> Rc<Outfit> {
         let (terms, mut outfit) = (self.sandbox.terms.load(), self.outfit.borrow_mut());
         if !Arc::ptr_eq(&terms, &outfit.terms) {
             *outfit = Outfit::new(terms.clone());
-            let open: Vec<_> = self
-                .open_requests
-                .borrow()
-                .iter()
-                .filter_map(|(_, entry)| entry.upgrade())
-                .collect();
-            open.iter().for_each(|entry| entry.review(&terms));
+            self.open().iter().for_each(|entry| entry.review(&terms));
         }
         outfit.clone()
     }

@@ -2,8 +2,11 @@
 //! and file, and parse nothing that a worker or the network sent.
 
 pub mod agent;
+pub mod doctor;
 pub mod run;
+pub mod verify;
 
+mod metrics;
 mod proxy_child;
 mod recorder;
 mod service;
@@ -12,7 +15,7 @@ mod sources;
 mod state;
 mod trust;
 
-pub use settings::{Locations, Settings};
+pub use settings::{Locations, Settings, rules_of};
 pub use state::DEFAULT_PATH as DEFAULT_STATE_DIR;
 pub use trust::JAVA_OPTIONS;
 

@@ -1,8 +1,8 @@
-//! Moves the proxy's records, and the supervisor's own, into the audit log.
+//! Moves the proxy's records, and the supervisor's own, into the audit log and the counters.
 
-use super::sources::Event;
+use super::{metrics::Metrics, sources::Event};
 use crate::{
-    audit::{Actor, Drain, Format, Kind, Log, Record},
+    audit::{Actor, Drain, Format, Record, Store},
     config::SandboxName,
     credentials::Guarded,
     kernel::seccomp::RefusedSocket,
@@ -27,20 +27,23 @@ const MAX_PROCESS_NAME_BYTES: usize = 15;
 
 pub struct Recorder {
     pub drain: Drain,
-    log: Log,
+    pub store: Store,
+    /// Only the agent keeps any.
+    pub metrics: Option<Metrics>,
     format: Format,
-    own_lines: Vec<u8>,
+    own_frames: Vec<u8>,
     due: Option<Instant>,
     is_failing: bool,
 }
 
 impl Recorder {
-    pub fn new(log: Log) -> Result<Self> {
+    pub fn new(store: Store) -> Result<Self> {
         Ok(Self {
             drain: Drain::new()?,
-            log,
+            store,
+            metrics: None,
             format: format_hiding(&[]),
-            own_lines: Vec::new(),
+            own_frames: Vec::new(),
             due: None,
             is_failing: false,
         })
@@ -54,16 +57,12 @@ impl Recorder {
         if let Some(trouble) = trouble {
             eprintln!("egress: credential {credential}: {trouble}");
         }
-        let (event, credential, error) =
-            (Some(*name), Some(credential.as_str()), trouble.as_deref());
-        self.add(
-            sandbox.as_ref(),
-            &Record { event, credential, error, ..Record::new(Kind::Agent) },
-        );
+        let (credential, error) = (Some(credential.as_str()), trouble.as_deref());
+        self.add(sandbox.as_ref(), &Record { credential, error, ..Record::event(name) });
     }
 
     pub fn event(&mut self, sandbox: Option<&SandboxName>, event: &str) {
-        self.add(sandbox, &Record { event: Some(event), ..Record::new(Kind::Agent) });
+        self.add(sandbox, &Record::event(event));
     }
 
     pub fn refused_socket(
@@ -72,12 +71,10 @@ impl Recorder {
         RefusedSocket { pid, protocol }: RefusedSocket,
     ) {
         let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-        let actor = Actor { pid, name: String::from_utf8_lossy(name.trim_ascii_end()).into() };
-        let (denied, protocol) = (Some(Reason::ProtocolNotAllowed), Some(protocol));
-        self.add(
-            Some(sandbox),
-            &Record { denied, protocol, actor: Some(&actor), ..Record::new(Kind::Connect) },
-        );
+        let name = String::from_utf8_lossy(name.trim_ascii_end()).into();
+        let actor = Actor::Process { pid, name, container: None };
+        let refused = Record::refused(protocol, Reason::ProtocolNotAllowed, 1);
+        self.add(Some(sandbox), &Record { actor: Some(&actor), ..refused });
     }
 
     /// Writes a batch if one is due. Returns how long until the next, or `None` to await the doorbell.
@@ -86,8 +83,8 @@ impl Recorder {
         if doorbell_rang {
             self.drain.silence_doorbell();
         }
-        if self.due.take_if(|due| *due <= now).is_some() {
-            let written = self.write();
+        if self.next_write().is_some_and(|due| due <= now) {
+            let written = self.write(false);
             if let (Err(error), false) = (&written, self.is_failing) {
                 eprintln!(
                     "egress: cannot write the audit log: {error}; requests are refused until it works again"
@@ -95,41 +92,69 @@ impl Recorder {
             }
             self.is_failing = written.is_err();
         }
-        if self.due.is_none() && (!self.drain.sleep() || !self.own_lines.is_empty()) {
-            self.due = Some(now + if self.is_failing { RETRY_TIME } else { BATCH_TIME });
+        if self.due.is_none() && (!self.drain.sleep() || !self.own_frames.is_empty()) {
+            self.due = Some(now + BATCH_TIME);
         }
-        self.due.map(|due| due - now)
+        self.next_write().map(|due| due.saturating_duration_since(now))
     }
 
     pub fn is_failing(&self) -> bool {
         self.is_failing
     }
 
+    /// Writes all that there is, repeats included.
     pub fn flush(&mut self) -> Result<()> {
-        self.write().context("cannot write the audit log; free some space in the state directory")
+        self.write(true)
+            .context("cannot write the audit log; free some space in the state directory")
+    }
+
+    /// For a sandbox that has ended.
+    pub fn close(&mut self, sandbox: &SandboxName) {
+        // A failure is reported and retried with the next tick.
+        let _ = self.flush();
+        self.store.ledgers.close(sandbox);
+        self.metrics.iter_mut().for_each(|metrics| metrics.forget(sandbox));
+    }
+
+    fn next_write(&self) -> Option<Instant> {
+        self.due.or(self.store.due())
     }
 
     fn add(&mut self, sandbox: Option<&SandboxName>, record: &Record) {
-        if self.own_lines.len() < MAX_WAITING_BYTES {
+        self.metrics
+            .iter()
+            .zip(record.event)
+            .for_each(|(metrics, event)| metrics.count_event(event));
+        if self.own_frames.len() < MAX_WAITING_BYTES {
             let named = sandbox.map(|name| self.format.named(name.as_str()));
-            named.as_ref().unwrap_or(&self.format).write(record, &mut self.own_lines);
+            named.as_ref().unwrap_or(&self.format).write(record, &mut self.own_frames);
         }
     }
 
-    fn write(&mut self) -> io::Result<()> {
-        if let lost @ 1.. = self.drain.take_lost() {
-            self.add(
-                None,
-                &Record {
-                    event: Some("records-lost"),
-                    count: Some(lost),
-                    ..Record::new(Kind::Agent)
-                },
-            );
-        }
-        self.drain.drain(|lines| self.log.append(&[lines, &self.own_lines]))?;
-        self.own_lines.clear();
-        Ok(())
+    /// A failure is tried again, and reported, by a later tick.
+    pub fn write(&mut self, with_repeats: bool) -> io::Result<()> {
+        // Nothing more is taken in until what failed before is saved, so that what waits stays bounded.
+        let written = self.save().and_then(|()| {
+            if let lost @ 1.. = self.drain.take_lost() {
+                self.add(None, &Record { count: Some(lost), ..Record::event("records-lost") });
+            }
+            let now = Instant::now();
+            self.store.take_in(self.drain.take(), now);
+            with_repeats.then(|| self.store.hold_nothing_back(now));
+            self.store.take_in(&std::mem::take(&mut self.own_frames), now);
+            with_repeats.then(|| self.store.hold_nothing_back(now));
+            self.save()
+        });
+        self.drain.set_stalled(written.is_err());
+        self.is_failing &= written.is_err();
+        self.due = written.is_err().then(|| Instant::now() + RETRY_TIME);
+        written
+    }
+
+    fn save(&mut self) -> io::Result<()> {
+        self.store.save(|sandbox, flow, counts| {
+            self.metrics.iter().for_each(|metrics| metrics.count(sandbox, flow, counts))
+        })
     }
 }
 

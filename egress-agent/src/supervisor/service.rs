@@ -1,15 +1,18 @@
 //! A proxy that is kept running, with all that it takes to start another on the same listeners.
 
 use super::{
+    metrics::Vitals,
     proxy_child::{self, ProxyChild},
     recorder::Recorder,
     settings::{Settings, Tenancy},
     sources::Board,
 };
 use crate::{
-    audit::Log,
+    audit::Store,
+    config::Config,
     kernel::{self, Cgroup, Links, Listeners, Network, Programs, Way},
-    proxy::{CaFiles, NodeSetup, Order},
+    policy::Mode,
+    proxy::{CaFiles, NodeSetup, Order, Port, Report},
 };
 use anyhow::{Context, Result};
 use egress_common::{Role, Sandbox};
@@ -28,23 +31,36 @@ const MAX_STARTS_IN_A_ROW: usize = 5;
 pub struct Service {
     pub recorder: Recorder,
     pub board: Arc<Board>,
+    /// Why the agent's last repair of its enforcement failed.
+    pub trouble: Option<String>,
     proxy: ProxyChild,
     ca: CaFiles,
+    ca_expiry: jiff::Timestamp,
     /// The audit ring and the eBPF maps.
     shared: Vec<OwnedFd>,
     node: NodeSetup,
     sandboxes: BTreeMap<u32, Tenancy>,
     listeners: Vec<(u32, Listeners)>,
-    door: Door,
+    doors: [Door; 2],
 }
 
-/// The explicit proxy's listener, if there is one.
+const PORTS: [Port; 2] = [Port::Explicit, Port::Metrics];
+
+/// The listener of a [`Port`], if it has one.
 #[derive(Clone, Default)]
 pub struct Door(Option<Arc<TcpListener>>);
 
 impl Door {
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         self.0.iter().map(AsFd::as_fd).collect()
+    }
+
+    /// This one if it is at `address`, and else a new one.
+    fn at(&self, address: Option<SocketAddr>) -> Result<Self> {
+        match self.0.as_ref().and_then(|open| open.local_addr().ok()) == address {
+            true => Ok(self.clone()),
+            false => Ok(Self(address.map(kernel::listen_on).transpose()?.map(Arc::new))),
+        }
     }
 }
 
@@ -53,9 +69,9 @@ impl Service {
         settings: &Settings,
         ca: CaFiles,
         programs: &mut Programs,
-        log: Log,
+        store: Store,
     ) -> Result<Self> {
-        let recorder = Recorder::new(log)?;
+        let recorder = Recorder::new(store)?;
         let (node, board) = (settings.node.clone(), settings.board.clone());
         let mut shared: Vec<_> = recorder
             .drain
@@ -64,17 +80,19 @@ impl Service {
             .map(BorrowedFd::try_clone_to_owned)
             .collect::<Result<_, _>>()?;
         shared.extend(programs.maps_for_proxy()?);
-        let (sandboxes, listeners, door) = Default::default();
+        let (sandboxes, listeners, doors) = Default::default();
         let mut service = Self {
             recorder,
             board,
+            trouble: None,
             proxy: ProxyChild::spawn()?,
+            ca_expiry: ca.check()?,
             ca,
             shared,
             node,
             sandboxes,
             listeners,
-            door,
+            doors,
         };
         service.brief().flatten().context("cannot start the proxy")?;
         Ok(service)
@@ -122,22 +140,22 @@ impl Service {
     }
 
     /// Changes nothing yet.
-    pub fn prepare_door(&self, address: Option<SocketAddr>) -> Result<Door> {
-        match address {
-            _ if self.door.0.as_ref().and_then(|open| open.local_addr().ok()) == address => {
-                Ok(self.door.clone())
-            }
-            Some(address) => {
-                Ok(Door(Some(kernel::listen_on(address).context("proxy.listen")?.into())))
-            }
-            None => Ok(Door(None)),
-        }
+    pub fn prepare_doors(&self, config: &Config) -> Result<[Door; 2]> {
+        let [explicit, metrics] = &self.doors;
+        Ok([
+            explicit.at(config.listen).context("proxy.listen")?,
+            metrics.at(config.metrics).context("metrics.listen")?,
+        ])
     }
 
-    pub fn open_door(&mut self, door: Door) -> Result<()> {
-        if door.0.as_ref().map(Arc::as_ptr) != self.door.0.as_ref().map(Arc::as_ptr) {
-            self.order(&Order::OpenDoor, &door.descriptors())?;
-            self.door = door;
+    pub fn open_doors(&mut self, doors: [Door; 2]) -> Result<()> {
+        for (port, door) in PORTS.into_iter().zip(doors) {
+            if door.0.as_ref().map(Arc::as_ptr)
+                != self.doors[port as usize].0.as_ref().map(Arc::as_ptr)
+            {
+                self.order(&Order::Open(port), &door.descriptors())?;
+                self.doors[port as usize] = door;
+            }
         }
         Ok(())
     }
@@ -168,7 +186,7 @@ impl Service {
         let sandbox = Sandbox::new(
             id,
             Role::Alone,
-            Listeners::namespace(&listeners.proxy)?,
+            crate::sys::namespace_cookie(&listeners.proxy)?,
             Network::OWN_ADDRESS,
         );
         self.put(tenancy)?;
@@ -178,9 +196,11 @@ impl Service {
     }
 
     pub fn remove(&mut self, sandbox: u32) -> Result<()> {
-        self.sandboxes.remove(&sandbox);
+        let name = self.sandboxes.remove(&sandbox).map(|tenancy| tenancy.setup.name);
         self.listeners.retain(|(id, _)| *id != sandbox);
-        self.order(&Order::Remove(sandbox), &[])
+        self.order(&Order::Remove(sandbox), &[])?;
+        name.iter().for_each(|name| self.recorder.close(name));
+        Ok(())
     }
 
     /// What to wait on for [`Self::attend`].
@@ -200,7 +220,34 @@ impl Service {
             self.restart()?;
         }
         self.pass_on_news()?;
-        Ok(self.recorder.tick(doorbell_rang))
+        let timeout = self.recorder.tick(doorbell_rang);
+        // After the doorbell is silenced, so that a later wish rings it again.
+        if !self.recorder.drain.is_report_wanted() {
+            return Ok(timeout);
+        }
+        self.report()?;
+        Ok(self.recorder.tick(false))
+    }
+
+    fn report(&mut self) -> Result<()> {
+        let is_log_writable = self.recorder.write(false).is_ok();
+        let failing_credentials = self.board.troubles(None).len();
+        let vitals = Vitals {
+            is_healthy: is_log_writable && failing_credentials == 0 && self.trouble.is_none(),
+            is_log_writable,
+            failing_credentials,
+            sandboxes: self.sandboxes.len(),
+            learning_sandboxes: self
+                .sandboxes
+                .values()
+                .filter(|one| one.setup.rules.mode == Mode::Learn)
+                .count(),
+            ca_expiry: self.ca_expiry,
+        };
+        let metrics =
+            self.recorder.metrics.as_ref().map(|metrics| metrics.render(&vitals)).transpose()?;
+        let report = Report { metrics: metrics.unwrap_or_default(), is_healthy: vitals.is_healthy };
+        self.order(&Order::Report(report), &[])
     }
 
     /// Keeps the proxy, its keys and the log going while `work` is done on another thread.
@@ -265,9 +312,9 @@ impl Service {
             (start, self.shared.iter().map(AsFd::as_fd).collect()),
             (keys, Vec::new()),
             (configure, Vec::new()),
-            (Order::OpenDoor, self.door.descriptors()),
         ]
         .into_iter()
+        .chain(PORTS.map(|port| (Order::Open(port), self.doors[port as usize].descriptors())))
         .chain(listen)
         {
             if let failed @ Err(_) = self.proxy.order(&order, &descriptors, &mut self.recorder)? {

@@ -5,13 +5,10 @@ use super::{
     trust::Roots,
 };
 use crate::{
-    config::{
-        self, Config, Credential, Document, Located, PolicyFlags, SandboxName, Scheme, SourceKind,
-        VariableName,
-    },
+    config::{self, Config, Credential, Document, Located, PolicyFlags, SandboxName, VariableName},
     credentials::{self, Issued, Secret},
     net::{HostDns, Route, UpstreamProxy},
-    policy::{CredentialScope, RepositoryLimit},
+    policy::Rules,
     proxy::{NodeSetup, SandboxSetup},
     sys::Environment,
 };
@@ -192,8 +189,7 @@ impl Settings {
             "--explicit needs an address to listen on; set `listen` under [proxy] in the config, and run `egress reload`"
         );
         let chosen = choose(&self.credentials, |(credential, _)| credential, &flags.credentials)?;
-        let rules = self.config.rules_for(flags)?;
-        config::check_tunnels(&rules, chosen.iter().map(|(credential, _)| credential))?;
+        let (rules, _) = rules_of(&self.config, flags)?;
         // No credential can have this name.
         let proxy_token = is_explicit
             .then(|| credentials::derive(salt, "explicit proxy")[..PROXY_TOKEN_DIGITS].into());
@@ -202,8 +198,7 @@ impl Settings {
         let mut tenancy = Tenancy { setup, notes: Vec::new(), leases: Vec::new() };
         let job = Job { sandbox: name.clone(), repository: flags.repository.clone() };
         for (credential, feed) in chosen {
-            let is_minted = matches!(credential.source.kind, SourceKind::GithubApp(_));
-            if is_minted && job.repository.is_none() && flags.credentials.is_empty() {
+            if flags.leaves_out(credential) {
                 tenancy.notes.push(format!(
                     "{} is left out: it is minted for one repository; pass --repo OWNER/NAME",
                     credential.name
@@ -214,12 +209,6 @@ impl Settings {
                 Some(feed) => feed.id,
                 None => tenancy.leases.push_mut(self.lease(credential, &job, before)?).feed.id,
             };
-            let Credential { hosts, write, refuse, .. } = credential.clone();
-            let repository =
-                job.repository.clone().filter(|_| credential.usage.scheme == Scheme::Github);
-            let limit = repository
-                .map(|repository| RepositoryLimit { repository, allows_graphql: is_minted });
-            tenancy.setup.rules.credentials.push(CredentialScope { hosts, write, refuse, limit });
             tenancy.setup.credentials.push(Issued::new(credential, feed, salt));
         }
         Ok(tenancy)
@@ -243,6 +232,20 @@ impl Settings {
             .with_context(|| format!("credential {}", credential.name))?;
         Ok(Lease { credential: credential.clone(), job: job.clone(), feed }.into())
     }
+}
+
+/// The rules of a sandbox with these flags, and the credentials that they speak of. Nothing is fetched.
+pub fn rules_of<'c>(
+    config: &'c Config,
+    flags: &PolicyFlags,
+) -> Result<(Rules, Vec<&'c Located<Credential>>)> {
+    let mut chosen = choose(&config.credentials, |one| &one.value, &flags.credentials)?;
+    let mut rules = config.rules_for(flags)?;
+    config::check_tunnels(&rules, chosen.iter().map(|one| &one.value))?;
+    chosen.retain(|one| !flags.leaves_out(&one.value));
+    rules.credentials =
+        chosen.iter().map(|one| one.value.scope(flags.repository.as_ref())).collect();
+    Ok((rules, chosen))
 }
 
 /// Those of `all` that `only` names, or all of them if it is empty.

@@ -1,7 +1,7 @@
 //! The state directory, which several runs may share at once.
 
 use crate::{
-    audit::Log,
+    audit::{Directory, LEDGERS_NAME, LOG_NAME, Rotation, Store},
     config::VariableName,
     credentials::Secret,
     proxy::CaFiles,
@@ -66,13 +66,14 @@ impl StateDir {
         Ok(ca)
     }
 
-    pub fn audit_log(&self) -> Result<Log> {
-        let file = self.open_file("audit.log", File::options().append(true).create(true), PRIVATE);
-        Ok(Log::new(
-            file.with_context(|| {
-                format!("cannot open {}", self.shown.join("audit.log").display())
-            })?,
-        ))
+    pub fn audit_store(&self, rotation: Rotation) -> Result<Store> {
+        self.open_file(LOG_NAME, File::options().append(true).create(true), PRIVATE)
+            .and_then(|_checked| Store::open(Directory::open(&self.path(""))?, rotation))
+            .with_context(|| format!("cannot open {}", self.shown.join(LOG_NAME).display()))
+    }
+
+    pub fn has_ca(&self) -> bool {
+        self.path("ca.crt").symlink_metadata().is_ok()
     }
 
     /// The keys that `setup` found in its environment.
@@ -232,6 +233,7 @@ impl StateDir {
 }
 
 fn is_ours(name: &str) -> bool {
-    ["audit.log", "ca.crt", "ca.key", "format", KEYS, UNCOVERED, REFRESH_LOCK].contains(&name)
+    ["ca.crt", "ca.key", "format", LEDGERS_NAME, KEYS, UNCOVERED, REFRESH_LOCK].contains(&name)
+        || name.starts_with(LOG_NAME)
         || [SANDBOX_ENDING, REFRESH_ENDING].iter().any(|ending| name.ends_with(ending))
 }

@@ -4,12 +4,14 @@ mod channel;
 mod privileges;
 mod process;
 mod secret_text;
+mod socket;
 mod wiped;
 
 pub use channel::{Channel, take};
 pub use privileges::{Ids, become_user, forbid_dumps, leave_root};
 pub use process::{Helper, close_inherited_descriptors, run_as, spawn_detached};
 pub use secret_text::SecretText;
+pub use socket::{dropped_messages, namespace_cookie};
 pub use wiped::WipedBuffer;
 
 use anyhow::{Result, anyhow, ensure};

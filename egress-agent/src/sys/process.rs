@@ -56,6 +56,10 @@ impl Helper {
         Self::clone_and_exec(role, channel, 0, 0)
     }
 
+    pub fn spawn_in(role: &str, channel: OwnedFd, cgroup: BorrowedFd) -> io::Result<Self> {
+        Self::clone_and_exec(role, channel, CLONE_INTO_CGROUP, cgroup.as_raw_fd() as u64)
+    }
+
     /// Starts the helper as process 1 of a new PID namespace, in `cgroup` from its first instant.
     /// Moving it there afterwards would wait out an RCU grace period.
     pub fn spawn_as_init(role: &str, channel: OwnedFd, cgroup: BorrowedFd) -> io::Result<Self> {

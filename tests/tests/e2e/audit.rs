@@ -42,7 +42,11 @@ attempt(lambda: socket(AF_PACKET, SOCK_RAW))
             .bytes()
             .all(|byte| byte == b'\n' || (b' '..=b'~').contains(&byte))
     );
-    assert_eq!(lab.records(json!({"process": "\u{1b}[2J\"\n\u{fffd}"})).len(), 2);
+    assert_eq!(lab.records(json!({"process": "\u{1b}[2J\"\n\u{fffd}"})).len(), 3);
+    let shown =
+        lab.sh("egress logs; egress logs --json; egress flows; egress suggest").succeeds().stdout;
+    assert!(shown.bytes().all(|byte| byte == b'\n' || (b' '..=b'~').contains(&byte)), "{shown}");
+    assert!(shown.contains(r#"by \u{1b}[2J"\n\u{fffd}["#), "{shown}");
     lab.record(json!({"path": "/\u{9b}\"}"}));
 }
 

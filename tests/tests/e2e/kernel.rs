@@ -122,10 +122,14 @@ fn every_other_flow_fails_at_once_and_is_recorded() {
     let wire = Wire::tap(&lab);
     confined.prints(&"EPERM\n".repeat(probes.len()));
     assert_eq!(wire.packets(), []);
-    let records = lab.records(json!({"kind": "connect", "verdict": "deny", "process": "python3"}));
-    let recorded: Vec<_> =
-        records.iter().map(|r| json!([r["reason"], r["protocol"], r["address"]])).collect();
-    assert_eq!(recorded, probes.map(|(_, reason, protocol, to)| json!([reason, protocol, to])));
+    for (_, reason, protocol, to) in probes {
+        let tried =
+            probes.iter().filter(|other| (other.1, other.2, other.3) == (reason, protocol, to));
+        let wanted =
+            json!({"process": "python3", "reason": reason, "protocol": protocol, "address": to});
+        assert_eq!(lab.decisions(wanted), tried.count() as u64, "{to}");
+    }
+    assert_eq!(lab.decisions(json!({"verdict": "deny"})), probes.len() as u64);
 }
 
 #[test]
@@ -170,11 +174,12 @@ print(errno.errorcode[ctypes.get_errno()])
 "#;
     python(&lab, "", script)
         .prints("EPERM\nEPERM\nEPERM\nEAFNOSUPPORT\nEAFNOSUPPORT\nok\nok\nENOSYS");
-    let records = lab.records(json!({"reason": "protocol-not-allowed", "process": "python3"}));
-    assert_eq!(
-        records.iter().map(|r| &r["protocol"]).collect::<Vec<_>>(),
-        ["raw", "raw", "raw", "other", "other"]
-    );
+    let refused = |protocol| {
+        lab.decisions(
+            json!({"reason": "protocol-not-allowed", "process": "python3", "protocol": protocol}),
+        )
+    };
+    assert_eq!(["raw", "other"].map(refused), [3, 2]);
     python_unconfined(&lab, "socket(AF_INET, SOCK_RAW, 1); socket(AF_PACKET, SOCK_RAW)").succeeds();
 }
 
@@ -214,7 +219,11 @@ for line in list(open("/proc/net/tcp"))[1:]:
 fn the_programs_log_through_aya_log_when_asked() {
     let lab = Lab::new();
     let fetch = "curl -s http://203.0.113.10/ >/dev/null; sleep 1";
-    let stderr = lab.run("", fetch).env("EGRESS_LOG", "egress_ebpf=debug").succeeds().stderr;
+    let stderr = lab
+        .run("--read 203.0.113.10", fetch)
+        .env("EGRESS_LOG", "egress_ebpf=debug")
+        .succeeds()
+        .stderr;
     assert!(stderr.contains("redirected 203.0.113.10:80"), "{stderr}");
-    assert_eq!(lab.run("", fetch).succeeds().stderr, "");
+    assert_eq!(lab.run("--read 203.0.113.10", fetch).succeeds().stderr, "");
 }

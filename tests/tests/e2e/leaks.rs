@@ -88,7 +88,7 @@ fn a_secret_in_a_body_is_refused_in_each_encoding_and_compression() {
         arrived.len() == 8
             && arrived.iter().enumerate().all(|(index, body)| *body == sent[index / 2])
     );
-    assert_eq!(lab.records(json!({"reason": "credential-leak", "status": 403})).len(), 22);
+    assert_eq!(lab.decisions(json!({"reason": "credential-leak", "status": 403})), 22);
 }
 
 #[test]

@@ -200,7 +200,7 @@ ask(tls("a.test"), "GET / HTTP/1.1\r\nHost: a.test\r\n\r\n")
 "#;
     python(&lab, "--write '*'", script).prints("200");
     assert_eq!(lab.origin.connections(), 1);
-    assert!(lab.records(json!({"kind": "connect", "reason": "protocol-not-allowed"})).len() >= 3);
+    assert!(lab.decisions(json!({"kind": "connect", "reason": "protocol-not-allowed"})) >= 3);
     assert!(lab.records(json!({"event": "proxy-restart"})).is_empty());
 }
 

@@ -131,6 +131,15 @@ impl Connection {
         }
     }
 
+    /// Has the agent write all that it has recorded. One that is busy is not waited for long.
+    pub fn nudge() {
+        if let Ok(Some(agent)) = Self::open() {
+            // It does so before any answer.
+            let _ = agent.0.send(&Request::Locations, &[]);
+            let _ = sys::wait_readable([agent.as_fd()], Some(std::time::Duration::from_secs(1)));
+        }
+    }
+
     /// Whether this process is in a sandbox that the agent has just made sure of.
     pub fn is_confined(&self) -> Result<bool> {
         Ok(matches!(self.exchange(&Request::Locations, &[])?, Some(Reply::Confined)))

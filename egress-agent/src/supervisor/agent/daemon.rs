@@ -47,8 +47,6 @@ struct Agent {
     runs: BTreeMap<u32, (SandboxName, Caller)>,
     /// Callers whose sandbox has keys that are being fetched or revoked. The agent does not wait with them.
     waiting: Vec<(SandboxName, Caller, Owed)>,
-    /// Why the last repair failed.
-    trouble: Option<String>,
     inspected: Instant,
 }
 
@@ -105,7 +103,7 @@ impl Agent {
         let enforcer = Enforcer::seal(lock, &locations.state_dir)?;
         let node = Node::start(enforcer, locations, environment, board)?;
         let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC)?;
-        let (runs, trouble, inspected) = (BTreeMap::new(), None, Instant::now());
+        let (runs, inspected) = (BTreeMap::new(), Instant::now());
         Ok(Some(Self {
             node,
             listener: listen()?,
@@ -114,7 +112,6 @@ impl Agent {
             nftables,
             runs,
             waiting: Vec::new(),
-            trouble,
             inspected,
         }))
     }
@@ -178,7 +175,7 @@ impl Agent {
     /// Puts back what has come undone. With `now`, it looks at everything.
     fn repair(&mut self, now: bool) {
         let is_due = now || self.inspected.elapsed() >= INSPECTION_INTERVAL;
-        let retries = is_due && (now || self.trouble.is_some());
+        let retries = is_due && (now || self.node.service.trouble.is_some());
         let network = self.network.take(b"") || retries;
         let table =
             self.nftables.as_ref().is_some_and(|changes| changes.take(firewall::TABLE.as_bytes()))
@@ -208,7 +205,7 @@ impl Agent {
         }
         let trouble = steps.into_iter().find_map(Result::err).map(|error| format!("{error:#}"));
         if trouble.is_some() || retries {
-            self.trouble = trouble;
+            self.node.service.trouble = trouble;
         }
     }
 
@@ -278,13 +275,17 @@ impl Agent {
             Request::Seal => {
                 self.repair(true);
                 done(
-                    self.trouble.clone().map_or(Ok(()), |trouble| Err(anyhow::Error::msg(trouble))),
+                    self.node
+                        .service
+                        .trouble
+                        .clone()
+                        .map_or(Ok(()), |trouble| Err(anyhow::Error::msg(trouble))),
                 )
             }
             Request::Locations => Ok(Reply::Locations(self.node.locations.clone())),
             Request::Status => {
                 self.repair(true);
-                self.node.status(self.trouble.iter().cloned().collect()).map(Reply::Status)
+                self.node.status().map(Reply::Status)
             }
             Request::Reload => done(self.node.reload().context("the old policy stays")),
             Request::Attach { name, targets, policy } => {

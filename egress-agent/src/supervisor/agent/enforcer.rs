@@ -8,7 +8,7 @@ use super::{
 use crate::{
     config::SandboxName,
     kernel::{
-        Cgroup, Hierarchy, Listeners, Pins, Programs,
+        Cgroup, Hierarchy, Pins, Programs,
         firewall::{self, Guarded},
         netlink,
     },
@@ -59,7 +59,7 @@ impl Enforcer {
             ports: BTreeMap::new(),
             table: None,
             guards_host_ports: false,
-            namespace: Listeners::namespace(UnixDatagram::unbound()?)?,
+            namespace: crate::sys::namespace_cookie(UnixDatagram::unbound()?)?,
             _lock: lock,
         };
         // One that fails must not leave the others open.

@@ -18,7 +18,7 @@ use rustix::{
 use std::{
     collections::HashSet,
     fs::{self, File, Metadata},
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    os::unix::fs::MetadataExt,
     path::Path,
 };
 
@@ -195,8 +195,7 @@ impl Process {
 
     /// A link of its network namespace that leads to the host's and is not guarded there.
     fn open_link(&self, hosts: &[Link], is_guarded: &impl Fn(&Link) -> bool) -> Option<String> {
-        let network =
-            Network::from(OwnedFd::from(File::open(format!("/proc/{}/ns/net", self.pid)).ok()?));
+        let network = Network::open(format!("/proc/{}/ns/net", self.pid)).ok()?;
         network.enter(netlink::links).ok()?.into_iter().find_map(|link| {
             match link.kind.as_deref() {
                 Some("veth") => {

@@ -5,7 +5,7 @@ use super::{
     enforcer::Enforcer, lock::Lock, node::no_such_sandbox, systemd,
 };
 use crate::{
-    config::SandboxName,
+    config::{PolicyFlags, SandboxName},
     kernel::Pins,
     supervisor::{Locations, state::StateDir, trust},
     sys::{self, Environment},
@@ -103,6 +103,15 @@ pub fn status(locations: &Locations) -> Result<Status> {
         locations.state_dir.exists().then(|| StateDir::open(&locations.state_dir)).transpose()?;
     let attachments = state.as_ref().map(Attachment::load_all).transpose()?.unwrap_or_default();
     Ok(Status::stopped(attachments, state.as_ref().map(StateDir::uncovered).unwrap_or_default()))
+}
+
+/// The policy flags that a sandbox was attached with.
+pub fn policy_of(locations: &Locations, name: &SandboxName) -> Result<PolicyFlags> {
+    let mut attachments = Attachment::load_all(&StateDir::open(&locations.state_dir)?)?;
+    let found = attachments.remove(name).map(|attachment| attachment.policy);
+    found.with_context(|| {
+        format!("no sandbox called {name} is attached; for a run, pass its policy flags")
+    })
 }
 
 /// Makes sure that all that is stored is enforced. It needs no config.

@@ -18,4 +18,5 @@ pub mod systemd;
 pub use attachment::{InterfacePattern, Targets, UnitName};
 pub use control::{Connection, Grant, NOT_RUNNING, Reply, Request};
 pub use daemon::{in_background, in_foreground};
+pub use node::no_such_sandbox;
 pub use status::Status;

@@ -9,11 +9,14 @@ use super::{
     systemd,
 };
 use crate::{
+    audit::Rotation,
     config::{PolicyFlags, SandboxName},
     kernel::{Cgroup, Links, Listeners, Network, Pins, Way, firewall},
     net,
+    policy::Mode,
     supervisor::{
         Locations, Settings,
+        metrics::Metrics,
         service::Service,
         settings::{Tenancy, Wanted},
         sources::Board,
@@ -69,11 +72,14 @@ impl Node {
             bail!("this process is in the sandbox {name}; start the agent from outside it");
         }
         let state = StateDir::open(&locations.state_dir)?;
-        let (ca, log, environment) = (state.ca()?, state.audit_log()?, [own, state.environment()?]);
+        let (ca, environment) = (state.ca()?, [own, state.environment()?]);
+        let mut store = state.audit_store(Rotation::DEFAULT)?;
         drop(state);
         let (settings, roots) = read_settings(&locations, &environment, board)?;
         let ca_certificate = ca.certificate.clone();
-        let service = Service::start(&settings, ca, &mut enforcer.programs, log)?;
+        store.log.rotation = settings.config.rotation;
+        let mut service = Service::start(&settings, ca, &mut enforcer.programs, store)?;
+        service.recorder.metrics = Some(Metrics::new()?);
         let mut node = Self {
             locations,
             enforcer,
@@ -89,8 +95,8 @@ impl Node {
             node.serve(&name, &attachment)
                 .with_context(|| format!("cannot adopt the sandbox {name}"))?;
         }
-        let door = node.service.prepare_door(node.settings.config.listen)?;
-        node.service.open_door(door)?;
+        let doors = node.service.prepare_doors(&node.settings.config)?;
+        node.service.open_doors(doors)?;
         node.update_kernel()?;
         node.service.recorder.event(None, "start");
         node.service.recorder.flush()?;
@@ -133,9 +139,10 @@ impl Node {
                 .try_for_each(|one| one.await_leases(before.get(&one.setup.id), &board))?;
             Ok((settings, roots, setups))
         })?;
-        let door = self.service.prepare_door(settings.config.listen)?;
+        let doors = self.service.prepare_doors(&settings.config)?;
         self.service.configure(settings.node.clone(), setups)?;
-        self.service.open_door(door)?;
+        self.service.open_doors(doors)?;
+        self.service.recorder.store.log.rotation = settings.config.rotation;
 
         for (name, one) in &mut self.enforcer.attachments {
             one.salt = salt(name, one);
@@ -274,7 +281,8 @@ impl Node {
         Ok(())
     }
 
-    pub fn status(&mut self, mut problems: Vec<String>) -> Result<Status> {
+    pub fn status(&mut self) -> Result<Status> {
+        let mut problems = Vec::from_iter(self.service.trouble.clone());
         let (mut rejected, mut sandboxes) = (BTreeMap::new(), Vec::new());
         if self.enforcer.has_interfaces() {
             rejected = firewall::rejected().unwrap_or_default();
@@ -293,13 +301,14 @@ impl Node {
                 name,
                 made_by: "attach".into(),
                 forced: !targets.explicit,
+                mode: self.mode_of(id),
                 targets,
                 rejected_packets: rejected.get(&id).copied(),
             });
         }
-        let runs = self.runs.values().map(|run| run.name.clone());
-        sandboxes.extend(runs.map(|name| SandboxStatus {
-            name,
+        sandboxes.extend(self.runs.iter().map(|(id, run)| SandboxStatus {
+            name: run.name.clone(),
+            mode: self.mode_of(*id),
             made_by: "run".into(),
             forced: true,
             targets: Targets::default(),
@@ -328,6 +337,10 @@ impl Node {
             uncovered,
             sandboxes,
         })
+    }
+
+    fn mode_of(&self, id: u32) -> Option<Mode> {
+        self.service.sandboxes().get(&id).map(|tenancy| tenancy.setup.rules.mode)
     }
 
     fn tenancy(&self, name: &SandboxName) -> Result<&Tenancy> {
@@ -386,6 +399,7 @@ impl Node {
         let tenancy =
             self.settings.sandbox(attachment.wanted(name), self.service.sandboxes().get(id))?;
         self.service.put(tenancy)?;
+        self.service.recorder.metrics.iter_mut().for_each(|metrics| metrics.name(name));
         let ways = [
             (Way::Redirected, targets.all_cgroups().next().is_some()),
             (Way::Translated, targets.has_interfaces()),
@@ -440,6 +454,6 @@ fn refuse(hazards: Vec<String>) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn no_such_sandbox(name: &SandboxName) -> String {
+pub fn no_such_sandbox(name: &SandboxName) -> String {
     format!("there is no sandbox called {name}; `egress status` lists them")
 }

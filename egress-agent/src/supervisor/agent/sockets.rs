@@ -1,6 +1,6 @@
 //! The sockets that a cgroup's processes hold, some of which are older than the programs.
 
-use crate::kernel::{Cgroup, Listeners, Programs};
+use crate::kernel::{Cgroup, Programs};
 use anyhow::Result;
 use egress_common::{PORT_RELAY, Role};
 use rustix::{
@@ -47,7 +47,7 @@ pub fn adopt(
         if programs.covers(socket.as_fd())?
             && cut
             && is_tcp
-            && Listeners::namespace(&socket)? == namespace
+            && crate::sys::namespace_cookie(&socket)? == namespace
         {
             let ends = net::getsockname(&socket)
                 .ok()
@@ -69,7 +69,7 @@ pub fn adopt(
 /// Whether the process holds a socket of the host's network that no program of ours sees.
 pub fn holds_uncovered(process: u32, programs: &mut Programs, namespace: u64) -> bool {
     let mut on_host = network_sockets(process)
-        .filter(|socket| Listeners::namespace(socket).is_ok_and(|own| own == namespace));
+        .filter(|socket| crate::sys::namespace_cookie(socket).is_ok_and(|own| own == namespace));
     on_host.any(|socket| !programs.covers(socket.as_fd()).unwrap_or(false))
 }
 

@@ -1,7 +1,10 @@
 //! What `egress status` reports.
 
 use super::{Targets, attachment::Attachments};
-use crate::config::{SandboxName, VariableName};
+use crate::{
+    config::{SandboxName, VariableName},
+    policy::Mode,
+};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, fmt};
 
@@ -28,6 +31,9 @@ pub struct SandboxStatus {
     pub made_by: String,
     /// False for one that only chooses to use the explicit proxy.
     pub forced: bool,
+    /// Known only to a running agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
     #[serde(flatten)]
     pub targets: Targets,
     /// At its interfaces, since the nftables table was last applied.
@@ -41,6 +47,7 @@ impl Status {
             name,
             made_by: "attach".into(),
             forced: !one.targets.explicit,
+            mode: None,
             targets: one.targets,
             rejected_packets: None,
         });
@@ -75,8 +82,16 @@ impl fmt::Display for Status {
         self.uncovered
             .iter()
             .try_for_each(|name| writeln!(f, "  not covered, so kept from workers: ${name}"))?;
-        for SandboxStatus { name, made_by, forced, targets, rejected_packets } in &self.sandboxes {
+        for SandboxStatus { name, made_by, forced, mode, targets, rejected_packets } in
+            &self.sandboxes
+        {
             writeln!(f, "\nsandbox {name} (egress {made_by})")?;
+            if *mode == Some(Mode::Learn) {
+                writeln!(
+                    f,
+                    "  mode            LEARNING: it may read and write hosts that no rule names"
+                )?;
+            }
             if !forced {
                 writeln!(
                     f,

@@ -2,6 +2,7 @@
 
 use super::{Job, claim::Claim};
 use crate::{
+    audit::{self, Counts, Rows},
     config::{Config, SandboxName},
     kernel::{Cgroup, Links, Network, Programs},
     net,
@@ -18,9 +19,10 @@ use crate::{
     },
     sys,
 };
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::{
     os::fd::{AsFd, BorrowedFd},
+    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
@@ -34,6 +36,8 @@ pub struct Boundary {
     server: Server,
     pub cgroup: Cgroup,
     pub network: Network,
+    state_dir: PathBuf,
+    earlier: Rows,
     _claim: Claim,
 }
 
@@ -58,10 +62,12 @@ impl Boundary {
                 format!("run-{}", sys::random_hex::<4>()?).parse().map_err(anyhow::Error::msg)?
             }
         };
-        let (log, salt) = (state.audit_log()?, sys::random_hex::<16>()?);
+        let (store, salt) = (state.audit_store(config.rotation)?, sys::random_hex::<16>()?);
         // The agent may need its lock to answer.
         drop(state);
         let claim = Claim::new(&name)?;
+        let state_dir = job.locations.state_dir.clone();
+        let earlier = audit::read_rows(&state_dir, &name).context("cannot read the counters")?;
         let (cgroup, network) = (Cgroup::create(&claim.cgroup)?, Network::create()?);
         let join = Request::Join {
             name: name.clone(),
@@ -77,7 +83,7 @@ impl Boundary {
             .flatten()
         {
             Some((connection, grant)) => {
-                let mut recorder = Box::new(Recorder::new(log)?);
+                let mut recorder = Box::new(Recorder::new(store)?);
                 recorder.hide(&grant.guarded);
                 (Server::Agent { connection: Some(connection), join: join.into(), recorder }, grant)
             }
@@ -97,7 +103,7 @@ impl Boundary {
                 let mut programs = Programs::load(1)?;
                 programs.set_denied(&settings.node.ranges.ipv4(&net::own_addresses()?))?;
                 programs.forward_diagnostics()?;
-                let mut service = Service::start(&settings, ca, &mut programs, log)?;
+                let mut service = Service::start(&settings, ca, &mut programs, store)?;
                 board.wait_until_settled();
                 let grant = Grant::new(&tenancy, board);
                 let links = service.put_alone(tenancy, &mut programs, &cgroup, &network)?;
@@ -113,7 +119,18 @@ impl Boundary {
         };
         grant.notes.iter().for_each(|note| eprintln!("egress: {note}"));
         grant.check()?;
-        Ok(Self { name, grant, server, cgroup, network, _claim: claim })
+        Ok(Self { name, grant, server, cgroup, network, state_dir, earlier, _claim: claim })
+    }
+
+    /// What this run has added to the counters of its name.
+    pub fn rows(&self) -> Result<Rows> {
+        let mut rows =
+            audit::read_rows(&self.state_dir, &self.name).context("cannot read the counters")?;
+        rows.retain(|flow, counts| {
+            *counts = *counts - self.earlier.get(flow).copied().unwrap_or_default();
+            *counts != Counts::default()
+        });
+        Ok(rows)
     }
 
     pub fn recorder(&mut self) -> &mut Recorder {

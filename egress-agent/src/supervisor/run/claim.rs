@@ -53,6 +53,16 @@ impl Drop for Claim {
     }
 }
 
+/// The name and cgroup of every run there is.
+pub fn running() -> Result<Vec<(SandboxName, PathBuf)>> {
+    let _alone = sweep()?;
+    let read = |record: PathBuf| {
+        let name = record.file_stem().filter(|_| record.extension() == Some(EXTENSION.as_ref()))?;
+        Some((name.to_str()?.parse().ok()?, OsString::from_vec(fs::read(&record).ok()?).into()))
+    };
+    Ok(fs::read_dir(RUN_DIR)?.flatten().filter_map(|entry| read(entry.path())).collect())
+}
+
 /// Cleans up after runs that were killed. Until the result is dropped, no other run claims a name.
 pub fn sweep() -> Result<File> {
     let sweep = || {

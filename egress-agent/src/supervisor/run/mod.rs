@@ -10,11 +10,13 @@ mod plan;
 mod sandbox;
 mod workspace;
 
+pub use claim::running;
 pub use environment::Variable;
 pub use keeper::keep;
 
 use super::{Locations, sources::Board};
 use crate::{
+    audit::Rows,
     config::{PolicyFlags, SandboxName},
     sys::{self, Channel, Environment},
     worker::Launch,
@@ -36,11 +38,18 @@ pub struct Job {
     pub launch: Launch,
 }
 
-/// The client's end. It gets one answer when the sandbox stands and another when it is gone, or an
-/// error in place of either.
-pub type JobChannel = Channel<Job, Result<(), String>>;
+/// What a run has done.
+#[derive(Serialize, Deserialize)]
+pub struct Tally {
+    pub sandbox: SandboxName,
+    pub rows: Rows,
+}
 
-type Client = Channel<Result<(), String>, Job>;
+/// The client's end. It gets an empty answer when the sandbox stands and a tally when it is gone, or
+/// an error in place of either.
+pub type JobChannel = Channel<Job, Result<Option<Tally>, String>>;
+
+type Client = Channel<Result<Option<Tally>, String>, Job>;
 
 pub fn main() -> Result<()> {
     let client = Client::from_stdin()?;
@@ -51,17 +60,23 @@ pub fn main() -> Result<()> {
         env_logger::Builder::new().parse_filters(&filter.to_string_lossy()).init();
     }
     let outcome = Board::with(|board| supervise(job, for_init, &client, &board))
+        .map(Some)
         .map_err(|error| format!("{error:#}"));
     // If the client has been killed, there is nobody to tell.
     let _ = client.send(&outcome, &[]);
     Ok(())
 }
 
-fn supervise(job: Job, for_init: [OwnedFd; 4], client: &Client, board: &Arc<Board>) -> Result<()> {
+fn supervise(
+    job: Job,
+    for_init: [OwnedFd; 4],
+    client: &Client,
+    board: &Arc<Board>,
+) -> Result<Tally> {
     let caller = rustix::net::sockopt::socket_peercred(client)?;
     let (boundary, worker) =
         plan::prepare(job, sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() }, board)?;
     let sandbox = sandbox::Sandbox::start(boundary, &worker, for_init)?;
-    client.send(&Ok(()), &[])?;
+    client.send(&Ok(None), &[])?;
     sandbox.run_until_done(client)
 }

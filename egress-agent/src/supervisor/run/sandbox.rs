@@ -1,6 +1,6 @@
 //! One run's worker, from its first process to its last audit record.
 
-use super::{Client, boundary::Boundary};
+use super::{Client, Tally, boundary::Boundary};
 use crate::{
     kernel::seccomp::SocketRequests,
     sys::{self, Helper},
@@ -38,10 +38,11 @@ impl Sandbox {
     }
 
     /// Returns when the worker or the client has ended, and nothing of the sandbox is left.
-    pub fn run_until_done(mut self, client: &Client) -> Result<()> {
+    pub fn run_until_done(mut self, client: &Client) -> Result<Tally> {
         let watched = self.watch(client);
         drop(self.init);
-        watched.and(self.boundary.lower()).and(record(&mut self.boundary, "stop"))
+        watched.and(self.boundary.lower()).and(record(&mut self.boundary, "stop"))?;
+        Ok(Tally { sandbox: self.boundary.name.clone(), rows: self.boundary.rows()? })
     }
 
     fn watch(&mut self, client: &Client) -> Result<()> {

@@ -2,14 +2,18 @@
 
 mod cgroups;
 mod commands;
+mod counters;
 mod credentials;
 mod docker;
+mod doctor;
 mod explicit;
 mod fail_closed;
 mod interfaces;
+mod metrics;
 mod reload;
 mod sandboxes;
 mod systemd;
+mod verify;
 
 use crate::PRELUDE;
 use egress_lab::{CANARY as KEY, Command, Lab, address};

@@ -1,0 +1,36 @@
+//! The directory that holds the log and the counters.
+
+use std::{
+    fs::File,
+    io,
+    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+/// Held open, so that it cannot be swapped for another after it was checked.
+pub struct Directory(File);
+
+impl Directory {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        File::open(path).map(Self)
+    }
+
+    pub(super) fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
+    }
+
+    /// For reading and writing, and made if it is missing.
+    pub(super) fn create(&self, name: &str, append: bool) -> io::Result<File> {
+        let mut options = File::options();
+        options.read(true).write(true).append(append).create(true).mode(0o600);
+        options.custom_flags(libc::O_NOFOLLOW).open(self.path(name))
+    }
+}
+
+/// Turns a missing file into `None`.
+pub(super) fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

@@ -1,0 +1,190 @@
+//! Reads the log from its oldest file on, and keeps its place across rotations.
+
+use super::{
+    Kind, Rotation, Verdict,
+    directory::{Directory, if_found},
+    log,
+};
+use crate::policy::List;
+use serde::Deserialize;
+use std::{
+    borrow::Cow,
+    collections::VecDeque,
+    fs::File,
+    io,
+    os::unix::fs::{FileExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+/// Many times the longest line that egress writes.
+const CHUNK_BYTES: usize = 256 << 10;
+
+pub struct Reader {
+    state_dir: PathBuf,
+    /// Each with its inode, from the one that is being read to the newest that is known.
+    files: VecDeque<(u64, File)>,
+    offset: u64,
+    chunk: Vec<u8>,
+    /// Rotation has removed files before they could be read.
+    pub has_gap: bool,
+}
+
+/// A line of the log. Text that it lacks is empty.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Logged<'a> {
+    #[serde(borrow)]
+    pub time: Cow<'a, str>,
+    #[serde(borrow)]
+    pub sandbox: Cow<'a, str>,
+    pub kind: Option<Kind>,
+    pub verdict: Verdict,
+    #[serde(borrow)]
+    pub reason: Cow<'a, str>,
+    #[serde(borrow)]
+    pub host: Cow<'a, str>,
+    pub port: Option<u16>,
+    #[serde(borrow)]
+    pub protocol: Cow<'a, str>,
+    #[serde(borrow)]
+    pub query: Cow<'a, str>,
+    #[serde(borrow)]
+    pub method: Cow<'a, str>,
+    pub method_override: bool,
+    #[serde(borrow)]
+    pub path: Cow<'a, str>,
+    pub list: Option<List>,
+    pub status: Option<u16>,
+    pub bytes_out: u64,
+    pub bytes_in: u64,
+    pub duration_ms: Option<f64>,
+    #[serde(borrow)]
+    pub credential: Cow<'a, str>,
+    pub masked: bool,
+    pub pid: Option<u32>,
+    #[serde(borrow)]
+    pub process: Cow<'a, str>,
+    #[serde(borrow)]
+    pub container: Cow<'a, str>,
+    #[serde(borrow)]
+    pub source: Cow<'a, str>,
+    #[serde(borrow)]
+    pub error: Cow<'a, str>,
+    #[serde(borrow)]
+    pub event: Cow<'a, str>,
+    pub count: Option<u64>,
+}
+
+impl<'a> Logged<'a> {
+    pub fn parse(line: &'a [u8]) -> Option<Self> {
+        serde_json::from_str::<Self>(str::from_utf8(line).ok()?)
+            .ok()
+            .filter(|own| own.kind.is_some())
+    }
+}
+
+impl Reader {
+    pub fn new(state_dir: &Path) -> Self {
+        let (files, chunk) = (VecDeque::new(), vec![0; CHUNK_BYTES]);
+        Self { state_dir: state_dir.into(), files, offset: 0, chunk, has_gap: false }
+    }
+
+    /// Passes over all but about the last `bytes`. The first line may then be part of one.
+    pub fn skip_to_last(&mut self, bytes: u64) -> io::Result<()> {
+        self.find_newer()?;
+        self.files.drain(..self.files.len().saturating_sub(1));
+        let newest = self.files.back().map(|(_, file)| file.metadata()).transpose()?;
+        self.offset = newest.map_or(0, |found| found.len().saturating_sub(bytes));
+        Ok(())
+    }
+
+    /// Hands `each` every line that is new, without its line break.
+    pub fn read(&mut self, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        // First, so that a file has all its lines by the time that it is left for a newer one.
+        self.find_newer()?;
+        while let Some((_, file)) = self.files.front() {
+            let length = file.read_at(&mut self.chunk, self.offset)?;
+            let (chunk, is_newest) = (&self.chunk[..length], self.files.len() == 1);
+            let whole = match memchr::memrchr(b'\n', chunk) {
+                Some(end) => end + 1,
+                // No line is this long, and none in an old file is still being written.
+                None if length == CHUNK_BYTES || !is_newest && length > 0 => length,
+                None if is_newest => {
+                    // It may have been emptied, as logrotate's `copytruncate` does.
+                    if file.metadata()?.len() < self.offset {
+                        self.offset = 0;
+                    }
+                    break;
+                }
+                None => {
+                    (_, self.offset) = (self.files.pop_front(), 0);
+                    continue;
+                }
+            };
+            let (text, mut start) = (chunk[..whole].strip_suffix(b"\n").unwrap_or(chunk), 0);
+            for end in memchr::memchr_iter(b'\n', text).chain([text.len()]) {
+                each(&text[start..end])?;
+                start = end + 1;
+            }
+            self.offset += whole as u64;
+        }
+        Ok(())
+    }
+
+    fn find_newer(&mut self) -> io::Result<()> {
+        let Some(directory) = if_found(Directory::open(&self.state_dir))? else { return Ok(()) };
+        let (known, mut newer) = (self.files.back().map(|(inode, _)| *inode), VecDeque::new());
+        let mut has_found_place = known.is_none();
+        for age in 0..=Rotation::MAX_KEPT {
+            let Some(file) = if_found(File::open(directory.path(&log::name(age))))? else {
+                continue;
+            };
+            let inode = file.metadata()?.ino();
+            if Some(inode) == known {
+                has_found_place = true;
+                break;
+            }
+            // A rotation meanwhile shows the same file again under its next name.
+            if newer.iter().all(|(other, _)| *other != inode) {
+                newer.push_front((inode, file));
+            }
+        }
+        self.has_gap |= !has_found_place && !newer.is_empty();
+        self.files.extend(newer);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::audit::Log;
+
+    #[test]
+    fn a_reader_gets_each_line_of_two_writers_once_and_in_order_across_rotations() {
+        let state = tempfile::tempdir().unwrap();
+        let write = |writer: usize| {
+            let directory = Directory::open(state.path()).unwrap().into();
+            let mut log = Log::open(directory, Rotation { max_mib: 1, keep: 50 }).unwrap();
+            (0..10_000)
+                .for_each(|n| log.append(format!("{writer} {n:0>999}\n").as_bytes()).unwrap());
+        };
+        let (mut reader, mut next) = (Reader::new(state.path()), [0, 0]);
+        std::thread::scope(|scope| {
+            let writers = [0, 1].map(|writer| scope.spawn(move || write(writer)));
+            let mut is_last_round = false;
+            while !is_last_round {
+                is_last_round = writers.iter().all(|writer| writer.is_finished());
+                let check = |line: &[u8]| {
+                    let (writer, n) = str::from_utf8(line).unwrap().split_once(' ').unwrap();
+                    let next = &mut next[writer.parse::<usize>().unwrap()];
+                    assert_eq!(n.parse(), Ok(std::mem::replace(next, *next + 1)));
+                    Ok(())
+                };
+                reader.read(check).unwrap();
+            }
+        });
+        assert_eq!((next, reader.has_gap), ([10_000; 2], false));
+        assert_eq!(state.path().read_dir().unwrap().count(), 20);
+    }
+}

@@ -1,0 +1,68 @@
+//! `egress logs`.
+
+use super::{flags::Output, paint, records::Records, say};
+use crate::{config::SandboxName, report, supervisor::Locations};
+use anyhow::Result;
+use clap::Args;
+use std::{
+    io::{self, BufWriter, Write},
+    time::Duration,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  egress logs --sandbox job-42 --denied
+  egress logs --follow
+  egress logs --json";
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Show the audit log, oldest first: each decision, and the process behind it
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Logs {
+    /// Only this sandbox's
+    #[arg(long, value_name = "NAME")]
+    sandbox: Option<SandboxName>,
+    /// Only what was denied, or would have been without --learn
+    #[arg(long)]
+    denied: bool,
+    /// Go on showing records as they come
+    #[arg(long, short)]
+    follow: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Logs {
+    pub fn execute(self, locations: &Locations) -> Result<()> {
+        let mut records = Records::new(&locations.state_dir, self.sandbox, self.denied);
+        let (paint, mut text, mut shown) = (paint(&io::stdout()), String::new(), 0u64);
+        let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+        loop {
+            records.read(|record, line| {
+                text.clear();
+                shown += 1;
+                match self.output.json {
+                    true => report::push_json(line, &mut text),
+                    false => report::write_line(record, paint, &mut text),
+                }
+                out.write_all(text.as_bytes())
+            })?;
+            out.flush()?;
+            records.own_up();
+            if !self.follow {
+                (shown == 0).then(|| {
+                    say(format_args!(
+                        "there are no such records in {}",
+                        locations.state_dir.display()
+                    ))
+                });
+                return Ok(());
+            }
+            if super::reader_leaves_within(FOLLOW_INTERVAL)? {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! `egress suggest`.
+
+use super::{flags::Output, print, records::Records, say};
+use crate::{
+    audit::Kind,
+    config::SandboxName,
+    report::Suggestion,
+    supervisor::{Locations, agent::setup},
+};
+use anyhow::{Result, ensure};
+use clap::Args;
+
+const EXAMPLES: &str = "\
+Examples:
+  egress run --name build --learn -- ./build.sh
+  egress suggest --sandbox build > build.toml
+  egress run --policy build.toml --fail-on-denial -- ./build.sh";
+
+/// Print a policy file that allows what was recorded
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Suggest {
+    /// Only what this sandbox did
+    #[arg(long, value_name = "NAME")]
+    sandbox: Option<SandboxName>,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Suggest {
+    pub fn execute(self, locations: &Locations) -> Result<()> {
+        let whose = self.sandbox.as_ref().map(|name| format!(" of {name}")).unwrap_or_default();
+        let mut records = Records::new(&locations.state_dir, self.sandbox, false);
+        let (mut suggestion, mut is_known) = (Suggestion::default(), false);
+        records.read(|record, _| {
+            is_known = true;
+            (record.kind != Some(Kind::Agent)).then(|| suggestion.add(record));
+            Ok(())
+        })?;
+        records.own_up();
+        ensure!(
+            is_known,
+            "there are no records{whose} in {}; run the job with --learn first",
+            locations.state_dir.display()
+        );
+        if suggestion.is_cut_short {
+            say(
+                "there are too many destinations, so some are missing; name one sandbox, or write wildcards",
+            );
+        }
+        let presets = setup::read_config(locations)?.0.presets;
+        print(match self.output.json {
+            true => serde_json::to_string_pretty(&suggestion.as_json(&presets))?,
+            false => suggestion.as_toml(&presets),
+        })
+    }
+}

@@ -1,0 +1,154 @@
+//! The layout of the live view.
+
+use super::board::{Board, LiveRow, Rates};
+use crate::{
+    audit::Verdict,
+    report::{self, Paint, Size},
+};
+use ratatui::{
+    Frame,
+    layout::{Constraint, Layout, Rect},
+    style::{Color, Style, Stylize},
+    text::Line,
+    widgets::{Block, Cell, Paragraph, RenderDirection, Row, Sparkline, Table},
+};
+
+const HEADINGS: [&str; 11] = [
+    "SANDBOX",
+    "DESTINATION",
+    "PROTO",
+    "VERDICT",
+    "REASON",
+    "CONNS",
+    "REQS",
+    "OUT",
+    "IN",
+    "REQ/S",
+    "BYTES/S",
+];
+/// The order in which columns give way on a narrow screen.
+const LEAST_NEEDED: [usize; 6] = [5, 7, 9, 2, 10, 4];
+const DESTINATION: usize = 1;
+const MIN_DESTINATION_WIDTH: usize = 22;
+
+pub fn draw(frame: &mut Frame, board: &mut Board, paint: Paint) {
+    let share = |most: u16| {
+        Constraint::Length(if frame.area().height < 16 {
+            0
+        } else {
+            most.min(frame.area().height / 4)
+        })
+    };
+    let [graphs, table, denials] =
+        Layout::vertical([share(6), Constraint::Fill(1), share(9)]).areas(frame.area());
+    draw_graphs(frame, graphs, board, paint);
+    draw_table(frame, table, board, paint);
+    let lines = board
+        .denials
+        .iter()
+        .map(|(verdict, text)| Line::styled(text.as_str(), style_of(*verdict, paint)));
+    let block = Block::bordered().title(" Latest denials (UTC) ");
+    frame.render_widget(Paragraph::new(lines.collect::<Vec<_>>()).block(block), denials);
+}
+
+fn draw_graphs(frame: &mut Frame, area: Rect, board: &Board, paint: Paint) {
+    let now = board.history.front().copied().unwrap_or_default();
+    type Graph = (String, fn(&Rates) -> u64, Color);
+    let graphs: [Graph; 4] = [
+        (format!(" Requests {}/s ", now.attempts), |rates| rates.attempts, Color::Green),
+        (format!(" In {}/s ", Size(now.bytes_in)), |rates| rates.bytes_in, Color::Cyan),
+        (format!(" Out {}/s ", Size(now.bytes_out)), |rates| rates.bytes_out, Color::Magenta),
+        (format!(" Denials {}/s ", now.denials), |rates| rates.denials, Color::Red),
+    ];
+    for ((title, value, colour), area) in
+        graphs.into_iter().zip(Layout::horizontal([Constraint::Fill(1); 4]).areas::<4>(area))
+    {
+        let (block, shown) =
+            (Block::bordered().title(title), usize::from(area.width.saturating_sub(2)));
+        let graph = Sparkline::default()
+            .data(board.history.iter().take(shown).map(value))
+            .direction(RenderDirection::RightToLeft);
+        frame.render_widget(graph.style(coloured(colour, paint)), block.inner(area));
+        frame.render_widget(block, area);
+    }
+}
+
+fn draw_table(frame: &mut Frame, area: Rect, board: &mut Board, paint: Paint) {
+    let room = usize::from(area.height.saturating_sub(3));
+    board.first_shown = board.first_shown.min(board.rows.len().saturating_sub(room));
+    let shown: Vec<_> = board
+        .rows
+        .iter()
+        .skip(board.first_shown)
+        .take(room)
+        .map(|row| (cells(row), row.flow.verdict))
+        .collect();
+    let mut widths: [usize; 11] = std::array::from_fn(|column| {
+        shown
+            .iter()
+            .map(|(cells, _)| cells[column].len())
+            .chain([HEADINGS[column].len()])
+            .max()
+            .unwrap_or(0)
+    });
+    (widths[0], widths[DESTINATION]) =
+        (widths[0].min(20), widths[DESTINATION].min(MIN_DESTINATION_WIDTH));
+    for column in LEAST_NEEDED {
+        if widths.iter().filter(|width| **width > 0).map(|width| width + 2).sum::<usize>()
+            > area.width.into()
+        {
+            widths[column] = 0;
+        }
+    }
+    let columns = || (0..HEADINGS.len()).filter(|column| widths[*column] > 0);
+    let row = |cells: &[String], verdict: Option<Verdict>| {
+        Row::new(columns().map(|column| {
+            let text = Line::from(cells[column].clone());
+            let text = if column < report::Row::FIRST_NUMBER { text } else { text.right_aligned() };
+            let style = verdict
+                .filter(|_| column == report::Row::VERDICT)
+                .map(|verdict| style_of(verdict, paint));
+            Cell::from(text).style(style.unwrap_or_default())
+        }))
+    };
+    let constraints = columns().map(|column| match column {
+        DESTINATION => Constraint::Fill(1),
+        _ => Constraint::Length(widths[column] as u16),
+    });
+    let place = match shown.len() {
+        0 => " No flows yet ".into(),
+        count => format!(
+            " Flows {}-{} of {} ",
+            board.first_shown + 1,
+            board.first_shown + count,
+            board.rows.len()
+        ),
+    };
+    let block = Block::bordered()
+        .title(place)
+        .title(Line::from(" arrows scroll, q quits ").right_aligned());
+    let table =
+        Table::new(shown.iter().map(|(cells, verdict)| row(cells, Some(*verdict))), constraints);
+    let heading = row(&HEADINGS.map(String::from), None).bold();
+    frame.render_widget(table.header(heading).column_spacing(2).block(block), area);
+}
+
+fn cells(LiveRow { sandbox, flow, counts, rates, .. }: &LiveRow) -> Vec<String> {
+    let bytes = rates.bytes_in + rates.bytes_out;
+    let rates = [(rates.attempts, rates.attempts.to_string()), (bytes, Size(bytes).to_string())];
+    let rates = rates.map(|(rate, text)| if rate == 0 { String::new() } else { text });
+    report::Row { sandbox, flow, counts: *counts }.cells().into_iter().chain(rates).collect()
+}
+
+fn style_of(verdict: Verdict, paint: Paint) -> Style {
+    let colour = match verdict {
+        Verdict::Allow => Color::Green,
+        Verdict::WouldDeny => Color::Yellow,
+        Verdict::Deny => Color::Red,
+    };
+    coloured(colour, paint)
+}
+
+fn coloured(colour: Color, paint: Paint) -> Style {
+    if paint.0 { Style::new().fg(colour) } else { Style::new() }
+}

@@ -1,0 +1,85 @@
+//! `egress flows --watch`: the terminal, the keys and the clock.
+
+mod board;
+mod draw;
+
+use self::board::Board;
+use super::{
+    flows::Sample,
+    paint,
+    records::{Records, unreadable},
+};
+use crate::config::SandboxName;
+use anyhow::{Result, ensure};
+use nix::sys::{
+    signal::{SIGINT, SIGTERM, SigSet},
+    signalfd::{SfdFlags, SignalFd},
+};
+use ratatui::{
+    DefaultTerminal,
+    crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers},
+};
+use std::{
+    io::{self, IsTerminal},
+    path::Path,
+    time::{Duration, Instant},
+};
+
+pub const INTERVAL: Duration = Duration::from_secs(1);
+/// How far back in the log the first denials are looked for.
+const BACKLOG_BYTES: u64 = 8 << 20;
+const PAGE: isize = 10;
+
+pub fn show(state_dir: &Path, sandbox: Option<SandboxName>) -> Result<()> {
+    ensure!(io::stdout().is_terminal(), "--watch needs a terminal; for a stream, add --json");
+    let mut records = Records::new(state_dir, sandbox.clone(), true);
+    records.reader.skip_to_last(BACKLOG_BYTES).map_err(|error| unreadable(state_dir, error))?;
+    // Dying of these would leave the terminal raw.
+    let ending = SigSet::from_iter([SIGINT, SIGTERM]);
+    ending.thread_block()?;
+    let signals = SignalFd::with_flags(&ending, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let mut attend = |terminal: &mut DefaultTerminal| {
+        let (mut board, mut sampled, paint) =
+            (Board::default(), None::<Instant>, paint(&io::stdout()));
+        while signals.read_signal()?.is_none() {
+            let elapsed = sampled.map(|sampled| sampled.elapsed());
+            if elapsed.is_none_or(|elapsed| elapsed >= INTERVAL) {
+                sampled = Some(Instant::now());
+                board.update(&Sample::read(state_dir, sandbox.as_ref())?, elapsed);
+                records.read(|record, _| {
+                    board.add_denial(record);
+                    Ok(())
+                })?;
+            }
+            terminal.draw(|frame| draw::draw(frame, &mut board, paint))?;
+            let wait = INTERVAL
+                .saturating_sub(sampled.map(|sampled| sampled.elapsed()).unwrap_or_default());
+            if event::poll(wait)?
+                && let Event::Key(key) = event::read()?
+            {
+                let Some(rows) = scrolling(key) else { break };
+                board.first_shown = board.first_shown.saturating_add_signed(rows);
+            }
+        }
+        Ok(())
+    };
+    let outcome =
+        ratatui::try_init().map_err(Into::into).and_then(|mut terminal| attend(&mut terminal));
+    ratatui::restore();
+    outcome
+}
+
+/// `None` to leave.
+fn scrolling(key: KeyEvent) -> Option<isize> {
+    Some(match key.code {
+        KeyCode::Char('c' | 'd') if key.modifiers == KeyModifiers::CONTROL => return None,
+        KeyCode::Char('q') | KeyCode::Esc => return None,
+        KeyCode::Down | KeyCode::Char('j') => 1,
+        KeyCode::Up | KeyCode::Char('k') => -1,
+        KeyCode::PageDown | KeyCode::Char(' ') => PAGE,
+        KeyCode::PageUp => -PAGE,
+        KeyCode::Home | KeyCode::Char('g') => isize::MIN,
+        KeyCode::End | KeyCode::Char('G') => isize::MAX,
+        _ => 0,
+    })
+}

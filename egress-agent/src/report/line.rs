@@ -1,0 +1,90 @@
+//! A record, as a line for people.
+
+use super::{DIM, Inert, Paint, Size};
+use crate::audit::{Kind, Logged};
+use std::fmt::Write;
+
+const SANDBOX_WIDTH: usize = 12;
+const VERDICT_WIDTH: usize = 5;
+
+pub fn write_line(record: &Logged, paint: Paint, out: &mut String) {
+    let column = |out: &mut String, text: &str, width: usize, style| {
+        paint.0.then(|| write!(out, "{style}"));
+        Inert(text).push_to(out);
+        paint.0.then(|| write!(out, "{style:#}"));
+        out.extend(std::iter::repeat_n(' ', width.saturating_sub(text.len()) + 2));
+    };
+    column(out, &record.time, 0, DIM);
+    column(
+        out,
+        if record.sandbox.is_empty() { "-" } else { &record.sandbox },
+        SANDBOX_WIDTH,
+        anstyle::Style::new(),
+    );
+    match record.kind {
+        Some(Kind::Agent) => column(out, "event", VERDICT_WIDTH, DIM),
+        _ => column(out, record.verdict.into(), VERDICT_WIDTH, paint.verdict(record.verdict)),
+    }
+    details(record, out);
+    out.push('\n');
+}
+
+/// What was tried, how it went, and who did it.
+pub fn details(record: &Logged, out: &mut String) {
+    let text = |out: &mut String, before: &str, text: &str| {
+        if !text.is_empty() {
+            out.push_str(before);
+            Inert(text).push_to(out);
+        }
+    };
+    let number = |out: &mut String, before: &str, number: Option<u64>, after: &str| {
+        if let Some(number) = number {
+            out.extend([before, itoa::Buffer::new().format(number), after]);
+        }
+    };
+    let what = match record.kind {
+        Some(Kind::Http) => &record.method,
+        Some(Kind::Dns) => "dns",
+        Some(Kind::Connect) => &record.protocol,
+        _ => &record.event,
+    };
+    text(out, "", what);
+    text(out, " ", &record.query);
+    text(out, " ", &record.host);
+    let is_usual = |port: &u16| record.kind == Some(Kind::Http) && *port == 443;
+    number(out, ":", record.port.filter(|port| !is_usual(port)).map(u64::from), "");
+    text(out, "", &record.path);
+    number(out, "  ", record.status.map(u64::from), "");
+    text(out, "  ", &record.reason);
+    text(out, "  error: ", &record.error);
+    number(out, "  x", record.count, "");
+    for (direction, bytes) in [("out", record.bytes_out), ("in", record.bytes_in)] {
+        (bytes > 0).then(|| write!(out, "  {} {direction}", Size(bytes)));
+    }
+    number(
+        out,
+        "  ",
+        record.duration_ms.filter(|_| record.reason.is_empty()).map(|ms| ms.round() as u64),
+        " ms",
+    );
+    text(out, "  with ", &record.credential);
+    text(out, "  ", if record.masked { "masked" } else { "" });
+    text(out, "  by ", &record.process);
+    number(out, "[", record.pid.map(u64::from), "]");
+    text(out, " in container ", &record.container);
+    text(out, "  from ", &record.source);
+}
+
+/// A line that has parsed. Egress writes only printable ASCII, but another hand may have touched the file.
+pub fn push_json(line: &[u8], out: &mut String) {
+    let line = str::from_utf8(line).unwrap_or_default();
+    match line.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        true => out.push_str(line),
+        false => line.encode_utf16().for_each(|unit| match unit {
+            ..0x20 => {}
+            0x20..0x7f => out.push(char::from(unit as u8)),
+            _ => drop(write!(out, "\\u{unit:04x}")),
+        }),
+    }
+    out.push('\n');
+}

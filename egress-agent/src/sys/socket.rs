@@ -1,0 +1,38 @@
+//! The socket options that rustix does not have.
+
+#![expect(unsafe_code, reason = "they take the system call itself")]
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd},
+};
+
+const SO_MEMINFO: libc::c_int = 55;
+const SO_NETNS_COOKIE: libc::c_int = 71;
+
+/// The cookie of the network namespace that the socket is in.
+pub fn namespace_cookie(socket: impl AsFd) -> io::Result<u64> {
+    option(socket, SO_NETNS_COOKIE).map(u64::from_ne_bytes)
+}
+
+/// How many have ever found its queue full. The count wraps.
+pub fn dropped_messages(socket: impl AsFd) -> io::Result<u32> {
+    // It is the ninth of the words.
+    let [.., a, b, c, d] = option::<36>(socket, SO_MEMINFO)?;
+    Ok(u32::from_ne_bytes([a, b, c, d]))
+}
+
+fn option<const BYTES: usize>(socket: impl AsFd, name: libc::c_int) -> io::Result<[u8; BYTES]> {
+    let (mut value, mut size) = ([0; BYTES], BYTES as libc::socklen_t);
+    // SAFETY: the kernel writes at most `size` bytes.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::SOL_SOCKET,
+            name,
+            value.as_mut_ptr().cast(),
+            &raw mut size,
+        )
+    };
+    Ok(nix::errno::Errno::result(result).map(|_| value)?)
+}
