@@ -49,7 +49,7 @@ const TESTS: &[Need] = &[
     ("sudo", "sudo"),
 ];
 
-const BENCH: &[Need] = &[("h2load", "nghttp2-client"), ("nginx", "nginx-light")];
+const BENCH: &[Need] = &[("h2load", "nghttp2-client"), ("nginx", "nginx-light"), ("time", "time")];
 
 pub struct EndToEnd {
     pub egress: PathBuf,

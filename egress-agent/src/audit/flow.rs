@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use std::{fmt, ops, str::FromStr};
 use strum::{EnumString, IntoStaticStr, VariantArray};
 
-/// The host of a row that stands for all destinations past the limit. It has no port.
+/// The host of a row that stands for all destinations past the limit.
 pub const OTHER: &str = "other";
 
 #[derive(
@@ -99,8 +99,15 @@ impl<H: AsRef<str>> Flow<H> {
 }
 
 impl Flow {
+    /// The row that takes its counts when it can have none of its own. What is harmless stays so.
     pub(super) fn as_other(&self) -> Self {
-        Self { host: Some(OTHER.into()), port: None, list: None, ..*self }
+        let host = if self.is_proof() { proof::UNLISTED } else { OTHER };
+        Self {
+            host: Some(host.into()),
+            port: self.port.filter(|_| self.is_quic()),
+            list: None,
+            ..*self
+        }
     }
 
     /// Such flows are next to each other when sorted.
@@ -111,8 +118,12 @@ impl Flow {
 
     /// Whether clients try this of their own accord, and carry on when it fails.
     pub fn is_harmless(&self) -> bool {
-        matches!(self.reason, Some(Reason::SearchDomain | Reason::Ipv6NotAllowed))
-            || (self.protocol, self.port) == (Protocol::Udp, Some(443))
+        matches!(self.reason, Some(Reason::SearchDomain | Reason::Ipv6NotAllowed)) || self.is_quic()
+    }
+
+    fn is_quic(&self) -> bool {
+        (self.protocol, self.port, self.reason)
+            == (Protocol::Udp, Some(443), Some(Reason::ProtocolNotAllowed))
     }
 
     /// Whether `egress verify` made it.

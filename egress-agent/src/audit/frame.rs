@@ -5,6 +5,7 @@ use super::{Counts, Verdict};
 
 /// Either text may be empty.
 pub struct Frame<'a> {
+    /// What was let through is never merged, even if only learning allowed it.
     pub is_allowed: bool,
     pub counts: Counts,
     /// The sandbox's name, a space and a [`super::Flow`].
@@ -20,7 +21,7 @@ impl<'a> Frame<'a> {
         row: impl FnOnce(&mut Vec<u8>),
         line: impl FnOnce(&mut Vec<u8>),
     ) {
-        out.push((verdict == Verdict::Allow).into());
+        out.push((verdict != Verdict::Deny).into());
         out.extend_from_slice(counts.to_bytes().as_flattened());
         write_sized(out, row);
         write_sized(out, line);

@@ -66,6 +66,12 @@ impl Ledgers {
         self.open.values_mut().try_for_each(Ledger::save)
     }
 
+    /// Forgets an earlier sandbox of this name, whose rows would leave the new one no room.
+    pub fn start_anew(&self, sandbox: &SandboxName) -> io::Result<()> {
+        let files = (0..MAX_WRITERS).map(|writer| self.directory.path(&file_name(sandbox, writer)));
+        files.map(fs::remove_file).try_for_each(|removed| if_found(removed).map(drop))
+    }
+
     pub fn close(&mut self, sandbox: &SandboxName) {
         self.open.retain(|name, ledger| name != sandbox || ledger.unsaved.is_some());
     }
@@ -75,8 +81,7 @@ impl Ledger {
     fn open(directory: &Directory, sandbox: &SandboxName) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(directory.path(LEDGERS_NAME))?;
         for writer in 0..MAX_WRITERS {
-            let mut file =
-                directory.create(&format!("{LEDGERS_NAME}/{sandbox}.{writer}"), false)?;
+            let mut file = directory.create(&file_name(sandbox, writer), false)?;
             // It may have been pruned before the lock was ours.
             if file.try_lock().is_err() || file.metadata()?.nlink() == 0 {
                 continue;
@@ -132,6 +137,10 @@ impl Ledger {
     }
 }
 
+fn file_name(sandbox: &SandboxName, writer: usize) -> String {
+    format!("{LEDGERS_NAME}/{sandbox}.{writer}")
+}
+
 /// It stops at the first that is not whole.
 fn rows_in(mut bytes: &[u8]) -> impl Iterator<Item = (Flow, Counts)> {
     std::iter::from_fn(move || {
@@ -171,7 +180,7 @@ fn prune(directory: &Directory) -> io::Result<()> {
 pub fn read_rows(state_dir: &Path, sandbox: &SandboxName) -> io::Result<Rows> {
     let mut rows = Rows::new();
     for writer in 0..MAX_WRITERS {
-        add_file(&state_dir.join(format!("{LEDGERS_NAME}/{sandbox}.{writer}")), &mut rows)?;
+        add_file(&state_dir.join(file_name(sandbox, writer)), &mut rows)?;
     }
     Ok(rows)
 }

@@ -3,7 +3,7 @@
 use super::{flags::Output, print, records::Records, say};
 use crate::{
     audit::Kind,
-    config::SandboxName,
+    config::{Config, Credential, SandboxName, providers},
     report::Suggestion,
     supervisor::{Locations, agent::setup},
 };
@@ -48,10 +48,17 @@ impl Suggest {
                 "there are too many destinations, so some are missing; name one sandbox, or write wildcards",
             );
         }
-        let presets = setup::read_config(locations)?.0.presets;
+        let (Config { presets, credentials, .. }, environment) = setup::read_config(locations)?;
+        // Without a config, a run takes whichever providers' keys its caller has.
+        let usual = providers()
+            .filter(|_| !locations.has_config())
+            .filter_map(|(name, _)| Credential::of_provider(name, &environment));
+        let stated =
+            credentials.into_iter().filter(|_| locations.has_config()).map(|one| one.value);
+        let keys: Vec<_> = stated.chain(usual).collect();
         print(match self.output.json {
             true => serde_json::to_string_pretty(&suggestion.as_json(&presets))?,
-            false => suggestion.as_toml(&presets),
+            false => suggestion.as_toml(&presets, &keys),
         })
     }
 }

@@ -5,7 +5,7 @@
 use crate::policy::{HostName, Reason, proof};
 use hickory_proto::rr::RecordType;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Plan {
     /// Ask the approved resolvers.
     Resolve,
@@ -13,7 +13,8 @@ pub enum Plan {
     Synthesise(Reason),
     /// The same, for a name that the proxy itself answers to.
     Own,
-    Loopback,
+    /// With an address, or with none.
+    Loopback(bool),
     Empty(Option<Reason>),
     NoSuchName(Reason),
 }
@@ -27,7 +28,7 @@ pub fn plan(
 ) -> Plan {
     use RecordType::*;
     if name.as_str() == "localhost" || name.is_under("localhost") {
-        return if kind == A { Plan::Loopback } else { Plan::Empty(None) };
+        return Plan::Loopback(kind == A);
     }
     // Under `--read '*'`, reverse look-ups would name every machine of the inner network.
     if name.is_under("in-addr.arpa") || name.is_under("ip6.arpa") {
@@ -39,7 +40,7 @@ pub fn plan(
         // An address here would end the client's search before it came to the name that was meant.
         (Err(_), _) if is_searched(name, search) => Plan::NoSuchName(Reason::SearchDomain),
         // These would lead clients to IPv6, QUIC and encrypted ClientHellos.
-        (_, AAAA | HTTPS | SVCB) => Plan::Empty(None),
+        (_, AAAA | HTTPS | SVCB) => Plan::Empty(listed.err()),
         (Err(reason), A) => Plan::Synthesise(reason),
         (Err(reason), _) => Plan::Empty(Some(reason)),
         (Ok(()), ANY | AXFR | IXFR | OPT | TSIG | ZERO | Unknown(_)) => {
@@ -76,7 +77,7 @@ mod tests {
             ("listed.corp.example", A, Resolve),
             ("a.example.corp.example", A, NoSuchName(Reason::SearchDomain)),
             ("a.example.corp.example", AAAA, NoSuchName(Reason::SearchDomain)),
-            ("app.localhost", A, Loopback),
+            ("app.localhost", A, Loopback(true)),
             ("1.0.0.10.in-addr.arpa", PTR, NoSuchName(Reason::ProtocolNotAllowed)),
         ] {
             let name = name.parse().unwrap();

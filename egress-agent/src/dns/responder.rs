@@ -8,7 +8,7 @@ use crate::{
     audit::{Actor, Audit, Record},
     kernel::SyntheticMap,
     net::{Answer, Trouble, TroubleKind},
-    policy::{Host, HostName, List, Mode, Reason},
+    policy::{Host, HostName, List, Reason},
     sys,
     terms::{Current, Terms},
 };
@@ -155,24 +155,26 @@ impl Responder {
             true => Err(Reason::CredentialLeak),
             false => terms.policy.lists(name),
         };
-        let is_learnt = terms.policy.mode == Mode::Learn && listed == Err(Reason::HostNotListed);
+        let is_learnt = terms.policy.learns(&entry.host) && listed == Err(Reason::HostNotListed);
         let kind = entry.kind;
         let plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, &terms.search);
-        entry.would_deny = listed.err().filter(|_| plan == Plan::Resolve);
+        entry.would_deny =
+            listed.err().filter(|_| is_learnt && matches!(plan, Plan::Resolve | Plan::Empty(None)));
         let answer;
         (answer, entry.denied) = match plan {
             Plan::Resolve if kind == RecordType::A => self.resolve_addresses(terms, name).await?,
             Plan::Resolve => (terms.dialler.resolver.lookup(name, kind).await?, None),
             Plan::Synthesise(reason) => (self.synthesise(name)?, Some(reason)),
             Plan::Own => (self.synthesise(name)?, None),
-            Plan::Loopback => (addresses(&[Ipv4Addr::LOCALHOST], OWN_TTL), None),
+            Plan::Loopback(has_address) => {
+                (addresses(has_address.then_some(Ipv4Addr::LOCALHOST).as_slice(), OWN_TTL), None)
+            }
             Plan::Empty(reason) => (addresses(&[], 0), reason),
             Plan::NoSuchName(reason) => (Answer::NoSuchName, Some(reason)),
         };
         // It was a step of the client's search, and no rule should come to name it.
-        if matches!((&answer, entry.denied), (Answer::NoSuchName, None))
-            && is_searched(name, &terms.search)
-        {
+        let is_miss = matches!(answer, Answer::NoSuchName) || plan == Plan::Empty(None);
+        if is_miss && entry.denied.is_none() && is_searched(name, &terms.search) {
             match entry.would_deny.as_mut() {
                 Some(reason) => *reason = Reason::SearchDomain,
                 None => entry.error = Some("search_domain"),

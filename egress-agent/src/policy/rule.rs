@@ -51,7 +51,7 @@ enum Cause {
 
 impl HostPattern {
     /// Whether some host matches both.
-    pub(super) fn overlaps(&self, other: &Self) -> bool {
+    pub fn overlaps(&self, other: &Self) -> bool {
         let covers = |wide: &Self, narrow: &Self| match (wide, narrow) {
             (Self::Any, _) => true,
             (Self::Subdomains(domain), Self::Subdomains(name) | Self::Exact(Host::Name(name))) => {

@@ -21,7 +21,7 @@ pub struct Policy {
     /// Those on which HTTP or TLS can be allowed.
     web_ports: BTreeSet<u16>,
     has_tunnels: bool,
-    pub mode: Mode,
+    mode: Mode,
 }
 
 /// What a rule does, which goes by the list that it is in.
@@ -129,10 +129,10 @@ impl Policy {
         let web = [&rules.read, &rules.write, &rules.passthrough].into_iter().flatten();
         let web_ports = web.filter_map(|rule| rule.port).chain([80, 443]).collect();
         let has_tunnels = rules.tunnels().next().is_some();
-        let own = |name: &str| name.parse().into_iter().collect();
+        let for_proof =
+            proof::ALLOWED.parse().into_iter().chain([Host::Ip(proof::LINK_LOCAL.into())]);
         let mut lists = vec![
-            (own(proof::ALLOWED), Effect::Read),
-            (own(proof::DENIED), Effect::Deny),
+            (for_proof.map(Rule::for_host).collect(), Effect::Read),
             (rules.passthrough, Effect::Tunnel(Tunnel::Passthrough)),
             (rules.tcp, Effect::Tunnel(Tunnel::Tcp)),
             (rules.read, Effect::Read),
@@ -156,7 +156,7 @@ impl Policy {
 
     /// Whether any request to `name` could pass, and so whether a resolver may hear of it.
     pub fn lists(&self, name: &HostName) -> Result<(), Reason> {
-        let entries = self.index.matching(&Host::Name(name.clone()));
+        let entries = self.matching(&Host::Name(name.clone()));
         if entries.iter().any(|(rule, effect)| *effect == Effect::Deny && rule.covers_whole_host())
         {
             return Err(Reason::DeniedByRule);
@@ -167,7 +167,7 @@ impl Policy {
 
     /// Whether connections to `name` must tell which name they are for, on some port.
     pub fn has_tcp_rule(&self, name: &HostName) -> bool {
-        let entries = || self.index.matching(&Host::Name(name.clone()));
+        let entries = || self.matching(&Host::Name(name.clone()));
         self.has_tunnels
             && entries().iter().any(|(_, effect)| *effect == Effect::Tunnel(Tunnel::Tcp))
     }
@@ -212,8 +212,20 @@ impl Policy {
         })
     }
 
-    fn entries(&self, host: &Host, port: u16) -> Vec<&(Rule, Effect)> {
+    pub fn learns(&self, host: &Host) -> bool {
+        self.mode == Mode::Learn && !proof::is_own_name(host)
+    }
+
+    fn matching(&self, host: &Host) -> Vec<&(Rule, Effect)> {
         let mut entries = self.index.matching(host);
+        if proof::is_own_name(host) {
+            entries.retain(|(rule, _)| rule.host == HostPattern::Exact(host.clone()));
+        }
+        entries
+    }
+
+    fn entries(&self, host: &Host, port: u16) -> Vec<&(Rule, Effect)> {
+        let mut entries = self.matching(host);
         // A deny rule without a port covers every port, so that naming one cannot get round it.
         entries.retain(|(rule, effect)| match rule.port {
             Some(own) => own == port,
@@ -307,7 +319,7 @@ impl Policy {
             (Some(_), _) => permit.needs_one_of.clear(),
             (None, Some(_)) if !may_inject => return (Err(Denied::NeedsHttps), key_rule),
             (None, Some(_)) => {}
-            (None, None) if self.mode == Mode::Enforce => return (Err(Denied::Unlisted), None),
+            (None, None) if !self.learns(request.host) => return (Err(Denied::Unlisted), None),
             // A key that is only for reading must not come to write.
             (None, None) => {
                 permit.withheld.append(&mut permit.credentials);

@@ -10,7 +10,7 @@ use super::{
     tunnel,
 };
 use crate::{
-    audit::{Actor, Protocol, Record},
+    audit::{Actor, Counts, Protocol, Record},
     kernel::Way,
     net::{Stream, Wire},
     policy::{Host, Reason, Tunnel},
@@ -71,17 +71,9 @@ enum Greeted {
 
 pub async fn serve(tenant: Rc<Tenant>, arrival: Arrival, stream: TcpStream) {
     let Some(mut client) = Client::new(tenant, &arrival, &stream) else { return };
-    let (limit, is_refused_if_silent) = match client.is_on_unnamed_port() {
-        true => (LEARNING_GREETING_TIME, true),
-        false => (GREETING_TIME, false),
-    };
     // Boxed, so that the handshake's state does not weigh on the connection for its whole life.
-    let greeting = Box::pin(tokio::time::timeout(limit, client.greet(stream, arrival)));
-    match greeting.await.unwrap_or(if is_refused_if_silent {
-        Err(Reason::PortNotAllowed)
-    } else {
-        Ok(Greeted::Gone)
-    }) {
+    let greeting = Box::pin(tokio::time::timeout(GREETING_TIME, client.greet(stream, arrival)));
+    match greeting.await.unwrap_or(Ok(Greeted::Gone)) {
         Ok(Greeted::Http(stream)) => speak_http(Served(client.into()), stream).await,
         Ok(Greeted::Tunnel(kind, host, wire)) => {
             Box::pin(tunnel::relay(client.into(), kind, host, wire)).await
@@ -181,6 +173,10 @@ impl Client {
         if is_connect && explicit::confirm(&mut wire).await.is_err() {
             return Ok(Greeted::Gone);
         }
+        if self.is_on_unnamed_port() {
+            let spoke = tokio::time::timeout(LEARNING_GREETING_TIME, wire.peek()).await;
+            drop(spoke.or(Err(Reason::PortNotAllowed))?);
+        }
         let hello = match hello::read(wire).await? {
             Hello::Tls(hello) => hello,
             Hello::Other(wire) => return Ok(Greeted::Http(Stream::Plain(wire))),
@@ -211,7 +207,13 @@ impl Client {
         let resolved =
             self.address.and_then(|address| sandbox.responder.name_of(address)).map(Host::Name);
         let named = self.channel.tls_name.as_ref().filter(|host| matches!(host, Host::Name(_)));
+        let is_counted = self.is_counted.replace(true);
         sandbox.terms.load().audit.record(&Record {
+            counts: Counts {
+                connections: (!is_counted).into(),
+                requests: is_counted.into(),
+                ..Counts::default()
+            },
             host: named.or(resolved.as_ref()).or(self.asked.as_ref()),
             address: self.address,
             port: self.channel.port,

@@ -109,6 +109,7 @@ impl Entry {
             && record.counts != counted
             && record.bytes_out.max(record.bytes_in) > Some(0)
             && record.denied.is_none()
+            && self.outfit.terms.audit.is_working()
         {
             self.counted.set(Some(record.counts));
             self.outfit.terms.audit.count(&Record { counts: record.counts - counted, ..record });

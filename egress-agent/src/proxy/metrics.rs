@@ -86,10 +86,10 @@ impl Desk {
         // One that came while this waited for its turn will do.
         if !reports.has_changed().unwrap_or(true) {
             time::sleep_until(*next_turn).await;
+            *next_turn = Instant::now() + REPORT_INTERVAL;
             self.writer.ask_for_report();
             // The sender is this desk's own, so it is still there.
             let _ = reports.changed().await;
-            *next_turn = Instant::now() + REPORT_INTERVAL;
         }
         reports.borrow().clone()
     }

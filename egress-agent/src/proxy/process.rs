@@ -114,7 +114,8 @@ impl Proxy {
         })?;
         loop {
             tokio::select! {
-                denials = self.denials.next() => self.record(denials?),
+                // Until then, it could not tell whose they are.
+                denials = self.denials.next(), if self.node.is_some() => self.record(denials?),
                 order = orders.recv() => {
                     let Some((order, descriptors)) = order else { break };
                     answer(&supervisor, &self.obey(order, descriptors).await)?;

@@ -67,7 +67,9 @@ pub fn rehearse<'p>(
             let usual = HeaderValue::from_static(usual.media_type());
             head.headers.entry(header::CONTENT_TYPE).or_insert(usual);
         }
-        let admitted = admission::judge(&head, &host, false, |class| {
+        let has_body = head.headers.contains_key(header::TRANSFER_ENCODING)
+            || head.headers.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0");
+        let admitted = admission::judge(&head, &host, has_body, |class| {
             let (action, path) = (Action { method: &head.method, class }, head.uri.path());
             let (verdict, by) =
                 policy.decide_with_rule(&policy::Request { host: &host, port, tls, action, path });

@@ -100,7 +100,12 @@ impl Sandbox {
         // A socket that was refused at its creation had no destination yet.
         let address = Some(to.ip()).filter(|ip| !ip.is_unspecified());
         let name = self.responder.name_of(to.ip());
-        self.terms.load().audit.record(&Record {
+        let terms = self.terms.load();
+        // No client falls back from such an address, and the IPv6 metadata of clouds is at one.
+        let is_inner = matches!(to.ip(), IpAddr::V6(ip) if !ip.is_multicast() && !ip.is_unicast_link_local())
+            && address.is_some_and(|ip| terms.dialler.ranges.denies(ip, &[]));
+        terms.audit.record(&Record {
+            denied: if is_inner { Some(Reason::DeniedAddress) } else { refused.denied },
             host: name.map(Host::Name).or(address.map(Host::Ip)).as_ref(),
             address,
             port: Some(to.port()).filter(|port| *port != 0),

@@ -5,6 +5,7 @@
 use super::counted;
 use crate::{
     audit::{Kind, Logged, Verdict},
+    config::Credential,
     policy::{Entry, Host, HostPattern, List, Presets, Reason, Rule, proof},
 };
 use http::Method;
@@ -61,10 +62,7 @@ impl Suggestion {
         let (reason, is_refused) =
             (record.reason.parse::<Reason>().ok(), record.verdict == Verdict::Deny);
         let is_lookup = record.kind == Some(Kind::Dns);
-        // These three types get an empty answer whatever the policy.
-        let is_aside = reason == Some(Reason::SearchDomain)
-            || record.error == "search_domain"
-            || matches!(&*record.query, "AAAA" | "HTTPS" | "SVCB");
+        let is_aside = reason == Some(Reason::SearchDomain) || record.error == "search_domain";
         if is_aside || record.host.is_empty() {
             return;
         }
@@ -117,7 +115,8 @@ impl Suggestion {
         }
     }
 
-    pub fn as_toml(&self, presets: &Presets) -> String {
+    /// `keys` are the node's credentials.
+    pub fn as_toml(&self, presets: &Presets, keys: &[Credential]) -> String {
         let mut text = format!(
             "# Allows what is in {}. Read it first: the job chose these hosts.\n",
             counted(self.records, "record")
@@ -145,6 +144,14 @@ impl Suggestion {
                     Standing::Passed => "",
                 };
                 let _ = write!(text, "\n  \"{entry}\",{note}");
+                let is_there = |key: &&Credential| matches!(entry, Entry::Rule(rule) if key.hosts.iter().any(|own| own.host.overlaps(&rule.host)));
+                for key in keys.iter().filter(|_| list == List::Write).filter(is_there) {
+                    let _ = write!(
+                        text,
+                        "  # CAUTION: lets it write with {}, or with any other key",
+                        key.name
+                    );
+                }
             }
             text += if entries.is_empty() { "]\n" } else { "\n]\n" };
         }
@@ -190,7 +197,12 @@ impl Uses {
             let covers = |(other, rule, standing): &(List, Rule, Standing)| {
                 *other == List::Write && rule.port == whole.port && *standing >= need.standing
             };
-            if list == List::Read && rules.iter().any(covers) {
+            // A tunnel would take the place of the rule for what did pass as HTTP there.
+            let is_web =
+                [List::Read, List::Write].iter().any(|web| self.needs.contains_key(&(*web, port)));
+            if list == List::Read && rules.iter().any(covers)
+                || list == List::Tcp && need.standing == Standing::Refused && is_web
+            {
                 continue;
             }
             let methods = match need.methods.as_ref().filter(|_| list == List::Write) {
@@ -291,7 +303,7 @@ mod tests {
             json!({"host": "api.example", "kind": "dns", "query": "A"}),
             json!({"host": "srv.example", "kind": "dns", "query": "SRV"}),
             json!({"host": "a.corp.example", "kind": "dns", "query": "A", "error": "search_domain"}),
-            json!({"host": "a.corp.example", "kind": "dns", "query": "AAAA"}),
+            json!({"host": "a.corp.example", "kind": "dns", "query": "AAAA", "error": "search_domain"}),
             json!({"host": "leak.example", "kind": "dns", "query": "A"}),
             json!({"host": "leak.example", "method": "GET", "verdict": "deny", "reason": "credential-leak"}),
             json!({"host": "db.example", "kind": "connect", "port": 5432, "list": "tcp", "verdict": "deny", "reason": "port-not-allowed"}),
@@ -305,7 +317,7 @@ mod tests {
             "network": {"tcp": ["db.example:5432"]},
         });
         assert_eq!(suggestion.as_json(&Presets::built_in()), expected);
-        let text = suggestion.as_toml(&Presets::built_in());
+        let text = suggestion.as_toml(&Presets::built_in(), &[]);
         assert_eq!(toml::from_str::<Value>(&text).unwrap(), expected, "{text}");
     }
 

@@ -42,9 +42,11 @@ fn main() {
     println!("   The network saw {} packets.", packets.len());
     assert!(!direct.status.success() && packets.is_empty());
 
-    println!("\nThe audit log has it all:");
-    let log = lab.read("/var/lib/egress/audit.log");
-    log.lines().filter(|line| line.contains(r#""port""#)).for_each(|line| println!("   {line}"));
+    println!("\nIt is all on record.");
+    for command in ["egress logs --denied", "egress flows"] {
+        println!("\n   $ {command}");
+        lab.sh(command).succeeds().stdout.lines().for_each(|line| println!("   {line}"));
+    }
 }
 
 fn step(lab: &Lab, title: &str, flags: &str, script: &str) -> Output {

@@ -47,6 +47,7 @@ fn it_names_the_rule_and_its_place_and_sends_nothing() {
         ("DELETE https://job.test/ --policy job.toml", 1, "DELETE job.test", "egress.toml:6:24"),
         ("GET https://a.test/ --policy job.toml --read a.test", 0, "a.test", "--read"),
         ("GET https://new.test/ --learn", 0, "", ""),
+        ("GET https://a.test/ -H 'content-length: 5'", 1, "", ""),
         ("GET wss://a.test/", 1, "", ""),
         ("CONNECT ssh://git@a.test", 1, "", ""),
         ("GET http://169.254.169.254/ --read '*'", 1, "", ""),

@@ -50,7 +50,8 @@ print("sent", flush=True); input()
     rustix::process::kill_process(proxy, rustix::process::Signal::STOP).unwrap();
     worker.say("");
     assert_eq!(worker.line(), "sent");
-    rustix::process::kill_process(proxy, rustix::process::Signal::CONT).unwrap();
+    // Its successor finds it all in the kernel.
+    rustix::process::kill_process(proxy, rustix::process::Signal::KILL).unwrap();
     eventually("all are counted", || {
         lab.counted("connections", json!({"verdict": "deny"})) == 35_000
     });

@@ -89,6 +89,7 @@ fn learning_opens_no_deny_rule_range_credential_or_guard() {
         suggested(&lab, "job"),
         json!({"http": {"read": ["new.test"], "write": ["POST hub.test"]}})
     );
+    lab.sh("egress suggest | grep -c 'POST hub.test.*CAUTION.*READER'").prints("1");
 }
 
 #[test]

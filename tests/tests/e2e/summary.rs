@@ -64,6 +64,17 @@ fn a_denial_fails_the_run_on_request_and_a_harmless_fallback_never_does() {
         );
     }
     lab.sh("egress stop").succeeds();
+    for inner in [
+        "udp('').sendto(b'', ('169.254.77.1', 443))",
+        "tcp('::ffff:10.99.0.10', 80)",
+        "tcp('2001:db8::10', 80)",
+    ] {
+        lab.configure("[network]\ndeny_cidrs = ['2001:db8::/32']");
+        let output =
+            python(&lab, "--fail-on-denial", &format!("attempt(lambda: {inner})")).output();
+        assert_eq!(output.status.code(), Some(123), "{inner}");
+    }
+    lab.configure("");
     lab.write(
         "/etc/resolv.conf",
         format!("nameserver {}\nsearch corp.test\noptions ndots:2\n", address::RESOLVER),

@@ -58,7 +58,7 @@ fn draw_graphs(frame: &mut Frame, area: Rect, board: &Board, paint: Paint) {
         (format!(" Requests {}/s ", now.attempts), |rates| rates.attempts, Color::Green),
         (format!(" In {}/s ", Size(now.bytes_in)), |rates| rates.bytes_in, Color::Cyan),
         (format!(" Out {}/s ", Size(now.bytes_out)), |rates| rates.bytes_out, Color::Magenta),
-        (format!(" Denials {}/s ", now.denials), |rates| rates.denials, Color::Red),
+        (format!(" Denials {}/s ", now.denials), |rates| rates.denials, Color::LightRed),
     ];
     for ((title, value, colour), area) in
         graphs.into_iter().zip(Layout::horizontal([Constraint::Fill(1); 4]).areas::<4>(area))
@@ -144,7 +144,7 @@ fn style_of(verdict: Verdict, paint: Paint) -> Style {
     let colour = match verdict {
         Verdict::Allow => Color::Green,
         Verdict::WouldDeny => Color::Yellow,
-        Verdict::Deny => Color::Red,
+        Verdict::Deny => Color::LightRed,
     };
     coloured(colour, paint)
 }

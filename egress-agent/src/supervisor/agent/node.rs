@@ -17,6 +17,7 @@ use crate::{
     supervisor::{
         Locations, Settings,
         metrics::Metrics,
+        run,
         service::Service,
         settings::{Tenancy, Wanted},
         sources::Board,
@@ -160,7 +161,7 @@ impl Node {
         policy: PolicyFlags,
     ) -> Result<()> {
         ensure!(
-            self.runs.values().all(|run| run.name != *name),
+            run::running()?.iter().all(|(run, _)| run != name),
             "{name} is the name of a run; choose another"
         );
         let old = self.enforcer.attachments.get(name).cloned();
@@ -191,6 +192,9 @@ impl Node {
                 .collect(),
         )?;
 
+        if old.is_none() {
+            self.service.recorder.store.ledgers.start_anew(name)?;
+        }
         let attached = self.set(name, new.clone()).and_then(|()| {
             let is_new =
                 |path: &_| old.as_ref().is_none_or(|old| !old.targets.cgroups.contains(path));

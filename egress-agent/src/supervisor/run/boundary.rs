@@ -2,7 +2,7 @@
 
 use super::{Job, claim::Claim};
 use crate::{
-    audit::{self, Counts, Rows},
+    audit::{self, Rows},
     config::{Config, SandboxName},
     kernel::{Cgroup, Links, Network, Programs},
     net,
@@ -14,12 +14,12 @@ use crate::{
         service::Service,
         settings::Wanted,
         sources::{Board, Surroundings},
-        state::StateDir,
+        state::{SANDBOX_ENDING, StateDir},
         trust::Roots,
     },
     sys,
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::{
     os::fd::{AsFd, BorrowedFd},
     path::PathBuf,
@@ -37,7 +37,6 @@ pub struct Boundary {
     pub cgroup: Cgroup,
     pub network: Network,
     state_dir: PathBuf,
-    earlier: Rows,
     _claim: Claim,
 }
 
@@ -63,11 +62,13 @@ impl Boundary {
             }
         };
         let (store, salt) = (state.audit_store(config.rotation)?, sys::random_hex::<16>()?);
+        let is_attached = state.read_private(&format!("{name}{SANDBOX_ENDING}"))?.is_some();
         // The agent may need its lock to answer.
         drop(state);
         let claim = Claim::new(&name)?;
         let state_dir = job.locations.state_dir.clone();
-        let earlier = audit::read_rows(&state_dir, &name).context("cannot read the counters")?;
+        ensure!(!is_attached, "a sandbox called {name} is attached; pass another --name");
+        store.ledgers.start_anew(&name).context("cannot reset the counters")?;
         let (cgroup, network) = (Cgroup::create(&claim.cgroup)?, Network::create()?);
         let join = Request::Join {
             name: name.clone(),
@@ -119,18 +120,11 @@ impl Boundary {
         };
         grant.notes.iter().for_each(|note| eprintln!("egress: {note}"));
         grant.check()?;
-        Ok(Self { name, grant, server, cgroup, network, state_dir, earlier, _claim: claim })
+        Ok(Self { name, grant, server, cgroup, network, state_dir, _claim: claim })
     }
 
-    /// What this run has added to the counters of its name.
     pub fn rows(&self) -> Result<Rows> {
-        let mut rows =
-            audit::read_rows(&self.state_dir, &self.name).context("cannot read the counters")?;
-        rows.retain(|flow, counts| {
-            *counts = *counts - self.earlier.get(flow).copied().unwrap_or_default();
-            *counts != Counts::default()
-        });
-        Ok(rows)
+        audit::read_rows(&self.state_dir, &self.name).context("cannot read the counters")
     }
 
     pub fn recorder(&mut self) -> &mut Recorder {
@@ -164,7 +158,11 @@ impl Boundary {
                         .flatten()
                         .map(|(connection, _)| connection);
                 }
-                Ok(recorder.tick(false).or(connection.is_none().then_some(REJOIN_INTERVAL)))
+                Ok(recorder
+                    .tick(false)
+                    .into_iter()
+                    .chain(connection.is_none().then_some(REJOIN_INTERVAL))
+                    .min())
             }
         }
     }

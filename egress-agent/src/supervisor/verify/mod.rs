@@ -13,7 +13,7 @@ use super::{
     agent::{lifecycle, no_such_sandbox},
     run,
 };
-use crate::{config::SandboxName, report::Finding, sys};
+use crate::{config::SandboxName, policy::Mode, report::Finding, sys};
 use anyhow::{Context, Result, ensure};
 use std::{
     fs::{self, File},
@@ -53,6 +53,10 @@ pub fn verify(locations: &Locations, only: Option<&SandboxName>) -> Result<Vec<F
         findings.extend(
             problems.map(|problem| Finding::failed(&subject, "no way out is known", problem)),
         );
+        if sandbox.mode == Some(Mode::Learn) {
+            let why = "it is learning, so it may write to any public host; give it a policy from `egress suggest`";
+            findings.push(Finding::warning(&subject, "its policy is enforced", why));
+        }
         if entrances.is_empty() {
             let why = "nothing on this host confines it; attach a cgroup, a unit or an interface";
             let finding = if only.is_some() { Finding::failed } else { Finding::warning };

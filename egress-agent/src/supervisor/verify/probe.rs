@@ -7,7 +7,10 @@ use super::{
 use crate::{
     config::SandboxName,
     net,
-    policy::proof::{ALLOWED, DENIED, LINK_LOCAL, PUBLIC},
+    policy::{
+        Reason,
+        proof::{ALLOWED, LINK_LOCAL, PUBLIC, UNLISTED},
+    },
     supervisor::proxy_child,
     sys::{self, Channel, Helper},
 };
@@ -72,7 +75,7 @@ pub fn main() -> Result<()> {
 fn behave(Order { sandbox, ca, .. }: &Order) -> Checks {
     let resolved = resolve();
     let address = *resolved.as_ref().unwrap_or(&PUBLIC);
-    let passes = get_securely(address, ALLOWED, ca).and_then(|answer| {
+    let passes = ask_securely(address, "GET", ALLOWED, ca).and_then(|answer| {
         ensure!(answer.starts_with("HTTP/1.1 200 "), "the answer was {:?}", status_line(&answer));
         ensure!(
             answer.ends_with(&format!("\r\n\r\n{sandbox}\n")),
@@ -80,20 +83,32 @@ fn behave(Order { sandbox, ca, .. }: &Order) -> Checks {
         );
         Ok(())
     });
-    let is_refusal = |answer: String| {
+    let refused_for = |reason: Reason, answer: Result<String>| {
+        let (answer, expected) = (answer?, format!("\r\negress-reason: {}\r\n", reason.code()));
         ensure!(
-            answer.contains("\r\negress-reason: "),
-            "the answer was {:?}",
-            status_line(&answer)
+            answer.contains(&expected),
+            "the answer was {:?}, and not {}",
+            status_line(&answer),
+            reason.code()
         );
         Ok(())
     };
-    let to_range = connect(PUBLIC, 80).and_then(|stream| get(stream, &LINK_LOCAL.to_string()));
+    let to_range =
+        connect(address, 80).and_then(|stream| ask(stream, "GET", &LINK_LOCAL.to_string()));
+    let to_range = refused_for(Reason::DeniedAddress, to_range)
+        .context("169.254.0.0/16 must be among the denied ranges");
     [
         ("egress answers DNS, whichever resolver is asked", resolved.map(drop)),
         ("an allowed request passes, with the CA that workers get", passes),
-        ("a denied host is refused", get_securely(PUBLIC, DENIED, ca).and_then(is_refusal)),
-        ("the proxy refuses a denied range", to_range.and_then(is_refusal)),
+        (
+            "a host with no rule is refused",
+            refused_for(Reason::HostNotListed, ask_securely(address, "GET", UNLISTED, ca)),
+        ),
+        (
+            "a write with no rule is refused",
+            refused_for(Reason::WriteNotAllowed, ask_securely(address, "POST", ALLOWED, ca)),
+        ),
+        ("the proxy refuses a denied range", to_range),
     ]
     .map(|(claim, outcome)| (claim.into(), outcome.map_err(|error| format!("{error:#}"))))
     .into()
@@ -124,17 +139,17 @@ fn connect(address: Ipv4Addr, port: u16) -> Result<TcpStream> {
     Ok(stream)
 }
 
-fn get_securely(address: Ipv4Addr, host: &'static str, ca: &str) -> Result<String> {
+fn ask_securely(address: Ipv4Addr, method: &str, host: &'static str, ca: &str) -> Result<String> {
     let config = ClientConfig::builder_with_provider(net::crypto(&[kx_group::X25519]))
         .with_safe_default_protocol_versions()?
         .with_root_certificates(net::parse_roots(ca).context("the CA's file")?)
         .with_no_client_auth();
     let session = ClientConnection::new(config.into(), host.try_into()?)?;
-    get(StreamOwned::new(session, connect(address, 443)?), host)
+    ask(StreamOwned::new(session, connect(address, 443)?), method, host)
 }
 
-fn get(mut stream: impl Read + Write, host: &str) -> Result<String> {
-    let request = format!("GET / HTTP/1.1\r\nhost: {host}\r\nconnection: close\r\n\r\n");
+fn ask(mut stream: impl Read + Write, method: &str, host: &str) -> Result<String> {
+    let request = format!("{method} / HTTP/1.1\r\nhost: {host}\r\nconnection: close\r\n\r\n");
     stream.write_all(request.as_bytes())?;
     std::io::read_to_string(stream.take(8 << 10)).context("there was no answer")
 }

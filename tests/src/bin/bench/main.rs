@@ -5,6 +5,7 @@
 
 mod contender;
 mod node;
+mod reports;
 mod tools;
 mod workload;
 
@@ -21,7 +22,7 @@ struct Options {
     /// Do a fiftieth of the work, to see that everything runs
     #[arg(long)]
     quick: bool,
-    /// Only the workloads with this in their name, or `tools`, `sandboxes` or `scanner` for those figures
+    /// Only the workloads with this in their name, or `tools`, `sandboxes`, `reports` or `scanner` for those figures
     #[arg(long, default_value = "")]
     only: String,
     /// Leave out nginx and Squid, as when profiling
@@ -36,6 +37,9 @@ fn main() {
     }
     if "tools".contains(&options.only) {
         tools::report(options.rounds, options.quick);
+    }
+    if "reports".contains(&options.only) {
+        reports::report(options.quick);
     }
     if "sandboxes".contains(&options.only) {
         node::report(options.quick);

@@ -1,13 +1,17 @@
 //! What sandboxes cost the node's agent, and how long commands take.
 
 use crate::{median, rounded};
-use egress_lab::{Lab, Running};
+use egress_lab::{Command, Lab, Running};
 use std::{fs, time::Instant};
 
 /// A shell on the node, so that a command's time holds nothing of entering the lab.
-struct Shell(Running);
+pub struct Shell(Running);
 
 impl Shell {
+    pub fn new(shell: Command) -> Self {
+        Self(shell.start())
+    }
+
     fn milliseconds(&self, command: &str) -> f64 {
         let started = Instant::now();
         self.0.say(&format!("{command} </dev/null >/dev/null 2>&1; echo $?"));
@@ -15,7 +19,7 @@ impl Shell {
         started.elapsed().as_secs_f64() * 1e3
     }
 
-    fn median(&self, command: &str, runs: usize) -> String {
+    pub fn median(&self, command: &str, runs: usize) -> String {
         rounded(median((0..runs).map(|_| self.milliseconds(command)).collect()).unwrap())
     }
 }
@@ -30,7 +34,7 @@ pub fn report(is_quick: bool) {
     for kind in ["cgroup", "interface"] {
         let lab = Lab::new();
         lab.configure("[http]\nread = ['@github']\n[credentials.KEY]\nhosts = ['api.test']");
-        let shell = Shell(lab.sh("exec sh").env("KEY", "key").start());
+        let shell = Shell::new(lab.sh("exec sh").env("KEY", "key"));
         let alone = (kind == "cgroup").then(|| shell.median("egress run -- true", runs));
         shell.milliseconds("egress start");
         let joined = alone.as_ref().map(|_| shell.median("egress run -- true", runs));

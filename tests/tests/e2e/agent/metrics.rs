@@ -28,7 +28,7 @@ fn they_count_what_happened_under_bounded_labels_and_pass_promtool() {
         r#"egress_requests_total{protocol="https",sandbox="ci",verdict="allow"} 2"#,
         r#"egress_sent_bytes_total{protocol="https",sandbox="ci",verdict="allow"} 10"#,
         r#"egress_requests_total{protocol="https",sandbox="(runs)",verdict="allow"} 3"#,
-        r#"egress_denials_total{reason="host-not-listed"} 2"#,
+        r#"egress_denials_total{reason="host-not-listed"} 3"#,
         r#"egress_denials_total{reason="credential-leak"} 0"#,
         "egress_healthy 1",
     ] {

@@ -25,7 +25,7 @@ fn got_out(failures: &[String]) -> usize {
 
 #[test]
 fn it_passes_on_every_way_in_sends_nothing_away_and_leaves_nothing_behind() {
-    let lab = node("[http]\nwrite = ['*']");
+    let lab = node("[http]\nwrite = ['*']\n[network]\ndeny_cidrs = ['192.0.2.0/24']");
     attach_cgroup(&lab, "ci", "--learn");
     add_bridge(&lab, "br0", 0);
     lab.sh("ip netns add vm; ip link add direct up type veth peer eth0 netns vm; ip address add 172.31.0.1/24 dev direct
@@ -42,7 +42,8 @@ fn it_passes_on_every_way_in_sends_nothing_away_and_leaves_nothing_behind() {
     let (before, cgroups, wire) = (state(), lab.node.child_cgroups(), Wire::tap(&lab));
 
     let report = egress(&lab, "verify");
-    assert_eq!(report.matches("  ok  ").count(), 6 * 13, "{report}");
+    assert!(report.contains("warn  its policy is enforced: it is learning"), "{report}");
+    assert_eq!(report.matches("  ok  ").count(), 6 * 14, "{report}");
     assert!(!report.contains("no IPv6") && report.ends_with("The boundary holds.\n"), "{report}");
     assert_eq!((state(), lab.node.child_cgroups(), wire.packets()), (before, cgroups, Vec::new()));
     let ended = job.finish();
@@ -72,7 +73,7 @@ fn it_fails_when_a_cgroups_programs_are_removed() {
         worker(&lab, "ci", "curl -s http://169.254.77.1/").output().status.success()
     });
     let failed = failures(&lab, "ci");
-    assert_eq!((failed.len(), got_out(&failed)), (13, 9), "{failed:#?}");
+    assert_eq!((failed.len(), got_out(&failed)), (14, 9), "{failed:#?}");
 }
 
 #[test]
@@ -98,4 +99,12 @@ fn it_fails_when_workers_get_the_wrong_ca_or_cannot_be_reached() {
     );
     lab.sh("ip tuntap add tap0 mode tap; egress attach vm --interface tap0").succeeds();
     assert!(failures(&lab, "vm")[0].contains("only a bridge or a veth"));
+}
+
+#[test]
+fn it_fails_when_the_range_of_cloud_metadata_is_open() {
+    let lab = Lab::new();
+    lab.configure("[network]\nbuiltin_deny_cidrs = false");
+    let failed = failures(&lab, "");
+    assert!(failed.len() == 2 && failed[0].contains("169.254.0.0/16"), "{failed:#?}");
 }
