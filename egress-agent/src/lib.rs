@@ -5,7 +5,10 @@ pub mod cli;
 
 mod supervisor;
 
+mod publish;
+
 mod dns;
+mod docker;
 mod fetcher;
 mod kernel;
 mod proxy;

@@ -18,6 +18,8 @@ const TESTS: &[Need] = &[
     ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
     ("docker-registry", "docker-registry"),
     ("dockerd", "docker.io"),
+    ("docker-compose", "docker-compose"),
+    ("iptables", "iptables"),
     ("newuidmap", "uidmap"),
     ("nft", "nftables"),
     ("rootlesskit", "rootlesskit"),

@@ -57,6 +57,7 @@ pub enum Protocol {
     Icmp,
     Raw,
     Other,
+    Docker,
     Dns,
 }
 

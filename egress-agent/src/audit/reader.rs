@@ -53,6 +53,8 @@ pub struct Logged<'a> {
     pub method_override: bool,
     #[serde(borrow)]
     pub path: Cow<'a, str>,
+    #[serde(borrow)]
+    pub field: Cow<'a, str>,
     pub list: Option<List>,
     pub status: Option<u16>,
     pub bytes_out: u64,

@@ -12,6 +12,7 @@ pub enum Kind {
     Agent,
     Connect,
     Dns,
+    Docker,
     Http,
 }
 
@@ -43,6 +44,8 @@ pub struct Record<'a> {
     pub method_override: bool,
     /// Without the query.
     pub path: Option<&'a str>,
+    /// What a request to Docker was refused for.
+    pub field: Option<&'a str>,
     /// The list in which a rule has to name it.
     pub list: Option<List>,
     pub status: Option<u16>,
@@ -79,6 +82,7 @@ struct Line<'a> {
     method: Option<&'a str>,
     method_override: Option<bool>,
     path: Option<&'a str>,
+    field: Option<&'a str>,
     list: Option<List>,
     status: Option<u16>,
     bytes_out: Option<u64>,
@@ -148,11 +152,12 @@ impl<'a> Record<'a> {
             Some(Actor::Machine(address)) => (None, None, None, Some(*address)),
             None => Default::default(),
         };
-        let [method, path, process, container] =
-            [self.method, self.path, process, container].map(|text| text.map(&clean));
+        let [method, path, field, process, container] =
+            [self.method, self.path, self.field, process, container].map(|text| text.map(&clean));
         let kind = match self.protocol {
             None => Kind::Agent,
             Some(Protocol::Dns) => Kind::Dns,
+            Some(Protocol::Docker) => Kind::Docker,
             Some(Protocol::Http | Protocol::Https) => Kind::Http,
             Some(_) => Kind::Connect,
         };
@@ -170,6 +175,7 @@ impl<'a> Record<'a> {
             method: method.as_deref(),
             method_override: self.method_override.then_some(true),
             path: path.as_deref(),
+            field: field.as_deref(),
             list: self.list,
             status: self.status,
             bytes_out: self.bytes_out,

@@ -2,11 +2,10 @@
 
 use super::{flags::PolicyOptions, say};
 use crate::{
-    config::SandboxName,
+    config::{InterfacePattern, SandboxName},
     kernel::{Hierarchy, firewall},
     supervisor::agent::{
-        Connection, InterfacePattern, NOT_RUNNING, Reply, Request, Targets, UnitName, docker,
-        lifecycle, systemd,
+        Connection, NOT_RUNNING, Reply, Request, Targets, UnitName, docker, lifecycle, systemd,
     },
 };
 use anyhow::{Context, Result};
@@ -39,8 +38,11 @@ pub struct Attach {
     /// A bridge network of the host's Docker daemon, and that daemon's own pulls
     #[arg(long, value_name = "NETWORK")]
     docker_network: Vec<String>,
+    /// Give its workers a filter in front of the Docker daemon at this socket
+    #[arg(long, value_name = "PATH")]
+    docker_socket: Option<PathBuf>,
     /// A sandbox elsewhere, which is not forced but has a token for the explicit proxy
-    #[arg(long, conflicts_with_all = ["cgroup", "unit", "interface", "docker_network"])]
+    #[arg(long, conflicts_with_all = ["cgroup", "unit", "interface", "docker_network", "docker_socket"])]
     explicit: bool,
     #[command(flatten)]
     policy: PolicyOptions,
@@ -57,6 +59,13 @@ impl Attach {
             cgroups: cgroups.map(|path| hierarchy.resolve(&path)).collect::<Result<_>>()?,
             units: self.unit.iter().cloned().collect(),
             interfaces: self.interface.into_iter().collect(),
+            docker_socket: self
+                .docker_socket
+                .map(|path| {
+                    path.canonicalize()
+                        .with_context(|| format!("--docker-socket: cannot use {}", path.display()))
+                })
+                .transpose()?,
             explicit: self.explicit,
             ..Targets::default()
         };

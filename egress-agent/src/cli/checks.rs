@@ -1,10 +1,10 @@
-//! `egress doctor` and `egress verify`.
+//! The commands that report step by step: `doctor`, `verify` and `teardown`.
 
 use super::{flags::Output, paint, print};
 use crate::{
     config::SandboxName,
-    report::{Finding, counted},
-    supervisor::{Locations, doctor, verify},
+    report::Finding,
+    supervisor::{Locations, doctor, teardown, verify},
 };
 use anyhow::Result;
 use clap::Args;
@@ -31,6 +31,22 @@ pub struct Verify {
     output: Output,
 }
 
+/// End a job: revoke its keys, kill its processes and remove what it made; exits 0 only if all of that worked
+#[derive(Args)]
+#[command(after_help = "It can be run again.\n\nExamples:\n  egress teardown job-42")]
+pub struct Teardown {
+    /// The run or the attached sandbox
+    name: SandboxName,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Teardown {
+    pub fn execute(self, locations: &Locations) -> Result<ExitCode> {
+        conclude(&teardown::teardown(locations, &self.name)?, self.output, "The job is over.")
+    }
+}
+
 impl Doctor {
     pub fn execute(self, locations: &Locations) -> Result<ExitCode> {
         conclude(&doctor::examine(locations), self.output, "This host is ready.")
@@ -48,12 +64,8 @@ impl Verify {
 }
 
 fn conclude(findings: &[Finding], Output { json }: Output, if_well: &str) -> Result<ExitCode> {
-    let failures = findings.iter().filter(|finding| finding.is_failure()).count() as u64;
-    let verdict = if failures == 0 {
-        if_well.into()
-    } else {
-        format!("{} failed.", counted(failures, "check"))
-    };
+    let failures = findings.iter().filter(|finding| finding.is_failure()).count();
+    let verdict = if failures == 0 { if_well.into() } else { format!("{failures} failed.") };
     print(match json {
         true => serde_json::to_string_pretty(&json!({"ok": failures == 0, "checks": findings}))?,
         false => format!("{}\n{verdict}", Finding::list(findings, paint(&std::io::stdout()))),

@@ -75,7 +75,9 @@ fn describe(config: &Config) -> Result<Value> {
     let (rules, ranges) = (&config.rules, &config.ranges);
     let listen =
         |address: Option<_>| address.map_or(json!({}), |address| json!({"listen": address}));
-    Ok(json!({
+    let mut shown = json!({
+        "single_use": config.single_use,
+        "teardown": config.hook.as_ref().map_or(json!({}), |hook| json!({"hook": hook.value})),
         "mode": rules.mode,
         "metrics": listen(config.metrics),
         "audit": config.rotation,
@@ -86,5 +88,7 @@ fn describe(config: &Config) -> Result<Value> {
         "upstream": upstream,
         "proxy": listen(config.listen),
         "credentials": credentials,
-    }))
+    });
+    config.publish.iter().for_each(|publish| shown["publish"] = json!(publish));
+    Ok(shown)
 }

@@ -2,7 +2,7 @@
 
 use super::elevate;
 use crate::{
-    fetcher, proxy,
+    docker, fetcher, proxy, publish,
     supervisor::{Locations, agent, run, verify},
     sys, worker,
 };
@@ -22,6 +22,9 @@ pub enum Role {
     Fetcher,
     Init,
     Probe,
+    DockerFilter,
+    Relay,
+    Publisher,
 }
 
 impl Role {
@@ -41,6 +44,9 @@ impl Role {
             Self::Proxy => named(c"egress-proxy", proxy::main),
             Self::Fetcher => named(c"egress-fetcher", fetcher::main),
             Self::Probe => named(c"egress-probe", verify::probe),
+            Self::DockerFilter => named(c"egress-docker", docker::main),
+            Self::Relay => named(c"egress-relay", worker::relay::main),
+            Self::Publisher => named(c"egress-publish", publish::main),
             Self::Init => named(c"egress-init", worker::main),
         }
     }

@@ -11,6 +11,7 @@ mod flows;
 mod internal;
 mod logs;
 mod manuals;
+mod publish;
 mod records;
 mod run;
 mod session;
@@ -22,6 +23,7 @@ mod watch;
 
 use crate::{
     config::SandboxName,
+    docker::runc,
     report::Paint,
     supervisor::{
         Locations,
@@ -70,6 +72,12 @@ enum PublicCommand {
     Suggest(suggest::Suggest),
     #[command(flatten)]
     Node(NodeCommand),
+    /// Check a job's change to a git repository, and open a pull request for it
+    #[command(
+        subcommand,
+        after_help = "Examples:\n  egress publish check --repo . --base origin/main --head HEAD"
+    )]
+    Publish(publish::Action),
     /// Show, check or describe the config
     #[command(subcommand, after_help = "Examples:\n  egress config check\n  egress config show")]
     Config(config::Action),
@@ -115,9 +123,14 @@ enum NodeCommand {
         name: SandboxName,
     },
     Env(env::Env),
+    Teardown(checks::Teardown),
 }
 
 pub fn main() -> ExitCode {
+    if runc::is_called_as_runc(std::env::args_os().next()) {
+        runc::main().unwrap_or_else(|error| say(format_args!("{error:#}")));
+        return ExitCode::FAILURE;
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
@@ -127,7 +140,9 @@ pub fn main() -> ExitCode {
         }
     };
     let failure = match cli.command {
-        Command::Public(PublicCommand::Run(_) | PublicCommand::Explain(_)) => NOT_RUN.into(),
+        Command::Public(
+            PublicCommand::Run(_) | PublicCommand::Explain(_) | PublicCommand::Publish(_),
+        ) => NOT_RUN.into(),
         // To systemd, any other status of a condition is no failure, and `Restart=` would not retry.
         Command::Internal(internal::Role::SealUnit) => u8::MAX.into(),
         _ => ExitCode::FAILURE,
@@ -151,6 +166,7 @@ impl PublicCommand {
             Self::Run(run) => return run.execute(locations),
             Self::Explain(explain) => return explain.execute(&locations),
             Self::Node(command) => return command.execute(locations),
+            Self::Publish(action) => return action.execute(&locations),
             Self::Config(action) => return action.execute(&locations),
             Self::Flows(flows) => flows.execute(&locations),
             Self::Logs(logs) => logs.execute(&locations),
@@ -169,6 +185,7 @@ impl NodeCommand {
         match self {
             Self::Doctor(doctor) => return doctor.execute(&locations),
             Self::Verify(verify) => return verify.execute(&locations),
+            Self::Teardown(teardown) => return teardown.execute(&locations),
             Self::Setup(setup) => setup.execute(&locations)?,
             Self::Install => systemd::install(&locations)?.iter().for_each(say),
             Self::Start { foreground: true } => agent::in_foreground(locations)?,

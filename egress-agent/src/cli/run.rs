@@ -7,10 +7,10 @@ use super::{
 use crate::{
     audit::Verdict,
     config::SandboxName,
-    report::Summary,
+    report::{Finding, Summary},
     supervisor::{
         DEFAULT_STATE_DIR, Locations,
-        run::{Job, Tally, Variable},
+        run::{Job, Published, Room, Tally, Variable},
     },
     sys::Environment,
     worker::{ControlChannel, Exit, Launch},
@@ -38,10 +38,13 @@ names it. The exit status is the command's, or 125 if it could not be confined.
 Examples:
   egress run --read '*' -- npm install
   egress run --read @github --write 'POST ci.example.com/v1/builds/**' -- ./build.sh
+  egress run --docker --read @containers --publish 8080 -- docker compose up
   egress run --name build --learn -- ./build.sh
   OPENAI_API_KEY=... egress run -- python agent.py";
 
 const DENIED: u8 = 123;
+/// What a shell reports for a command that was killed.
+const TORN_DOWN: u8 = 137;
 
 /// Run one command confined, in the current directory
 #[derive(Args)]
@@ -58,6 +61,21 @@ pub struct Run {
     /// Set a variable, or pass on the caller's
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(Variable::parse))]
     env: Vec<Variable>,
+    /// Show this path read-only, even if it would be hidden or writable
+    #[arg(long, value_name = "PATH")]
+    ro: Vec<PathBuf>,
+    /// Let the command write this path, for good
+    #[arg(long, value_name = "PATH")]
+    rw: Vec<PathBuf>,
+    /// Open a port of the command's on the host's 127.0.0.1
+    #[arg(long, short, value_name = "[HOST_PORT:]PORT")]
+    publish: Vec<Published>,
+    /// Make the command root of a user namespace, with no power over the host
+    #[arg(long)]
+    root: bool,
+    /// Start a rootless Docker daemon for this job, behind a filter
+    #[arg(long)]
+    docker: bool,
     /// Exit 123 if the command succeeds but something was denied
     #[arg(long)]
     fail_on_denial: bool,
@@ -89,6 +107,13 @@ impl Run {
         let tally = supervisor.expect_success()?.context("the supervisor gave no tally")?;
         drop(supervisor);
         let fails = ending.report(&tally);
+        if tally.steps.iter().any(Finding::is_failure) {
+            anyhow::bail!("{}", Finding::list(&tally.steps, paint(&io::stderr())).trim_end());
+        }
+        if tally.is_torn_down && ended.is_err() {
+            say(format_args!("{} was torn down", tally.sandbox));
+            return Ok(TORN_DOWN.into());
+        }
         Ok(match ended? {
             Exit::Code(0) if fails => DENIED.into(),
             Exit::Code(code) => code.into(),
@@ -124,6 +149,13 @@ impl Run {
             user: self.user,
             variables: self.env,
             environment: Environment::own(),
+            room: Room {
+                read_only: self.ro.iter().map(|path| workspace.join(path)).collect(),
+                writable: self.rw.iter().map(|path| workspace.join(path)).collect(),
+                ports: self.publish,
+                is_root: self.root,
+                has_docker: self.docker,
+            },
             workspace,
             launch,
         })
@@ -169,7 +201,7 @@ impl Ending {
     }
 
     /// Returns whether the denials fail the run.
-    fn report(self, Tally { sandbox, rows }: &Tally) -> bool {
+    fn report(self, Tally { sandbox, rows, .. }: &Tally) -> bool {
         let summary = Summary::new(sandbox, rows);
         summary.for_terminal(&self.options, paint(&io::stderr())).into_iter().for_each(say);
         if let Some(Err(error)) =

@@ -3,7 +3,8 @@
 use super::{HeaderName, HttpsUrl, Source, SourceKind, Stored, Template, VariableName};
 use crate::{
     policy::{
-        CredentialScope, HostPattern, Repository, RepositoryLimit, Rule, near_miss, serde_as_text,
+        CredentialScope, Host, HostPattern, Repository, RepositoryLimit, Rule, near_miss,
+        serde_as_text,
     },
     sys::Environment,
 };
@@ -217,6 +218,18 @@ impl Credential {
             _ => {}
         }
         names
+    }
+}
+
+impl Written {
+    pub(super) fn of(hosts: [&Host; 2], source: Source) -> Self {
+        let hosts = hosts.map(|host| KeyHost(Rule::for_host(host.clone())));
+        Self {
+            hosts: Some(hosts.into()),
+            write: Some(true),
+            source: Some(source),
+            ..Self::default()
+        }
     }
 }
 

@@ -89,7 +89,7 @@ fn with_guess(message: &str) -> Option<String> {
     let home = match written {
         "read" | "write" | "deny" | "passthrough" => Some("under [http]"),
         "tcp" => Some("under [network]"),
-        "mode" => Some("in the config, above the first [table]"),
+        "mode" | "single_use" => Some("in the config, above the first [table]"),
         _ => None,
     };
     let guess = near_miss(written, expected).map(|meant| format!("did you mean `{meant}`?"));

@@ -1,6 +1,6 @@
 //! The files as they are written.
 
-use super::{Stored, VariableName, credential};
+use super::{Stored, VariableName, credential, job};
 use crate::net::ProxyTarget;
 use crate::policy::{Authority, Cidr, Entry, HostName, Mode, PresetName, serde_as_text};
 use serde::Deserialize;
@@ -17,6 +17,9 @@ use toml::Spanned;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub mode: Mode,
+    pub single_use: bool,
+    pub teardown: job::WrittenTeardown,
+    pub publish: Option<job::WrittenPublish>,
     pub http: Http,
     pub presets: BTreeMap<Spanned<PresetName>, Vec<Spanned<Entry>>>,
     pub network: Network,

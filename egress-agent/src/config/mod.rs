@@ -3,12 +3,16 @@
 mod credential;
 mod document;
 mod file;
+mod interface;
+mod job;
 mod names;
 mod provenance;
 mod source;
 
 pub use credential::{AWS_SECRET, AWS_SESSION, Credential, Scheme, Usage, providers};
 pub use document::Document;
+pub use interface::InterfacePattern;
+pub use job::Publish;
 pub use names::{HeaderName, HttpsUrl, ProjectId, SandboxName, Template, VariableName};
 pub use source::{
     Access, AppId, Bitwarden, ClientAuth, GithubApp, OAuth2, Service, Source, SourceKind, Stored,
@@ -48,6 +52,10 @@ pub struct Config {
     pub listen: Option<SocketAddr>,
     pub metrics: Option<SocketAddr>,
     pub rotation: Rotation,
+    pub single_use: bool,
+    /// Asks for the deletion of a single-use node.
+    pub hook: Option<Located<Vec<String>>>,
+    pub publish: Option<Publish>,
     pub credentials: Vec<Located<Credential>>,
     pub rules: Rules,
     pub presets: Presets,
@@ -199,6 +207,12 @@ impl Config {
             }),
             listen: file.proxy.listen.map(|address| address.into_inner().0),
             metrics,
+            single_use: file.single_use,
+            hook: file.teardown.hook(file.single_use, document, directory)?,
+            publish: file
+                .publish
+                .map(|written| written.check(&credentials, document, directory))
+                .transpose()?,
             rotation: rotation(document, file.audit)?,
             ranges: DenyRanges {
                 built_in: network.builtin_deny_cidrs.unwrap_or(true),
@@ -221,9 +235,14 @@ impl Config {
         })
     }
 
+    /// Those for workers, and the one for publishing.
+    pub fn all_credentials(&self) -> impl Iterator<Item = &Located<Credential>> {
+        self.credentials.iter().chain(self.publish.iter().map(|publish| &publish.credential))
+    }
+
     /// Every secret that it refers to.
     pub fn stored(&self) -> Vec<Stored> {
-        let sources = self.credentials.iter().flat_map(|one| one.value.source.stored());
+        let sources = self.all_credentials().flat_map(|one| one.value.source.stored());
         sources.chain(self.proxy_login().map(|login| login.value.clone())).collect()
     }
 
@@ -234,11 +253,7 @@ impl Config {
     /// The host's variables that it reads, or might.
     pub fn variables(&self) -> BTreeSet<VariableName> {
         let login = self.proxy_login().and_then(|login| login.value.variable());
-        self.credentials
-            .iter()
-            .flat_map(|one| one.value.variables())
-            .chain(login.cloned())
-            .collect()
+        self.all_credentials().flat_map(|one| one.value.variables()).chain(login.cloned()).collect()
     }
 
     /// One sandbox's rules, without those that its credentials bring.
@@ -386,6 +401,12 @@ mod tests {
             ("[http]\ntcp = []", "2:1", "under [network]"),
             ("read = []", "1:1", "under [http]"),
             ("[http]\nread = ['@githb']", "2:9", "did you mean @github?"),
+            ("[teardown]\nhook = ['halt']", "2:8", "`single_use = true`"),
+            (
+                "[credentials.GH_TOKEN]\n[publish]\nsource = { env = 'GH_TOKEN' }",
+                "3:10",
+                "a key of its own",
+            ),
             ("[audit]\nkeep = 0", "2:8", "from 1 to 100"),
             ("[credentials.OPENAI_APIKEY]", "1:14", "did you mean OPENAI_API_KEY?"),
             ("[http]\nread = ['a.example',\n  'https://b.example']", "3:3", "leave out `https://`"),

@@ -74,7 +74,7 @@ pub(super) async fn revoke(https: &Https, api: &HttpsUrl, token: &Secret) -> Res
     }
 }
 
-async fn call(
+pub async fn call(
     https: &Https,
     method: Method,
     api: &HttpsUrl,

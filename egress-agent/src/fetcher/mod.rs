@@ -7,7 +7,8 @@ mod jwt;
 mod oauth2;
 mod service;
 
-pub use github::Installation;
+pub use github::{Installation, call as call_github};
+pub use https::{Answer, Https};
 pub use jwt::SigningKey;
 pub use oauth2::{Client, Grant, ServiceAccount};
 pub use service::{Action, Call};
@@ -19,7 +20,6 @@ use crate::{
     sys::{self, Channel, Ids},
 };
 use anyhow::Result;
-use https::Https;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 

@@ -143,6 +143,19 @@ impl Cgroup {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
             removed => return removed,
         }
+        Self::kill(path)?;
+        let children = fs::read_dir(path)?
+            .flatten()
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        children.collect::<Vec<_>>().iter().try_for_each(|child| Self::remove(&child.path()))?;
+        fs::remove_dir(path)
+    }
+
+    /// Returns once nothing is left in the cgroup at `path` or beneath it.
+    pub fn kill(path: &Path) -> io::Result<()> {
+        if !path.exists() {
+            return Ok(());
+        }
         fs::write(path.join("cgroup.kill"), "1")?;
         let events = File::open(path.join("cgroup.events"))?;
         let mut state = [0; b"populated 0".len()];
@@ -152,10 +165,10 @@ impl Cgroup {
                 Some(&EMPTYING_TIME),
             )? == 0
             {
-                break;
+                return Err(io::Error::other("a process in it is stuck in the kernel"));
             }
         }
-        fs::remove_dir(path)
+        Ok(())
     }
 }
 

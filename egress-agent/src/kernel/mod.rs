@@ -8,6 +8,7 @@ mod denials;
 pub mod firewall;
 mod listeners;
 mod maps;
+pub mod mount;
 pub mod netlink;
 mod network;
 mod pins;

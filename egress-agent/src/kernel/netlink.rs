@@ -7,7 +7,7 @@ use rtnetlink::{
     Handle, IpVersion, RouteMessageBuilder,
     packet_route::{
         AddressFamily as Family,
-        link::{LinkAttribute, LinkInfo, LinkLayerType, LinkMessage},
+        link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
         route::{RouteProtocol, RouteScope, RouteType},
         rule::{RuleAction, RuleAttribute, RuleMessage},
     },
@@ -32,6 +32,7 @@ pub struct Link {
     /// Such as `veth`; `None` for loopback and for hardware.
     pub kind: Option<String>,
     pub is_loopback: bool,
+    pub has_carrier: bool,
     pub mtu: u32,
     pub hardware_address: Vec<u8>,
     /// The index of its bridge.
@@ -121,6 +122,7 @@ impl From<LinkMessage> for Link {
             name: String::new(),
             kind: None,
             is_loopback,
+            has_carrier: message.header.flags.contains(LinkFlags::LowerUp),
             mtu: 0,
             hardware_address: Vec::new(),
             controller: None,

@@ -45,6 +45,8 @@ impl Network {
             set_up()?;
             // Otherwise a ping socket fails before any hook sees it, and goes unrecorded.
             fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647")?;
+            // No worker has the capability for this, not even as root of a user namespace.
+            fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "4")?;
             Ok(Self::open("/proc/thread-self/ns/net")?)
         })
     }

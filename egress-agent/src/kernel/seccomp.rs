@@ -59,6 +59,23 @@ pub fn confine(writes_as_another: bool) -> Result<OwnedFd> {
     install().context("cannot install the seccomp filter (egress needs CONFIG_SECCOMP_FILTER)")
 }
 
+/// For a Docker daemon and its containers, which need far more. They get no kind of socket that
+/// could lead out of a network namespace, such as a VM's vsock.
+pub fn confine_daemon() -> Result<()> {
+    let families =
+        [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK, libc::AF_PACKET];
+    let other = case(&families.map(|family| (0, SeccompCmpOp::Ne, family as u64)))?;
+    load(&compile(absent_calls(false), SeccompAction::Errno(libc::ENOSYS as u32))?, 0)?;
+    load(
+        &compile(
+            vec![(libc::SYS_socket, vec![other])],
+            SeccompAction::Errno(libc::EAFNOSUPPORT as u32),
+        )?,
+        0,
+    )?;
+    Ok(())
+}
+
 /// Calls whose arguments seccomp cannot see. Programs fall back on older ones when these are missing.
 fn absent_calls(writes_as_another: bool) -> Vec<Call> {
     // io_uring opens sockets of any family, and clone3 starts a child in another cgroup.

@@ -26,6 +26,7 @@ pub enum Reason {
     DeniedAddress,
     DeniedByRule,
     DnsOverHttps,
+    DockerNotAllowed,
     HostMismatch,
     HostNotListed,
     Ipv6NotAllowed,

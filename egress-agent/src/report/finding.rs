@@ -1,11 +1,11 @@
-//! One result of `doctor` or `verify`.
+//! One result of `doctor`, `verify` or `teardown`.
 
 use super::{BOLD, Paint};
 use crate::audit::Verdict;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::fmt::Write;
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Finding {
     subject: String,
     check: String,
@@ -14,7 +14,7 @@ pub struct Finding {
     detail: String,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Status {
     Ok,

@@ -46,6 +46,7 @@ pub fn details(record: &Logged, out: &mut String) {
         Some(Kind::Http) => &record.method,
         Some(Kind::Dns) => "dns",
         Some(Kind::Connect) => &record.protocol,
+        Some(Kind::Docker) => "docker",
         _ => &record.event,
     };
     text(out, "", what);
@@ -53,9 +54,14 @@ pub fn details(record: &Logged, out: &mut String) {
     text(out, " ", &record.host);
     let is_usual = |port: &u16| record.kind == Some(Kind::Http) && *port == 443;
     number(out, ":", record.port.filter(|port| !is_usual(port)).map(u64::from), "");
+    if record.kind == Some(Kind::Docker) {
+        text(out, " ", &record.method);
+        out.push(' ');
+    }
     text(out, "", &record.path);
     number(out, "  ", record.status.map(u64::from), "");
     text(out, "  ", &record.reason);
+    text(out, ": ", &record.field);
     text(out, "  error: ", &record.error);
     number(out, "  x", record.count, "");
     for (direction, bytes) in [("out", record.bytes_out), ("in", record.bytes_in)] {

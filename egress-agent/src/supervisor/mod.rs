@@ -3,14 +3,18 @@
 
 pub mod agent;
 pub mod doctor;
+pub mod publishing;
 pub mod run;
+pub mod teardown;
 pub mod verify;
 
+mod docker_filter;
 mod metrics;
 mod proxy_child;
 mod recorder;
 mod service;
 mod settings;
+mod single_use;
 mod sources;
 mod state;
 mod trust;

@@ -2,7 +2,7 @@
 
 use super::{metrics::Metrics, sources::Event};
 use crate::{
-    audit::{Actor, Drain, Format, Record, Store},
+    audit::{Actor, Counts, Drain, Format, Protocol, Record, Store},
     config::SandboxName,
     credentials::Guarded,
     kernel::seccomp::RefusedSocket,
@@ -21,9 +21,6 @@ const BATCH_TIME: Duration = Duration::from_millis(10);
 const RETRY_TIME: Duration = Duration::from_millis(200);
 /// Of the supervisor's own records, while the log cannot be written.
 const MAX_WAITING_BYTES: usize = 1 << 20;
-
-/// The kernel cuts a process's name to this, and a worker chooses no other text in these records.
-const MAX_PROCESS_NAME_BYTES: usize = 15;
 
 pub struct Recorder {
     pub drain: Drain,
@@ -75,6 +72,25 @@ impl Recorder {
         let actor = Actor::Process { pid, name, container: None };
         let refused = Record::refused(protocol, Reason::ProtocolNotAllowed, 1);
         self.add(Some(sandbox), &Record { actor: Some(&actor), ..refused });
+    }
+
+    pub fn docker_request(
+        &mut self,
+        sandbox: &SandboxName,
+        method: &str,
+        path: &str,
+        field: Option<&str>,
+    ) {
+        let record = Record {
+            protocol: Some(Protocol::Docker),
+            denied: field.map(|_| Reason::DockerNotAllowed),
+            method: Some(method),
+            path: Some(path),
+            field,
+            counts: Counts { requests: 1, ..Counts::default() },
+            ..Record::default()
+        };
+        self.add(Some(sandbox), &record);
     }
 
     /// Writes a batch if one is due. Returns how long until the next, or `None` to await the doorbell.
@@ -159,9 +175,7 @@ impl Recorder {
 }
 
 fn format_hiding(secrets: &[Guarded]) -> Format {
-    let short = secrets
-        .iter()
-        .map(|one| one.secret.expose())
-        .filter(|text| text.len() <= MAX_PROCESS_NAME_BYTES);
-    Format::new(ArcSwap::from_pointee(Scanner::new(short)).into())
+    Format::new(
+        ArcSwap::from_pointee(Scanner::new(secrets.iter().map(|one| one.secret.expose()))).into(),
+    )
 }

@@ -5,11 +5,11 @@ use super::{
     proxy_child::{self, ProxyChild},
     recorder::Recorder,
     settings::{Settings, Tenancy},
-    sources::Board,
+    sources::{Board, Event},
 };
 use crate::{
     audit::Store,
-    config::Config,
+    config::{Config, SandboxName},
     kernel::{self, Cgroup, Links, Listeners, Network, Programs, Way},
     policy::Mode,
     proxy::{CaFiles, NodeSetup, Order, Port, Report},
@@ -42,6 +42,8 @@ pub struct Service {
     sandboxes: BTreeMap<u32, Tenancy>,
     listeners: Vec<(u32, Listeners)>,
     doors: [Door; 2],
+    /// Why a key of each of these sandboxes could not be revoked.
+    unrevoked: BTreeMap<SandboxName, String>,
 }
 
 const PORTS: [Port; 2] = [Port::Explicit, Port::Metrics];
@@ -80,7 +82,7 @@ impl Service {
             .map(BorrowedFd::try_clone_to_owned)
             .collect::<Result<_, _>>()?;
         shared.extend(programs.maps_for_proxy()?);
-        let (sandboxes, listeners, doors) = Default::default();
+        let (sandboxes, listeners, doors, unrevoked) = Default::default();
         let mut service = Self {
             recorder,
             board,
@@ -93,6 +95,7 @@ impl Service {
             sandboxes,
             listeners,
             doors,
+            unrevoked,
         };
         service.brief().flatten().context("cannot start the proxy")?;
         Ok(service)
@@ -135,7 +138,7 @@ impl Service {
             self.recorder.hide(&keys.guarded);
             self.order(&Order::Keys(keys), &[])?;
         }
-        events.iter().for_each(|event| self.recorder.credential_event(event));
+        events.iter().for_each(|event| self.note(event));
         Ok(())
     }
 
@@ -270,8 +273,29 @@ impl Service {
         let stopped = self.proxy.stop(&mut self.recorder);
         self.sandboxes.clear();
         self.board.wait_until_settled();
-        self.board.take_news().0.iter().for_each(|event| self.recorder.credential_event(event));
+        self.board.take_news().0.iter().for_each(|event| self.note(event));
         stopped
+    }
+
+    /// For a sandbox that has ended and settled. A failure is told only once.
+    pub fn check_revoked(&mut self, sandbox: &SandboxName) -> Result<()> {
+        self.unrevoked.remove(sandbox).map_or(Ok(()), |why| Err(anyhow::Error::msg(why)))
+    }
+
+    fn note(&mut self, event: &Event) {
+        self.recorder.credential_event(event);
+        if let Event {
+            name: "credential-not-revoked",
+            credential,
+            sandbox: Some(sandbox),
+            trouble: Some(trouble),
+        } = event
+        {
+            self.unrevoked.insert(
+                sandbox.clone(),
+                format!("{credential} stays valid until it expires: {trouble}"),
+            );
+        }
     }
 
     fn order(&mut self, order: &Order, descriptors: &[BorrowedFd]) -> Result<()> {

@@ -37,7 +37,7 @@ pub struct Settings {
     pub board: Arc<Board>,
     /// Each with its feed, unless every sandbox gets its own.
     credentials: Vec<(Credential, Option<Feed>)>,
-    around: Arc<Surroundings>,
+    pub(super) around: Arc<Surroundings>,
     _proxy_password: Option<Feed>,
 }
 

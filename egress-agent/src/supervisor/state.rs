@@ -32,6 +32,10 @@ const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
 
 pub const SANDBOX_ENDING: &str = ".sandbox";
+/// The ending of the directory that a run's Docker daemon has.
+pub const DOCKER_DATA: &str = ".docker";
+/// It names the one job that a single-use node has taken.
+pub const USED: &str = "used";
 
 /// Locked against other runs for as long as it lives.
 pub struct StateDir {
@@ -233,7 +237,8 @@ impl StateDir {
 }
 
 fn is_ours(name: &str) -> bool {
-    ["ca.crt", "ca.key", "format", LEDGERS_NAME, KEYS, UNCOVERED, REFRESH_LOCK].contains(&name)
+    ["ca.crt", "ca.key", "format", USED, LEDGERS_NAME, KEYS, UNCOVERED, REFRESH_LOCK]
+        .contains(&name)
         || name.starts_with(LOG_NAME)
-        || [SANDBOX_ENDING, REFRESH_ENDING].iter().any(|ending| name.ends_with(ending))
+        || [SANDBOX_ENDING, DOCKER_DATA, REFRESH_ENDING].iter().any(|ending| name.ends_with(ending))
 }

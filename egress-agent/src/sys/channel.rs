@@ -93,6 +93,12 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         self.receive()?.with_context(|| format!("{peer} ended unexpectedly"))
     }
 
+    /// Makes the other end's `send` fail. What it has sent can still be received.
+    pub fn stop_listening(&self) {
+        // This fails only if the other end has gone already.
+        let _ = self.socket.shutdown(std::net::Shutdown::Read);
+    }
+
     /// Makes the other end's `receive` return `None`.
     pub fn hang_up(&self) {
         // This fails only if the other end has gone already.

@@ -23,7 +23,10 @@ use std::{
     io::{self, Read, Write},
     os::{
         fd::BorrowedFd,
-        unix::fs::{MetadataExt, PermissionsExt},
+        unix::{
+            fs::{MetadataExt, PermissionsExt},
+            net::UnixListener,
+        },
     },
     path::Path,
     process::Command,
@@ -109,6 +112,25 @@ fn poll(descriptors: &mut [PollFd], timeout: Option<Duration>) -> io::Result<()>
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| scope.spawn(work).join())
         .unwrap_or_else(|_| Err(anyhow!("a thread panicked")))
+}
+
+/// The caller holds a lock on the name, so a socket that is there is a dead process's.
+pub fn listen_for_root(path: &Path) -> Result<UnixListener> {
+    use rustix::{fs::Mode, net};
+    let _ = std::fs::remove_file(path);
+    let listen = || {
+        let socket = net::socket_with(
+            net::AddressFamily::UNIX,
+            net::SocketType::STREAM,
+            net::SocketFlags::CLOEXEC,
+            None,
+        )?;
+        // The file gets this mode from its first instant.
+        rustix::fs::fchmod(&socket, Mode::from_raw_mode(0o600))?;
+        net::bind(&socket, &net::SocketAddrUnix::new(path)?)?;
+        net::listen(&socket, 4096).map(|()| socket.into())
+    };
+    listen().map_err(|error| anyhow!("cannot listen on {}: {error}", path.display()))
 }
 
 pub fn allow_many_files() -> io::Result<()> {

@@ -23,6 +23,7 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// A child that is killed and reaped when this is dropped. It reads as readable once it has ended.
 pub struct Helper {
     pidfd: OwnedFd,
+    pid: u32,
 }
 
 /// Starts a helper that may outlive this process, in a session of its own.
@@ -54,6 +55,10 @@ pub fn run_as(command: &mut Command, user: Option<Ids>) -> &mut Command {
 impl Helper {
     pub fn spawn(role: &str, channel: OwnedFd) -> io::Result<Self> {
         Self::clone_and_exec(role, channel, 0, 0)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
     }
 
     pub fn spawn_in(role: &str, channel: OwnedFd, cgroup: BorrowedFd) -> io::Result<Self> {
@@ -91,7 +96,7 @@ impl Helper {
                     );
                     libc::_exit(127)
                 }
-                _ => Ok(Self { pidfd: OwnedFd::from_raw_fd(pidfd) }),
+                pid => Ok(Self { pidfd: OwnedFd::from_raw_fd(pidfd), pid: pid as u32 }),
             }
         }
     }

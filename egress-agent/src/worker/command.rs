@@ -1,7 +1,7 @@
 //! Starts the worker itself.
 
-use super::{Exit, Spec};
-use crate::sys::{self, Ids};
+use super::{Exit, Spec, rank::Descent};
+use crate::sys::Ids;
 use anyhow::{Context, Result};
 use nix::sys::{signal::SigSet, statfs::FsType};
 use rustix::{
@@ -59,6 +59,7 @@ impl AsFd for Pty {
 /// The inner error is a command that cannot be run, as opposed to a sandbox that failed.
 pub fn spawn(
     spec: &Spec,
+    descent: Descent,
     mut streams: [OwnedFd; 3],
     pty: Option<&Pty>,
     in_foreground: bool,
@@ -82,13 +83,13 @@ pub fn spawn(
         .stderr(stderr)
         .process_group(0);
     let terminal = pty.filter(|_| in_foreground).map(|pty| pty.0.try_clone()).transpose()?;
-    let (user, umask) = (spec.user, Mode::from_raw_mode(launch.umask));
+    let umask = Mode::from_raw_mode(launch.umask);
     let prepare = move || {
         terminal
             .iter()
             .try_for_each(|terminal| rustix::termios::tcsetpgrp(terminal, process::getpid()))?;
         process::umask(umask);
-        sys::become_user(user)?;
+        descent.take()?;
         Ok(SigSet::empty().thread_set_mask()?)
     };
     #[expect(unsafe_code, reason = "the change of user belongs between fork and exec")]

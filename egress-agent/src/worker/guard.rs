@@ -1,6 +1,7 @@
 //! Keeps certain files of the host from the worker, by mounting something over them.
 
-use super::{Spec, mount};
+use super::Spec;
+use crate::kernel::mount;
 use anyhow::{Context, Result};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use rustix::fs::{AtFlags, StatxAttributes, StatxFlags};
@@ -24,7 +25,8 @@ pub struct Guards {
 }
 
 impl Guards {
-    pub fn place(spec: &Spec, staging: &Path) -> Result<Self> {
+    /// `hidden` is what is to be hidden of [`Spec::key_files`] and [`Spec::hidden`].
+    pub fn place(spec: &Spec, hidden: &[PathBuf], staging: &Path) -> Result<Self> {
         // What lay in a private directory is gone already, and the worker may use its name.
         // A device or a pipe, as in `--config /dev/null`, holds nothing to guard.
         let is_shown = |path: &&PathBuf| {
@@ -33,12 +35,19 @@ impl Guards {
             })
         };
         let shown = |paths: &[PathBuf]| paths.iter().filter(is_shown).cloned().collect::<Vec<_>>();
-        let (hidden, read_only) = (shown(&spec.hidden), shown(&spec.read_only));
+        let (hidden, read_only) = (shown(hidden), shown(&spec.read_only));
         // A mount point cannot be renamed. If a parent could, the worker would put a config of its
         // own in the real one's place, for the next run to read.
         let parents = hidden.iter().chain(&read_only).flat_map(|path| path.ancestors().skip(1));
+        let writable = || {
+            spec.trees
+                .iter()
+                .filter(|tree| tree.is_writable)
+                .map(|tree| &tree.target)
+                .chain([&spec.workspace])
+        };
         let inside = parents.filter(|parent| {
-            parent.parent().is_some_and(|above| above.starts_with(&spec.workspace))
+            parent.parent().is_some_and(|above| writable().any(|tree| above.starts_with(tree)))
         });
         for parent in inside.collect::<BTreeSet<_>>() {
             let place = mount::locate(parent)?;

@@ -4,10 +4,11 @@
 //! the worker wrote.
 
 use super::{
-    Control, Event, Exit, Spec,
+    Control, Event, Exit, Rank, Spec,
     command::{self, Pty},
     guard::Guards,
     input::InputFile,
+    rank::Descent,
     view,
 };
 use crate::{
@@ -41,16 +42,16 @@ pub fn main() -> Result<()> {
     let client = Channel::from(client);
     let input = InputFile::reopen(&stdin);
     let streams = [input.as_ref().map_or(Ok(stdin), InputFile::for_worker)?, stdout, stderr];
-    let (guards, pty) = match confine(&spec, network, &client) {
-        Ok((guards, pty, listener)) => {
-            supervisor.send(&Ok(()), &[listener.as_fd()])?;
-            (guards, pty)
+    let (guards, pty, descent) = match confine(&spec, network, &client) {
+        Ok((guards, pty, descent, listener)) => {
+            supervisor.send(&Ok(()), listener.as_ref().map(AsFd::as_fd).as_slice())?;
+            (guards, pty, descent)
         }
         Err(error) => return supervisor.send(&Err(format!("{error:#}")), &[]),
     };
     let Some((Control::Start { in_foreground }, _)) = client.receive()? else { return Ok(()) };
     let mut init = Init { supervisor, client, guards, pty, in_foreground };
-    let exit = match command::spawn(&spec, streams, init.pty.as_ref(), in_foreground)? {
+    let exit = match command::spawn(&spec, descent, streams, init.pty.as_ref(), in_foreground)? {
         Ok(worker) => init.watch(worker)?,
         Err(not_started) => Some(not_started),
     };
@@ -62,7 +63,7 @@ fn confine(
     spec: &Spec,
     network: OwnedFd,
     client: &Channel<Event, Control>,
-) -> Result<(Guards, Option<Pty>, OwnedFd)> {
+) -> Result<(Guards, Option<Pty>, Descent, Option<OwnedFd>)> {
     SigSet::all().thread_block()?;
     process::setsid()?;
     sched::unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)
@@ -70,9 +71,13 @@ fn confine(
     sched::setns(network, CloneFlags::CLONE_NEWNET)?;
     let view = view::build(spec)?;
     let (pty, master) = spec.launch.terminal.map(|_| Pty::open(spec.user)).transpose()?.unzip();
-    let listener = seccomp::confine(view.writes_as_another)?;
+    let descent = Descent::prepare(spec.user, spec.rank)?;
+    let listener = match spec.rank {
+        Rank::Daemon { .. } => seccomp::confine_daemon().map(|()| None)?,
+        _ => Some(seccomp::confine(view.writes_as_another)?),
+    };
     client.send(&Event::Ready, master.as_ref().map(AsFd::as_fd).as_slice())?;
-    Ok((view.guards, pty, listener))
+    Ok((view.guards, pty, descent, listener))
 }
 
 impl Init {

@@ -3,7 +3,7 @@
 //! Through `/proc/self/fd/0` the worker could open the caller's own descriptor for writing, and
 //! add to a script that the caller's shell is reading. So it gets one on a read-only mount.
 
-use super::mount;
+use crate::kernel::mount;
 use std::{
     fs::File,
     io::{self, Seek, SeekFrom},

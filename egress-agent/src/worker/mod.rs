@@ -2,11 +2,13 @@
 
 mod command;
 mod guard;
+mod home;
 mod init;
 mod input;
-mod mount;
+mod rank;
+pub mod relay;
+mod tree;
 mod view;
-mod workspace;
 
 pub use init::main;
 
@@ -29,11 +31,12 @@ pub const PRIVATE_HOME: &str = "/run/egress/home";
 /// Comes with the network namespace, the socket to the client, and the three standard streams.
 /// It holds no secret.
 #[serde_with::serde_as]
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Spec {
     pub launch: Launch,
     pub environment: Environment,
     pub user: Ids,
+    pub rank: Rank,
     /// If `user` is the one who ran `egress`: all the groups that they have outside.
     pub callers_groups: Option<Vec<u32>>,
     /// Like every path here, with symlinks resolved.
@@ -45,12 +48,37 @@ pub struct Spec {
     pub files: Vec<(PathBuf, Vec<u8>)>,
     /// The one of those that is copied to where Chromium looks for it.
     pub nss_database: PathBuf,
+    /// Besides the workspace, and each before those beneath it.
+    pub trees: Vec<Tree>,
+    /// The user's own keys. In a home that is a copy they are absent, and elsewhere hidden.
+    pub key_files: Vec<PathBuf>,
     pub hidden: Vec<PathBuf>,
     pub read_only: Vec<PathBuf>,
 }
 
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Rank {
+    User,
+    /// Root of a user namespace that has no other ID.
+    Root,
+    /// Docker's. Its namespace has [`SUBORDINATE_IDS`] more, from this one of the host's on.
+    Daemon {
+        first_id: u32,
+    },
+}
+
+pub const SUBORDINATE_IDS: u32 = 65536;
+
+/// A file or directory of the host's that is shown as it is.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Tree {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub is_writable: bool,
+}
+
 /// How the client would have started the command.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Launch {
     pub program: OsString,
     pub arguments: Vec<OsString>,

@@ -1,22 +1,22 @@
 //! The file system as the worker sees it.
 
-use super::{PRIVATE_DIRECTORIES, PRIVATE_HOME, Spec, guard::Guards, mount, workspace::Workspace};
+use super::{
+    PRIVATE_DIRECTORIES, PRIVATE_HOME, Rank, Spec, Tree, guard::Guards, home, tree::Detached,
+};
+use crate::kernel::mount;
 use anyhow::{Context, Result};
 use rustix::{
-    fs::Mode,
+    fs::{CWD, FileType, Mode},
     mount::{MountFlags, MountPropagationFlags},
 };
 use std::{
-    fs::{self, File},
-    os::{
-        fd::AsRawFd,
-        unix::fs::{DirBuilderExt, MetadataExt, chown},
-    },
+    fs,
+    os::unix::fs::{DirBuilderExt, PermissionsExt, chown},
     path::{Path, PathBuf},
 };
 
 /// Root's own corner of the private `/run`, for the files that are mounted elsewhere.
-const STAGING: &str = "/run/egress/staging";
+pub(super) const STAGING: &str = "/run/egress/staging";
 
 pub struct View {
     pub guards: Guards,
@@ -31,7 +31,10 @@ pub fn build(spec: &Spec) -> Result<View> {
     rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     // What the worker could write outside its workspace, the host would later run. This covers the
     // cgroups too, some of which a user may own. The workspace is taken first, to stay as it is.
-    let workspace = Workspace::detach(spec)?;
+    let workspace =
+        Tree { source: spec.workspace.clone(), target: spec.workspace.clone(), is_writable: true };
+    let trees: Vec<_> =
+        spec.trees.iter().chain([&workspace]).map(Detached::new).collect::<Result<_>>()?;
     mount::make_read_only(mount::locate(Path::new("/"))?)
         .context("cannot make the host's files read-only")?;
     mount::new("proc", Path::new("/proc"), MountFlags::NODEV | MountFlags::NOEXEC, "")?;
@@ -54,7 +57,7 @@ pub fn build(spec: &Spec) -> Result<View> {
     chown(PRIVATE_HOME, Some(spec.user.uid), Some(spec.user.gid))?;
     fs::DirBuilder::new().mode(0o700).create(STAGING)?;
     if let Some(home) = &spec.home {
-        overlay(home).with_context(|| {
+        home::overlay(home, &spec.key_files).with_context(|| {
             format!(
                 "cannot overlay {}; pass `--env HOME={PRIVATE_HOME}` to do without it",
                 home.display()
@@ -64,51 +67,54 @@ pub fn build(spec: &Spec) -> Result<View> {
         let top = spec.workspace.ancestors().skip(1).find(|parent| parent.parent() == Some(home));
         top.map(mount::locate).transpose()?.map(|top| mount::cover(&top, &top)).transpose()?;
     }
-    let writes_as_another = workspace.attach(spec)?;
+    // Of a directory of keys, only the part that was asked for is shown.
+    let is_wanted = |keys: &&PathBuf| {
+        spec.trees.iter().chain([&workspace]).any(|tree| tree.target.starts_with(keys))
+    };
+    let (opened, keys): (Vec<_>, Vec<_>) = spec.key_files.iter().partition(is_wanted);
+    for directory in opened.into_iter().filter(|path| is_directory(path)) {
+        mount::empty_directory(directory, 0o755)?;
+    }
+    let mut writes_as_another = false;
+    for tree in trees {
+        writes_as_another |= tree.attach(spec)?;
+    }
+    if matches!(spec.rank, Rank::Daemon { .. }) {
+        furnish_for_daemon(spec).context("cannot give the Docker daemon /dev/net/tun")?;
+    }
     for (index, (path, text)) in spec.files.iter().enumerate() {
         provide(path, text, &Path::new(STAGING).join(index.to_string()))
             .with_context(|| format!("cannot give the worker its own {}", path.display()))?;
     }
-    for home in spec.home.iter().map(PathBuf::as_path).chain([Path::new(PRIVATE_HOME)]) {
-        provide_nss(home, spec).context("cannot give the worker its NSS database")?;
+    // In a home that `--rw` names, it would outlast the job.
+    let is_copy = |home: &&PathBuf| !spec.trees.iter().any(|tree| home.starts_with(&tree.target));
+    for home in
+        spec.home.iter().filter(is_copy).map(PathBuf::as_path).chain([Path::new(PRIVATE_HOME)])
+    {
+        home::provide_nss(home, spec).context("cannot give the worker its NSS database")?;
     }
-    Ok(View { guards: Guards::place(spec, Path::new(STAGING))?, writes_as_another })
+    // Where a link leads is listed too.
+    let hidden: Vec<_> = spec
+        .hidden
+        .iter()
+        .chain(keys.into_iter().filter(|path| !path.is_symlink()))
+        .cloned()
+        .collect();
+    Ok(View { guards: Guards::place(spec, &hidden, Path::new(STAGING))?, writes_as_another })
 }
 
-/// Lets tools write their caches to `home`, in memory and for this job only. The overlay also has
-/// inodes of its own, so no socket there leads to the host's, whenever it was made.
-fn overlay(home: &Path) -> Result<()> {
-    let lower = File::from(mount::locate(home)?);
-    let found = lower.metadata()?;
-    let (upper, work) = (format!("{STAGING}/home"), format!("{STAGING}/work"));
-    fs::create_dir(&work)?;
-    fs::create_dir(&upper)?;
-    fs::set_permissions(&upper, found.permissions())?;
-    chown(&upper, Some(found.uid()), Some(found.gid()))?;
-    // By descriptor, since a comma or a colon in its name would be taken for a separator.
-    let options = format!(
-        "lowerdir=/proc/self/fd/{},upperdir={upper},workdir={work},redirect_dir=on",
-        lower.as_raw_fd()
-    );
-    mount::new("overlay", home, MountFlags::NODEV, &options)
-}
-
-/// In place of the user's own, whose private keys are then out of sight too.
-fn provide_nss(home: &Path, Spec { user, nss_database, workspace, .. }: &Spec) -> Result<()> {
-    let own = |path: &Path| chown(path, Some(user.uid), Some(user.gid));
-    let (parent, directory) = (home.join(".pki"), home.join(".pki/nssdb"));
-    for place in [&parent, &directory] {
-        match place.symlink_metadata() {
-            // It could lead anywhere, and what is made in the workspace would outlast the job.
-            Ok(found) if !found.is_dir() || workspace.starts_with(place) => return Ok(()),
-            Ok(_) => {}
-            Err(_) => fs::create_dir(place).and_then(|()| own(place))?,
-        }
-    }
-    mount::empty_directory(&directory, 0o700)?;
-    let copy = directory.join(nss_database.file_name().unwrap_or_default());
-    fs::copy(nss_database, &copy)?;
-    Ok(own(&copy).and(own(&directory))?)
+/// The host's own device may be for root alone.
+fn furnish_for_daemon(spec: &Spec) -> Result<()> {
+    mount::new("tmpfs", Path::new("/dev/net"), MountFlags::NOEXEC, "mode=755")?;
+    rustix::fs::mknodat(
+        CWD,
+        "/dev/net/tun",
+        FileType::CharacterDevice,
+        Mode::empty(),
+        rustix::fs::makedev(10, 200),
+    )?;
+    fs::set_permissions("/dev/net/tun", fs::Permissions::from_mode(0o666))?;
+    Ok(chown("/run", Some(spec.user.uid), Some(spec.user.gid))?)
 }
 
 fn provide(path: &Path, text: &[u8], staged: &Path) -> Result<()> {

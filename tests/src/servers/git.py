@@ -1,5 +1,7 @@
-"""git's own HTTP backend for the repositories in /srv/git, with just enough of an LFS server."""
+"""git's own HTTP backend for the repositories in /srv/git, with just enough of an LFS server
+and, under /api, of GitHub's."""
 
+import base64
 import http.server
 import io
 import json
@@ -9,6 +11,25 @@ import subprocess
 import tempfile
 
 LFS_OBJECTS: dict[str, bytes] = {}
+
+
+def call_api(owner: str, name: str, rest: str = "", *, body: bytes) -> tuple[int, object]:
+    def git(*arguments: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(["git", "-C", f"/srv/git/{owner}/{name}.git", *arguments], capture_output=True, text=True)
+
+    kind, _, subject = rest.partition("/")
+    if kind == "pulls":
+        with open("/srv/git/pulls", "ab") as pulls:
+            pulls.write(body + b"\n")
+        return 201, {"html_url": f"https://git.test/{owner}/{name}/pull/1"}
+    if kind == "compare":
+        base, head = subject.split("...")
+        status = git("merge-base", "--is-ancestor", head, base).returncode
+        return (200, {"status": ["behind", "diverged"][status]}) if status < 2 else (404, {})
+    if kind == "git":
+        found = git("rev-parse", "--verify", subject.replace("ref/", "refs/", 1)).stdout.strip()
+        return (200, {"object": {"sha": found}}) if found else (404, {})
+    return 200, {"default_branch": git("branch", "--show-current").stdout.strip()}
 
 
 class Git(http.server.BaseHTTPRequestHandler):
@@ -31,7 +52,12 @@ class Git(http.server.BaseHTTPRequestHandler):
     def answer(self) -> None:
         body, (path, _, query) = self.read_body(), self.path.partition("?")
         print(self.command, path.rsplit("/", 1)[-1], self.headers.get("content-encoding", "plain"))
-        if path.startswith("/lfs/") and self.command == "PUT":
+        if (path.startswith("/api/") or path.endswith("receive-pack")) and not self.is_authorised():
+            self.send_whole(401, b'{"message": "Bad credentials"}')
+        elif path.startswith("/api/repos/"):
+            status, answer = call_api(*path.split("/", 5)[3:], body=body)
+            self.send_whole(status, json.dumps(answer).encode())
+        elif path.startswith("/lfs/") and self.command == "PUT":
             LFS_OBJECTS[path] = body
             self.send_whole(200, b"")
         elif path.startswith("/lfs/"):
@@ -45,6 +71,15 @@ class Git(http.server.BaseHTTPRequestHandler):
             self.send_whole(404, b"{}")
         else:
             self.run_backend(path, query, body)
+
+    def is_authorised(self) -> bool:
+        """Where /srv/git/token exists, writes need what it holds."""
+        if not os.path.exists("/srv/git/token"):
+            return True
+        with open("/srv/git/token", "rb") as file:
+            token = file.read().strip()
+        login = base64.b64encode(b"x-access-token:" + token)
+        return self.headers["authorization"] in (f"Bearer {token.decode()}", f"Basic {login.decode()}")
 
     def send_whole(self, status: int, body: bytes) -> None:
         self.send_response(status)

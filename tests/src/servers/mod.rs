@@ -1,6 +1,6 @@
 //! Real servers on the world's spare address, and packages for real clients to fetch.
 
-use crate::{Lab, Running};
+use crate::{Lab, Running, address, eventually};
 use serde_json::json;
 
 /// The files of a registry, by their paths.
@@ -14,6 +14,43 @@ impl Lab {
             self.world.sh(r#"exec python3 -u -c "$1""#).argument(include_str!("git.py")).start();
         assert_eq!(server.line(), "up");
         server
+    }
+
+    /// Docker's own registry, as `https://registry.test/`.
+    pub fn registry(&self) -> Running {
+        let leaf = self.pki.issue("registry.test");
+        self.write("/srv/registry/tls.pem", leaf.cert.pem() + &leaf.signing_key.serialize_pem());
+        let config = json!({
+            "version": "0.1",
+            "storage": {"filesystem": {"rootdirectory": "/srv/registry"}},
+            "http": {"addr": format!("{}:443", address::SPARE), "tls": {"certificate": "/srv/registry/tls.pem", "key": "/srv/registry/tls.pem"}},
+        });
+        self.write("/srv/registry/config.yml", config.to_string());
+        self.resolver.point("registry.test", address::SPARE);
+        let registry = self
+            .world
+            .sh("exec docker-registry serve /srv/registry/config.yml >/dev/null 2>&1")
+            .start();
+        eventually("the registry answers", || {
+            self.sh("curl -sf https://registry.test/v2/").output().status.success()
+        });
+        registry
+    }
+
+    /// Writes `image.tar`, with busybox and curl, to the workspace.
+    pub fn write_image(&self) {
+        let image = self.pack(
+            "mkdir bin etc tmp; cp /bin/busybox /usr/bin/curl bin; for tool in $(bin/busybox --list); do ln -s busybox bin/$tool 2>&- || true; done
+             cp --parents -L $(ldd bin/curl | grep -o '/[^ ]*') .; echo root:x:0:0::/:/bin/sh > etc/passwd; tar cf ../packed .",
+        );
+        self.write("image.tar", image);
+    }
+
+    /// The same, and puts the state directory on a file system where a run's daemon can use overlays.
+    pub fn prepare_for_docker(&self) {
+        self.write_image();
+        self.sh("mkdir -p /srv/state /var/lib/egress; mount --bind /srv/state /var/lib/egress")
+            .succeeds();
     }
 
     /// A package with `bytes` of noise in it, for an index at `https://HOST/simple`.

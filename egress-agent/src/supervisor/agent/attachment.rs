@@ -1,7 +1,7 @@
 //! What was attached, as it is stored: all that a later agent needs to adopt the sandbox.
 
 use crate::{
-    config::{PolicyFlags, SandboxName},
+    config::{InterfacePattern, PolicyFlags, SandboxName},
     policy::serde_as_text,
     supervisor::{
         settings::Wanted,
@@ -27,6 +27,9 @@ pub struct Attachment {
     pub salt: String,
     pub policy: PolicyFlags,
     pub targets: Targets,
+    /// Its teardown has begun, so it stays sealed and is served no more.
+    #[serde(default)]
+    pub has_ended: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -39,14 +42,13 @@ pub struct Targets {
     pub docker_networks: BTreeMap<String, InterfacePattern>,
     /// Where the Docker daemon of those networks runs.
     pub daemon_cgroups: BTreeSet<PathBuf>,
+    /// The socket of the Docker daemon that it has a filter for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub docker_socket: Option<PathBuf>,
     /// It comes to the explicit proxy, and nothing here forces it to.
     #[serde(default)]
     pub explicit: bool,
 }
-
-/// The name of an interface, or the start of one followed by `*`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct InterfacePattern(String);
 
 /// A systemd service, with its suffix.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,6 +113,7 @@ impl Targets {
         self.interfaces.extend(more.interfaces);
         self.docker_networks.extend(more.docker_networks);
         self.daemon_cgroups.extend(more.daemon_cgroups);
+        self.docker_socket = more.docker_socket.or(self.docker_socket.take());
         self.explicit |= more.explicit;
     }
 
@@ -143,7 +146,9 @@ impl Targets {
                 .map(|(path, _)| path.display().to_string())
         };
         let shared = |a: &Self, b: &Self| {
-            a.all_interfaces().find(|pattern| b.has_interface(&pattern.0)).map(ToString::to_string)
+            a.all_interfaces()
+                .find(|pattern| b.has_interface(pattern.as_str()))
+                .map(ToString::to_string)
         };
         let unit = self.units.intersection(&other.units).next().map(ToString::to_string);
         unit.or(nested(self, other))
@@ -156,39 +161,6 @@ impl Targets {
     pub fn nested_cgroup(&self) -> Option<&Path> {
         let mut all = self.all_cgroups().map(|(path, _)| path);
         all.find(|path| self.all_cgroups().filter(|(other, _)| path.starts_with(other)).count() > 1)
-    }
-}
-
-impl InterfacePattern {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-
-    pub fn exact(&self) -> Option<&str> {
-        (!self.0.ends_with('*')).then_some(&self.0)
-    }
-
-    pub fn matches(&self, name: &str) -> bool {
-        self.0.strip_suffix('*').map_or(name == self.0, |start| name.starts_with(start))
-    }
-}
-
-impl FromStr for InterfacePattern {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let start = text.strip_suffix('*').unwrap_or(text);
-        let is_name = (1..=15).contains(&start.len())
-            && start.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'));
-        match Self(text.into()) {
-            _ if !is_name => {
-                Err("expected an interface's name of up to 15 characters, which may end in `*`")
-            }
-            pattern if pattern.matches("lo") => Err(
-                "this covers the host's loopback; use --cgroup for processes on the host's network",
-            ),
-            pattern => Ok(pattern),
-        }
     }
 }
 
@@ -212,17 +184,10 @@ impl FromStr for UnitName {
     }
 }
 
-impl fmt::Display for InterfacePattern {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
 impl fmt::Display for UnitName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-serde_as_text!(InterfacePattern);
 serde_as_text!(UnitName);

@@ -35,6 +35,8 @@ pub enum Request {
         policy: PolicyFlags,
     },
     Detach(SandboxName),
+    /// Serve it no more, and revoke its keys.
+    End(SandboxName),
     Variables(SandboxName),
     /// Enforce at once whatever has come undone.
     Seal,
@@ -156,10 +158,15 @@ impl Connection {
         self.0.receive()?.map(|(reply, _)| reply.map_err(Error::msg)).transpose()
     }
 
-    /// Waits until the agent has let go of what this connection joined.
-    pub fn leave(self) {
+    /// Waits until the agent has let go of what this connection joined. Fails if a key was not revoked.
+    pub fn leave(self) -> Result<()> {
         self.0.hang_up();
-        while let Ok(Some(_)) = self.0.receive() {}
+        // An agent that stops revokes them all.
+        self.0
+            .receive()
+            .ok()
+            .flatten()
+            .map_or(Ok(()), |(reply, _)| reply.map(drop).map_err(Error::msg))
     }
 }
 

@@ -54,6 +54,8 @@ enum Owed {
     /// For a run, with its ID.
     Grant(Option<u32>),
     Done,
+    /// The same, unless a key was not revoked.
+    Revoked,
 }
 
 enum Answer {
@@ -106,7 +108,7 @@ impl Agent {
         let (runs, inspected) = (BTreeMap::new(), Instant::now());
         Ok(Some(Self {
             node,
-            listener: listen()?,
+            listener: sys::listen_for_root(SOCKET.as_ref())?,
             signals,
             network,
             nftables,
@@ -119,6 +121,7 @@ impl Agent {
     fn run(mut self) -> Result<()> {
         let outcome = self.watch();
         let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Stopping]);
+        self.node.filters.keep_only(&Default::default(), &mut self.node.service.recorder);
         let stopped =
             fs::remove_file(SOCKET).map_err(anyhow::Error::from).and(self.node.service.stop());
         self.node.service.recorder.event(None, "stop");
@@ -144,7 +147,18 @@ impl Agent {
                     .into_iter()
                     .chain(self.runs.values().map(|(_, caller)| caller.as_fd())),
             );
-            let ready = sys::wait_any_readable(&watched, Some(due))?;
+            // While the log cannot be written, the Docker filters are left to wait.
+            let first_filter = watched.len();
+            watched.extend(
+                self.node
+                    .filters
+                    .descriptors()
+                    .filter(|_| !self.node.service.recorder.is_failing()),
+            );
+            let mut ready = sys::wait_any_readable(&watched, Some(due))?;
+            self.node
+                .filters
+                .attend(&ready.split_off(first_filter), &mut self.node.service.recorder);
             let [signalled, called, _, _, proxy, doorbell, news, ref runs @ ..] = ready[..] else {
                 continue;
             };
@@ -153,8 +167,9 @@ impl Agent {
                 self.runs.keys().zip(runs).filter(|(_, left)| **left).map(|(id, _)| *id).collect();
             for id in left {
                 self.node.leave(id)?;
-                self.waiting
-                    .extend(self.runs.remove(&id).map(|(name, caller)| (name, caller, Owed::Done)));
+                self.waiting.extend(
+                    self.runs.remove(&id).map(|(name, caller)| (name, caller, Owed::Revoked)),
+                );
             }
             self.repair(false);
             if signalled && let Some(signal) = self.signals.read_signal()? {
@@ -201,7 +216,7 @@ impl Agent {
         }
         if is_due {
             self.inspected = Instant::now();
-            steps.extend([node.follow_resolvers(), self.restore_cgroups()]);
+            steps.extend([node.follow_resolvers(), node.update_filters(), self.restore_cgroups()]);
         }
         let trouble = steps.into_iter().find_map(Result::err).map(|error| format!("{error:#}"));
         if trouble.is_some() || retries {
@@ -258,7 +273,10 @@ impl Agent {
         for (name, caller, owed) in ready {
             let reply = match owed {
                 Owed::Grant(_) => self.node.grant(&name).map(Reply::Granted),
-                Owed::Done => Ok(Reply::Done),
+                Owed::Done => {
+                    self.node.service.check_revoked(&name).or(Ok(())).map(|()| Reply::Done)
+                }
+                Owed::Revoked => self.node.service.check_revoked(&name).map(|()| Reply::Done),
             };
             // A run that has gone shows as such with the next wait.
             let _ = caller.send(&reply.map_err(|error| format!("{error:#}")), &[]);
@@ -296,6 +314,10 @@ impl Agent {
                 self.node.detach(&name)?;
                 return Ok(Answer::Later(name, Owed::Done));
             }
+            Request::End(name) => {
+                self.node.end(&name)?;
+                return Ok(Answer::Later(name, Owed::Revoked));
+            }
             Request::Variables(name) => self.node.variables(&name).map(Reply::Variables),
             Request::Join { locations, .. } if !locations.is_same(&self.node.locations) => {
                 Ok(Reply::Done)
@@ -319,13 +341,4 @@ impl Agent {
     fn write_records(&mut self) {
         let _ = self.node.service.recorder.flush();
     }
-}
-
-fn listen() -> Result<UnixListener> {
-    // The lock is ours, so a socket that is there is a dead agent's.
-    let _ = fs::remove_file(SOCKET);
-    let before = rustix::process::umask(Mode::from_raw_mode(0o177));
-    let listener = UnixListener::bind(SOCKET).with_context(|| format!("cannot listen on {SOCKET}"));
-    rustix::process::umask(before);
-    listener
 }

@@ -3,9 +3,10 @@
 //! The bridge is not enough: the daemon pulls images, and may forward its containers' DNS queries,
 //! from the host's namespace. So its own cgroup joins the sandbox.
 
-use super::{InterfacePattern, Targets, UnitName, enforcer::Enforcer, systemd};
+use super::{Targets, UnitName, enforcer::Enforcer, systemd};
 use crate::{
-    config::SandboxName,
+    config::{InterfacePattern, SandboxName},
+    docker::LABEL,
     kernel::{Hierarchy, netlink::Link},
     sys,
 };
@@ -14,7 +15,7 @@ use procfs_core::{FromRead, process::Stat};
 use serde_json::Value;
 use std::{
     fs,
-    os::unix::fs::MetadataExt,
+    os::unix::{fs::MetadataExt, net::UnixStream},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -56,11 +57,65 @@ pub fn add(
     Ok(unit)
 }
 
+/// Removes those on the sandbox's networks, and all that was made through its filter.
+pub fn remove_containers(sandbox: &SandboxName, targets: &Targets) -> Result<()> {
+    let socket = targets.docker_socket.as_deref();
+    // A daemon that was in the sandbox has taken its containers with it.
+    if targets.docker_networks.is_empty()
+        && socket.is_none_or(|socket| UnixStream::connect(socket).is_err())
+    {
+        return Ok(());
+    }
+    let docker = |arguments: &[&str]| {
+        let host = socket.map(|socket| format!("--host=unix://{}", socket.display()));
+        sys::output(Command::new("docker").args(host).args(arguments))
+    };
+    let label = format!("label={LABEL}={sandbox}");
+    let on_networks = targets.docker_networks.keys().map(|network| format!("network={network}"));
+    let containers = on_networks
+        .chain([label.clone()])
+        .map(|filter| (["container", "--all"], filter, &["--force", "--volumes"][..]));
+    let others = ["network", "volume"].map(|kind| ([kind, "--quiet"], label.clone(), &[][..]));
+    let remove = |([kind, flag], filter, flags): ([&str; 2], String, &[&str])| {
+        let listed = docker(&[kind, "ls", "--quiet", flag, "--filter", &filter])?;
+        let names: Vec<_> = listed.lines().collect();
+        if names.is_empty() {
+            Ok(())
+        } else {
+            docker(&[&[kind, "rm"], flags, &["--"], &names].concat()).map(drop)
+        }
+    };
+    containers.chain(others).map(remove).fold(Ok(()), Result::and)
+}
+
+/// A filter checks where containers run, but not what the daemon itself fetches for them.
+fn unconfined_daemon(targets: &Targets, hierarchy: &Hierarchy) -> Option<String> {
+    let socket = targets.docker_socket.as_ref()?;
+    let peer = rustix::net::sockopt::socket_peercred(UnixStream::connect(socket).ok()?).ok()?;
+    let pid = peer.pid.as_raw_nonzero();
+    let is_on_host = sys::namespace_of(pid, "net") == sys::namespace_of("self", "net");
+    let is_held = hierarchy
+        .directory_of(pid)
+        .is_ok_and(|cgroup| targets.cgroups.iter().any(|own| cgroup.starts_with(own)));
+    let is_confined = if targets.docker_networks.is_empty() {
+        is_held && !is_on_host
+    } else {
+        is_on_host && peer.uid.is_root()
+    };
+    (!is_confined).then(|| {
+        format!(
+            "the daemon at {} is not confined; for the host's, add --docker-network, and for a rootless one, its --cgroup and no network",
+            socket.display()
+        )
+    })
+}
+
 pub(super) fn hazards(targets: &Targets, links: &[Link], enforcer: &Enforcer) -> Vec<String> {
     let (hierarchy, is_held) =
         (&enforcer.hierarchy, |cgroup: &Path| targets.holds(cgroup) || enforcer.holds(cgroup));
+    let filtered = unconfined_daemon(targets, hierarchy);
     if targets.docker_networks.is_empty() {
-        return Vec::new();
+        return Vec::from_iter(filtered);
     }
     let daemons = daemon_cgroups(hierarchy);
     let strays = daemons.iter().filter(|cgroup| !targets.holds(cgroup));
@@ -83,7 +138,7 @@ pub(super) fn hazards(targets: &Targets, links: &[Link], enforcer: &Enforcer) ->
     let loose = loose.map(|process| {
         format!("process {} is an unconfined container on the host's network; give it a --cgroup-parent that is attached with --cgroup", process.pid)
     });
-    strays.chain(gone).chain(loose).collect()
+    strays.chain(gone).chain(loose).chain(filtered).collect()
 }
 
 fn bridge_of(network: &str) -> Result<InterfacePattern> {

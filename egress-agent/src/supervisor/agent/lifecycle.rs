@@ -1,7 +1,7 @@
 //! What the commands do to the agent from outside, whether or not it is running.
 
 use super::{
-    Connection, Reply, Request, Status, attachment::Attachment, daemon::StartChannel,
+    Connection, Reply, Request, Status, Targets, attachment::Attachment, daemon::StartChannel,
     enforcer::Enforcer, lock::Lock, node::no_such_sandbox, systemd,
 };
 use crate::{
@@ -112,6 +112,33 @@ pub fn policy_of(locations: &Locations, name: &SandboxName) -> Result<PolicyFlag
     found.with_context(|| {
         format!("no sandbox called {name} is attached; for a run, pass its policy flags")
     })
+}
+
+/// `None` if no sandbox of that name is attached. Another's damaged file does not hide it.
+pub fn targets_of(locations: &Locations, name: &SandboxName) -> Result<Option<Targets>> {
+    match Attachment::load_readable(&StateDir::open(&locations.state_dir)?)? {
+        (mut attachments, _) if attachments.contains_key(name) => {
+            Ok(attachments.remove(name).map(|one| one.targets))
+        }
+        (_, damage) => damage.map_or(Ok(None), Err),
+    }
+}
+
+/// Takes a sandbox's network and keys away for good.
+pub fn end(locations: &Locations, name: &SandboxName) -> Result<()> {
+    match access()? {
+        Access::Agent(agent) => agent.ask(&Request::End(name.clone()), &[]).map(drop),
+        Access::Alone(lock) => {
+            let mut enforcer = Enforcer::seal(lock, &locations.state_dir)?;
+            let attachment =
+                enforcer.attachments.get(name).cloned().context(no_such_sandbox(name))?;
+            enforcer.set(
+                &locations.state_dir,
+                name,
+                Some(Attachment { has_ended: true, ..attachment }),
+            )
+        }
+    }
 }
 
 /// Makes sure that all that is stored is enforced. It needs no config.

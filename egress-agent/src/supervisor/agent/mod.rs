@@ -6,6 +6,7 @@ mod daemon;
 pub mod docker;
 mod draft;
 mod enforcer;
+mod filters;
 mod hazards;
 pub mod lifecycle;
 mod lock;
@@ -15,7 +16,7 @@ mod sockets;
 mod status;
 pub mod systemd;
 
-pub use attachment::{InterfacePattern, Targets, UnitName};
+pub use attachment::{Targets, UnitName};
 pub use control::{Connection, Grant, NOT_RUNNING, Reply, Request};
 pub use daemon::{in_background, in_foreground};
 pub use node::no_such_sandbox;

@@ -4,6 +4,7 @@ use super::{
     Grant, Targets,
     attachment::Attachment,
     enforcer::Enforcer,
+    filters::{self, Filters},
     hazards, setup,
     status::{SandboxStatus, Status},
     systemd,
@@ -20,6 +21,7 @@ use crate::{
         run,
         service::Service,
         settings::{Tenancy, Wanted},
+        single_use,
         sources::Board,
         state::StateDir,
         trust::{self, Roots},
@@ -37,6 +39,7 @@ pub struct Node {
     pub locations: Locations,
     pub enforcer: Enforcer,
     pub service: Service,
+    pub filters: Filters,
     settings: Settings,
     roots: Roots,
     ca_certificate: String,
@@ -85,6 +88,7 @@ impl Node {
             locations,
             enforcer,
             service,
+            filters: Filters::default(),
             settings,
             roots,
             ca_certificate,
@@ -92,7 +96,9 @@ impl Node {
             runs: BTreeMap::new(),
             last_id: 0,
         };
-        for (name, attachment) in node.enforcer.attachments.clone() {
+        for (name, attachment) in
+            node.enforcer.attachments.clone().into_iter().filter(|(_, one)| !one.has_ended)
+        {
             node.serve(&name, &attachment)
                 .with_context(|| format!("cannot adopt the sandbox {name}"))?;
         }
@@ -102,6 +108,7 @@ impl Node {
         node.service.recorder.event(None, "start");
         node.service.recorder.flush()?;
         node.publish_trust()?;
+        node.update_filters()?;
         Ok(node)
     }
 
@@ -124,6 +131,7 @@ impl Node {
             .attachments
             .iter()
             .zip(&salts)
+            .filter(|((_, one), _)| !one.has_ended)
             .map(|((name, one), salt)| Wanted { salt, ..one.wanted(name) });
         let wanted = attached.chain(self.runs.iter().map(|(id, run)| run.wanted(*id)));
         let (board, before) = (self.service.board.clone(), self.service.sandboxes().clone());
@@ -150,7 +158,7 @@ impl Node {
         }
         (self.settings, self.roots, self.environment) = (settings, roots, environment);
         self.service.recorder.event(None, "reload");
-        self.update_kernel().and(self.publish_trust())
+        self.update_kernel().and(self.publish_trust()).and(self.update_filters())
     }
 
     /// Adds targets to a sandbox, new or not. Policy flags, if there are any, replace its earlier ones.
@@ -165,6 +173,13 @@ impl Node {
             "{name} is the name of a run; choose another"
         );
         let old = self.enforcer.attachments.get(name).cloned();
+        ensure!(
+            old.as_ref().is_none_or(|old| !old.has_ended),
+            "{name} is being torn down; choose another name"
+        );
+        if old.is_none() {
+            single_use::check(&StateDir::open(&self.locations.state_dir)?)?;
+        }
         let mut new = match old.clone() {
             Some(old) => old,
             None => Attachment {
@@ -172,6 +187,7 @@ impl Node {
                 salt: sys::random_hex::<16>()?,
                 policy: PolicyFlags::default(),
                 targets: Targets::default(),
+                has_ended: false,
             },
         };
         if !policy.is_empty() {
@@ -206,6 +222,12 @@ impl Node {
                 &mut self.enforcer,
             ))
         });
+        let attached = attached.and_then(|()| match old {
+            None => {
+                single_use::take(&self.locations.state_dir, name, self.settings.config.single_use)
+            }
+            Some(_) => Ok(()),
+        });
         match (&attached, old) {
             (Ok(()), _) => self.service.recorder.event(Some(name), "attach"),
             (Err(_), None) => self.release(name, new.id)?,
@@ -220,6 +242,33 @@ impl Node {
         Ok(())
     }
 
+    /// It stays sealed, through a restart too, and nothing serves it any more.
+    pub fn end(&mut self, name: &SandboxName) -> Result<()> {
+        let ended = Attachment { has_ended: true, ..self.attachment(name)?.clone() };
+        let id = ended.id;
+        // Even if that cannot be stored, its network and keys must go now.
+        let stored = self.enforcer.set(&self.locations.state_dir, name, Some(ended));
+        self.service.remove(id)?;
+        self.service.recorder.event(Some(name), "teardown");
+        self.update_filters().and(stored)
+    }
+
+    pub fn update_filters(&mut self) -> Result<()> {
+        let mut wanted = BTreeMap::new();
+        for (name, one) in
+            self.enforcer.attachments.iter().filter(|(_, one)| one.targets.docker_socket.is_some())
+        {
+            if let Some(tenancy) = self.service.sandboxes().get(&one.id) {
+                let variables = trust::variables(&tenancy.setup.credentials);
+                wanted.extend(
+                    filters::setup_for(name, &one.targets, variables)?
+                        .map(|setup| (name.clone(), setup)),
+                );
+            }
+        }
+        self.filters.set(wanted, &mut self.service.recorder)
+    }
+
     pub fn variables(&self, name: &SandboxName) -> Result<BTreeMap<String, String>> {
         let setup = &self.tenancy(name)?.setup;
         let for_proxy = self
@@ -228,7 +277,15 @@ impl Node {
             .listen
             .into_iter()
             .flat_map(|address| trust::proxy_variables(setup, address));
-        Ok(trust::variables(&setup.credentials).into_iter().chain(for_proxy).collect())
+        let has_filter = self.attachment(name).is_ok_and(|one| one.targets.docker_socket.is_some());
+        let for_docker = has_filter.then(|| {
+            ("DOCKER_HOST".into(), format!("unix://{}", filters::socket_of(name).display()))
+        });
+        Ok(trust::variables(&setup.credentials)
+            .into_iter()
+            .chain(for_proxy)
+            .chain(for_docker)
+            .collect())
     }
 
     pub fn grant(&self, name: &SandboxName) -> Result<Grant> {
@@ -292,7 +349,7 @@ impl Node {
             rejected = firewall::rejected().unwrap_or_default();
             problems.extend(firewall::openings_needed().unwrap_or_default());
         }
-        for (name, Attachment { id, targets, .. }) in self.enforcer.attachments.clone() {
+        for (name, Attachment { id, targets, has_ended, .. }) in self.enforcer.attachments.clone() {
             let found = hazards::of_targets(&targets, &self.enforcer)?
                 .into_iter()
                 .chain(hazards::of_sockets(&targets, &mut self.enforcer));
@@ -306,6 +363,7 @@ impl Node {
                 made_by: "attach".into(),
                 forced: !targets.explicit,
                 mode: self.mode_of(id),
+                ended: has_ended,
                 targets,
                 rejected_packets: rejected.get(&id).copied(),
             });
@@ -313,12 +371,13 @@ impl Node {
         sandboxes.extend(self.runs.iter().map(|(id, run)| SandboxStatus {
             name: run.name.clone(),
             mode: self.mode_of(*id),
+            ended: false,
             made_by: "run".into(),
             forced: true,
             targets: Targets::default(),
             rejected_packets: None,
         }));
-        if Pins::all().iter().any(|id| !self.service.sandboxes().contains_key(id)) {
+        if Pins::all().iter().any(|id| !self.is_taken(*id)) {
             problems.push("some cgroups are sealed that this state directory has no record of; restore it, or run `egress disable`".into());
         }
         if self.service.recorder.is_failing() {
@@ -341,6 +400,11 @@ impl Node {
             uncovered,
             sandboxes,
         })
+    }
+
+    fn is_taken(&self, id: u32) -> bool {
+        self.service.sandboxes().contains_key(&id)
+            || self.enforcer.attachments.values().any(|one| one.id == id)
     }
 
     fn mode_of(&self, id: u32) -> Option<Mode> {
@@ -367,6 +431,10 @@ impl Node {
             "the agent itself runs in that cgroup, at {}; attach one beside it",
             own.display()
         );
+        ensure!(
+            targets.docker_socket.is_none() || !targets.cgroups.is_empty(),
+            "only a sandbox's own processes may use its Docker filter; attach their --cgroup or --unit too"
+        );
         if let Some(nested) = targets.nested_cgroup() {
             bail!(
                 "{} lies within another cgroup of this sandbox; attach only the outer one",
@@ -389,13 +457,14 @@ impl Node {
     fn set(&mut self, name: &SandboxName, attachment: Attachment) -> Result<()> {
         self.serve(name, &attachment)?;
         self.update_kernel()?;
-        self.enforcer.set(&self.locations.state_dir, name, Some(attachment))
+        self.enforcer.set(&self.locations.state_dir, name, Some(attachment))?;
+        self.update_filters()
     }
 
     fn release(&mut self, name: &SandboxName, id: u32) -> Result<()> {
         self.enforcer.set(&self.locations.state_dir, name, None)?;
         self.service.remove(id)?;
-        self.update_kernel()
+        self.update_kernel().and(self.update_filters())
     }
 
     fn serve(&mut self, name: &SandboxName, attachment: &Attachment) -> Result<()> {
@@ -420,8 +489,7 @@ impl Node {
     fn free_id(&mut self) -> Result<u32> {
         let pinned = Pins::all();
         let mut ids = (0..MAX_SANDBOX_ID).map(|step| (self.last_id + step) % MAX_SANDBOX_ID + 1);
-        let free =
-            ids.find(|id| !self.service.sandboxes().contains_key(id) && !pinned.contains(id));
+        let free = ids.find(|id| !self.is_taken(*id) && !pinned.contains(id));
         self.last_id = free.with_context(|| {
             format!("a node holds at most {MAX_SANDBOX_ID} sandboxes; detach one")
         })?;

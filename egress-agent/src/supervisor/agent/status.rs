@@ -34,6 +34,8 @@ pub struct SandboxStatus {
     /// Known only to a running agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
+    /// It has been torn down, and stays sealed.
+    pub ended: bool,
     #[serde(flatten)]
     pub targets: Targets,
     /// At its interfaces, since the nftables table was last applied.
@@ -48,6 +50,7 @@ impl Status {
             made_by: "attach".into(),
             forced: !one.targets.explicit,
             mode: None,
+            ended: one.has_ended,
             targets: one.targets,
             rejected_packets: None,
         });
@@ -82,10 +85,13 @@ impl fmt::Display for Status {
         self.uncovered
             .iter()
             .try_for_each(|name| writeln!(f, "  not covered, so kept from workers: ${name}"))?;
-        for SandboxStatus { name, made_by, forced, mode, targets, rejected_packets } in
+        for SandboxStatus { name, made_by, forced, mode, ended, targets, rejected_packets } in
             &self.sandboxes
         {
             writeln!(f, "\nsandbox {name} (egress {made_by})")?;
+            if *ended {
+                writeln!(f, "  torn down       it stays sealed, with no network")?;
+            }
             if *mode == Some(Mode::Learn) {
                 writeln!(
                     f,
@@ -114,6 +120,10 @@ impl fmt::Display for Status {
                 .daemon_cgroups
                 .iter()
                 .try_for_each(|path| writeln!(f, "  Docker daemon   {}", path.display()))?;
+            targets
+                .docker_socket
+                .iter()
+                .try_for_each(|path| writeln!(f, "  Docker filter   for {}", path.display()))?;
             rejected_packets
                 .iter()
                 .try_for_each(|count| writeln!(f, "  rejected        {count} packets"))?;

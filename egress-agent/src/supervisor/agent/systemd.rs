@@ -9,6 +9,7 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use std::{
+    collections::BTreeSet,
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -226,6 +227,14 @@ pub(super) fn release(sandbox: Option<&SandboxName>) -> Result<()> {
         let _ = fs::remove_dir(directory);
     }
     if ours.is_empty() { Ok(()) } else { reload() }
+}
+
+/// Stops them, and keeps them from starting at the next boot, when nothing may confine them.
+pub fn retire(units: &BTreeSet<UnitName>) -> Result<()> {
+    let now = is_running().then_some("--now");
+    units.iter().try_for_each(|unit| {
+        systemctl(&[&["disable"], now.as_slice(), &["--", &unit.to_string()]].concat())
+    })
 }
 
 fn is_running() -> bool {

@@ -36,8 +36,8 @@ pub struct Boundary {
     server: Server,
     pub cgroup: Cgroup,
     pub network: Network,
-    state_dir: PathBuf,
-    _claim: Claim,
+    pub state_dir: PathBuf,
+    pub claim: Claim,
 }
 
 enum Server {
@@ -120,7 +120,7 @@ impl Boundary {
         };
         grant.notes.iter().for_each(|note| eprintln!("egress: {note}"));
         grant.check()?;
-        Ok(Self { name, grant, server, cgroup, network, state_dir, _claim: claim })
+        Ok(Self { name, grant, server, cgroup, network, state_dir, claim })
     }
 
     pub fn rows(&self) -> Result<Rows> {
@@ -167,15 +167,17 @@ impl Boundary {
         }
     }
 
-    /// Returns once what was still open has been recorded.
+    /// Returns once what was still open has been recorded, and what was leased has been revoked.
     pub fn lower(&mut self) -> Result<()> {
         match &mut self.server {
-            Server::Own { service, .. } => service.stop(),
-            Server::Agent { connection, .. } => {
-                connection.take().into_iter().for_each(Connection::leave);
-                Ok(())
-            }
+            Server::Own { service, .. } => service.stop().and(service.check_revoked(&self.name)),
+            Server::Agent { connection, .. } => connection.take().map_or(Ok(()), Connection::leave),
         }
+    }
+
+    /// If the cgroup will not go, what is in it still has no network.
+    pub fn dismantle(mut self) -> Result<()> {
+        self.claim.release()
     }
 }
 

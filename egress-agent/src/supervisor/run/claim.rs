@@ -1,31 +1,36 @@
-//! A run's name and cgroup.
+//! A run's name, its cgroup and its Docker data.
 //!
-//! The cgroup is the one kernel object that does not end with its process. So each run holds a lock
-//! on a file that names it, and whoever finds such a file unlocked removes what it names.
+//! Those two do not end with their process. So each run holds a lock on a file that names them, and
+//! whoever finds such a file unlocked removes what it names.
 
 use crate::{
     config::SandboxName,
     kernel::{Cgroup, Hierarchy},
     supervisor::RUN_DIR,
+    sys,
 };
 use anyhow::{Context, Result, bail};
 use std::{
-    ffi::OsString,
+    ffi::OsStr,
     fs::{self, File},
     io::{self, Write},
-    os::unix::{
-        ffi::{OsStrExt, OsStringExt},
-        fs::OpenOptionsExt,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::{ffi::OsStrExt, fs::OpenOptionsExt, net::UnixListener},
     },
     path::{Path, PathBuf},
 };
 
 const EXTENSION: &str = "run";
+const SOCKET_EXTENSION: &str = "teardown";
 
 pub struct Claim {
     pub cgroup: PathBuf,
     record: PathBuf,
-    _locked: File,
+    /// `None` once it is released.
+    locked: Option<File>,
+    /// For `egress teardown`.
+    listener: UnixListener,
 }
 
 impl Claim {
@@ -43,14 +48,41 @@ impl Claim {
         };
         file.lock()?;
         file.write_all(cgroup.as_os_str().as_bytes())?;
-        Ok(Self { cgroup, record, _locked: file })
+        let listener = sys::listen_for_root(&socket_of(name))?;
+        Ok(Self { cgroup, record, locked: Some(file), listener })
+    }
+
+    /// Has a directory removed with the rest, should the run be killed.
+    pub fn add(&mut self, directory: &Path) -> io::Result<()> {
+        self.locked.iter_mut().try_for_each(|file| {
+            file.write_all(&[b"\0", directory.as_os_str().as_bytes()].concat())
+        })
+    }
+
+    pub fn accept(&self) -> Option<OwnedFd> {
+        self.listener.accept().ok().map(|(caller, _)| caller.into())
+    }
+
+    pub fn release(&mut self) -> Result<()> {
+        self.locked.take().map_or(Ok(()), |_locked| release(&self.record))
+    }
+}
+
+/// Reads as readable when `egress teardown` calls.
+impl AsFd for Claim {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        release(&self.record, &self.cgroup);
+        self.release().unwrap_or_else(|error| eprintln!("egress: {error:#}"));
     }
+}
+
+pub fn socket_of(name: &SandboxName) -> PathBuf {
+    Path::new(RUN_DIR).join(format!("{name}.{SOCKET_EXTENSION}"))
 }
 
 /// The name and cgroup of every run there is.
@@ -58,7 +90,7 @@ pub fn running() -> Result<Vec<(SandboxName, PathBuf)>> {
     let _alone = sweep()?;
     let read = |record: PathBuf| {
         let name = record.file_stem().filter(|_| record.extension() == Some(EXTENSION.as_ref()))?;
-        Some((name.to_str()?.parse().ok()?, OsString::from_vec(fs::read(&record).ok()?).into()))
+        Some((name.to_str()?.parse().ok()?, paths_in(&record).ok()?.into_iter().next()?))
     };
     Ok(fs::read_dir(RUN_DIR)?.flatten().filter_map(|entry| read(entry.path())).collect())
 }
@@ -79,9 +111,8 @@ pub fn sweep() -> Result<File> {
             if record.extension().is_some_and(|extension| extension == EXTENSION)
                 && let Ok(file) = File::open(&record)
                 && file.try_lock().is_ok()
-                && let Ok(cgroup) = fs::read(&record)
             {
-                release(&record, OsString::from_vec(cgroup).as_ref());
+                release(&record).unwrap_or_else(|error| eprintln!("egress: {error:#}"));
             }
         }
         io::Result::Ok(alone)
@@ -89,12 +120,25 @@ pub fn sweep() -> Result<File> {
     sweep().with_context(|| format!("cannot use {RUN_DIR}"))
 }
 
-/// If the cgroup will not go, its record stays for the next sweep.
-fn release(record: &Path, cgroup: &Path) {
-    if let Err(error) = Cgroup::remove(cgroup).and_then(|()| fs::remove_file(record)) {
-        eprintln!(
-            "egress: cannot remove the cgroup {}: {error}; the next run tries again",
-            cgroup.display()
-        );
+/// The cgroup, and then the directories.
+fn paths_in(record: &Path) -> io::Result<Vec<PathBuf>> {
+    let bytes = fs::read(record)?;
+    Ok(bytes
+        .split(|byte| *byte == 0)
+        .filter(|path| !path.is_empty())
+        .map(|path| OsStr::from_bytes(path).into())
+        .collect())
+}
+
+/// If anything will not go, its record stays for the next sweep.
+fn release(record: &Path) -> Result<()> {
+    // There is none if the run was killed before it had one.
+    let _ = fs::remove_file(record.with_extension(SOCKET_EXTENSION));
+    for (index, path) in paths_in(record)?.iter().enumerate().filter(|(_, path)| path.exists()) {
+        let removed = if index == 0 { Cgroup::remove(path) } else { fs::remove_dir_all(path) };
+        removed.with_context(|| {
+            format!("cannot remove {}, so the next run or teardown tries again", path.display())
+        })?;
     }
+    Ok(fs::remove_file(record)?)
 }

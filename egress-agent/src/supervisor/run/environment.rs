@@ -63,6 +63,7 @@ pub struct Sources<'a> {
     /// The variables that any of the node's credentials is read from.
     pub key_variables: Vec<String>,
     pub user: Option<&'a str>,
+    pub docker_socket: Option<&'a str>,
     pub home: &'a Path,
     pub search_path: Option<OsString>,
     pub workspace: &'a Path,
@@ -100,6 +101,11 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
             .user
             .iter()
             .flat_map(|user| ["USER", "LOGNAME"].map(|name| (name.into(), user.into()))),
+    );
+    variables.extend(
+        sources
+            .docker_socket
+            .map(|socket| ("DOCKER_HOST".into(), format!("unix://{socket}").into())),
     );
 
     let ours = trust::variables(&grant.credentials);

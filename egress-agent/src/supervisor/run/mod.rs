@@ -2,22 +2,31 @@
 
 mod boundary;
 mod claim;
+mod dockerd;
 mod environment;
+mod git_config;
+mod git_hooks;
 mod identity;
 mod keeper;
+mod key_files;
 mod paths;
 mod plan;
+mod ports;
 mod sandbox;
 mod workspace;
 
 pub use claim::running;
+pub(super) use claim::{socket_of, sweep};
+pub(super) use dockerd::remove_data;
 pub use environment::Variable;
 pub use keeper::keep;
+pub use ports::Published;
 
 use super::{Locations, sources::Board};
 use crate::{
     audit::Rows,
     config::{PolicyFlags, SandboxName},
+    report::Finding,
     sys::{self, Channel, Environment},
     worker::Launch,
 };
@@ -36,6 +45,17 @@ pub struct Job {
     pub environment: Environment,
     pub workspace: PathBuf,
     pub launch: Launch,
+    pub room: Room,
+}
+
+/// What the worker gets beyond the usual.
+#[derive(Serialize, Deserialize)]
+pub struct Room {
+    pub read_only: Vec<PathBuf>,
+    pub writable: Vec<PathBuf>,
+    pub ports: Vec<Published>,
+    pub is_root: bool,
+    pub has_docker: bool,
 }
 
 /// What a run has done.
@@ -43,6 +63,9 @@ pub struct Job {
 pub struct Tally {
     pub sandbox: SandboxName,
     pub rows: Rows,
+    pub steps: Vec<Finding>,
+    /// `egress teardown` ended it.
+    pub is_torn_down: bool,
 }
 
 /// The client's end. It gets an empty answer when the sandbox stands and a tally when it is gone, or
@@ -74,9 +97,10 @@ fn supervise(
     board: &Arc<Board>,
 ) -> Result<Tally> {
     let caller = rustix::net::sockopt::socket_peercred(client)?;
-    let (boundary, worker) =
+    let plan =
         plan::prepare(job, sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() }, board)?;
-    let sandbox = sandbox::Sandbox::start(boundary, &worker, for_init)?;
-    client.send(&Ok(None), &[])?;
-    sandbox.run_until_done(client)
+    let sandbox = sandbox::Sandbox::start(plan, for_init)?;
+    // If the client has gone, that shows next, and the job is torn down like any other.
+    let _ = client.send(&Ok(None), &[]);
+    Ok(sandbox.run_until_done(client))
 }

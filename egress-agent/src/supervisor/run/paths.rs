@@ -3,11 +3,11 @@
 use super::{Job, identity::Identity, workspace};
 use crate::{
     config::{self, Config, Document, SourceKind, Stored},
-    supervisor::state,
+    supervisor::{RUN_DIR, state},
     sys::{Environment, Ids},
-    worker::PRIVATE_DIRECTORIES,
+    worker::{PRIVATE_DIRECTORIES, Tree},
 };
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::User;
 use std::{
     collections::BTreeSet,
@@ -44,23 +44,62 @@ pub fn check_workspace(job: &Job, user: &Identity) -> Result<()> {
     }
 }
 
-/// A credential's command runs on the host, again and again. The worker could change one in its
-/// workspace, or whatever that loads from beside itself.
+/// A credential's command runs on the host again and again, and the hook afterwards. The worker could
+/// change one that is within its reach, or whatever that loads from beside itself.
 pub fn check_commands(job: &Job, config: &Config) -> Result<()> {
     let directory = job.locations.config_path().parent().unwrap_or(Path::new("/"));
-    for credential in &config.credentials {
-        let SourceKind::Command(words) = &credential.value.source.kind else { continue };
+    let sources = config.all_credentials().filter_map(|one| match &one.value.source.kind {
+        SourceKind::Command(words) => Some((one.describe(), words)),
+        _ => None,
+    });
+    let writable = resolved(job.room.writable.iter().chain([&job.workspace]));
+    for (what, words) in sources
+        .chain(config.hook.iter().map(|hook| (format!("{}: the hook", hook.place), &hook.value)))
+    {
         let files = words.iter().map(|word| directory.join(word)).filter(|path| path.is_file());
         let mut places = files.flat_map(|path| resolved(path.parent().into_iter().chain([&*path])));
-        if places.any(|place| place.starts_with(&job.workspace)) {
+        if let Some(tree) =
+            places.find_map(|place| writable.iter().find(|tree| place.starts_with(tree)))
+        {
             bail!(
-                "{}: its command uses a file in {}, which the worker can write; move the file out of there",
-                credential.describe(),
-                job.workspace.display()
+                "{what}: its command uses a file in {}, which the worker can write; move the file out of there",
+                tree.display()
             );
         }
     }
     Ok(())
+}
+
+/// What `--ro` and `--rw` name outside the workspace, each before those beneath it.
+pub fn trees(job: &Job) -> Result<Vec<Tree>> {
+    let named = |paths: &'_ [PathBuf], is_writable| {
+        paths.iter().cloned().map(move |path| (path, is_writable)).collect::<Vec<_>>()
+    };
+    let mut trees = Vec::new();
+    for (path, is_writable) in
+        [named(&job.room.writable, true), named(&job.room.read_only, false)].concat()
+    {
+        let flag = if is_writable { "--rw" } else { "--ro" };
+        let source = path
+            .canonicalize()
+            .with_context(|| format!("{flag}: cannot use {}", path.display()))?;
+        let is_kernels = ["/proc", "/sys", "/dev", RUN_DIR]
+            .iter()
+            .any(|own| source.starts_with(own) || Path::new(own).starts_with(&source));
+        ensure!(
+            !is_kernels,
+            "{flag}: {} would give the worker power over the host; name a narrower path",
+            source.display()
+        );
+        ensure!(source.to_str().is_some(), "{flag}: {} is not UTF-8; rename it", source.display());
+        trees.extend((!source.starts_with(&job.workspace)).then(|| Tree {
+            target: source.clone(),
+            source,
+            is_writable,
+        }));
+    }
+    trees.sort_by(|a, b| a.target.cmp(&b.target));
+    Ok(trees)
 }
 
 /// The config, the secret files, the state and the host's sockets. That goes for the node's own
@@ -86,13 +125,18 @@ pub fn hidden(job: &Job, config: &Config, environment: &Environment) -> Result<V
     Ok(hidden)
 }
 
-/// What the next run would trust, where it lies in the workspace.
+/// What the next run would trust, and what `--ro` names, where the worker could otherwise write it.
 pub fn read_only(job: &Job, config: &Config) -> Vec<PathBuf> {
     let roots = config.ca_files.iter().map(|file| file.value.as_path());
     let trusted = roots
         .chain(job.policy.file.as_ref().map(Document::path))
-        .chain([Path::new("/proc/self/exe")]);
-    resolved(trusted).into_iter().filter(|path| path.starts_with(&job.workspace)).collect()
+        .chain([Path::new("/proc/self/exe")])
+        .chain(job.room.read_only.iter().map(PathBuf::as_path));
+    let writable = resolved(job.room.writable.iter().chain([&job.workspace]));
+    resolved(trusted)
+        .into_iter()
+        .filter(|path| writable.iter().any(|tree| path.starts_with(tree)))
+        .collect()
 }
 
 /// The user's own home, where the sandbox can show it.

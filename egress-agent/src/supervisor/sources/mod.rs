@@ -2,7 +2,7 @@
 
 pub mod bitwarden;
 mod board;
-mod command;
+pub mod command;
 mod feed;
 mod remote;
 mod schedule;

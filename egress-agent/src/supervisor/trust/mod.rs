@@ -14,7 +14,7 @@ use std::{collections::BTreeMap, net::SocketAddr};
 pub const DIRECTORY: &str = "/run/egress/trust";
 /// The CA alone, and the host's roots with the CA.
 pub const CA_FILE: &str = "/run/egress/trust/ca.crt";
-const BUNDLE_FILE: &str = "/run/egress/trust/bundle.crt";
+pub const BUNDLE_FILE: &str = "/run/egress/trust/bundle.crt";
 const JAVA_FILE: &str = "/run/egress/trust/java.jks";
 pub const NSS_FILE: &str = "/run/egress/trust/nssdb/cert9.db";
 

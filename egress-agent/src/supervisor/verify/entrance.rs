@@ -1,14 +1,12 @@
 //! The ways for a probe to get into a sandbox.
 
 use crate::{
+    config::InterfacePattern,
     kernel::{
         Cable, Cgroup, Network, Plan,
         netlink::{self, Link},
     },
-    supervisor::{
-        agent::{InterfacePattern, Targets},
-        trust::CA_FILE,
-    },
+    supervisor::{agent::Targets, trust::CA_FILE},
 };
 use anyhow::{Context, Result, bail};
 use procfs_core::{FromRead, process::Status};

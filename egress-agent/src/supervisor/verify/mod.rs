@@ -10,7 +10,7 @@ pub use probe::main as probe;
 use self::{decoy::Decoy, entrance::Entrance, escape::Escape};
 use super::{
     Locations, RUN_DIR,
-    agent::{lifecycle, no_such_sandbox},
+    agent::{lifecycle, no_such_sandbox, setup},
     run,
 };
 use crate::{config::SandboxName, policy::Mode, report::Finding, sys};
@@ -31,7 +31,7 @@ pub fn verify(locations: &Locations, only: Option<&SandboxName>) -> Result<Vec<F
     let locations = &lifecycle::running_locations()?.unwrap_or(locations.clone());
     let is_wanted = |name: &SandboxName| only.is_none_or(|only| only == name);
     let (mut status, mut runs) = (lifecycle::status(locations)?, run::running()?);
-    status.sandboxes.retain(|one| one.made_by == "attach" && is_wanted(&one.name));
+    status.sandboxes.retain(|one| one.made_by == "attach" && !one.ended && is_wanted(&one.name));
     runs.retain(|(name, _)| is_wanted(name));
     if status.sandboxes.is_empty() && runs.is_empty() {
         only.map_or(Ok(()), |name| Err(anyhow::Error::msg(no_such_sandbox(name))))?;
@@ -108,6 +108,10 @@ fn examine(name: &SandboxName, entrance: &Entrance, decoy: &Decoy) -> Vec<Findin
 
 fn verify_a_new_run(locations: &Locations) -> Result<Vec<Finding>> {
     let (workspace, name) = (tempfile::tempdir()?, format!("verify-{}", sys::random_hex::<4>()?));
+    // This run must not be the one job of a single-use node.
+    let spare = tempfile::tempdir()?;
+    let apart = Locations { config: Some("/dev/null".into()), state_dir: spare.path().into() };
+    let locations = if setup::read_config(locations)?.0.single_use { &apart } else { locations };
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["run", "--name", &name, "--state-dir"]).arg(&locations.state_dir);
     locations.config.iter().for_each(|config| _ = command.arg("--config").arg(config));

@@ -4,6 +4,7 @@
 //! to a request that carries the real key, so each figure is for requests that were injected.
 
 mod contender;
+mod job;
 mod node;
 mod reports;
 mod tools;
@@ -22,7 +23,7 @@ struct Options {
     /// Do a fiftieth of the work, to see that everything runs
     #[arg(long)]
     quick: bool,
-    /// Only the workloads with this in their name, or `tools`, `sandboxes`, `reports` or `scanner` for those figures
+    /// Only the workloads with this in their name, or `tools`, `sandboxes`, `reports`, `job` or `scanner` for those figures
     #[arg(long, default_value = "")]
     only: String,
     /// Leave out nginx and Squid, as when profiling
@@ -40,6 +41,9 @@ fn main() {
     }
     if "reports".contains(&options.only) {
         reports::report(options.quick);
+    }
+    if "job".contains(&options.only) {
+        job::report(options.quick);
     }
     if "sandboxes".contains(&options.only) {
         node::report(options.quick);

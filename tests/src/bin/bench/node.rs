@@ -12,7 +12,7 @@ impl Shell {
         Self(shell.start())
     }
 
-    fn milliseconds(&self, command: &str) -> f64 {
+    pub fn milliseconds(&self, command: &str) -> f64 {
         let started = Instant::now();
         self.0.say(&format!("{command} </dev/null >/dev/null 2>&1; echo $?"));
         assert_eq!(self.0.line(), "0", "{command}");

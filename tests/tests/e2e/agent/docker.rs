@@ -38,20 +38,7 @@ fn await_daemon(lab: &Lab, docker: &str, log: &str) {
 
 /// Starts a registry in the world, puts the image there, and removes it from the daemon.
 fn publish_image(lab: &Lab, docker: &str) -> Running {
-    let leaf = lab.pki.issue("registry.test");
-    lab.write("/srv/registry/tls.pem", leaf.cert.pem() + &leaf.signing_key.serialize_pem());
-    let config = json!({
-        "version": "0.1",
-        "storage": {"filesystem": {"rootdirectory": "/srv/registry"}},
-        "http": {"addr": format!("{}:443", address::SPARE), "tls": {"certificate": "/srv/registry/tls.pem", "key": "/srv/registry/tls.pem"}},
-    });
-    lab.write("/srv/registry/config.yml", config.to_string());
-    lab.resolver.point("registry.test", address::SPARE);
-    let registry =
-        lab.world.sh("exec docker-registry serve /srv/registry/config.yml >/dev/null 2>&1").start();
-    eventually("the registry answers", || {
-        lab.sh("curl -sf https://registry.test/v2/").output().status.success()
-    });
+    let registry = lab.registry();
     lab.sh(&format!(
         "set -e; mkdir -p /tmp/image/bin; cd /tmp/image; cp /bin/busybox bin; ln -s usr/lib usr/lib64 .
          for tool in sh wget httpd nslookup; do ln -s busybox bin/$tool; done
@@ -208,4 +195,55 @@ fn a_rootless_daemons_pulls_builds_and_containers_meet_the_policy() {
     }
     egress(&lab, "status && egress stop && egress start");
     expect_policy(&lab, &run);
+}
+
+#[test]
+fn a_filter_keeps_an_attached_sandbox_to_its_own_on_the_hosts_daemon_until_teardown() {
+    let lab = docker_node();
+    let _daemon = start_daemon(&lab, "daemon");
+    lab.write_image();
+    lab.sh(
+        "docker import image.tar tools; docker volume create theirs; docker network create outside
+            docker run -d --name theirs --network none tools sleep 600",
+    )
+    .succeeds();
+    let attach = format!(
+        "egress attach job --cgroup {} --docker-socket /run/docker.sock",
+        cgroup(&lab, "job")
+    );
+    refused(lab.sh(&attach), &["is not confined", "--docker-network"]);
+    lab.sh(&format!("{attach} --docker-network bridge && egress env job > job.env")).succeeds();
+    lab.write("build/Dockerfile", "FROM tools\nRUN curl -sf http://a.test/step");
+    let script = format!(
+        r#"set -e; docker run --rm -v mine:/a tools sh -c 'curl -s -d x -H "Authorization: $TOKEN" https://api.test/; {} http://169.254.77.1/; true'
+        docker build -q build >/dev/null; docker run -d --name mine tools sleep 600 >/dev/null; docker exec mine echo entered; docker ps --format '{{{{.Names}}}}'
+        for command in 'exec theirs true' 'run -v theirs:/a tools true' 'run -v /srv/job:/a tools true' 'run --network outside tools true' \
+            'run -p 80:80 tools true' 'network create new' 'network rm outside'; do
+            docker $command 2>&1 | grep -o 'egress refused [A-Za-z.]*'
+        done
+        DOCKER_BUILDKIT=1 docker build build >/dev/null 2>&1 || echo no BuildKit"#,
+        VERDICT.replace('\'', "\"")
+    );
+    let fields = [
+        "container",
+        "HostConfig.Binds",
+        "HostConfig.Binds",
+        "HostConfig.NetworkMode",
+        "HostConfig.PortBindings",
+        "Name",
+        "own",
+    ];
+    let refusals = fields.map(|field| format!("egress refused {field}\n")).concat();
+    worker(&lab, "job", &script)
+        .prints(&format!("hello from api.test\n000\nentered\nmine\n{refusals}no BuildKit"));
+    assert_eq!(lab.origin.take()[0].header("authorization"), Some(KEY));
+    lab.record(json!({"sandbox": "job", "kind": "docker", "field": "container"}));
+    assert!(
+        !lab.sh(". ./job.env; docker ps").as_bob().directory("/srv/job").output().status.success()
+    );
+
+    egress(&lab, "stop && egress start");
+    worker(&lab, "job", "docker ps -q | wc -l").prints("1");
+    egress(&lab, "teardown job");
+    lab.sh("docker ps -a --format '{{.Names}}'; docker volume ls -q; nft list tables | grep -c egress; true").prints("theirs\ntheirs\n0");
 }

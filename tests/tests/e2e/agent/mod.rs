@@ -13,6 +13,7 @@ mod metrics;
 mod reload;
 mod sandboxes;
 mod systemd;
+mod teardown;
 mod verify;
 
 use crate::PRELUDE;

@@ -1,4 +1,4 @@
-//! The mount calls that the view is built from.
+//! The mount calls that a view of the files is built from.
 
 use anyhow::{Context, Result};
 use rustix::{
@@ -7,6 +7,7 @@ use rustix::{
 };
 use std::{
     ffi::CString,
+    fs::{self, File},
     io,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     path::Path,
@@ -16,7 +17,7 @@ use std::{
 pub fn locate(path: &Path) -> io::Result<OwnedFd> {
     let place = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     // `openat2` could ask for this, but the seccomp filter may have taken that call away.
-    match std::fs::read_link(format!("/proc/self/fd/{}", place.as_raw_fd()))? == path {
+    match fs::read_link(format!("/proc/self/fd/{}", place.as_raw_fd()))? == path {
         true => Ok(place),
         false => Err(io::Error::other("it has moved, or become a symlink")),
     }
@@ -43,6 +44,21 @@ pub fn copy(place: impl AsFd) -> io::Result<OwnedFd> {
 pub fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(mount::move_mount(tree, "", place, "", flags)?)
+}
+
+/// The same, at a path that is made if it is missing.
+pub fn attach_at(tree: OwnedFd, path: &Path) -> io::Result<()> {
+    let tree = File::from(tree);
+    match (path.exists(), tree.metadata()?.is_dir()) {
+        (true, _) => {}
+        (false, true) => fs::create_dir_all(path)?,
+        (false, false) => path
+            .parent()
+            .map(fs::create_dir_all)
+            .transpose()
+            .and_then(|_| File::create(path).map(drop))?,
+    }
+    attach(tree, locate(path)?)
 }
 
 /// Shows `source` at `place`, read-only.

@@ -1,0 +1,221 @@
+//! The fields of the Engine API that a worker may set.
+//!
+//! What is missing here is refused unless it has its default. That is how `Privileged`, `CapAdd`,
+//! `Devices`, `CgroupParent`, `UTSMode`, `UsernsMode` and whatever a later daemon adds are kept out.
+
+#![forbid(unsafe_code)]
+
+use super::{
+    judge::{Case, Judged, refuse},
+    shape::{
+        Fields,
+        Shape::{self, Any, Checked, List, Null, Object, Text, Word},
+    },
+    storage, wiring,
+};
+use serde_json::Value;
+
+pub const CONTAINER: Shape = Object(&[
+    CONFIG,
+    &[
+        ("HostConfig", Object(&[HOST_CONFIG, RESOURCES])),
+        ("NetworkingConfig", Object(&[&[("EndpointsConfig", Checked(&Any, wiring::endpoints))]])),
+    ],
+]);
+
+pub const COMMIT: Shape = Object(&[CONFIG]);
+
+pub const UPDATE: Shape = Object(&[RESOURCES]);
+
+pub const EXEC: Shape = Object(&[&[
+    ("AttachStderr", Any),
+    ("AttachStdin", Any),
+    ("AttachStdout", Any),
+    ("Cmd", Any),
+    ("ConsoleSize", Any),
+    ("Container", Any),
+    ("Detach", Any),
+    ("DetachKeys", Any),
+    ("Env", Any),
+    ("Tty", Any),
+    ("User", Any),
+    ("WorkingDir", Any),
+]]);
+
+pub const EXEC_START: Shape = Object(&[&[("ConsoleSize", Any), ("Detach", Any), ("Tty", Any)]]);
+
+pub const LOGIN: Shape = Object(&[&[
+    ("auth", Any),
+    ("email", Any),
+    ("identitytoken", Any),
+    ("password", Any),
+    ("registrytoken", Any),
+    ("serveraddress", Any),
+    ("username", Any),
+]]);
+
+pub const VOLUME: Shape = Object(&[&[
+    ("Driver", Word(&["local"])),
+    ("DriverOpts", Checked(&Any, storage::driver_options)),
+    ("Labels", Any),
+    ("Name", Any),
+]]);
+
+pub const NETWORK: Shape = Object(&[&[
+    ("Attachable", Any),
+    ("CheckDuplicate", Any),
+    ("EnableIPv4", Any),
+    ("EnableIPv6", Any),
+    ("Internal", Any),
+    ("Labels", Any),
+    ("Driver", Word(&["bridge"])),
+    (
+        "IPAM",
+        Object(&[&[
+            ("Driver", Word(&["default"])),
+            ("Config", Checked(&Any, wiring::unless_on_host)),
+        ]]),
+    ),
+    ("Name", Text(wiring::network_name)),
+    ("Options", Checked(&Any, wiring::bridge_options)),
+    ("Scope", Word(&["local"])),
+]]);
+
+pub const CONNECT: Shape = Object(&[&[
+    ("Container", Text(wiring::container)),
+    ("EndpointConfig", ENDPOINT),
+    ("Force", Any),
+]]);
+
+pub const ENDPOINT: Shape = Object(&[&[
+    ("Aliases", Any),
+    ("DNSNames", Any),
+    ("GwPriority", Any),
+    ("IPAMConfig", Any),
+    ("MacAddress", Any),
+    ("Links", List(&Text(wiring::link))),
+    ("NetworkID", Text(wiring::network_id)),
+]]);
+
+const CONFIG: Fields = &[
+    ("ArgsEscaped", Any),
+    ("AttachStderr", Any),
+    ("AttachStdin", Any),
+    ("AttachStdout", Any),
+    ("Cmd", Any),
+    ("Domainname", Any),
+    ("Entrypoint", Any),
+    ("Env", Any),
+    ("ExposedPorts", Any),
+    ("Healthcheck", Any),
+    ("Hostname", Any),
+    ("Image", Any),
+    ("Labels", Any),
+    ("MacAddress", Any),
+    ("NetworkDisabled", Any),
+    ("OnBuild", Any),
+    ("OpenStdin", Any),
+    ("Shell", Any),
+    ("StdinOnce", Any),
+    ("StopSignal", Any),
+    ("StopTimeout", Any),
+    ("Tty", Any),
+    ("User", Any),
+    ("Volumes", Any),
+    ("WorkingDir", Any),
+    // Clients for Node and Java repeat the query's parameters in the body.
+    ("name", Any),
+    ("platform", Any),
+];
+
+const HOST_CONFIG: Fields = &[
+    ("AutoRemove", Any),
+    ("CapDrop", Any),
+    ("ConsoleSize", Any),
+    ("ContainerIDFile", Any),
+    ("Dns", Any),
+    ("DnsOptions", Any),
+    ("DnsSearch", Any),
+    ("ExtraHosts", Any),
+    ("GroupAdd", Any),
+    ("Init", Any),
+    ("ReadonlyRootfs", Any),
+    ("ShmSize", Any),
+    // The runtime accepts only those of the container's own namespaces.
+    ("Sysctls", Any),
+    ("Binds", List(&Text(storage::bind))),
+    ("CgroupnsMode", Word(&["private"])),
+    ("IpcMode", Text(wiring::ipc_mode)),
+    ("Isolation", Word(&["default"])),
+    ("Links", List(&Text(wiring::link))),
+    ("LogConfig", Object(&[&[("Type", Word(&["json-file", "local", "none"])), ("Config", Any)]])),
+    ("MaskedPaths", Null),
+    ("Mounts", List(&Checked(&MOUNT, storage::mount))),
+    ("NetworkMode", Text(wiring::network_mode)),
+    ("OomScoreAdj", Checked(&Any, not_negative)),
+    ("PidMode", Text(wiring::pid_mode)),
+    ("PortBindings", Checked(&Any, wiring::unless_on_host)),
+    ("PublishAllPorts", Checked(&Any, wiring::unless_on_host)),
+    ("ReadonlyPaths", Null),
+    ("Runtime", Word(&["runc"])),
+    (
+        "SecurityOpt",
+        List(&Word(&["no-new-privileges", "no-new-privileges:true", "no-new-privileges=true"])),
+    ),
+    ("Tmpfs", Checked(&Any, storage::tmpfs)),
+    ("VolumeDriver", Word(&["local"])),
+    ("VolumesFrom", List(&Text(wiring::link))),
+];
+
+const RESOURCES: Fields = &[
+    ("BlkioWeight", Any),
+    ("CpuPeriod", Any),
+    ("CpuQuota", Any),
+    ("CpuShares", Any),
+    ("CpusetCpus", Any),
+    ("CpusetMems", Any),
+    ("Memory", Any),
+    ("MemoryReservation", Any),
+    ("MemorySwap", Any),
+    ("MemorySwappiness", Any),
+    ("NanoCpus", Any),
+    ("PidsLimit", Any),
+    ("RestartPolicy", Any),
+    ("Ulimits", Any),
+];
+
+const MOUNT: Shape = Object(&[&[
+    ("Consistency", Any),
+    ("ReadOnly", Any),
+    ("Source", Any),
+    ("Target", Any),
+    ("Type", Word(&["bind", "tmpfs", "volume"])),
+    (
+        "BindOptions",
+        Object(&[&[("CreateMountpoint", Any), ("Propagation", Word(&["private", "rprivate"]))]]),
+    ),
+    ("TmpfsOptions", Object(&[&[("Mode", Any), ("SizeBytes", Any)]])),
+    (
+        "VolumeOptions",
+        Object(&[&[
+            (
+                "DriverConfig",
+                Object(&[&[
+                    ("Name", Word(&["local"])),
+                    ("Options", Checked(&Any, storage::driver_options)),
+                ]]),
+            ),
+            ("Labels", Any),
+            ("NoCopy", Any),
+            ("Subpath", Any),
+        ]]),
+    ),
+]]);
+
+fn not_negative(_: &Case, score: Value) -> Judged<Value> {
+    if score.is_u64() {
+        Ok(score)
+    } else {
+        refuse("it would have other processes killed in its place")
+    }
+}

@@ -1,0 +1,187 @@
+//! `egress teardown`, and the steps that the end of every run shares with it.
+
+use super::{
+    Locations,
+    agent::{Targets, docker, lifecycle, setup, systemd},
+    run,
+    single_use::{self, Hook},
+    state::StateDir,
+};
+use crate::{
+    config::SandboxName,
+    kernel::{Cgroup, netlink},
+    report::Finding,
+    sys::Channel,
+};
+use anyhow::{Context, Result, ensure};
+use std::os::{fd::OwnedFd, unix::net::UnixStream};
+
+/// A run's end of the connection from this command.
+pub type Answer = Channel<Vec<Finding>, ()>;
+
+/// What has been done. A failure is noted, and stops nothing.
+pub struct Steps {
+    sandbox: SandboxName,
+    done: Vec<Finding>,
+}
+
+impl Steps {
+    pub const REVOKE: &str = "cut the network and revoke the credentials";
+    pub const KILL: &str = "kill the processes";
+    pub const REMOVE_DATA: &str = "remove the daemon's data";
+    pub const REMOVE_KERNEL_OBJECTS: &str = "remove the kernel objects";
+
+    pub fn new(sandbox: &SandboxName) -> Self {
+        Self { sandbox: sandbox.clone(), done: Vec::new() }
+    }
+
+    pub fn add(&mut self, step: &str, outcome: Result<()>) {
+        self.done.push(Finding::of(&self.subject(), step, outcome.map(|()| String::new())));
+    }
+
+    /// For a step that is worth no word when it works.
+    pub fn unless_failed<T>(&mut self, step: &str, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.add(step, Err(error))).ok()
+    }
+
+    /// The hook runs after a failure too, since such a node is all the more to be deleted.
+    pub fn finish(mut self, hook: Option<&Hook>) -> Vec<Finding> {
+        if let Some(hook) = hook {
+            self.add("ask for the node's deletion", hook.run(&self.sandbox, self.is_clean()));
+        }
+        self.done
+    }
+
+    fn is_clean(&self) -> bool {
+        !self.done.iter().any(Finding::is_failure)
+    }
+
+    fn subject(&self) -> String {
+        format!("teardown of {}", self.sandbox)
+    }
+}
+
+pub fn teardown(locations: &Locations, name: &SandboxName) -> Result<Vec<Finding>> {
+    let locations = &lifecycle::running_locations()?.unwrap_or(locations.clone());
+    // A run tears itself down. If it dies meanwhile, what it leaves is dealt with below.
+    if let Ok(run) = UnixStream::connect(run::socket_of(name))
+        && let Ok(Some((steps, _))) =
+            Channel::<(), Vec<Finding>>::from(OwnedFd::from(run)).receive()
+    {
+        return Ok(steps);
+    }
+    let mut steps = Steps::new(name);
+    let job = StateDir::open(&locations.state_dir).and_then(|state| single_use::job_of(&state));
+    let is_only_job = steps
+        .unless_failed("read the state", job)
+        .flatten()
+        .is_some_and(|job| job == name.as_str());
+    match lifecycle::targets_of(locations, name) {
+        Ok(None) => clear_away_run(locations, name, &mut steps),
+        Ok(Some(targets)) => end_attached(locations, name, &targets, is_only_job, &mut steps),
+        Err(error) => steps.add("read the state", Err(error)),
+    }
+    let hook = is_only_job.then(|| {
+        setup::read_config(locations)
+            .map(|(config, environment)| Hook::of(&config, &locations.surroundings(environment)))
+    });
+    let hook = hook.and_then(|hook| steps.unless_failed("read the config", hook)).flatten();
+    Ok(steps.finish(hook.as_ref()))
+}
+
+/// For one that was killed, or that a reboot has ended.
+fn clear_away_run(locations: &Locations, name: &SandboxName, steps: &mut Steps) {
+    let removed = run::running().and_then(|runs| {
+        ensure!(
+            runs.iter().all(|(other, _)| other != name),
+            "its cgroup or data is still there; run this again"
+        );
+        // No run can take the name meanwhile.
+        let _alone = run::sweep()?;
+        run::remove_data(&locations.state_dir, name)
+    });
+    match removed {
+        Ok(false) => steps.done.push(Finding::passed(
+            &steps.subject(),
+            "nothing of it is left on this node",
+            "",
+        )),
+        removed => steps.add(Steps::REMOVE_DATA, removed.map(drop)),
+    }
+}
+
+fn end_attached(
+    locations: &Locations,
+    name: &SandboxName,
+    targets: &Targets,
+    stays_sealed: bool,
+    steps: &mut Steps,
+) {
+    steps.add(Steps::REVOKE, lifecycle::end(locations, name));
+    let remove_containers = |steps: &mut Steps| {
+        if targets.docker_socket.is_some() || !targets.docker_networks.is_empty() {
+            steps.add("remove the containers", docker::remove_containers(name, targets));
+        }
+    };
+    // A daemon that is in the sandbox has to be asked while it lives.
+    let has_own_daemon = targets.docker_networks.is_empty();
+    has_own_daemon.then(|| remove_containers(steps));
+    let kill = || {
+        let killed = targets.cgroups.iter().map(|cgroup| {
+            Cgroup::kill(cgroup).with_context(|| format!("cannot empty {}", cgroup.display()))
+        });
+        killed.fold(Ok(()), Result::and)
+    };
+    // systemd may start a unit again that was only killed.
+    steps.add(Steps::KILL, kill().and(systemd::retire(&targets.units)).and(kill()));
+    (!has_own_daemon).then(|| remove_containers(steps));
+    steps.unless_failed("check the interfaces", check_interfaces(targets));
+    let kept = match (steps.is_clean(), stays_sealed) {
+        (true, false) => {
+            return steps.add(Steps::REMOVE_KERNEL_OBJECTS, release(locations, name, targets));
+        }
+        (true, true) => {
+            Finding::passed(&steps.subject(), "keep it sealed", "the node is single-use")
+        }
+        (false, _) => Finding::warning(
+            &steps.subject(),
+            "keep it sealed",
+            "a step failed; mend that, and run this again",
+        ),
+    };
+    steps.done.push(kept);
+}
+
+/// What is behind one is not ours to kill, and releasing it would open its network.
+fn check_interfaces(targets: &Targets) -> Result<()> {
+    let links = netlink::links()?;
+    for link in links.iter().filter(|link| targets.has_interface(&link.name)) {
+        let is_bridge = link.kind.as_deref() == Some("bridge");
+        let is_live = |other: &netlink::Link| {
+            other.has_carrier
+                && if is_bridge {
+                    other.controller == Some(link.index)
+                } else {
+                    other.index == link.index
+                }
+        };
+        ensure!(
+            !links.iter().any(is_live),
+            "a machine is still behind {}; stop it",
+            link.name.escape_debug()
+        );
+    }
+    Ok(())
+}
+
+fn release(locations: &Locations, name: &SandboxName, targets: &Targets) -> Result<()> {
+    lifecycle::detach(locations, name)?;
+    // A slice is systemd's to remove.
+    let mut own = targets
+        .cgroups
+        .iter()
+        .filter(|cgroup| cgroup.extension().is_none_or(|kind| kind != "slice"));
+    own.try_for_each(|cgroup| {
+        Cgroup::remove(cgroup).with_context(|| format!("cannot remove {}", cgroup.display()))
+    })
+}

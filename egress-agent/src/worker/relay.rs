@@ -1,0 +1,50 @@
+//! Carries connections from a port on the host's loopback to one on the worker's.
+
+use crate::{
+    net,
+    sys::{self, Channel, Ids},
+};
+use anyhow::Result;
+use nix::sched::{self, CloneFlags};
+use serde::{Deserialize, Serialize};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
+
+const MAX_CONNECTIONS: usize = 1024;
+
+/// Comes with the host's listener and the worker's network namespace.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub user: Ids,
+    pub port: u16,
+}
+
+pub fn main() -> Result<()> {
+    let (Order { user, port }, descriptors) =
+        Channel::<(), Order>::from_stdin()?.expect("the supervisor")?;
+    let [listener, network] = sys::take(descriptors)?;
+    sched::setns(network, CloneFlags::CLONE_NEWNET)?;
+    sys::allow_many_files()?;
+    sys::leave_root(user)?;
+    let inside: [SocketAddr; 2] =
+        [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let (listener, mut connections) = (TcpListener::from_std(listener.into())?, JoinSet::new());
+        loop {
+            net::make_room(&mut connections, MAX_CONNECTIONS).await;
+            let (visitor, _) = net::accept(&listener).await;
+            // A failure ends only this connection.
+            connections.spawn(async move { _ = carry(visitor, &inside).await });
+        }
+    })
+}
+
+async fn carry(visitor: std::net::TcpStream, inside: &[SocketAddr]) -> std::io::Result<()> {
+    let (mut visitor, mut worker) =
+        (TcpStream::from_std(visitor)?, TcpStream::connect(inside).await?);
+    visitor.set_nodelay(true).and(worker.set_nodelay(true))?;
+    tokio::io::copy_bidirectional(&mut visitor, &mut worker).await.map(drop)
+}
