@@ -17,7 +17,7 @@ use std::{fmt::Write, path::PathBuf, process::ExitCode};
 pub enum Action {
     /// Refuse a change that touches CI; exits 0 for clean, 1 for refused and 125 if it cannot tell
     #[command(
-        after_help = "Examples:\n  egress publish check --repo work --base 4f2c9e1 --head HEAD"
+        after_help = "Examples:\n  egress publish check --repo work --base \"$BASE_ID\" --head HEAD"
     )]
     Check(Change),
     /// Check every commit, scan it for secrets, push a new branch and open a pull request
@@ -25,7 +25,7 @@ pub enum Action {
 It uses the [publish] credential, and never merges.
 
 Examples:
-  egress publish push --repo work --base origin/main --head HEAD --to acme/app --title 'Fix the build'")]
+  egress publish push --repo work --base \"$BASE_ID\" --head HEAD --to acme/app --title 'Fix the build'")]
     Push(Box<Push>),
 }
 

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 use toml::Spanned;
 
+const GITHUB_API: &str = "https://api.github.com";
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(super) struct WrittenTeardown {
@@ -85,11 +87,16 @@ impl WrittenPublish {
             );
             return Err(document.error(&self.source, why));
         }
+        let is_github = |url: &HttpsUrl| url.as_str().trim_end_matches('/') == GITHUB_API;
+        if self.git_url.is_none() && !api_url.iter().all(is_github) {
+            let why = "this key is for another server than github.com; add that server's `git_url` to [publish]";
+            return Err(document.error(&self.source, why));
+        }
         let or = |url: Option<HttpsUrl>, usual: &str| {
             url.map_or_else(|| usual.parse().map_err(Error::msg), Ok)
         };
         let (api_url, git_url) =
-            (or(api_url, "https://api.github.com")?, or(self.git_url, "https://github.com")?);
+            (or(api_url, GITHUB_API)?, or(self.git_url, "https://github.com")?);
         let written = credential::Written::of([&api_url, &git_url].map(HttpsUrl::host), source);
         let value = Credential::new(
             VariableName::known("EGRESS_PUBLISH"),

@@ -42,6 +42,8 @@ pub enum Question {
         name: String,
         is_needed: bool,
     },
+    /// Whether a container of the sandbox's has this volume. An anonymous one has no label.
+    Mounted(String),
     /// Answered with the same path without symlinks.
     Path(String),
 }
@@ -68,6 +70,21 @@ pub fn refuse<T>(why: impl Into<String>) -> Judged<T> {
     Err(Stop::Refused { field: String::new(), why: why.into() })
 }
 
+/// All of a description that a verdict depends on. The worker can make the rest large.
+pub fn gist(answer: Value) -> Value {
+    let ours = |labels: &Value| json!({LABEL: labels[LABEL]});
+    match answer {
+        Value::Object(_) => json!({
+            "Id": answer["Id"],
+            "Driver": answer["Driver"],
+            "Labels": ours(&answer["Labels"]),
+            "Config": {"Labels": ours(&answer["Config"]["Labels"])},
+            "Options": {wiring::BRIDGE_NAME: answer["Options"][wiring::BRIDGE_NAME]},
+        }),
+        plain => plain,
+    }
+}
+
 impl Stop {
     /// Says which field it is about, from the inside out.
     pub fn within(self, outer: &str) -> Self {
@@ -90,7 +107,7 @@ impl Case<'_> {
             Stop::Missing(match question {
                 Question::Container(name) => format!("No such container: {name}"),
                 Question::Network(name) => format!("network {name} not found"),
-                Question::Volume { name, .. } | Question::Path(name) => {
+                Question::Volume { name, .. } | Question::Mounted(name) | Question::Path(name) => {
                     format!("get {name}: no such volume")
                 }
             })
@@ -146,6 +163,10 @@ impl Call {
                 {
                     continue;
                 }
+                // Clients for Node send each option both here and in the body.
+                false if matches!(route.body, Body::Json(shape) if shape.has_field(&name)) => {
+                    continue;
+                }
                 false => refuse("it is not allowed in a sandbox"),
             };
             checked.map_err(|stop| stop.within(&name))?;
@@ -167,8 +188,17 @@ impl Call {
                 .map(|Strict(value)| value)
                 .or_else(|error| refuse(error.to_string())),
         };
+        let is_echo = |(name, value): (&String, &Value)| {
+            is_default(value) || self.parameters.iter().any(|(known, _)| known == name)
+        };
         let checked = parsed.and_then(|value| match self.route.body {
-            Body::None if !is_default(&value) => refuse("this endpoint takes none"),
+            Body::None
+                if !value
+                    .as_object()
+                    .map_or(is_default(&value), |fields| fields.iter().all(is_echo)) =>
+            {
+                refuse("this endpoint takes none")
+            }
             _ => Ok(value),
         });
         checked.map_err(|stop| stop.within("body"))
@@ -241,6 +271,11 @@ impl Call {
                 parameters.push((name.into(), String::new()));
             }
         }
+        // With its container gone, nothing would show whose an anonymous volume is.
+        if shared.is_some() && role == Role::RemoveContainer {
+            parameters.retain(|(name, _)| name != "v");
+            parameters.push(("v".into(), "1".into()));
+        }
         let mut query = form_urlencoded::Serializer::for_suffix(String::from("?"), 1);
         for (name, value) in parameters {
             let checked = match (name.as_str(), shared) {
@@ -271,6 +306,11 @@ fn mark(body: &mut Value, role: Role, shared: &Shared, case: &Case) -> Judged<()
     if role == Role::CreateContainer {
         if body["HostConfig"]["NetworkMode"].is_null() {
             wiring::network_mode(case, "").map_err(|stop| stop.within("HostConfig.NetworkMode"))?;
+        }
+        // The daemon's default may be a remote driver, which the options could steer.
+        let driver = &mut body["HostConfig"]["LogConfig"]["Type"];
+        if is_default(driver) {
+            *driver = "json-file".into();
         }
         body["Env"] = super::runc::with_variables(&body["Env"], &shared.variables);
         let mut binds = body["HostConfig"]["Binds"].as_array().cloned().unwrap_or_default();

@@ -66,6 +66,18 @@ pub enum Report {
     Request { method: String, path: String, refused_field: Option<String> },
 }
 
+/// For a worker whose filter is at `socket`.
+pub fn variables(
+    socket: &std::path::Path,
+    is_shared: bool,
+) -> impl Iterator<Item = (String, String)> + use<> {
+    let host = ("DOCKER_HOST", format!("unix://{}", socket.display()));
+    let unprivileged = ("TESTCONTAINERS_RYUK_CONTAINER_PRIVILEGED", "false".into());
+    // The CLI no longer asks the daemon which builder to use.
+    let classic = is_shared.then(|| ("DOCKER_BUILDKIT", "0".into()));
+    [host, unprivileged].into_iter().chain(classic).map(|(name, value)| (name.into(), value))
+}
+
 impl Scope {
     fn shared(&self) -> Option<&Shared> {
         match self {

@@ -29,6 +29,7 @@ pub enum Role {
     /// On a shared daemon, what it makes gets that label.
     Labelled,
     CreateContainer,
+    RemoveContainer,
     Build,
     /// The daemon may turn the connection into a stream.
     Hijack,
@@ -87,7 +88,7 @@ static ROUTES: &[Route] = &[
     plain("GET /containers/{container}/archive", "path"),
     plain("HEAD /containers/{container}/archive", "path"),
     plain("PUT /containers/{container}/archive", "copyUIDGID noOverwriteDirNonDir path").archive(),
-    plain("POST /containers/{container}/attach", "detachKeys logs stderr stdin stdout stream").role(Role::Hijack),
+    plain("POST /containers/{container}/attach", "detachKeys hijack logs stderr stdin stdout stream").role(Role::Hijack),
     plain("GET /containers/{container}/changes", ""),
     plain("POST /containers/{container}/exec", "").json(&schema::EXEC),
     plain("GET /containers/{container}/export", ""),
@@ -105,7 +106,7 @@ static ROUTES: &[Route] = &[
     plain("POST /containers/{container}/unpause", ""),
     plain("POST /containers/{container}/update", "").json(&schema::UPDATE),
     plain("POST /containers/{container}/wait", "condition"),
-    plain("DELETE /containers/{container}", "force link v"),
+    plain("DELETE /containers/{container}", "force link v").role(Role::RemoveContainer),
     // Only whoever made an exec, or may inspect its container, knows its ID.
     plain("GET /exec/{exec}/json", ""),
     plain("POST /exec/{exec}/resize", "h w"),

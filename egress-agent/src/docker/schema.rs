@@ -40,9 +40,18 @@ pub const EXEC: Shape = Object(&[&[
     ("Tty", Any),
     ("User", Any),
     ("WorkingDir", Any),
+    // Clients for Java repeat the path.
+    ("containerId", Any),
 ]]);
 
-pub const EXEC_START: Shape = Object(&[&[("ConsoleSize", Any), ("Detach", Any), ("Tty", Any)]]);
+pub const EXEC_START: Shape = Object(&[&[
+    ("ConsoleSize", Any),
+    ("Detach", Any),
+    ("Tty", Any),
+    // Clients for Node send these.
+    ("hijack", Any),
+    ("stdin", Any),
+]]);
 
 pub const LOGIN: Shape = Object(&[&[
     ("auth", Any),

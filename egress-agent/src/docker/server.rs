@@ -3,7 +3,7 @@
 
 use super::{
     LABEL, Report, Scope, Setup,
-    judge::{Approved, Call, Case, Judged, Question, Stop, refuse},
+    judge::{Approved, Call, Case, Judged, Question, Stop, gist, refuse},
     routes::{Body, Role},
 };
 use crate::{
@@ -28,12 +28,16 @@ use std::{
     time::Duration,
 };
 use tokio::{
+    io::{self, AsyncRead, AsyncWrite, AsyncWriteExt},
     net::{UnixListener, UnixStream},
+    sync::Semaphore,
     task::{JoinSet, spawn_local},
 };
 
 const MAX_CONNECTIONS: usize = 512;
 const MAX_JSON_BYTES: usize = 1 << 20;
+/// Parsed, a body can be a hundred times its size.
+const MAX_JUDGED: usize = 2;
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// Of containers, networks, volumes and paths that one request names.
 const MAX_QUESTIONS: usize = 256;
@@ -44,6 +48,7 @@ type Message = Either<Full<Bytes>, Incoming>;
 struct Filter {
     setup: Setup,
     supervisor: Channel<Report, Setup>,
+    judging: Semaphore,
 }
 
 /// The two halves of a connection that has become a stream.
@@ -54,6 +59,7 @@ pub fn main() -> Result<()> {
     let (setup, mut descriptors) = supervisor.expect("the supervisor")?;
     let [listener] = sys::take(descriptors.drain(..1))?;
     descriptors.iter().try_for_each(|mounts| sched::setns(mounts, CloneFlags::CLONE_NEWNS))?;
+    sys::allow_many_files()?;
     sys::leave_root(setup.user)?;
     let listener = StdListener::from(listener);
     listener.set_nonblocking(true)?;
@@ -61,7 +67,9 @@ pub fn main() -> Result<()> {
         .enable_all()
         .build_local(Default::default())?;
     runtime.block_on(async {
-        Rc::new(Filter { setup, supervisor }).serve(UnixListener::from_std(listener)?).await
+        Rc::new(Filter { setup, supervisor, judging: Semaphore::new(MAX_JUDGED) })
+            .serve(UnixListener::from_std(listener)?)
+            .await
     })
 }
 
@@ -76,7 +84,11 @@ impl Filter {
         let mut connections = JoinSet::new();
         loop {
             net::make_room(&mut connections, MAX_CONNECTIONS).await;
-            let (stream, _) = listener.accept().await?;
+            let Ok((stream, _)) = listener.accept().await else {
+                // Most likely out of descriptors.
+                tokio::time::sleep(PING_INTERVAL).await;
+                continue;
+            };
             if self.is_from_sandbox(&stream).unwrap_or(false) {
                 connections.spawn_local(self.clone().converse(stream));
             }
@@ -105,9 +117,10 @@ impl Filter {
         if let Some([worker, daemon]) = hijacked.take()
             && let (Ok(worker), Ok(daemon)) = (worker.await, daemon.await)
         {
-            let _ =
-                tokio::io::copy_bidirectional(&mut TokioIo::new(worker), &mut TokioIo::new(daemon))
-                    .await;
+            let (from_worker, to_worker) = io::split(TokioIo::new(worker));
+            let (from_daemon, to_daemon) = io::split(TokioIo::new(daemon));
+            // Output must drain even after the container has stopped reading its input.
+            tokio::join!(pour(from_worker, to_daemon), pour(from_daemon, to_worker));
         }
     }
 
@@ -164,17 +177,18 @@ impl Filter {
             Ok(call) => call,
             Err(stop) => return Ok(Err(stop)),
         };
-        let (json, archive) = match call.route.body {
-            Body::Archive => (Ok(Value::Null), Some(body)),
+        let (bytes, archive) = match call.route.body {
+            Body::Archive => (Bytes::new(), Some(body)),
             _ => match Limited::new(body, MAX_JSON_BYTES).collect().await {
-                Ok(bytes) => (call.read_body(&bytes.to_bytes()), None),
-                Err(_) => (
-                    refuse("it broke off, or is over 1 MiB").map_err(|stop| stop.within("body")),
-                    None,
-                ),
+                Ok(bytes) => (bytes.to_bytes(), None),
+                Err(_) => {
+                    return Ok(refuse("it broke off, or is over 1 MiB")
+                        .map_err(|stop| stop.within("body")));
+                }
             },
         };
-        let (mut case, json) = match json {
+        let _turn = self.judging.acquire().await?;
+        let (mut case, json) = match call.read_body(&bytes) {
             Ok(json) => (Case { scope: &self.setup.scope, answers: Default::default() }, json),
             Err(stop) => return Ok(Err(stop)),
         };
@@ -182,7 +196,7 @@ impl Filter {
             match call.judge(&json, &case) {
                 Err(Stop::Ask(question)) if case.answers.len() < MAX_QUESTIONS => {
                     let answer = self.find_out(&question).await?;
-                    case.answers.insert(question, answer);
+                    case.answers.insert(question, gist(answer));
                 }
                 Err(stop) => return Ok(Err(stop)),
                 Ok(approved) => return rebuild(head, call.route.role, approved, archive).map(Ok),
@@ -201,6 +215,20 @@ impl Filter {
                 self.fetch(Method::POST, "/volumes/create", Some(volume)).await
             }
             (Question::Volume { name, .. }, _) => inspect(format!("/volumes/{name}")).await,
+            (Question::Mounted(name), shared) => {
+                let label = shared.map(|shared| format!("{LABEL}={}", shared.sandbox));
+                let filters = json!({"volume": [name], "label": Vec::from_iter(label)}).to_string();
+                let filters: String = form_urlencoded::byte_serialize(filters.as_bytes()).collect();
+                let users = inspect(format!("/containers/json?all=1&filters={filters}")).await?;
+                // The filter also matches a mount's target, which the worker chooses.
+                let mut mounts = users
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|user| user["Mounts"].as_array())
+                    .flatten();
+                Ok(mounts.any(|mount| mount["Name"] == **name).into())
+            }
             (Question::Path(path), _) => Ok(resolve(Path::new(path)).into()),
         }
     }
@@ -224,6 +252,11 @@ impl Filter {
         spawn_local(connection.with_upgrades());
         Ok(sender.send_request(request).await?)
     }
+}
+
+async fn pour(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    let _ = io::copy(&mut from, &mut to).await;
+    let _ = to.shutdown().await;
 }
 
 fn rebuild(

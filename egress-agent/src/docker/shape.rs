@@ -31,6 +31,11 @@ pub enum Shape {
 }
 
 impl Shape {
+    pub fn has_field(&self, name: &str) -> bool {
+        let Self::Object(lists) = self else { return false };
+        lists.iter().copied().flatten().any(|(known, _)| known.eq_ignore_ascii_case(name))
+    }
+
     /// What may be sent on, with each field spelt as the API's documentation has it.
     pub fn sift(&self, value: &Value, case: &Case) -> Judged<Value> {
         match (self, value) {

@@ -4,7 +4,7 @@
 
 use super::{
     SOCKET, Scope,
-    judge::{Case, Judged, Question, refuse},
+    judge::{Case, Judged, Question, Stop, refuse},
     shape::is_default,
 };
 use serde_json::Value;
@@ -108,7 +108,12 @@ fn host_path(case: &Case, path: &str) -> Judged<String> {
 
 fn volume(case: &Case, name: &str) -> Judged<String> {
     if case.scope.shared().is_some() {
-        case.own(Question::Volume { name: case.name(name)?.into(), is_needed: true }, "/Labels")?;
+        match case
+            .own(Question::Volume { name: case.name(name)?.into(), is_needed: true }, "/Labels")
+        {
+            Err(Stop::Refused { .. }) if case.answer(Question::Mounted(name.into()))? == true => {}
+            owned => _ = owned?,
+        }
     }
     Ok(name.into())
 }

@@ -9,7 +9,7 @@ use super::{
 };
 use serde_json::Value;
 
-const BRIDGE_NAME: &str = "com.docker.network.bridge.name";
+pub const BRIDGE_NAME: &str = "com.docker.network.bridge.name";
 const BRIDGE_OPTIONS: [&str; 4] = [
     "com.docker.network.bridge.enable_icc",
     "com.docker.network.bridge.enable_ip_masquerade",

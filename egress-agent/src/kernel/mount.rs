@@ -69,12 +69,27 @@ pub fn cover(source: impl AsFd, place: impl AsFd) -> io::Result<()> {
 }
 
 pub fn make_read_only(tree: impl AsFd) -> io::Result<()> {
-    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_RDONLY, libc::AT_RECURSIVE, 0)
+    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_RDONLY, libc::AT_RECURSIVE, 0, 0)
+}
+
+/// Until [`detach`], set-ID bits and file capabilities beneath `path` count for nothing.
+pub fn disarm(path: &Path) -> io::Result<()> {
+    let place = locate(path)?;
+    let tree = copy(&place)?;
+    // As peers of the copies, the mounts beneath it would be detached with them.
+    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_NOSUID, libc::AT_RECURSIVE, libc::MS_PRIVATE, 0)?;
+    attach(tree, place)
+}
+
+pub fn detach(path: &Path) -> io::Result<()> {
+    let place = locate(path)?;
+    let place = format!("/proc/self/fd/{}", place.as_raw_fd());
+    Ok(rustix::mount::unmount(place, rustix::mount::UnmountFlags::DETACH)?)
 }
 
 /// Shows the owners of the files in `tree` as the user namespace `mapping` maps them.
 pub fn map_owners(tree: impl AsFd, mapping: impl AsFd) -> io::Result<()> {
-    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_IDMAP, 0, mapping.as_fd().as_raw_fd() as u64)
+    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_IDMAP, 0, 0, mapping.as_fd().as_raw_fd() as u64)
 }
 
 #[expect(unsafe_code, reason = "rustix has no mount_setattr")]
@@ -82,9 +97,10 @@ fn set_attributes(
     tree: BorrowedFd,
     attr_set: u64,
     flags: libc::c_int,
+    propagation: u64,
     userns_fd: u64,
 ) -> io::Result<()> {
-    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd };
+    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation, userns_fd };
     let (flags, size) = (flags | libc::AT_EMPTY_PATH, size_of_val(&attributes));
     // SAFETY: the kernel only reads the empty path and the structure, whose size it is given.
     let result = unsafe {

@@ -116,7 +116,9 @@ impl Lanes {
         let (sender, receiver) = mpsc::unbounded_channel();
         let run = || match runtime() {
             Ok(runtime) => runtime.block_on(run_lane(receiver)),
-            Err(error) => eprintln!("egress: cannot start a thread of the proxy: {error}"),
+            Err(error) => {
+                crate::sys::warn(format_args!("cannot start a thread of the proxy: {error}"))
+            }
         };
         self.threads.push(thread::Builder::new().name("egress-lane".into()).spawn(run)?);
         self.doors.push(Door { sender, load: Arc::default() });

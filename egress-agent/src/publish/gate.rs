@@ -18,6 +18,8 @@ const LEAK: &str = "it holds a managed secret";
 pub struct Gate<'o> {
     objects: &'o mut Objects,
     base: Id,
+    /// It was given by its full ID, which the job cannot have moved.
+    is_base_fixed: bool,
     head: Id,
     base_tree: Id,
     protected: Protected,
@@ -26,9 +28,9 @@ pub struct Gate<'o> {
 }
 
 impl<'o> Gate<'o> {
-    pub fn new(objects: &'o mut Objects, [base, head]: &[String; 2]) -> Result<Self> {
+    pub fn new(objects: &'o mut Objects, [named, head]: &[String; 2]) -> Result<Self> {
         let (base, head) =
-            (objects.resolve(base).context("--base")?, objects.resolve(head).context("--head")?);
+            (objects.resolve(named).context("--base")?, objects.resolve(head).context("--head")?);
         let base_tree = objects.commit(base)?.tree;
         let listed = Comparison::default().changes(objects, None, base_tree).context("the base")?;
         let files: Vec<_> = listed
@@ -40,6 +42,7 @@ impl<'o> Gate<'o> {
         Ok(Self {
             objects,
             base,
+            is_base_fixed: base.to_string().eq_ignore_ascii_case(named),
             head,
             base_tree,
             protected,
@@ -102,7 +105,8 @@ impl<'o> Gate<'o> {
         {
             self.refuse("the pull request", LEAK.into(), None);
         }
-        let (base, head, mut outcome) = (self.base, self.head, self.outcome());
+        let (base, head, mut outcome) =
+            ((self.base, self.is_base_fixed), self.head, self.outcome());
         for offence in &mut outcome.refused {
             let mut path = std::mem::take(&mut offence.path).into_bytes();
             scanner.mask(&mut path);
@@ -110,7 +114,7 @@ impl<'o> Gate<'o> {
         }
         if outcome.clean {
             outcome.pull_request =
-                Some(GitHub::publish(destination, [base, head], pack, &branch, &title)?);
+                Some(GitHub::publish(destination, base, head, pack, &branch, &title)?);
             outcome.branch = Some(branch);
         }
         Ok(outcome)

@@ -76,7 +76,8 @@ impl GitHub<'_> {
     /// Returns the pull request's URL.
     pub fn publish(
         to: &Destination,
-        [base, head]: [Id; 2],
+        base: (Id, bool),
+        head: Id,
         pack: Pack,
         branch: &BranchName,
         title: &str,
@@ -100,7 +101,7 @@ impl GitHub<'_> {
     }
 
     /// The job could have chosen a base that has its change to CI already. Returns the branch that it is on.
-    async fn check_base(&self, base: Id) -> Result<BranchName> {
+    async fn check_base(&self, (base, is_fixed): (Id, bool)) -> Result<BranchName> {
         let into = match self.to.proposal.into.clone() {
             Some(into) => into,
             None => {
@@ -117,8 +118,16 @@ impl GitHub<'_> {
         let answer = self
             .call(Method::GET, &format!("/compare/refs/heads/{into}...{base}"), String::new())
             .await?;
-        let is_on_branch = answer.status != StatusCode::NOT_FOUND
-            && matches!(self.json(answer)?["status"].as_str(), Some("behind" | "identical"));
+        let compared = (answer.status != StatusCode::NOT_FOUND)
+            .then(|| self.json(answer))
+            .transpose()?
+            .unwrap_or_default();
+        let is_on_branch = matches!(compared["status"].as_str(), Some("behind" | "identical"));
+        // An older commit would bring back workflows that have since been changed.
+        ensure!(
+            is_fixed || compared["status"] != "behind",
+            "the base {base} is not the tip of {into}, and the job could have moved its name; give --base as a full ID"
+        );
         ensure!(
             is_on_branch,
             "the base {base} is not on the branch {into} of {}; name the commit that the job started from",

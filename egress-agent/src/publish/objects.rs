@@ -74,10 +74,11 @@ impl Objects {
         let found = self.ask(&format!("{revision}^{{commit}}"), Kind::Commit)?;
         let (id, _) =
             found.with_context(|| format!("there is no commit {revision:?} in the repository"))?;
-        // A tag can be forged under any ID, and would lead to another commit.
+        // A tag can be forged under any ID, or be given a short one for its name.
+        let is_id = revision.len() >= 4 && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
         ensure!(
-            Id::parse(revision.as_bytes()).is_none_or(|stated| stated == id),
-            "{revision} is not itself a commit"
+            !is_id || id.to_string().starts_with(&revision.to_ascii_lowercase()),
+            "{revision} is not itself a commit; give the commit's full ID"
         );
         Ok(id)
     }

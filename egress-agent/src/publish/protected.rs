@@ -102,6 +102,10 @@ impl Protected {
 
     /// Why a file, link or submodule at `path` may not change, if it may not.
     pub fn objection(&self, path: &str) -> Option<String> {
+        // Linux would see a name in a folder where Windows sees a way out of it.
+        if path.split(['/', '\\']).any(|part| part == "..") {
+            return Some("a path with `..` in it".into());
+        }
         let path = fold(path);
         let within = (0..=path.len()).find_map(|length| self.places.get(&path[..length]));
         let beneath =

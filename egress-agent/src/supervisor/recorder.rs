@@ -52,7 +52,7 @@ impl Recorder {
 
     pub fn credential_event(&mut self, Event { name, credential, sandbox, trouble }: &Event) {
         if let Some(trouble) = trouble {
-            eprintln!("egress: credential {credential}: {trouble}");
+            crate::sys::warn(format_args!("credential {credential}: {trouble}"));
         }
         let (credential, error) = (Some(credential.as_str()), trouble.as_deref());
         self.add(sandbox.as_ref(), &Record { credential, error, ..Record::event(name) });
@@ -102,9 +102,9 @@ impl Recorder {
         if self.next_write().is_some_and(|due| due <= now) {
             let written = self.write(false);
             if let (Err(error), false) = (&written, self.is_failing) {
-                eprintln!(
-                    "egress: cannot write the audit log: {error}; requests are refused until it works again"
-                );
+                crate::sys::warn(format_args!(
+                    "cannot write the audit log: {error}; requests are refused until it works again"
+                ));
             }
             self.is_failing = written.is_err();
         }

@@ -94,7 +94,7 @@ fn clear_away_run(locations: &Locations, name: &SandboxName, steps: &mut Steps) 
     let removed = run::running().and_then(|runs| {
         ensure!(
             runs.iter().all(|(other, _)| other != name),
-            "its cgroup or data is still there; run this again"
+            "it is not all cleared away; mend the cause, and run this again"
         );
         // No run can take the name meanwhile.
         let _alone = run::sweep()?;

@@ -180,6 +180,11 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
+/// Unlike `eprintln!`, it does not end the process when nobody reads.
+pub fn warn(text: impl std::fmt::Display) {
+    let _ = io::Write::write_all(&mut io::stderr(), format!("egress: {text}\n").as_bytes());
+}
+
 pub fn random<const BYTES: usize>() -> io::Result<[u8; BYTES]> {
     let mut bytes = [0; BYTES];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;

@@ -23,6 +23,10 @@ impl<'a> Detached<'a> {
         ))
     }
 
+    pub fn target(&self) -> &std::path::Path {
+        &self.1.target
+    }
+
     /// If the worker does not own a writable tree, its mount shows it as the owner. What the worker
     /// creates then belongs to the real owner, as if they had run the command themselves.
     fn map_owners(&self, spec: &Spec) -> Result<bool> {

@@ -71,12 +71,15 @@ pub fn build(spec: &Spec) -> Result<View> {
     let is_wanted = |keys: &&PathBuf| {
         spec.trees.iter().chain([&workspace]).any(|tree| tree.target.starts_with(keys))
     };
-    let (opened, keys): (Vec<_>, Vec<_>) = spec.key_files.iter().partition(is_wanted);
-    for directory in opened.into_iter().filter(|path| is_directory(path)) {
-        mount::empty_directory(directory, 0o755)?;
-    }
+    let (mut opened, keys): (Vec<_>, Vec<_>) = spec.key_files.iter().partition(is_wanted);
     let mut writes_as_another = false;
     for tree in trees {
+        // Any earlier, a tree above it would bring its keys back.
+        for directory in opened.extract_if(.., |keys| tree.target().starts_with(keys)) {
+            if is_directory(directory) {
+                mount::empty_directory(directory, 0o755)?;
+            }
+        }
         writes_as_another |= tree.attach(spec)?;
     }
     if matches!(spec.rank, Rank::Daemon { .. }) {

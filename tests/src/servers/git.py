@@ -24,6 +24,8 @@ def call_api(owner: str, name: str, rest: str = "", *, body: bytes) -> tuple[int
         return 201, {"html_url": f"https://git.test/{owner}/{name}/pull/1"}
     if kind == "compare":
         base, head = subject.split("...")
+        if git("rev-parse", base).stdout.strip() == head:
+            return 200, {"status": "identical"}
         status = git("merge-base", "--is-ancestor", head, base).returncode
         return (200, {"status": ["behind", "diverged"][status]}) if status < 2 else (404, {})
     if kind == "git":

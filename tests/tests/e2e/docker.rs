@@ -89,6 +89,7 @@ volumes: { data: {} }");
         echo copied > /tmp/in; docker cp /tmp/in web:/in; docker exec web cat /in > /tmp/out; docker cp web:/in /tmp/back
         docker kill web >/dev/null; wait; cat /tmp/out /tmp/back
         echo piped | docker run --rm -i tools cat
+        yes | docker run --rm -i tools head -n 100000 2>/dev/null | (sleep 1; wc -l)
         docker run --rm tools sh -c 'exit 7' || echo $?
         docker run --rm -v /var/run/docker.sock:/var/run/docker.sock tools curl -s --unix-socket /var/run/docker.sock http://d/plugins
         docker-compose up -d 2>/dev/null; get http://127.0.0.1:8081/; docker-compose run --rm client 2>/dev/null; docker-compose down -v 2>/dev/null
@@ -96,7 +97,7 @@ volumes: { data: {} }");
     let plugins =
         r#"{"message":"egress refused endpoint: GET /plugins is not allowed in a sandbox"}"#;
     job(&lab, "", script).prints(&format!(
-        "served\nlogged\ncopied\ncopied\npiped\n7\n{plugins}\nserved\nserved\nsite\nserved"
+        "served\nlogged\ncopied\ncopied\npiped\n100000\n7\n{plugins}\nserved\nserved\nsite\nserved"
     ));
 }
 
@@ -187,9 +188,24 @@ fn a_path_that_is_swapped_after_its_check_reaches_nothing_that_the_worker_could_
 #[test]
 fn a_container_leaves_no_set_id_file_and_no_strangers_file_in_a_workspace_of_roots() {
     let lab = docker_lab();
-    let script = r#"docker run --rm -v "$PWD:/w" tools sh -c 'cp /bin/busybox /w/shell; chmod 6755 /w/shell; mkdir /w/own; chown 999:999 /w/own'"#;
-    job(&lab, "", script).succeeds();
-    lab.sh("stat -c '%a %u %g' shell own").prints("755 0 0\n755 0 0");
+    let script = r#"docker run --rm -v "$PWD:/w" tools sh -c 'cp /bin/busybox /w/shell; chmod 6755 /w/shell; mkdir /w/own; chown 999:999 /w/own'
+        echo up; read line"#;
+    for is_killed in [false, true] {
+        let running = job(&lab, "", script).start();
+        assert_eq!(running.line(), "up");
+        lab.sh("stat -c %a shell; findmnt -no OPTIONS -T $PWD/shell | tail -1 | grep -c nosuid")
+            .prints("6755\n1");
+        if is_killed {
+            rustix::process::kill_process(
+                crate::process(&lab, "egress-super"),
+                rustix::process::Signal::KILL,
+            )
+            .unwrap();
+        }
+        running.finish();
+        lab.sh("stat -c '%a %u %g' shell own; rm -r shell own; ! findmnt $PWD")
+            .prints("755 0 0\n755 0 0");
+    }
 }
 
 #[test]

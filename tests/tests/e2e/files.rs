@@ -241,7 +241,7 @@ fn a_workspace_whose_owners_cannot_be_mapped_must_be_writable_as_it_is() {
     lab.sh("mkdir /srv/ram; mount -t ramfs ramfs /srv/ram").succeeds();
     let output = lab.run("", "echo ran").directory("/srv/ram").output();
     assert_eq!((output.status.code(), output.stdout.as_str()), (Some(125), ""));
-    assert!(output.stderr.contains("run `chown -R 65534 .`"), "{}", output.stderr);
+    assert!(output.stderr.contains("run `chown -R 65534` on it"), "{}", output.stderr);
     lab.sh("chmod 777 .; egress run -- touch new").directory("/srv/ram").succeeds();
 }
 

@@ -27,6 +27,7 @@ fn no_hook_or_setting_of_the_jobs_runs_on_the_host() {
         "plant x; git config extensions.worktreeConfig true; git config --worktree core.fsmonitor $PWD/x",
         "mv .git .git/../store; echo 'gitdir: store' > .git; plant store/hooks/pre-commit",
         "cp -r .git common; rm common/HEAD; plant common/hooks/pre-commit; echo ../common > .git/commondir",
+        "cp -r .git common; cp -r .git $(printf 'common\\r'); rm common/HEAD; plant common/hooks/pre-commit; printf '../common\\r\\n' > .git/commondir",
         "git init -q nested; plant nested/.git/hooks/pre-commit; chmod 111 nested/.git/hooks",
         "git init -q --separate-git-dir .git/objects/hidden nested; plant .git/objects/hidden/hooks/pre-commit",
     ] {
@@ -67,4 +68,50 @@ fn a_link_that_the_job_leaves_cannot_turn_the_clean_up_on_the_host() {
     )
     .succeeds();
     lab.sh("ls /etc/victim; cat /etc/victim/pre-commit; echo; cat .git/hooks/pre-commit; git config core.bare").prints("pre-commit\nuntouched\nown\nfalse");
+}
+
+#[test]
+fn hooks_are_found_wherever_the_users_config_puts_them_or_the_clean_up_moves_them() {
+    let lab = Lab::new();
+    let sh = |script: &str| lab.sh(&format!("{GIT}; {script}")).as_alice();
+    let job = |script: &str| lab.run("", &format!("{GIT}; {script}")).as_alice().succeeds();
+    sh("git init -q; git commit -q --allow-empty -m first; git config --global core.hooksPath .hooks").succeeds();
+    job(
+        "git worktree add -q linked; git init -q nested; for top in . linked nested; do plant $top/.hooks/pre-commit; done",
+    );
+    sh(&format!(
+        "{LATER}; ls */.hooks | grep -c disabled; git config --global --unset core.hooksPath"
+    ))
+    .prints("2");
+    job(
+        "plant x; git config core.fsmonitor $PWD/x; cp -r .git inner; mv .git store; mv inner store/hooks/update; echo 'gitdir: store/hooks/update.disabled' > .git",
+    );
+    sh(&format!("{LATER}; git config core.bare")).prints("false");
+
+    sh("find . -mindepth 1 -delete; git init -q; echo own > .git/hooks/pre-commit").succeeds();
+    job("rm -r .git/hooks");
+    sh("cat .git/hooks/pre-commit").prints("own");
+}
+
+#[test]
+fn the_clean_up_survives_a_kill_and_a_closed_pipe_and_is_tried_until_it_works() {
+    let lab = Lab::new();
+    let plant = "git init -q; echo planted > .git/hooks/update";
+    let running = lab.run("", &format!("{plant}; echo up; read line")).start();
+    assert_eq!(running.line(), "up");
+    rustix::process::kill_process(
+        crate::process(&lab, "egress-super"),
+        rustix::process::Signal::KILL,
+    )
+    .unwrap();
+    running.finish();
+    lab.sh("test ! -e .git/hooks/update && cat .git/hooks/update.disabled").prints("planted");
+
+    lab.sh(&format!("(egress run -- sh -c '{plant}; sleep 0.2' 2>&1; echo $? > /tmp/status) | true; cat /tmp/status; test ! -e .git/hooks/update")).prints("0");
+
+    let deep = r#"python3 -c 'import os; [(os.mkdir("d" * 200), os.chdir("d" * 200)) for _ in range(30)]'"#;
+    crate::not_run(lab.run("--name deep", deep), &["nested too deeply"]);
+    assert!(!crate::teardown::teardown(&lab, "deep").1);
+    lab.sh("rm -r ddd*").succeeds();
+    assert!(crate::teardown::teardown(&lab, "deep").1);
 }

@@ -79,6 +79,7 @@ fn a_change_to_what_ci_runs_is_refused_however_it_is_made_and_its_neighbour_is_n
         ),
         ("ln -s src .GITHUB; ln -s src TOOLS", ".GITHUB TOOLS"),
         ("put '.github./workflows /a.yml'", ".github./workflows /a.yml"),
+        (r"put '.github/workflows/..\x.yml'", r".github/workflows/..\x.yml"),
         ("put .gitmodules x", ".gitmodules"),
         (
             "git update-index --cacheinfo 160000,2222222222222222222222222222222222222222,vendored",
@@ -123,6 +124,8 @@ fn a_hostile_repository_runs_nothing_and_cannot_hide_a_change() {
             );
         }
     }
+    let short = "short=$(git rev-parse --short base); git tag $short; exec egress publish check --repo . --base $short --head HEAD";
+    not_run(sh(&lab, &format!("{start}; {short}")), &["full ID"]);
     assert!(!lab.path("/tmp/ran").exists());
     let bomb = r#"tree=$(git rev-parse base^{tree}); for n in $(seq 40); do tree=$(printf "40000 tree $tree\ta\n40000 tree $tree\tb\n" | git mktree); done
         git update-ref HEAD $(git commit-tree -m bomb $tree)"#;
@@ -178,6 +181,7 @@ fn a_push_makes_one_new_branch_and_one_pull_request_and_sends_nothing_that_it_re
             "",
             "is not on the branch main",
         ),
+        ("git tag -f base HEAD~ >/dev/null; git reset -q --hard base; save", "", "as a full ID"),
         ("save", "--branch main", "exists"),
         ("save", "--to acme/other", "one repository is acme/app"),
         ("git checkout -q --orphan new; save", "", "does not descend"),
@@ -203,6 +207,10 @@ fn no_worker_gets_the_key_for_publishing() {
     lab.run("", "cat /srv/publish.token 2>&1 | grep -c denied; env | grep -c PUBLISH; true")
         .prints("1\n0");
     not_run(lab.run("--credential EGRESS_PUBLISH", "true"), &["no credential"]);
+    lab.configure(
+        "[publish]\nsource.file = '/srv/publish.token'\napi_url = 'https://git.test/api'",
+    );
+    not_run(lab.run("", "true"), &["git_url"]);
     lab.configure("[publish]\nsource.env = 'PUSHER'");
     not_run(lab.run("--env PUSHER", "true").env("PUSHER", CANARY), &["stays outside"]);
 }

@@ -60,6 +60,12 @@ fn ro_and_rw_show_just_what_they_name() {
         .prints("given\nknown\n/home/alice/.ssh:\nknown_hosts\n\n/tmp:\ninput\n2");
     assert_eq!(lab.read("/home/alice/.cache/kept"), "kept\n");
 
+    for flag in ["--ro", "--rw"] {
+        lab.run(&format!("{flag} ~ --ro ~/.ssh/known_hosts"), "ls ~/.ssh")
+            .as_alice()
+            .prints("known_hosts");
+    }
+
     lab.sh("mkdir /srv/cache; egress run --rw /srv/cache -- touch /srv/cache/file; stat -c %U /srv/cache/file").prints("root");
     lab.run("--ro /var/lib", "ls /var/lib/egress 2>&1 | grep -c denied").prints("1");
     for (flags, cause) in [

@@ -31,6 +31,7 @@ fn answer(question: &Question) -> Value {
         Question::Network(name) => {
             json!({"Driver": "bridge", "Id": "0123456789abcdef", "Labels": labels(name)})
         }
+        Question::Mounted(name) => (name == "anonymous").into(),
         Question::Path(path) => {
             path.replace("/job/out", "/etc").replace("/job/in", "/job/real").into()
         }
@@ -50,7 +51,7 @@ fn judge(scope: &Scope, request: &str) -> Result<(String, Value), String> {
         {
             Ok(Approved { target, json }) => return Ok((target, json.unwrap_or_default())),
             Err(Stop::Ask(question)) => {
-                drop(case.answers.insert(question.clone(), answer(&question)))
+                drop(case.answers.insert(question.clone(), gist(answer(&question))))
             }
             Err(Stop::Refused { field, .. } | Stop::Missing(field)) => return Err(field),
         }
@@ -163,6 +164,9 @@ fn other_endpoints_and_parameters_give_no_way_round() {
         POST /containers/a/update {"<Memory|CgroupParent>": "1"} CgroupParent
         POST /containers/a/start <{}|{"Privileged": true}> body
         POST /containers/a/stop <|t=1&signal=9> body
+        POST /containers/a/stop?t=1 {"<t|Privileged>": 1} body
+        POST /containers/create?<Image|Privileged>=a {"Image": "a"} Privileged
+        POST /exec/0/start?stdin=true {"<stdin|Privileged>": true} Privileged
         POST /v1.<24|23>/containers/a/start version
         POST /networks/create {"Name": "net", "Driver": "<bridge|macvlan>"} Driver
         POST /networks/create {"Name": "net", "Driver": "<|ipvlan>"} Driver
@@ -200,6 +204,7 @@ fn on_a_shared_daemon_a_sandbox_keeps_to_its_own() {
         r#"
         "Binds": ["<mine|/job>:/a"] Binds
         "Binds": ["<mine|theirs>:/a"] Binds
+        "Binds": ["<anonymous|theirs>:/a"] Binds
         "Binds": ["<mine|/var/run/docker.sock>:/a"] Binds
         "NetworkMode": "<bridge|custom>" NetworkMode
         "NetworkMode": "container:<mine|theirs>" NetworkMode
@@ -233,6 +238,10 @@ fn on_a_shared_daemon_a_sandbox_keeps_to_its_own() {
         judge(&scope, "POST /containers/mine/kill").unwrap().0,
         "/containers/id-of-mine/kill"
     );
+    assert_eq!(
+        judge(&scope, "DELETE /containers/mine?v=0").unwrap().0,
+        "/containers/id-of-mine?v=1"
+    );
     let listing =
         judge(&scope, "GET /containers/json?filters=%7B%22label%22:[%22a%22]%7D").unwrap().0;
     assert_eq!(
@@ -242,6 +251,6 @@ fn on_a_shared_daemon_a_sandbox_keeps_to_its_own() {
     let made = judge(&scope, r#"POST /containers/create {"Labels": {"egress.sandbox": "other"}}"#)
         .unwrap()
         .1;
-    let expected = json!({"Labels": {LABEL: "job"}, "Env": ["SSL_CERT_FILE=/trust/bundle"], "HostConfig": {"Binds": ["/trust:/trust:ro"]}});
+    let expected = json!({"Labels": {LABEL: "job"}, "Env": ["SSL_CERT_FILE=/trust/bundle"], "HostConfig": {"Binds": ["/trust:/trust:ro"], "LogConfig": {"Type": "json-file"}}});
     assert_eq!(made, expected);
 }

@@ -177,7 +177,7 @@ impl Agent {
                     return Ok(());
                 }
                 if let Err(error) = self.node.reload() {
-                    eprintln!("egress: the old policy stays: {error:#}");
+                    sys::warn(format_args!("the old policy stays: {error:#}"));
                 }
             }
             if called && let Ok((caller, _)) = self.listener.accept() {

@@ -8,6 +8,7 @@ use crate::{
     config::{InterfacePattern, SandboxName},
     docker::LABEL,
     kernel::{Hierarchy, netlink::Link},
+    supervisor::sources::command,
     sys,
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -17,7 +18,7 @@ use std::{
     fs,
     os::unix::{fs::MetadataExt, net::UnixStream},
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
 };
 
 /// Adds `networks` and their daemon to `targets`. Returns the daemon's unit, if it has one.
@@ -68,8 +69,17 @@ pub fn remove_containers(sandbox: &SandboxName, targets: &Targets) -> Result<()>
     }
     let docker = |arguments: &[&str]| {
         let host = socket.map(|socket| format!("--host=unix://{}", socket.display()));
-        sys::output(Command::new("docker").args(host).args(arguments))
+        let mut docker = Command::new("docker");
+        docker
+            .args(host)
+            .args(arguments)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        // It has a time limit, since the job can stop a daemon of its own.
+        command::output(sys::run_as(&mut docker, None))
     };
+    docker(&["version"])?;
     let label = format!("label={LABEL}={sandbox}");
     let on_networks = targets.docker_networks.keys().map(|network| format!("network={network}"));
     let containers = on_networks
@@ -78,7 +88,7 @@ pub fn remove_containers(sandbox: &SandboxName, targets: &Targets) -> Result<()>
     let others = ["network", "volume"].map(|kind| ([kind, "--quiet"], label.clone(), &[][..]));
     let remove = |([kind, flag], filter, flags): ([&str; 2], String, &[&str])| {
         let listed = docker(&[kind, "ls", "--quiet", flag, "--filter", &filter])?;
-        let names: Vec<_> = listed.lines().collect();
+        let names: Vec<_> = listed.expose().lines().collect();
         if names.is_empty() {
             Ok(())
         } else {

@@ -278,9 +278,10 @@ impl Node {
             .into_iter()
             .flat_map(|address| trust::proxy_variables(setup, address));
         let has_filter = self.attachment(name).is_ok_and(|one| one.targets.docker_socket.is_some());
-        let for_docker = has_filter.then(|| {
-            ("DOCKER_HOST".into(), format!("unix://{}", filters::socket_of(name).display()))
-        });
+        let for_docker = has_filter
+            .then(|| crate::docker::variables(&filters::socket_of(name), true))
+            .into_iter()
+            .flatten();
         Ok(trust::variables(&setup.credentials)
             .into_iter()
             .chain(for_proxy)

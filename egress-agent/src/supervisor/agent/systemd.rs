@@ -21,6 +21,7 @@ const AGENT: &str = "egress.service";
 const SEAL: &str = "egress-seal.service";
 /// Late in the order of drop-ins, so that it has the last word.
 const DROP_IN: &str = "zz-egress.conf";
+const RETIRED: &str = "zz-egress-retired.conf";
 const MARK: &str = "# Written by egress for the sandbox ";
 const INSTALLED: &str = "/usr/local/bin/egress";
 
@@ -137,6 +138,8 @@ pub fn confine(
     let hardening = include_str!("hardened.conf").replace("@HIDDEN@", &hidden.join(" "));
     for unit in workers {
         write(&drop_in_path(unit), &(drop_in(slice(sandbox))? + &hardening))?;
+        // There is none unless it has been torn down before.
+        let _ = fs::remove_file(drop_in_path(unit).with_file_name(RETIRED));
     }
     daemon.map(|unit| write(&drop_in_path(unit), &drop_in(daemon_slice(sandbox))?)).transpose()?;
     // After a reboot the drop-ins need it, whether or not the agent is installed.
@@ -229,12 +232,19 @@ pub(super) fn release(sandbox: Option<&SandboxName>) -> Result<()> {
     if ours.is_empty() { Ok(()) } else { reload() }
 }
 
-/// Stops them, and keeps them from starting at the next boot, when nothing may confine them.
+/// Stops them, and keeps anything from starting them again, when nothing may confine them.
 pub fn retire(units: &BTreeSet<UnitName>) -> Result<()> {
-    let now = is_running().then_some("--now");
-    units.iter().try_for_each(|unit| {
-        systemctl(&[&["disable"], now.as_slice(), &["--", &unit.to_string()]].concat())
-    })
+    let retire = |unit: &UnitName| {
+        let (name, bar) = (unit.to_string(), drop_in_path(unit).with_file_name(RETIRED));
+        let barred = write(&bar, include_str!("retired.conf")).and_then(|()| reload());
+        let stop = || systemctl(&["stop", "--", &name.replace("@.service", "@*.service")]);
+        barred.and(systemctl(&["disable", "--", &name])).and(if is_running() {
+            stop()
+        } else {
+            Ok(())
+        })
+    };
+    units.iter().map(retire).fold(Ok(()), Result::and)
 }
 
 fn is_running() -> bool {

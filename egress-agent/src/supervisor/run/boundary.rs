@@ -118,7 +118,7 @@ impl Boundary {
                 )
             }
         };
-        grant.notes.iter().for_each(|note| eprintln!("egress: {note}"));
+        grant.notes.iter().for_each(crate::sys::warn);
         grant.check()?;
         Ok(Self { name, grant, server, cgroup, network, state_dir, claim })
     }

@@ -3,6 +3,7 @@
 //! Those two do not end with their process. So each run holds a lock on a file that names them, and
 //! whoever finds such a file unlocked removes what it names.
 
+use super::aftercare::Aftercare;
 use crate::{
     config::SandboxName,
     kernel::{Cgroup, Hierarchy},
@@ -22,6 +23,7 @@ use std::{
 };
 
 const EXTENSION: &str = "run";
+const AFTERCARE_EXTENSION: &str = "aftercare";
 const SOCKET_EXTENSION: &str = "teardown";
 
 pub struct Claim {
@@ -59,6 +61,11 @@ impl Claim {
         })
     }
 
+    /// Where to note an [`Aftercare`].
+    pub fn aftercare(&self) -> PathBuf {
+        self.record.with_extension(AFTERCARE_EXTENSION)
+    }
+
     pub fn accept(&self) -> Option<OwnedFd> {
         self.listener.accept().ok().map(|(caller, _)| caller.into())
     }
@@ -77,7 +84,7 @@ impl AsFd for Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.release().unwrap_or_else(|error| eprintln!("egress: {error:#}"));
+        self.release().unwrap_or_else(|error| sys::warn(format_args!("{error:#}")));
     }
 }
 
@@ -112,7 +119,7 @@ pub fn sweep() -> Result<File> {
                 && let Ok(file) = File::open(&record)
                 && file.try_lock().is_ok()
             {
-                release(&record).unwrap_or_else(|error| eprintln!("egress: {error:#}"));
+                release(&record).unwrap_or_else(|error| sys::warn(format_args!("{error:#}")));
             }
         }
         io::Result::Ok(alone)
@@ -140,5 +147,7 @@ fn release(record: &Path) -> Result<()> {
             format!("cannot remove {}, so the next run or teardown tries again", path.display())
         })?;
     }
+    Aftercare::carry_out(&record.with_extension(AFTERCARE_EXTENSION))
+        .context("a job's files are not safe to use yet; the next run or teardown tries again")?;
     Ok(fs::remove_file(record)?)
 }

@@ -7,7 +7,6 @@ use super::{boundary::Boundary, sandbox::start_init};
 use crate::{
     config::SandboxName,
     docker::{self, Scope, Setup, runc},
-    kernel::mount,
     supervisor::{
         docker_filter::{self, DockerFilter},
         recorder::Recorder,
@@ -23,19 +22,18 @@ use crate::{
 use anyhow::{Context, Result, bail};
 use std::{
     ffi::OsStr,
-    fs::{self, DirBuilder, File, Permissions},
+    fs::{self, DirBuilder, File},
     io,
     os::{
-        fd::{AsFd, AsRawFd},
+        fd::AsFd,
         unix::{
-            fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown},
+            fs::{DirBuilderExt, chown},
             net::UnixListener,
         },
     },
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
-use walkdir::WalkDir;
 
 /// Each with the Debian package that has it.
 const PROGRAMS: [(&str, &str); 7] = [
@@ -53,9 +51,6 @@ const DATA: &str = "/run/egress/docker/data";
 const CONFIG: &str = "/run/egress/docker/daemon.json";
 const OWN_SOCKET: &str = "/run/daemon.sock";
 
-/// Neither systemd nor shadow hands out any ID from here up to 2³¹.
-const FIRST_SPARE_ID: u32 = 0x7000_0000;
-const SPARE_RANGES: u16 = 4000;
 const START_TIME: Duration = Duration::from_secs(120);
 
 /// The fields are dropped in this order.
@@ -71,23 +66,18 @@ pub struct Dockerd {
 /// What outlasts the daemon's processes. If it is just dropped, its data is removed.
 pub struct Leavings {
     directory: PathBuf,
-    first_id: u32,
-    started: SystemTime,
 }
 
 impl Dockerd {
     /// Also gives `worker` the filter's socket.
-    pub fn start(worker: &mut Spec, boundary: &mut Boundary) -> Result<Self> {
+    pub fn start(worker: &mut Spec, boundary: &mut Boundary, first_id: u32) -> Result<Self> {
         let [runc, ..] = &PROGRAMS.into_iter().map(find).collect::<Result<Vec<_>>>()?[..] else {
             bail!("there is no runc")
         };
-        let first_id = FIRST_SPARE_ID
-            + u32::from(u16::from_ne_bytes(sys::random()?) % SPARE_RANGES) * SUBORDINATE_IDS;
         let directory = directory_of(&boundary.state_dir.canonicalize()?, &boundary.name);
         remove_data(&boundary.state_dir, &boundary.name)?;
         boundary.claim.add(&directory)?;
-        let leavings =
-            Leavings { directory: directory.clone(), first_id, started: SystemTime::now() };
+        let leavings = Leavings { directory: directory.clone() };
         DirBuilder::new().recursive(true).mode(0o700).create(directory.join("data"))?;
         chown(directory.join("data"), Some(worker.user.uid), Some(worker.user.gid))?;
         let listener = docker_filter::listen(&directory.join("socket"))?;
@@ -99,7 +89,7 @@ impl Dockerd {
         // The host's own is at the same path, which the sandbox does not share.
         worker.hidden.retain(|path| path != docker::SOCKET);
 
-        let spec = daemon_spec(worker, boundary, runc, &leavings)?;
+        let spec = daemon_spec(worker, boundary, runc, &directory, first_id)?;
         let (log, (control, for_init)) =
             (File::create(directory.join("log"))?, ControlChannel::pair()?);
         let streams =
@@ -150,43 +140,6 @@ impl Leavings {
     pub fn remove_data(&self) -> Result<()> {
         remove(&self.directory)
     }
-
-    /// Gives the files of a container's other users to the owner of `tree`. No file that the job has
-    /// touched keeps a set-ID bit or a capability, since in a tree of root's those would be real.
-    pub fn disown(&self, tree: &Path) -> Result<()> {
-        let owner = tree.metadata()?;
-        let started = self.started.duration_since(SystemTime::UNIX_EPOCH)?.as_secs() as i64 - 1;
-        let is_spare = |id: u32| (self.first_id..self.first_id + SUBORDINATE_IDS).contains(&id);
-        let disown = |path: &Path, found: fs::Metadata| {
-            if is_spare(found.uid()) || is_spare(found.gid()) {
-                let parent = mount::locate(path.parent().unwrap_or(path))?;
-                let place = Path::new("/proc/self/fd")
-                    .join(parent.as_raw_fd().to_string())
-                    .join(path.file_name().unwrap_or_default());
-                std::os::unix::fs::lchown(place, Some(owner.uid()), Some(owner.gid()))?;
-            }
-            if found.is_file() && found.ctime() >= started {
-                let file = mount::locate(path)?;
-                let place = format!("/proc/self/fd/{}", file.as_raw_fd());
-                // It fails if there is none.
-                let _ = rustix::fs::removexattr(&place, "security.capability");
-                if found.mode() & 0o6000 != 0 {
-                    fs::set_permissions(place, Permissions::from_mode(found.mode() & 0o777))?;
-                }
-            }
-            io::Result::Ok(())
-        };
-        let outcomes = WalkDir::new(tree).into_iter().map(|entry| {
-            entry.map_err(io::Error::from).and_then(|entry| disown(entry.path(), entry.metadata()?))
-        });
-        let failure = outcomes
-            .filter_map(Result::err)
-            .filter(|error| error.kind() != io::ErrorKind::NotFound)
-            .last();
-        failure
-            .map_or(Ok(()), |error| Err(io::Error::from(error.kind())))
-            .with_context(|| format!("cannot check all that containers left in {tree:?}"))
-    }
 }
 
 impl Drop for Leavings {
@@ -225,7 +178,8 @@ fn daemon_spec(
     worker: &Spec,
     boundary: &Boundary,
     runc: &Path,
-    leavings: &Leavings,
+    directory: &Path,
+    first_id: u32,
 ) -> Result<Spec> {
     let mut spec = worker.clone();
     let inside = |text: &str| text.replace(trust::DIRECTORY, runc::TRUST_INSIDE);
@@ -262,7 +216,7 @@ fn daemon_spec(
     }
     spec.files.extend(files);
     spec.trees.extend([
-        Tree { source: leavings.directory.join("data"), target: DATA.into(), is_writable: true },
+        Tree { source: directory.join("data"), target: DATA.into(), is_writable: true },
         Tree { source: std::env::current_exe()?, target: runc::WRAPPER.into(), is_writable: false },
     ]);
     let wrappers = Path::new(runc::WRAPPER).parent().unwrap_or(Path::new("/")).display();
@@ -281,7 +235,6 @@ fn daemon_spec(
     );
     let arguments = arguments.split_whitespace().map(|word| OsStr::new(word).into()).collect();
     spec.launch = Launch { program: "rootlesskit".into(), arguments, umask: 0o022, terminal: None };
-    (spec.environment, spec.rank) =
-        (Environment(environment.into()), Rank::Daemon { first_id: leavings.first_id });
+    (spec.environment, spec.rank) = (Environment(environment.into()), Rank::Daemon { first_id });
     Ok(spec)
 }

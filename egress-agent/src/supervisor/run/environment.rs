@@ -105,7 +105,9 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
     variables.extend(
         sources
             .docker_socket
-            .map(|socket| ("DOCKER_HOST".into(), format!("unix://{socket}").into())),
+            .into_iter()
+            .flat_map(|socket| crate::docker::variables(socket.as_ref(), false))
+            .map(|(name, value)| (name.into(), value.into())),
     );
 
     let ours = trust::variables(&grant.credentials);

@@ -44,6 +44,20 @@ pub fn parse(text: &[u8]) -> Result<Vec<Setting>> {
     Ok(listed.split_terminator('\0').map(setting).collect())
 }
 
+/// The files that it includes, and its values of `core.hooksPath`.
+pub fn paths_in(text: &[u8]) -> (Vec<String>, Vec<String>) {
+    // Most have neither, and so need not cost a process.
+    let lower = text.to_ascii_lowercase();
+    let has_any = ["hookspath", "include"]
+        .iter()
+        .any(|word| memchr::memmem::find(&lower, word.as_bytes()).is_some());
+    let settings = has_any.then(|| parse(text).ok()).flatten().unwrap_or_default();
+    let values = |is_wanted: fn(&&Setting) -> bool| {
+        settings.iter().filter(is_wanted).filter_map(|one| one.value.clone()).collect()
+    };
+    (values(|one| one.is_include()), values(|one| one.key == "core.hookspath"))
+}
+
 pub fn write(settings: &[Setting]) -> String {
     let quoted = |text: &str| {
         format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
@@ -82,7 +96,7 @@ impl Setting {
         INERT.split_whitespace().any(matches) && !is_program
     }
 
-    pub fn is_include(&self) -> bool {
+    fn is_include(&self) -> bool {
         self.key == "include.path"
             || self.key.starts_with("includeif.") && self.key.ends_with(".path")
     }

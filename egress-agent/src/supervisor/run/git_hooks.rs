@@ -4,11 +4,17 @@
 //! these files are noted before the job, and looked at again once all its processes are dead.
 //! Nothing is deleted: what the job wrote is renamed to `NAME.disabled`.
 
-use super::git_config::{self, Setting};
+use super::{
+    git_config::{self, Setting},
+    git_places::{self, Found},
+};
 use crate::{kernel::mount, sys};
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+use serde_with::{FromInto, base64::Base64, serde_as};
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
     fs::{self, File, Permissions},
     io::{self, Read, Write},
     os::{
@@ -17,7 +23,6 @@ use std::{
     },
     path::{Component, Path, PathBuf},
 };
-use walkdir::WalkDir;
 
 const HOOKS: &str = "applypatch-msg commit-msg fsmonitor-watchman p4-changelist p4-post-changelist p4-pre-submit \
     p4-prepare-changelist post-applypatch post-checkout post-commit post-index-change post-merge post-receive \
@@ -27,13 +32,22 @@ const HOOKS: &str = "applypatch-msg commit-msg fsmonitor-watchman p4-changelist 
 /// A larger file counts as unchanged only if its inode has not been touched.
 const MAX_BYTES: u64 = 4 << 20;
 
+/// Disabling a directory moves the repositories in it, which only the next search finds.
+const MAX_PASSES: usize = 16;
+
+#[serde_as]
+#[derive(Serialize, Deserialize)]
 pub struct Snapshot {
-    root: PathBuf,
+    #[serde_as(as = "FromInto<OsString>")]
+    pub root: PathBuf,
     /// Each file that git would obey, with what was there.
+    #[serde_as(as = "Vec<(FromInto<OsString>, _)>")]
     files: BTreeMap<PathBuf, (Purpose, Content)>,
+    /// Each value of `core.hooksPath`. It is taken to hold for every worktree.
+    hooks_paths: BTreeSet<String>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Purpose {
     Hook,
     Config,
@@ -43,55 +57,121 @@ enum Purpose {
     Directory,
 }
 
-#[derive(Clone, PartialEq)]
+#[serde_as]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 enum Content {
     Absent,
     Directory,
-    File { bytes: Vec<u8>, mode: u32 },
-    Link(PathBuf),
-    Other { inode: u64, changed: (i64, i64) },
+    File {
+        #[serde_as(as = "Base64")]
+        bytes: Vec<u8>,
+        mode: u32,
+    },
+    Link(#[serde_as(as = "FromInto<OsString>")] PathBuf),
+    Other {
+        inode: u64,
+        changed: (i64, i64),
+    },
 }
 
 impl Snapshot {
-    pub fn take(root: &Path) -> Result<Self> {
-        let mut snapshot = Self { root: root.into(), files: BTreeMap::new() };
-        for repository in repositories(root, false)? {
-            let elsewhere =
-                repository.join("hooks").canonicalize().ok().map(|real| hooks_in(&real));
-            let mut waiting: Vec<_> =
-                files_of(&repository).into_iter().chain(elsewhere.into_iter().flatten()).collect();
-            while let Some((path, purpose)) = waiting.pop() {
-                if path.starts_with(root) && !snapshot.files.contains_key(&path) {
-                    let content =
-                        Place::open(&path).map_or(Ok(Content::Absent), |place| place.read())?;
-                    waiting.extend(named_by(&path, purpose, &content, &repository));
-                    waiting.extend(path.parent().map(|parent| (parent.into(), Purpose::Directory)));
-                    snapshot.files.insert(path, (purpose, content));
-                }
-            }
-        }
+    pub fn take(root: &Path, home: Option<&Path>) -> Result<Self> {
+        let mut snapshot =
+            Self { root: root.into(), files: BTreeMap::new(), hooks_paths: BTreeSet::new() };
+        let found = Found::search(root, false)?;
+        let outside =
+            git_places::configs_outside(root, home).into_iter().map(|path| (path, Purpose::Config));
+        snapshot.note(outside.chain(snapshot.obeyed(&found)).collect())?;
+        // The configs have now said where else hooks are.
+        snapshot.note(snapshot.obeyed(&found))?;
         Ok(snapshot)
     }
 
-    /// Returns the files that it has had to change.
-    pub fn restore(mut self) -> Result<Vec<PathBuf>> {
-        // One that cannot be searched must not keep the known ones from being restored.
-        let (searched, mut undone) = (repositories(&self.root, true), Vec::new());
-        let found = searched
-            .as_ref()
-            .map_or_else(|_| repositories(&self.root, false), |found| Ok(found.clone()))?;
-        for (path, purpose) in found.iter().flat_map(|repository| files_of(repository)) {
-            self.files.entry(path).or_insert((purpose, Content::Absent));
+    fn note(&mut self, mut waiting: Vec<(PathBuf, Purpose)>) -> Result<()> {
+        let mut seen = BTreeSet::new();
+        while let Some((path, purpose)) = waiting.pop() {
+            let is_inside = path.starts_with(&self.root);
+            if !is_inside && purpose != Purpose::Config
+                || self.files.contains_key(&path)
+                || !seen.insert(path.clone())
+            {
+                continue;
+            }
+            let content = Place::open(&path).map_or(Ok(Content::Absent), |place| place.read())?;
+            match (&content, purpose) {
+                (Content::Link(_), Purpose::Directory) => {}
+                (Content::Link(_), _) => {
+                    waiting.extend(path.canonicalize().map(|real| (real, purpose)))
+                }
+                (Content::File { bytes, .. }, Purpose::Config) => {
+                    let (included, hooks_paths) = git_config::paths_in(bytes);
+                    let beside =
+                        |name: &String| (without_dots(&path.with_file_name(name)), Purpose::Config);
+                    waiting.extend(included.iter().map(beside));
+                    self.hooks_paths.extend(hooks_paths);
+                }
+                _ => {}
+            }
+            if is_inside {
+                waiting.extend(path.parent().map(|parent| (parent.into(), Purpose::Directory)));
+                self.files.insert(path, (purpose, content));
+            }
         }
-        // A directory sorts before what is in it.
-        let outcomes: Vec<_> = (self.files.iter())
-            .map(|(path, (purpose, before))| {
-                let has_changed = self.restore_one(path, *purpose, before, &found);
-                undone.extend(matches!(has_changed, Ok(true)).then(|| path.clone()));
-                has_changed.with_context(|| format!("cannot restore {path:?}"))
-            })
-            .collect();
-        outcomes.into_iter().try_for_each(|outcome| outcome.map(drop)).and(searched).map(|_| undone)
+        Ok(())
+    }
+
+    /// Those in this tree.
+    fn obeyed(&self, Found { repositories, worktrees }: &Found) -> Vec<(PathBuf, Purpose)> {
+        let linked = repositories.iter().filter_map(|one| one.join("hooks").canonicalize().ok());
+        let named = (worktrees.iter().chain(repositories))
+            .flat_map(|top| self.hooks_paths.iter().map(|path| without_dots(&top.join(path))));
+        let elsewhere = linked.chain(named).flat_map(|directory| hooks_in(&directory));
+        let all = repositories.iter().flat_map(|one| files_of(one)).chain(elsewhere);
+        all.filter(|(path, _)| path.starts_with(&self.root)).collect()
+    }
+
+    /// Tells `undone` of each file that it has to change.
+    pub fn restore(mut self, undone: &mut impl FnMut(&Path)) -> Result<()> {
+        for _ in 0..MAX_PASSES {
+            // One that cannot be searched must not keep the known ones from being restored.
+            let (found, mut outcome) = match Found::search(&self.root, true) {
+                Ok(found) => (found, Ok(())),
+                Err(error) => (Found::search(&self.root, false)?, Err(error)),
+            };
+            for (path, purpose) in self.obeyed(&found) {
+                self.files.entry(path).or_insert((purpose, Content::Absent));
+            }
+            let mut is_settled = true;
+            // A directory sorts before what is in it.
+            for (path, (purpose, before)) in &self.files {
+                match self.restore_one(path, *purpose, before, &found.repositories) {
+                    Ok(false) => {}
+                    Ok(true) => {
+                        is_settled = false;
+                        undone(path);
+                    }
+                    Err(error) => {
+                        outcome =
+                            outcome.and(Err(error.context(format!("cannot restore {path:?}"))))
+                    }
+                }
+            }
+            if is_settled {
+                return outcome;
+            }
+        }
+        bail!(
+            "the job has nested repositories in the hooks of others in {:?}; remove them",
+            self.root
+        )
+    }
+
+    /// As a new worktree has of the user's own.
+    fn is_copy(&self, hook: &Path, now: &Content) -> bool {
+        let is_original = |(path, (purpose, before)): (&PathBuf, &(Purpose, Content))| {
+            *purpose == Purpose::Hook && path.file_name() == hook.file_name() && before == now
+        };
+        matches!(now, Content::File { .. }) && self.files.iter().any(is_original)
     }
 
     fn restore_one(
@@ -105,13 +185,25 @@ impl Snapshot {
         let Some(place) = Place::open(path) else { return Ok(false) };
         let now = place.read()?;
         let beside = |text: &[u8]| {
-            path.with_file_name(str::from_utf8(text).ok()?.trim_end_matches('\n'))
+            path.with_file_name(str::from_utf8(text).ok()?.trim_end_matches(['\n', '\r']))
                 .canonicalize()
                 .ok()
         };
         let wanted = match (purpose, &now) {
             _ if now == *before => return Ok(false),
-            (_, Content::Absent) if purpose != Purpose::Hook => return Ok(false),
+            (Purpose::Hook, now) if *before == Content::Absent && self.is_copy(path, now) => {
+                return Ok(false);
+            }
+            (Purpose::Hook, Content::Absent) if !matches!(before, Content::Other { .. }) => {
+                before.clone()
+            }
+            (Purpose::Directory, Content::Absent)
+                if path.ends_with("hooks")
+                    && path.parent().is_some_and(|own| repositories.contains(own)) =>
+            {
+                before.clone()
+            }
+            (_, Content::Absent) => return Ok(false),
             (Purpose::Directory, now) if !matches!(now, Content::Link(_)) => return Ok(false),
             (Purpose::CommonDir, Content::File { bytes, .. })
                 if beside(bytes).is_some_and(|real| repositories.contains(&real)) =>
@@ -167,35 +259,6 @@ impl Snapshot {
     }
 }
 
-/// The directories that git would take for a repository's own.
-fn repositories(root: &Path, must_see_all: bool) -> Result<BTreeSet<PathBuf>> {
-    let mut found = BTreeSet::new();
-    for entry in WalkDir::new(root) {
-        let entry = match entry {
-            Err(error)
-                if must_see_all
-                    && error
-                        .io_error()
-                        .is_none_or(|cause| cause.kind() != io::ErrorKind::NotFound) =>
-            {
-                bail!(
-                    "cannot search all of {root:?} for git hooks: {}",
-                    io::Error::from(error).kind()
-                );
-            }
-            Err(_) => continue,
-            Ok(entry) => entry,
-        };
-        let has = |name| entry.path().with_file_name(name).symlink_metadata().is_ok();
-        if entry.file_name().eq_ignore_ascii_case("HEAD")
-            && (has("commondir") || has("objects") && has("refs"))
-        {
-            found.extend(entry.path().parent().map(Path::to_owned));
-        }
-    }
-    Ok(found)
-}
-
 fn files_of(repository: &Path) -> Vec<(PathBuf, Purpose)> {
     let own = [
         ("config", Purpose::Config),
@@ -211,43 +274,6 @@ fn files_of(repository: &Path) -> Vec<(PathBuf, Purpose)> {
 fn hooks_in(directory: &Path) -> Vec<(PathBuf, Purpose)> {
     let hooks = HOOKS.split_whitespace().map(|name| (directory.join(name), Purpose::Hook));
     hooks.chain([(directory.into(), Purpose::Directory)]).collect()
-}
-
-/// The further files that git obeys because of this one.
-fn named_by(
-    path: &Path,
-    purpose: Purpose,
-    content: &Content,
-    repository: &Path,
-) -> Vec<(PathBuf, Purpose)> {
-    let bytes = match content {
-        Content::Link(_) if purpose != Purpose::Directory => {
-            return path.canonicalize().map(|real| (real, purpose)).into_iter().collect();
-        }
-        Content::File { bytes, .. } if purpose == Purpose::Config => bytes.to_ascii_lowercase(),
-        _ => return Vec::new(),
-    };
-    // Most have neither, and so need not cost a process.
-    let (Content::File { bytes: text, .. }, true) = (
-        content,
-        [&b"hookspath"[..], b"include"]
-            .iter()
-            .any(|word| memchr::memmem::find(&bytes, word).is_some()),
-    ) else {
-        return Vec::new();
-    };
-    let worktree =
-        repository.parent().filter(|_| repository.ends_with(".git")).unwrap_or(repository);
-    let named = |setting: Setting| match &setting.value {
-        Some(value) if setting.key == "core.hookspath" => {
-            hooks_in(&without_dots(&worktree.join(value)))
-        }
-        Some(value) if setting.is_include() => {
-            vec![(without_dots(&path.with_file_name(value)), Purpose::Config)]
-        }
-        _ => Vec::new(),
-    };
-    git_config::parse(text).unwrap_or_default().into_iter().flat_map(named).collect()
 }
 
 /// It need not exist.

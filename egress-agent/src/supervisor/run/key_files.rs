@@ -12,8 +12,11 @@ const IN_HOME: &[&str] = &[
     ".cargo/credentials",
     ".cargo/credentials.toml",
     ".claude/.credentials.json",
+    ".claude.json",
     ".codex/auth.json",
     ".docker/config.json",
+    ".docker/contexts/tls",
+    ".docker/key.pem",
     ".dockercfg",
     ".gem/credentials",
     ".git-credentials",
@@ -46,6 +49,8 @@ const IN_CONFIG: &[&str] = &[
     "glab-cli",
     "hub",
     "op",
+    "pnpm/rc",
+    "pypoetry/auth.toml",
     "rclone",
 ];
 
@@ -55,15 +60,19 @@ const MOVED_BY: &[(&str, &str)] = &[
     ("AWS_SHARED_CREDENTIALS_FILE", ""),
     ("AWS_WEB_IDENTITY_TOKEN_FILE", ""),
     ("AZURE_CONFIG_DIR", ""),
+    ("CARGO_HOME", "credentials"),
     ("CARGO_HOME", "credentials.toml"),
     ("CLOUDSDK_CONFIG", ""),
+    ("DOCKER_CERT_PATH", "key.pem"),
     ("DOCKER_CONFIG", "config.json"),
+    ("DOCKER_CONFIG", "contexts/tls"),
     ("GH_CONFIG_DIR", "hosts.yml"),
     ("GNUPGHOME", ""),
     ("GOOGLE_APPLICATION_CREDENTIALS", ""),
     ("KUBECONFIG", ""),
     ("NETRC", ""),
     ("NPM_CONFIG_USERCONFIG", ""),
+    ("npm_config_userconfig", ""),
 ];
 
 /// Whether or not they exist. One that is a symlink is listed with where it leads.

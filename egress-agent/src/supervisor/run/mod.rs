@@ -1,11 +1,13 @@
 //! The root process behind one `egress run`.
 
+mod aftercare;
 mod boundary;
 mod claim;
 mod dockerd;
 mod environment;
 mod git_config;
 mod git_hooks;
+mod git_places;
 mod identity;
 mod keeper;
 mod key_files;

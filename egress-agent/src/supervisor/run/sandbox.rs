@@ -1,9 +1,11 @@
 //! One run's worker, from its first process to its last audit record.
 
-use super::{Client, Tally, boundary::Boundary, dockerd::Dockerd, git_hooks::Snapshot, plan::Plan};
+use super::{
+    Client, Tally, aftercare::Aftercare, boundary::Boundary, dockerd::Dockerd, plan::Plan,
+};
 use crate::{
     kernel::seccomp::SocketRequests,
-    report::{Finding, Inert},
+    report::Finding,
     supervisor::{
         single_use::{self, Hook},
         teardown::{Answer, Steps},
@@ -12,10 +14,7 @@ use crate::{
     worker::{Spec, SpecChannel},
 };
 use anyhow::{Context, Error, Result};
-use std::{
-    os::fd::{AsFd, OwnedFd},
-    path::PathBuf,
-};
+use std::os::fd::{AsFd, OwnedFd};
 
 /// The fields are dropped in this order: the worker is gone before what confines it.
 pub struct Sandbox {
@@ -26,8 +25,6 @@ pub struct Sandbox {
     relays: Vec<Helper>,
     dockerd: Option<Dockerd>,
     boundary: Boundary,
-    /// Each tree that the worker can write, as it was.
-    writable: Vec<(PathBuf, Snapshot)>,
     hook: Option<Hook>,
 }
 
@@ -53,20 +50,20 @@ impl Sandbox {
         Plan { mut boundary, mut worker, room, is_single_use, hook }: Plan,
         for_init: [OwnedFd; 4],
     ) -> Result<Self> {
-        let trees = worker.trees.iter().filter(|tree| tree.is_writable).map(|tree| &tree.source);
-        let snapshot = |tree: &PathBuf| Ok((tree.clone(), Snapshot::take(tree)?));
-        let writable = trees.chain([&worker.workspace]).map(snapshot).collect::<Result<_>>()?;
+        let aftercare = Aftercare::prepare(&worker, room.has_docker, &boundary.claim.aftercare())?;
         let relays =
             room.ports.iter().map(|port| port.open(&boundary.network)).collect::<Result<_>>()?;
-        let dockerd =
-            room.has_docker.then(|| Dockerd::start(&mut worker, &mut boundary)).transpose()?;
+        let dockerd = aftercare
+            .containers
+            .map(|containers| Dockerd::start(&mut worker, &mut boundary, containers.first_id))
+            .transpose()?;
         let (init, lifeline, descriptors) = start_init(&worker, &boundary, for_init)?;
         let [listener] = sys::take(descriptors)?;
         record(&mut boundary, "start")?;
         // Last, so that a run that could not start does not use the node up.
         single_use::take(&boundary.state_dir, &boundary.name, is_single_use)?;
         let sockets = SocketRequests::new(listener);
-        Ok(Self { init, _lifeline: lifeline, sockets, relays, dockerd, boundary, writable, hook })
+        Ok(Self { init, _lifeline: lifeline, sockets, relays, dockerd, boundary, hook })
     }
 
     /// Returns when the worker or the client has ended, or on `egress teardown`, and nothing is left.
@@ -81,16 +78,11 @@ impl Sandbox {
             let leavings = dockerd.kill(&name, self.boundary.recorder());
             steps.add("remove the containers and stop the daemon", Ok(()));
             steps.add(Steps::REMOVE_DATA, leavings.remove_data());
-            for (tree, _) in &self.writable {
-                steps.add("take over the files that containers made", leavings.disown(tree));
-            }
         }
-        for (_, snapshot) in self.writable {
-            steps.add(
-                "undo git hooks and settings",
-                snapshot.restore().map(|undone| say_undone(&undone)),
-            );
-        }
+        steps.add(
+            "undo git hooks and settings",
+            Aftercare::carry_out(&self.boundary.claim.aftercare()),
+        );
         let rows = record(&mut self.boundary, "stop").and_then(|()| self.boundary.rows());
         let rows = steps.unless_failed("record the end", rows).unwrap_or_default();
         steps.add(Steps::REMOVE_KERNEL_OBJECTS, self.boundary.dismantle());
@@ -138,20 +130,6 @@ impl Sandbox {
                 dockerd.attend(&name, self.boundary.recorder())?;
             }
         }
-    }
-}
-
-fn say_undone(files: &[PathBuf]) {
-    const MAX_SHOWN: usize = 10;
-    for file in files.iter().take(MAX_SHOWN) {
-        let file = file.to_string_lossy();
-        eprintln!(
-            "egress: undid a change to {}, which git would obey on the host; the job's version ends in .disabled",
-            Inert(&file)
-        );
-    }
-    if let more @ 1.. = files.len().saturating_sub(MAX_SHOWN) {
-        eprintln!("egress: and {more} more like it");
     }
 }
 

@@ -150,7 +150,7 @@ fn env_prints_the_same_variables_in_each_format() {
 #[test]
 fn config_shows_what_is_in_force_checks_it_and_has_a_schema_for_it() {
     let lab = Lab::new();
-    let proxies = "[proxy]\nlisten = '127.0.0.1:9090'\n[upstream]\nproxy = 'http://a.test:3128'\nproxy_login.env = 'LOGIN'";
+    let proxies = "[proxy]\nlisten = '127.0.0.1:9090'\n[upstream]\nproxy = 'http://a.test:3128'\nproxy_login.env = 'LOGIN'\n[publish]\nsource.command = ['true']";
     lab.configure(&format!(
         "{WITH_TOKEN}[http]\nread = ['@mine']\n[presets]\nmine = ['A.test']\n{proxies}"
     ));

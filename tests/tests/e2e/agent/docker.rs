@@ -216,7 +216,9 @@ fn a_filter_keeps_an_attached_sandbox_to_its_own_on_the_hosts_daemon_until_teard
     lab.write("build/Dockerfile", "FROM tools\nRUN curl -sf http://a.test/step");
     let script = format!(
         r#"set -e; docker run --rm -v mine:/a tools sh -c 'curl -s -d x -H "Authorization: $TOKEN" https://api.test/; {} http://169.254.77.1/; true'
-        docker build -q build >/dev/null; docker run -d --name mine tools sleep 600 >/dev/null; docker exec mine echo entered; docker ps --format '{{{{.Names}}}}'
+        docker build -q build >/dev/null; docker run -d --name mine tools sleep 600 >/dev/null; docker exec mine echo entered
+        docker create --name old -v /a tools true >/dev/null; docker run --rm -v $(docker inspect -f '{{{{(index .Mounts 0).Name}}}}{{{{(index .Mounts 1).Name}}}}' old):/a tools true; docker rm old >/dev/null
+        docker ps --format '{{{{.Names}}}}'
         for command in 'exec theirs true' 'run -v theirs:/a tools true' 'run -v /srv/job:/a tools true' 'run --network outside tools true' \
             'run -p 80:80 tools true' 'network create new' 'network rm outside'; do
             docker $command 2>&1 | grep -o 'egress refused [A-Za-z.]*'

@@ -82,4 +82,10 @@ fn a_unit_gets_a_drop_in_and_a_slice_that_is_sealed_before_each_start() {
         "egress detach ci-1; ls /etc/systemd/system | grep -c runner.service.d; tail -1 /run/calls",
     )
     .prints("0\ndaemon-reload");
+
+    // A timer or a socket could start a unit that was only disabled.
+    let attach = "egress attach ci-1 --unit runner@.service";
+    let bar = "/etc/systemd/system/runner@.service.d/zz-egress-retired.conf";
+    inside(&format!("{attach}; egress teardown ci-1 >/dev/null; grep -e ^disable -e ^stop /run/calls; grep ^Assert {bar}; {attach}; test ! -e {bar}"))
+        .prints("disable -- runner@.service\nstop -- runner@*.service\nAssertPathExists=!/");
 }

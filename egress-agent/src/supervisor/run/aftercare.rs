@@ -1,0 +1,148 @@
+//! What has to be done to a job's writable trees once its processes are dead.
+//!
+//! It is noted beside the run's claim until it has worked, so that it is also done for a run that
+//! was killed, and tried again if it fails.
+
+use super::git_hooks::Snapshot;
+use crate::{
+    kernel::mount,
+    report::Inert,
+    sys,
+    worker::{SUBORDINATE_IDS, Spec},
+};
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::fs::{MetadataExt, PermissionsExt, lchown},
+    },
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+use walkdir::WalkDir;
+
+/// Neither systemd nor shadow hands out any ID from here up to 2³¹.
+const FIRST_SPARE_ID: u32 = 0x7000_0000;
+const SPARE_RANGES: u16 = 4000;
+const MAX_SHOWN: usize = 10;
+
+#[derive(Serialize, Deserialize)]
+pub struct Aftercare {
+    /// Each tree as it was.
+    trees: Vec<Snapshot>,
+    pub containers: Option<Containers>,
+    /// The trees in which the host ignores set-ID bits meanwhile.
+    disarmed: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Containers {
+    /// Of the host's, for their users other than root.
+    pub first_id: u32,
+    started: i64,
+}
+
+impl Aftercare {
+    pub fn prepare(worker: &Spec, has_docker: bool, note: &Path) -> Result<Self> {
+        let trees = worker.trees.iter().filter(|tree| tree.is_writable).map(|tree| &tree.source);
+        let trees: Vec<_> = trees.chain([&worker.workspace]).collect();
+        let snapshot = |tree: &&PathBuf| Snapshot::take(tree, worker.home.as_deref());
+        let mut this = Self {
+            trees: trees.iter().map(snapshot).collect::<Result<_>>()?,
+            containers: has_docker.then(Containers::new).transpose()?,
+            disarmed: Vec::new(),
+        };
+        // A daemon has to make set-ID files for its images, so seccomp cannot forbid that here.
+        let disarmed = trees.into_iter().filter(|_| has_docker).try_for_each(|tree| {
+            if tree.metadata()?.uid() != worker.user.uid {
+                mount::disarm(tree).with_context(|| format!("cannot mount {tree:?} nosuid"))?;
+                this.disarmed.push(tree.clone());
+            }
+            anyhow::Ok(())
+        });
+        sys::write_atomically(note, &serde_json::to_vec(&this)?, 0o600)?;
+        disarmed.map(|()| this)
+    }
+
+    /// Does nothing if there is no such note.
+    pub fn carry_out(note: &Path) -> Result<()> {
+        let this: Self = match fs::read(note) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            bytes => serde_json::from_slice(&bytes?)?,
+        };
+        let mend = |tree: Snapshot| {
+            let disowned = this.containers.map_or(Ok(()), |theirs| theirs.disown(&tree.root));
+            tree.restore(&mut say_undone()).and(disowned)
+        };
+        let present = this.trees.into_iter().filter(|tree| tree.root.exists());
+        present.map(mend).fold(Ok(()), Result::and)?;
+        // First, since a second try would take away a mount that is not ours.
+        fs::remove_file(note)?;
+        this.disarmed.iter().rev().try_for_each(|tree| {
+            mount::detach(tree).with_context(|| format!("cannot unmount {tree:?}"))
+        })
+    }
+}
+
+impl Containers {
+    fn new() -> Result<Self> {
+        let range = u32::from(u16::from_ne_bytes(sys::random()?) % SPARE_RANGES);
+        // A file's times come from a coarser clock.
+        let started = SystemTime::UNIX_EPOCH.elapsed()?.as_secs() as i64 - 1;
+        Ok(Self { first_id: FIRST_SPARE_ID + range * SUBORDINATE_IDS, started })
+    }
+
+    /// Gives the files of their other users to the owner of `tree`. No file that the job has
+    /// touched keeps a set-ID bit or a capability, since in a tree of root's those would be real.
+    fn disown(self, tree: &Path) -> Result<()> {
+        let owner = tree.metadata()?;
+        let is_spare = |id: u32| (self.first_id..self.first_id + SUBORDINATE_IDS).contains(&id);
+        let disown = |path: &Path, found: fs::Metadata| {
+            if is_spare(found.uid()) || is_spare(found.gid()) {
+                let parent = mount::locate(path.parent().unwrap_or(path))?;
+                let place = Path::new("/proc/self/fd")
+                    .join(parent.as_raw_fd().to_string())
+                    .join(path.file_name().unwrap_or_default());
+                lchown(place, Some(owner.uid()), Some(owner.gid()))?;
+            }
+            if found.is_file() && found.ctime() >= self.started {
+                let file = mount::locate(path)?;
+                let place = format!("/proc/self/fd/{}", file.as_raw_fd());
+                // It fails if there is none.
+                let _ = rustix::fs::removexattr(&place, "security.capability");
+                if found.mode() & 0o6000 != 0 {
+                    fs::set_permissions(place, Permissions::from_mode(found.mode() & 0o777))?;
+                }
+            }
+            io::Result::Ok(())
+        };
+        let outcomes = WalkDir::new(tree).into_iter().map(|entry| {
+            entry.map_err(io::Error::from).and_then(|entry| disown(entry.path(), entry.metadata()?))
+        });
+        let failure = outcomes
+            .filter_map(Result::err)
+            .filter(|error| error.kind() != io::ErrorKind::NotFound)
+            .last();
+        failure
+            .map_or(Ok(()), |error| Err(io::Error::from(error.kind())))
+            .with_context(|| format!("cannot check all that containers left in {tree:?}"))
+    }
+}
+
+fn say_undone() -> impl FnMut(&Path) {
+    let mut count = 0;
+    move |file| {
+        count += 1;
+        if count <= MAX_SHOWN {
+            sys::warn(format_args!(
+                "undid a change to {}, which git would obey on the host; the job's version ends in .disabled",
+                Inert(&file.to_string_lossy())
+            ));
+        } else if count == MAX_SHOWN + 1 {
+            sys::warn("and more like it");
+        }
+    }
+}
