@@ -51,7 +51,15 @@ const TESTS: &[Need] = &[
     ("sudo", "sudo"),
 ];
 
-const BENCH: &[Need] = &[("h2load", "nghttp2-client"), ("nginx", "nginx-light"), ("time", "time")];
+const BENCH: &[Need] = &[
+    ("dnsmasq", "dnsmasq-base"),
+    ("dnsperf", "dnsperf"),
+    ("haproxy", "haproxy"),
+    ("mitmdump", "mitmproxy"),
+    ("h2load", "nghttp2-client"),
+    ("nginx", "nginx-light"),
+    ("time", "time"),
+];
 
 pub struct EndToEnd {
     pub egress: PathBuf,
@@ -63,9 +71,7 @@ impl EndToEnd {
         packages::install(&[LAB, TESTS].concat())?;
         let built = Built::by(cargo::command().args(["build", "--workspace", "--all-targets"]))?;
         let egress = built.program("egress")?;
-        let target =
-            egress.ancestors().nth(2).context("the binary is not in a target directory")?;
-        packages::install_python(&target.join("tools/python"))?;
+        packages::install_python(&tools_beside(&egress)?.join("python"))?;
         Ok(Self { egress, tests: built.test("e2e")? })
     }
 }
@@ -99,9 +105,15 @@ pub fn bench(arguments: &[String]) -> Result<()> {
         )?;
     }
     let product = Built::by(cargo::command().args(["build", "--release", "--bin", "egress"]))?;
+    packages::install_python(&tools_beside(&product.program("egress")?)?.join("python"))?;
     // The driver only starts other programs and reads their clocks, so it needs no optimising.
     let driver = Built::by(cargo::command().args(["build", "--workspace", "--bin", "bench"]))?;
     in_lab(&product.program("egress")?, &driver.program("bench")?, arguments)
+}
+
+/// The lab shows this directory to its hosts.
+fn tools_beside(egress: &Path) -> Result<PathBuf> {
+    Ok(egress.ancestors().nth(2).context("the binary is not in a target directory")?.join("tools"))
 }
 
 fn in_lab(egress: &Path, program: &Path, arguments: &[String]) -> Result<()> {

@@ -20,9 +20,10 @@ DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-remove --no-instal
 "#;
 
 /// The packages that bring a daemon, and its service.
-const DAEMONS: [(&str, &str); 7] = [
+const DAEMONS: [(&str, &str); 8] = [
     ("docker-registry", "docker-registry"),
     ("docker.io", "docker"),
+    ("haproxy", "haproxy"),
     ("nginx-light", "nginx"),
     ("openssh-server", "ssh"),
     ("postgresql", "postgresql"),

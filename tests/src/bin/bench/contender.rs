@@ -1,142 +1,167 @@
 //! A proxy under test, with its own lab, origin and client.
 
-use crate::workload::{DOWNLOAD_BYTES, Workload};
-use egress_lab::{Lab, Running, address, eventually};
-use std::{fs, time::Duration};
+use crate::{
+    ON_OTHER_CORE, ON_PROXY_CORE,
+    origin::{self, KEY, write_config},
+    usage,
+    workload::Workload,
+};
+use egress_lab::{Command, Lab, Running, TOOLS, WORKSPACE, eventually};
+use std::time::Duration;
 
-const KEY: &str = "sk-Vd7Qx2Lm9Vb4Tz8Kd3Wn6Hs5Jc1Rp0Ga8Ye4Uf2Ni6Bo3Xw9";
-const ON_PROXY_CORE: &str = "taskset -c 0";
-const ON_OTHER_CORE: &str = "taskset -c 1";
+pub const CONFIG: &str = "[credentials.KEY]\nhosts = ['api.test']\nwrite = true\n";
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Kind {
     Egress,
     Nginx,
+    NewerNginx,
+    Haproxy,
     Squid,
+    Mitmproxy,
 }
 
 pub struct Contender {
-    lab: Lab,
-    kind: Kind,
+    pub lab: Lab,
+    pub kind: Kind,
     /// Runs each line that it is sent, where a worker would.
     client: Running,
+    /// Likewise, but with the key and no proxy.
+    direct: Running,
     _servers: Vec<Running>,
 }
 
+impl Kind {
+    pub fn title(self) -> &'static str {
+        ["egress", "nginx", "Newer nginx", "HAProxy", "Squid", "mitmproxy"][self as usize]
+    }
+}
+
 impl Contender {
-    pub fn start(kind: Kind) -> Self {
-        let lab = Lab::new();
-        let mut servers = vec![start_origin(&lab)];
-        let shell = format!("{ON_OTHER_CORE} sh");
-        let client = match kind {
-            Kind::Egress => {
-                lab.configure("[credentials.KEY]\nhosts = ['api.test']\nwrite = true");
-                lab.sh(&format!("{ON_PROXY_CORE} egress run -- {shell}")).env("KEY", KEY)
+    /// `None` if that proxy is not at hand.
+    pub fn start(kind: Kind) -> Option<Self> {
+        let (lab, newer) = (Lab::new(), format!("{TOOLS}/nginx/sbin/nginx"));
+        write_config(&lab, "proxy.conf", include_str!("nginx-proxy.conf"));
+        let server = match kind {
+            Kind::Egress => return Some(Self::egress(lab, CONFIG, ON_PROXY_CORE)),
+            Kind::Nginx => "nginx -e stderr -p . -c proxy.conf".into(),
+            Kind::NewerNginx if !lab.path(&newer).exists() => return None,
+            Kind::NewerNginx => {
+                lab.sh("mkdir -p var/tmp/nginx").succeeds();
+                format!("{newer} -g 'user root;' -e stderr -p . -c proxy.conf")
             }
-            Kind::Nginx => {
-                write_config(&lab, "proxy.conf", include_str!("nginx-proxy.conf"));
-                servers.push(
-                    lab.sh(&format!("exec {ON_PROXY_CORE} nginx -e stderr -p . -c proxy.conf"))
-                        .start(),
-                );
-                lab.sh(&format!("exec {shell}"))
-                    .env("KEY", "placeholder")
-                    .env("VIA", "--connect-to=127.0.0.1:8443")
+            Kind::Haproxy => {
+                write_config(&lab, "haproxy.cfg", include_str!("haproxy.cfg"));
+                "haproxy -f haproxy.cfg > haproxy.log".into()
             }
             Kind::Squid => {
                 write_config(&lab, "squid.conf", include_str!("squid.conf"));
                 lab.sh(include_str!("squid-setup.sh")).succeeds();
-                servers.push(
-                    lab.sh(&format!(
-                        "ulimit -n 8192; exec {ON_PROXY_CORE} squid -N -n lab$$ -f squid.conf"
-                    ))
-                    .start(),
-                );
-                lab.sh(&format!("exec {shell}"))
-                    .env("KEY", "placeholder")
-                    .as_bob()
-                    .directory(egress_lab::WORKSPACE)
+                "squid -N -n lab$$ -f squid.conf".into()
             }
+            Kind::Mitmproxy => format!(
+                "mitmdump --mode reverse:https://api.test --listen-host 127.0.0.1 -p 8443 --set confdir=mitm \
+                 --set ssl_verify_upstream_trusted_ca=/etc/ssl/certs/ca-certificates.crt --set stream_large_bodies=1m \
+                 --modify-headers '/~q/Authorization/Bearer {KEY}' > mitm.log"
+            ),
         };
+        let origin = origin::start(&lab);
+        let start = format!("cat api.crt api.key > api.pem; exec {ON_PROXY_CORE} {server}");
+        let servers = vec![origin, lab.sh(&start).start()];
+        let client = lab.sh(&format!("exec {ON_OTHER_CORE} sh")).env("KEY", "placeholder");
+        let client = match kind {
+            Kind::Squid => client.as_bob().directory(WORKSPACE),
+            _ => client.env("VIA", "127.0.0.1:8443"),
+        };
+        Some(Self::new(lab, kind, client, servers))
+    }
+
+    /// `prefix` comes before `egress run`.
+    pub fn egress(lab: Lab, config: &str, prefix: &str) -> Self {
+        let origin = origin::start(&lab);
+        lab.configure(config);
+        let client = lab.sh(&format!("{prefix} egress run -- {ON_OTHER_CORE} sh")).env("KEY", KEY);
+        Self::new(lab, Kind::Egress, client, vec![origin])
+    }
+
+    fn new(lab: Lab, kind: Kind, client: Command, servers: Vec<Running>) -> Self {
+        lab.write("idle.py", include_str!("idle.py"));
+        let direct = lab.sh(&format!("exec {ON_OTHER_CORE} sh")).env("KEY", KEY).start();
         let client = client.start().with_patience(Duration::from_secs(300));
-        let contender = Self { lab, kind, client, _servers: servers };
-        eventually("the proxy answers", || contender.successes("--h1 -n 1", "/small") == 1);
+        let contender = Self { lab, kind, client, direct, _servers: servers };
+        eventually("the proxy answers", || h2load(&contender.client, "--h1 -n 1", "/small").0 == 1);
         contender
     }
 
-    /// In the workload's unit. `None` if this proxy cannot do it.
-    pub fn measure(&self, workload: &Workload, requests: u64) -> Option<f64> {
+    /// Its CPU, in the workload's unit. `None` if this proxy cannot do it.
+    pub fn cpu(&self, workload: &Workload, requests: u64) -> Option<f64> {
         if workload.is_http2 && self.kind == Kind::Squid {
             return None;
         }
-        let version = if workload.is_http2 { "" } else { "--h1" };
-        let load = |requests: u64| {
-            let requests = requests.max(workload.connections);
-            let arguments = format!(
-                "{version} -n {requests} -c {} {}",
-                workload.connections, workload.arguments
-            );
-            let successes = self.successes(&arguments, workload.path);
-            // Squid now and then loses one of the requests that close their connection.
-            let may_fail = if self.kind == Kind::Squid { requests.div_ceil(200) } else { 0 };
-            assert!(
-                successes + may_fail >= requests,
-                "{:?}, {}: {successes} of {requests}",
-                self.kind,
-                workload.name
-            );
-            requests
-        };
+        let least = workload.connections.unwrap_or(8);
+        let requests = self.bearable(requests).max(least);
         // Fills the pool of connections to the origin.
-        load(requests / 10);
-        let before = self.cpu_time();
-        let requests = load(requests);
-        Some((self.cpu_time() - before).as_secs_f64() / requests as f64 * workload.scale)
+        self.load(workload, (requests / 10).max(least));
+        let time = usage::cpu_time_of(&self.lab, || self.load(workload, requests));
+        Some(time / requests as f64 * workload.scale)
     }
 
-    fn successes(&self, arguments: &str, path: &str) -> u64 {
-        self.client.say(&format!(
-            "h2load $VIA -N 60 {arguments} -H \"authorization: Bearer $KEY\" https://api.test{path} \
-             | awk '/^status codes/ {{ n = $3 }} END {{ print n + 0 }}'"
-        ));
-        self.client.line().parse().unwrap()
+    pub fn load(&self, workload: &Workload, requests: u64) {
+        let Workload { name, connections, arguments, path, .. } = workload;
+        let version = if workload.is_http2 { "" } else { "--h1" };
+        let connections = connections.unwrap_or(requests);
+        let arguments = format!("{version} -n {requests} -c {connections} {arguments}");
+        let (successes, _) = h2load(&self.client, &arguments, path);
+        // Squid now and then loses one of the requests that close their connection.
+        let may_fail = if self.kind == Kind::Squid { requests.div_ceil(200) } else { 0 };
+        assert!(
+            successes + may_fail >= requests,
+            "{:?}, {name}: {successes} of {requests}",
+            self.kind
+        );
     }
 
-    /// Of every thread of every process of the proxy, in user space and in the kernel.
-    fn cpu_time(&self) -> Duration {
-        let processes = self.lab.node.processes();
-        let own =
-            processes.iter().filter(|(_, name)| !["sh", "h2load", "awk"].contains(&name.as_str()));
-        let threads = own.flat_map(|(pid, _)| fs::read_dir(format!("/proc/{pid}/task")).unwrap());
-        let nanoseconds = threads.map(|thread| {
-            let statistics = fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap();
-            statistics.split(' ').next().unwrap().parse::<u64>().unwrap()
+    /// In microseconds, over the same requests with no proxy.
+    pub fn added_latency(&self, requests: u64) -> f64 {
+        let requests = self.bearable(requests);
+        let [through, direct] = [&self.client, &self.direct].map(|shell| {
+            let (successes, rate) = h2load(shell, &format!("--h1 -n {requests}"), "/small");
+            assert_eq!(successes, requests, "{:?}", self.kind);
+            1e6 / rate
         });
-        Duration::from_nanos(nanoseconds.sum())
+        through - direct
+    }
+
+    /// In MiB, with that many connections that have each made a request. `None` if it would take minutes.
+    pub fn idle_memory(&self, connections: u64) -> Option<f64> {
+        if self.kind == Kind::Mitmproxy {
+            return None;
+        }
+        self.client.say(&format!("python3 idle.py {connections}"));
+        assert_eq!(self.client.line(), "idle");
+        let memory = usage::mebibytes(&self.lab);
+        self.client.say("");
+        assert_eq!(self.client.line(), "still open");
+        Some(memory)
+    }
+
+    /// The slow ones get less to do.
+    fn bearable(&self, requests: u64) -> u64 {
+        requests.div_ceil(match self.kind {
+            Kind::Mitmproxy => 64,
+            Kind::Squid => 8,
+            _ => 1,
+        })
     }
 }
 
-fn start_origin(lab: &Lab) -> Running {
-    let leaf = lab.pki.issue("api.test");
-    lab.write("api.crt", leaf.cert.pem());
-    lab.write("api.key", leaf.signing_key.serialize_pem());
-    lab.write("www/small", [b'x'; 1024]);
-    fs::File::create(lab.path("www/large")).unwrap().set_len(DOWNLOAD_BYTES).unwrap();
-    lab.write("upload.json", format!(r#"{{"text":"{}"}}"#, "x".repeat((256 << 10) - 11)));
-    lab.resolver.point("api.test", address::SPARE);
-    write_config(lab, "origin.conf", include_str!("nginx-origin.conf"));
-    let origin =
-        lab.world.sh(&format!("exec {ON_OTHER_CORE} nginx -e stderr -p . -c origin.conf")).start();
-    eventually("the origin refuses a request without the key", || {
-        lab.sh("curl -s -o /dev/null -w '%{http_code}' https://api.test/small").output().stdout
-            == "401"
-    });
-    origin
-}
-
-fn write_config(lab: &Lab, name: &str, template: &str) {
-    lab.write(
-        name,
-        template.replace("@KEY@", KEY).replace("@ORIGIN@", &address::SPARE.to_string()),
-    );
+/// The requests that got a 200, and the requests a second.
+fn h2load(shell: &Running, arguments: &str, path: &str) -> (u64, f64) {
+    shell.say(&format!(
+        "h2load ${{VIA:+--connect-to=$VIA}} -N 60 {arguments} -H \"authorization: Bearer $KEY\" https://api.test{path} \
+         | awk '/^status codes/ {{ n = $3 }} /^finished in/ {{ rate = $4 }} END {{ print n + 0, rate + 0 }}'"
+    ));
+    let line = shell.line();
+    let (successes, rate) = line.split_once(' ').unwrap();
+    (successes.parse().unwrap(), rate.parse().unwrap())
 }

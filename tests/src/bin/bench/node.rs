@@ -1,8 +1,8 @@
 //! What sandboxes cost the node's agent, and how long commands take.
 
-use crate::{median, rounded};
+use crate::{median, rounded, usage};
 use egress_lab::{Command, Lab, Running};
-use std::{fs, time::Instant};
+use std::time::Instant;
 
 /// A shell on the node, so that a command's time holds nothing of entering the lab.
 pub struct Shell(Running);
@@ -54,7 +54,7 @@ pub fn report(is_quick: bool) {
             let last = rounded(median(last.collect()).unwrap());
             shell.milliseconds(&attach(*size));
             attached = *size;
-            let memory = rounded(mebibytes(&lab));
+            let memory = rounded(usage::mebibytes(&lab));
             let [status, reload] =
                 ["egress status", "egress reload"].map(|command| shell.median(command, runs));
             shell.milliseconds("egress stop");
@@ -69,20 +69,4 @@ pub fn report(is_quick: bool) {
         }
     }
     println!("\n{run_times}");
-}
-
-/// The proportional set size of the agent and the proxy.
-fn mebibytes(lab: &Lab) -> f64 {
-    let own = lab.node.processes().into_iter().filter(|(_, name)| name.starts_with("egress-"));
-    let kibibytes = own.map(|(pid, _)| {
-        let summary = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
-        summary
-            .split_whitespace()
-            .skip_while(|word| *word != "Pss:")
-            .nth(1)
-            .unwrap()
-            .parse::<f64>()
-            .unwrap()
-    });
-    kibibytes.sum::<f64>() / 1024.0
 }

@@ -8,54 +8,85 @@ pub struct Workload {
     /// Turns seconds a request into the unit.
     pub scale: f64,
     pub requests: u64,
-    pub connections: u64,
+    /// `None` for a client to each request, since one that reconnects resumes its session.
+    pub connections: Option<u64>,
     pub is_http2: bool,
     pub arguments: &'static str,
     pub path: &'static str,
+    /// As a share of nginx's figure.
+    pub target: Option<f64>,
 }
 
-const SMALL: Workload = Workload {
+pub const SMALL: Workload = Workload {
     name: "HTTP/1.1 keep-alive, 1 KiB, 64 connections",
-    unit: "µs a request",
+    unit: "CPU µs",
     scale: 1e6,
     requests: 64_000,
-    connections: 64,
+    connections: Some(64),
     is_http2: false,
     arguments: "",
     path: "/small",
+    target: Some(0.67),
 };
 
-pub const WORKLOADS: [Workload; 5] = [
+const POST: Workload = Workload {
+    name: "POST of 256 KiB of JSON",
+    requests: 2400,
+    connections: Some(8),
+    arguments: "-d chat.json",
+    path: "/upload",
+    target: Some(0.5),
+    ..SMALL
+};
+
+pub const WORKLOADS: [Workload; 8] = [
     SMALL,
     Workload {
         name: "HTTP/2, 1 KiB, 8 × 16 streams",
-        connections: 8,
+        connections: Some(8),
         is_http2: true,
         arguments: "-m 16",
+        target: Some(0.5),
         ..SMALL
     },
     Workload {
         name: "A new TLS connection for each request",
         requests: 1600,
-        connections: 8,
-        arguments: "-H 'connection: close'",
+        connections: None,
+        arguments: "-r 8 --rate-period 8ms -H 'connection: close'",
+        target: Some(0.5),
         ..SMALL
     },
     Workload {
         name: "Download",
-        unit: "s a GiB",
+        unit: "CPU s a GiB",
         scale: ((1 << 30) / DOWNLOAD_BYTES) as f64,
         requests: 8,
-        connections: 1,
+        connections: Some(1),
         path: "/large",
+        target: Some(0.43),
         ..SMALL
     },
+    POST,
     Workload {
-        name: "POST of 256 KiB",
-        requests: 2400,
-        connections: 8,
-        arguments: "-d upload.json",
-        path: "/upload",
-        ..SMALL
+        name: "POST of 256 KiB of Base64",
+        arguments: "-d image.json",
+        target: None,
+        ..POST
+    },
+    Workload {
+        name: "POST of that JSON in gzip",
+        arguments: "-d chat.gz -H 'content-encoding: gzip'",
+        requests: 800,
+        target: None,
+        ..POST
+    },
+    Workload {
+        name: "GET of that JSON in gzip",
+        arguments: "-H 'accept-encoding: gzip'",
+        path: "/packed",
+        requests: 800,
+        target: None,
+        ..POST
     },
 ];
