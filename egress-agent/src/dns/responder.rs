@@ -87,7 +87,7 @@ impl Responder {
             Transport::Tcp => u16::MAX,
         };
         // As many records as fit, and the flag that there are more: older musl never asks again by TCP.
-        let mut packet = Vec::new();
+        let mut packet = Vec::with_capacity(512);
         let mut encoder = BinEncoder::new(&mut packet);
         encoder.set_max_size(room);
         reply.emit(&mut encoder).ok()?;
@@ -254,9 +254,15 @@ impl Drop for Entry<'_> {
     }
 }
 
-/// A dot inside a label is written with a backslash here, which the parser refuses.
+/// A dot inside a label would pass for two labels.
 fn host_name(name: &rr::Name) -> Option<HostName> {
-    name.to_ascii().parse().ok()
+    let mut text = String::with_capacity(name.len());
+    for label in name.iter() {
+        text +=
+            str::from_utf8(label).ok().filter(|label| label.is_ascii() && !label.contains('.'))?;
+        text.push('.');
+    }
+    text.parse().ok()
 }
 
 fn addresses(addresses: &[Ipv4Addr], ttl: u32) -> Answer {

@@ -184,16 +184,29 @@ impl Programs {
             .map_max_entries("SYNTHETIC", sandboxes.min(64) * 4096)
             .override_global(aya_log::LEVEL, &level, true)
             .load(OBJECT)?;
-        for (name, program) in object.programs_mut() {
-            match program {
-                Program::CgroupSkb(program) => program.load(),
-                Program::CgroupSock(program) => program.load(),
-                Program::CgroupSockAddr(program) => program.load(),
-                Program::SkLookup(program) => program.load(),
-                _ => bail!("{name} has an unexpected type"),
-            }
-            .with_context(|| format!("the kernel refused {name}"))?;
-        }
+        let waiting = std::sync::Mutex::new(Vec::from_iter(object.programs_mut()));
+        let next = || crate::sys::lock(&waiting).pop();
+        let load = || {
+            std::iter::from_fn(next).try_for_each(|(name, program)| {
+                match program {
+                    Program::CgroupSkb(program) => program.load(),
+                    Program::CgroupSock(program) => program.load(),
+                    Program::CgroupSockAddr(program) => program.load(),
+                    Program::SkLookup(program) => program.load(),
+                    _ => bail!("{name} has an unexpected type"),
+                }
+                .with_context(|| format!("the kernel refused {name}"))
+            })
+        };
+        // The verifier would otherwise be over a third of a run's start.
+        std::thread::scope(|scope| {
+            let others = [(); 3].map(|()| std::thread::Builder::new().spawn_scoped(scope, load));
+            let others = others
+                .into_iter()
+                .flatten()
+                .map(|other| other.join().unwrap_or_else(|_| bail!("a loader failed")));
+            load().and(others.fold(Ok(()), Result::and))
+        })?;
         Ok(Self { object })
     }
 

@@ -47,9 +47,12 @@ impl Listeners {
         let addresses = way.addresses(sandbox);
         let dns_udp =
             addresses.iter().map(|ip| open(SocketType::DGRAM, *ip, DNS_PORT).map(UdpSocket::from));
+        let proxy = open(SocketType::STREAM, addresses[0], PROXY_PORT)?;
+        // These connections never leave the machine, so the pacing of a default such as BBR is waste.
+        sockopt::set_tcp_congestion(&proxy, "reno")?;
         Ok(Self {
             way,
-            proxy: open(SocketType::STREAM, addresses[0], PROXY_PORT)?.into(),
+            proxy: proxy.into(),
             dns_tcp: open(SocketType::STREAM, addresses[0], DNS_PORT)?.into(),
             dns_udp: dns_udp.collect::<Result<_>>()?,
             rejections: (way == Way::Translated)

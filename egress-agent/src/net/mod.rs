@@ -3,6 +3,7 @@
 mod accept;
 mod dial;
 mod host;
+mod pace;
 mod resolver;
 mod stream;
 mod tls;

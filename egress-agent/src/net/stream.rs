@@ -7,8 +7,12 @@ use std::{
     pin::Pin,
     task::{Context, Poll},
 };
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsStream;
+
+/// With its records' overhead, this just fills two of the kernel's largest packets. rustls's own
+/// 64 KiB would fill one and spill into another.
+const MAX_WRITE_BYTES: usize = 126 << 10;
 
 pub enum Stream {
     Plain(Wire),
@@ -27,7 +31,20 @@ macro_rules! delegate {
 
 impl Stream {
     pub fn tls(stream: impl Into<TlsStream<Wire>>) -> Self {
-        Self::Tls(Box::new(stream.into()))
+        let mut stream = Box::new(stream.into());
+        match &mut *stream {
+            TlsStream::Client(tls) => tls.get_mut().1.set_buffer_limit(Some(MAX_WRITE_BYTES)),
+            TlsStream::Server(tls) => tls.get_mut().1.set_buffer_limit(Some(MAX_WRITE_BYTES)),
+        }
+        Self::Tls(stream)
+    }
+
+    /// Ready when there is something to read, or the stream has ended.
+    pub fn poll_input(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        match self {
+            Self::Plain(wire) => wire.poll_fill(cx),
+            Self::Tls(tls) => Pin::new(tls).poll_fill_buf(cx).map_ok(drop),
+        }
     }
 
     /// The origin's address, even behind an upstream proxy.

@@ -33,6 +33,11 @@ pub struct TlsClient {
 pub fn crypto(groups: &[&'static dyn SupportedKxGroup]) -> Arc<CryptoProvider> {
     let mut provider = aws_lc_rs::default_provider();
     provider.kx_groups = groups.into();
+    // aws-lc uses the vector AES instructions only with AVX-512, and ring only with AVX2.
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
+        provider.cipher_suites = rustls::crypto::ring::DEFAULT_CIPHER_SUITES.into();
+    }
     provider
         .cipher_suites
         .sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));

@@ -3,6 +3,7 @@
 //! rustls asks for 4 KiB at a time, which would make a download mostly system calls. The buffer is
 //! borrowed only while it holds data, so an idle connection has none.
 
+use super::pace::Pace;
 use std::{
     cell::RefCell,
     io::{self, IoSlice},
@@ -28,6 +29,7 @@ pub struct Wire {
     /// The origin, where the peer is an upstream proxy.
     pub(super) relayed_to: Option<SocketAddr>,
     ahead: Option<Ahead>,
+    pace: Pace,
 }
 
 /// Bytes that were read and not yet asked for.
@@ -40,7 +42,7 @@ struct Ahead {
 impl Wire {
     pub fn new(tcp: TcpStream) -> io::Result<Self> {
         tcp.set_nodelay(true)?;
-        Ok(Self { tcp, relayed_to: None, ahead: None })
+        Ok(Self { tcp, relayed_to: None, ahead: None, pace: Pace::default() })
     }
 
     /// The next byte, which stays to be read. `None` at the end of the stream.
@@ -79,10 +81,19 @@ impl Wire {
         self.ahead.as_ref().map_or(&[], |ahead| &ahead.buffer[ahead.start..ahead.end])
     }
 
-    fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+    pub(super) fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         if self.ahead.is_some() {
             return Poll::Ready(Ok(()));
         }
+        let polled = self.poll_receive(cx);
+        match &self.ahead {
+            Some(ahead) => self.pace.has_read(&self.tcp, ahead.end),
+            None => self.pace.waits(&self.tcp, cx),
+        }
+        polled
+    }
+
+    fn poll_receive(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.tcp.poll_read_ready(cx))?;
         let mut buffer =
             SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| vec![0; BUFFER_BYTES].into());
@@ -129,19 +140,22 @@ impl AsyncWrite for Wire {
         cx: &mut Context,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.tcp).poll_write(cx, data)
+        self.as_mut().poll_write_vectored(cx, &[IoSlice::new(data)])
     }
 
     fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context,
         data: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        match data {
+        let Self { tcp, pace, .. } = self.get_mut();
+        let written = ready!(match data {
             // `send` skips the file layer that `writev` goes through.
-            [only] => self.poll_write(cx, only),
-            _ => Pin::new(&mut self.tcp).poll_write_vectored(cx, data),
-        }
+            [only] => Pin::new(&mut *tcp).poll_write(cx, only),
+            _ => Pin::new(&mut *tcp).poll_write_vectored(cx, data),
+        })?;
+        pace.has_written(tcp, written);
+        Poll::Ready(Ok(written))
     }
 
     fn is_write_vectored(&self) -> bool {

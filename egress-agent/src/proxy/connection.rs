@@ -4,8 +4,8 @@ use super::{
     ThisThread, exchange,
     explicit::{self, Knock},
     head::Channel,
-    heads::{Heads, Tapped},
     hello::{self, Hello},
+    http1,
     tenant::Tenant,
     tunnel,
 };
@@ -15,10 +15,7 @@ use crate::{
     net::{Stream, Wire},
     policy::{Host, Reason, Tunnel},
 };
-use hyper::{
-    server::conn::{http1, http2},
-    service::service_fn,
-};
+use hyper::{server::conn::http2, service::service_fn};
 use hyper_util::rt::TokioIo;
 use std::{
     cell::Cell,
@@ -95,16 +92,7 @@ async fn speak_http(owner: Served, stream: Stream) {
         let service = service_fn(|request| exchange::handle(client.clone(), request));
         Box::pin(builder.serve_connection(TokioIo::new(stream), service)).await
     } else {
-        let mut builder = http1::Builder::new();
-        builder.auto_date_header(false).preserve_header_case(true).header_read_timeout(None);
-        builder.max_header_size(MAX_HEAD_BYTES);
-        let heads = Heads::default();
-        let stream = TokioIo::new(Tapped::new(stream, heads.clone()));
-        let service = service_fn(|mut request| {
-            heads.inspect(&mut request);
-            exchange::handle(client.clone(), request)
-        });
-        builder.serve_connection(stream, service).with_upgrades().await
+        http1::serve(client, stream).await
     };
     if served.is_err_and(|error| error.is_parse()) {
         client.record_refusal(Reason::ProtocolNotAllowed);

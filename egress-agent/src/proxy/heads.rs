@@ -3,6 +3,7 @@
 //!
 //! This serves only to refuse such a request. Where it has lost its place, after a chunked body,
 //! nothing can be smuggled either: hyper goes by the chunks and closes, and the body is framed anew.
+//! It also knows when the connection is between requests.
 
 use crate::{net::Stream, sys};
 use http::{Request, header};
@@ -33,6 +34,8 @@ struct Place {
     ahead: Vec<u8>,
     /// Of a body.
     to_skip: u64,
+    /// Something that was written, or that hyper tried to write, has not reached the socket.
+    owes_output: bool,
 }
 
 pub struct Tapped {
@@ -41,6 +44,12 @@ pub struct Tapped {
 }
 
 impl Heads {
+    /// Whether no part of a request is awaited or unread, and all output has been sent.
+    pub fn is_at_rest(&self) -> bool {
+        let place = sys::lock(&self.0);
+        place.ahead.is_empty() && place.to_skip == 0 && !place.owes_output
+    }
+
     /// Call it for each request as hyper delivers it.
     pub fn inspect(&self, request: &mut Request<Incoming>) {
         let mut place = sys::lock(&self.0);
@@ -80,7 +89,7 @@ impl Place {
         self.ahead.extend_from_slice(&read[skipped as usize..]);
         // Heads that end in bare line feeds have put it out of step.
         if self.ahead.len() > MAX_AHEAD_BYTES {
-            *self = Self { ahead: Vec::new(), to_skip: u64::MAX };
+            (self.ahead, self.to_skip) = (Vec::new(), u64::MAX);
         }
     }
 }
@@ -88,6 +97,15 @@ impl Place {
 impl Tapped {
     pub fn new(stream: Stream, heads: Heads) -> Self {
         Self { stream, heads }
+    }
+
+    pub fn into_stream(self) -> Stream {
+        self.stream
+    }
+
+    fn for_output(&mut self) -> Pin<&mut Stream> {
+        sys::lock(&self.heads.0).owes_output = true;
+        Pin::new(&mut self.stream)
     }
 }
 
@@ -110,7 +128,7 @@ impl AsyncWrite for Tapped {
         cx: &mut Context,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, data)
+        self.for_output().poll_write(cx, data)
     }
 
     fn poll_write_vectored(
@@ -118,7 +136,7 @@ impl AsyncWrite for Tapped {
         cx: &mut Context,
         data: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, data)
+        self.for_output().poll_write_vectored(cx, data)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -126,10 +144,12 @@ impl AsyncWrite for Tapped {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+        let flushed = Pin::new(&mut self.stream).poll_flush(cx);
+        sys::lock(&self.heads.0).owes_output = flushed.is_pending();
+        flushed
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        self.for_output().poll_shutdown(cx)
     }
 }

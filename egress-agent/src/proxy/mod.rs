@@ -11,6 +11,7 @@ mod guard;
 mod head;
 mod heads;
 mod hello;
+mod http1;
 mod lanes;
 mod link;
 mod metrics;

@@ -11,7 +11,7 @@ pub use channel::{Channel, take};
 pub use privileges::{Ids, become_user, forbid_dumps, leave_root};
 pub use process::{Helper, close_inherited_descriptors, run_as, spawn_detached};
 pub use secret_text::SecretText;
-pub use socket::{dropped_messages, namespace_cookie};
+pub use socket::{dropped_messages, namespace_cookie, set_low_water};
 pub use wiped::WipedBuffer;
 
 use anyhow::{Result, anyhow, ensure};

@@ -22,6 +22,22 @@ pub fn dropped_messages(socket: impl AsFd) -> io::Result<u32> {
     Ok(u32::from_ne_bytes([a, b, c, d]))
 }
 
+/// It reads as readable only once it has this many bytes, or has ended.
+pub fn set_low_water(socket: impl AsFd, bytes: usize) -> io::Result<()> {
+    let value = bytes as libc::c_int;
+    // SAFETY: the kernel reads only that one integer.
+    let result = unsafe {
+        libc::setsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_RCVLOWAT,
+            (&raw const value).cast(),
+            size_of_val(&value) as libc::socklen_t,
+        )
+    };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
+}
+
 fn option<const BYTES: usize>(socket: impl AsFd, name: libc::c_int) -> io::Result<[u8; BYTES]> {
     let (mut value, mut size) = ([0; BYTES], BYTES as libc::socklen_t);
     // SAFETY: the kernel writes at most `size` bytes.

@@ -3,7 +3,7 @@
 use super::Spec;
 use crate::kernel::mount;
 use anyhow::{Context, Result};
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use rustix::fs::{AtFlags, StatxAttributes, StatxFlags};
 use std::{
     collections::BTreeSet,
@@ -22,6 +22,7 @@ pub struct Guards {
     closed_file: PathBuf,
     closed_directory: PathBuf,
     changes: Inotify,
+    watches: Vec<WatchDescriptor>,
 }
 
 impl Guards {
@@ -58,8 +59,9 @@ impl Guards {
             mount::cover(&place, &place)
                 .with_context(|| format!("cannot make {} read-only", path.display()))?;
         }
-        let guards = Self {
+        let mut guards = Self {
             hidden,
+            watches: Vec::new(),
             closed_file: staging.join("closed-file"),
             closed_directory: staging.join("closed-directory"),
             changes: Inotify::init(InitFlags::IN_CLOEXEC)
@@ -68,9 +70,11 @@ impl Guards {
         File::options().write(true).create_new(true).mode(0o000).open(&guards.closed_file)?;
         fs::DirBuilder::new().mode(0o000).create(&guards.closed_directory)?;
         for parent in guards.hidden.iter().filter_map(|path| path.parent()) {
-            guards
-                .changes
-                .add_watch(parent, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO)?;
+            guards.watches.push(
+                guards
+                    .changes
+                    .add_watch(parent, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO)?,
+            );
         }
         guards.hide_all(true)?;
         Ok(guards)
@@ -119,5 +123,14 @@ impl Guards {
 impl AsFd for Guards {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.changes.as_fd()
+    }
+}
+
+/// Closing it with its watches starts two of the kernel's grace periods at once, which takes 6 to
+/// 14 ms. One after the other, each is expedited.
+impl Drop for Guards {
+    fn drop(&mut self) {
+        self.watches.drain(..).for_each(|watch| _ = self.changes.rm_watch(watch));
+        std::thread::sleep(std::time::Duration::from_micros(200));
     }
 }

@@ -206,3 +206,29 @@ fn dns_over_https_needs_its_host_named_and_no_other_upgrade_passes() {
     );
     assert_eq!(lab.origin.take()[0].header("upgrade"), None);
 }
+
+#[test]
+fn a_connection_that_pauses_at_any_point_loses_nothing() {
+    let lab = Lab::new();
+    lab.origin.publish("/large", vec![b'x'; 8 << 20]);
+    let script = r#"
+import http.client, socket, ssl, time
+def status(stream):
+    response = http.client.HTTPResponse(stream)
+    response.begin()
+    return response.status, len(response.read())
+plain = socket.create_connection(("a.test", 80))
+secure = ssl.create_default_context().wrap_socket(socket.create_connection(("a.test", 443)), server_hostname="a.test")
+for stream in plain, secure:
+    seen = []
+    for request in [b"POST / HTTP/1.1\r\nHost: a.test\r\nContent-Length: 4\r\n\r\nbody", b"GET /large HTTP/1.1\r\nHost: a.test\r\n\r\n"]:
+        for cut in 0, 5, len(request) - 5, len(request) - 2:
+            for part in request[:cut], request[cut:]:
+                stream.sendall(part)
+                time.sleep(0.05)
+            seen.append(status(stream))
+    print(*sorted(set(seen)), len(seen))
+"#;
+    python(&lab, "--write a.test", script).prints(&"(200, 18) (200, 8388608) 8\n".repeat(2));
+    assert_eq!(lab.origin.take().iter().filter(|seen| seen.body == "body").count(), 8);
+}

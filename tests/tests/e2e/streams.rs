@@ -105,3 +105,15 @@ fn output_that_cannot_be_written_is_a_failure() {
     assert_eq!(output.status.code(), Some(125));
     assert!(output.stderr.contains("No space left"), "{}", output.stderr);
 }
+
+#[test]
+fn an_event_that_follows_a_long_burst_is_not_held_back() {
+    let lab = Lab::new();
+    let burst = format!("{}\n", "word ".repeat(2_000_001));
+    lab.origin.stream("/burst", "text/plain", [burst, "last\n".into()]);
+    let script = "import urllib.request\nfor line in urllib.request.urlopen('https://a.test/burst'): print(len(line), flush=True)";
+    let worker = crate::python(&lab, "--read a.test", script).start();
+    assert_eq!(worker.line(), "10000006");
+    lab.origin.release();
+    assert_eq!(worker.line(), "5");
+}

@@ -77,6 +77,12 @@ fn a_pattern_covers_a_new_bridge_from_its_first_packet_even_while_the_agent_is_d
     add_bridge(&lab, "br-one", 1);
     machine(&lab, "br-one-2", &probe).prints("200");
     egress(&lab, "stop");
+    egress_lab::eventually("the proxy's own connection has closed", || {
+        lab.sh("ss -Ht state connected exclude time-wait dst 203.0.113.10")
+            .succeeds()
+            .stdout
+            .is_empty()
+    });
     let wire = Wire::tap(&lab);
     add_bridge(&lab, "br-two", 2);
     machine(&lab, "br-two-2", &probe).prints("000");
