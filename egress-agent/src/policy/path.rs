@@ -43,6 +43,15 @@ impl PathPattern {
         self.0.iter().all(|segment| *segment == Segment::Any)
     }
 
+    /// The plain segments that it starts with, as a path in lower case.
+    pub fn stem(&self) -> String {
+        let plain = self.0.iter().map_while(|segment| match segment {
+            Segment::Literal { written, .. } if !written.contains('%') => Some(["/", written]),
+            _ => None,
+        });
+        plain.flatten().collect::<String>().to_ascii_lowercase()
+    }
+
     pub fn matches(&self, reading: &Reading, case: Case) -> bool {
         // One trailing slash names the same resource.
         let path = match reading.0.split_last() {

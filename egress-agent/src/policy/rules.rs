@@ -60,7 +60,7 @@ pub struct CredentialScope {
 }
 
 /// A flow that is relayed as it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Tunnel {
     /// TLS, by the name in its ClientHello.
     Passthrough,

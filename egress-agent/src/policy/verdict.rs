@@ -2,7 +2,7 @@
 
 use super::{
     Host, HostName, HostPattern, List, Mode, Reason, Refusal, Rule, Rules, Tunnel,
-    index::HostIndex,
+    index::Index,
     path::{Case, Reading, needs_normalising},
     proof,
     repository::RepositoryPaths,
@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 pub type CredentialId = usize;
 
 pub struct Policy {
-    index: HostIndex<(Rule, Effect)>,
+    index: Index<Effect>,
     /// For each credential.
     limits: Vec<Option<RepositoryPaths>>,
     /// Those on which HTTP or TLS can be allowed.
@@ -25,7 +25,7 @@ pub struct Policy {
 }
 
 /// What a rule does, which goes by the list that it is in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Effect {
     Read,
     Write,
@@ -145,10 +145,10 @@ impl Policy {
             lists.push((scope.minting_rules(), Effect::Mint(id)));
             lists.push((scope.hosts, Effect::Credential { id, write: scope.write }));
         }
-        let mut index = HostIndex::new();
+        let mut index = Index::new();
         for (rules, effect) in lists {
             for rule in rules {
-                index.insert(rule.host.clone(), (rule, effect));
+                index.insert(rule, effect);
             }
         }
         Self { index, limits, web_ports, has_tunnels, mode: rules.mode }
@@ -156,7 +156,7 @@ impl Policy {
 
     /// Whether any request to `name` could pass, and so whether a resolver may hear of it.
     pub fn lists(&self, name: &HostName) -> Result<(), Reason> {
-        let entries = self.matching(&Host::Name(name.clone()));
+        let entries = self.matching(&Host::Name(name.clone()), "");
         if entries.iter().any(|(rule, effect)| *effect == Effect::Deny && rule.covers_whole_host())
         {
             return Err(Reason::DeniedByRule);
@@ -167,7 +167,7 @@ impl Policy {
 
     /// Whether connections to `name` must tell which name they are for, on some port.
     pub fn has_tcp_rule(&self, name: &HostName) -> bool {
-        let entries = || self.matching(&Host::Name(name.clone()));
+        let entries = || self.matching(&Host::Name(name.clone()), "");
         self.has_tunnels
             && entries().iter().any(|(_, effect)| *effect == Effect::Tunnel(Tunnel::Tcp))
     }
@@ -175,7 +175,10 @@ impl Policy {
     /// Such a flow is not read, even if a deny rule then refuses it.
     pub fn is_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> bool {
         self.has_tunnels
-            && self.entries(host, port).iter().any(|(_, effect)| *effect == Effect::Tunnel(kind))
+            && self
+                .entries(host, port, "")
+                .iter()
+                .any(|(_, effect)| *effect == Effect::Tunnel(kind))
     }
 
     pub fn decide_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Result<(), Refusal> {
@@ -189,7 +192,7 @@ impl Policy {
     }
 
     pub fn rule_for_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Option<&(Rule, Effect)> {
-        let entries = self.entries(host, port);
+        let entries = self.entries(host, port, "");
         let denial =
             entries.iter().find(|(rule, effect)| *effect == Effect::Deny && rule.is_bare());
         denial
@@ -216,16 +219,16 @@ impl Policy {
         self.mode == Mode::Learn && !proof::is_own_name(host)
     }
 
-    fn matching(&self, host: &Host) -> Vec<&(Rule, Effect)> {
-        let mut entries = self.index.matching(host);
+    fn matching(&self, host: &Host, path: &str) -> Vec<&(Rule, Effect)> {
+        let mut entries = self.index.matching(host, path);
         if proof::is_own_name(host) {
             entries.retain(|(rule, _)| rule.host == HostPattern::Exact(host.clone()));
         }
         entries
     }
 
-    fn entries(&self, host: &Host, port: u16) -> Vec<&(Rule, Effect)> {
-        let mut entries = self.matching(host);
+    fn entries(&self, host: &Host, port: u16, path: &str) -> Vec<&(Rule, Effect)> {
+        let mut entries = self.matching(host, path);
         // A deny rule without a port covers every port, so that naming one cannot get round it.
         entries.retain(|(rule, effect)| match rule.port {
             Some(own) => own == port,
@@ -243,7 +246,7 @@ impl Policy {
         &self,
         request: &Request,
     ) -> (Result<Permit, Refusal>, Option<&(Rule, Effect)>) {
-        let mut entries = self.entries(request.host, request.port);
+        let mut entries = self.entries(request.host, request.port, request.path);
         entries.retain(|(_, effect)| !matches!(effect, Effect::Tunnel(_)));
         let path_matters = entries.iter().any(|(rule, effect)| match effect {
             Effect::Credential { id, .. } if self.limits[*id].is_some() => true,
