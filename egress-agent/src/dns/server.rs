@@ -50,6 +50,7 @@ pub async fn serve_udp(
                 replies.extend(reply.map(|reply| (reply, client)));
                 continue;
             }
+            send(&socket, &std::mem::take(&mut replies));
             net::make_room(&mut tasks, MAX_IN_PROGRESS).await;
             let socket = socket.clone();
             tasks.spawn_local(async move {

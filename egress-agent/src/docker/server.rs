@@ -131,8 +131,9 @@ impl Filter {
     ) -> Response<Message> {
         let upgrade = hyper::upgrade::on(&mut request);
         let (head, body) = request.into_parts();
+        let mut body = Some(body);
         let answer = async {
-            let judged = self.judge(&head, body).await?;
+            let judged = self.judge(&head, &mut body).await?;
             let refused_field = if let Err(Stop::Refused { field, .. }) = &judged {
                 Some(field.clone())
             } else {
@@ -163,7 +164,12 @@ impl Filter {
             }
             anyhow::Ok(response)
         };
-        answer.await.unwrap_or_else(|cause| {
+        let answer = answer.await;
+        // A client whose upload is cut off reports a broken pipe, and not the answer.
+        if let Some(mut unread) = body {
+            spawn_local(async move { while let Some(Ok(_)) = unread.frame().await {} });
+        }
+        answer.unwrap_or_else(|cause| {
             error(
                 StatusCode::BAD_GATEWAY,
                 &format!("egress cannot reach the Docker daemon: {cause:#}"),
@@ -171,16 +177,21 @@ impl Filter {
         })
     }
 
-    /// The outer error is a daemon that does not answer.
-    async fn judge(&self, head: &Parts, body: Incoming) -> Result<Judged<Request<Message>>> {
+    /// The outer error is a daemon that does not answer. It takes `body` only to pass it on.
+    async fn judge(
+        &self,
+        head: &Parts,
+        body: &mut Option<Incoming>,
+    ) -> Result<Judged<Request<Message>>> {
         let call = match Call::parse(&head.method, &head.uri) {
             Ok(call) => call,
             Err(stop) => return Ok(Err(stop)),
         };
-        let (bytes, archive) = match call.route.body {
-            Body::Archive => (Bytes::new(), Some(body)),
-            _ => match Limited::new(body, MAX_JSON_BYTES).collect().await {
-                Ok(bytes) => (bytes.to_bytes(), None),
+        let is_archive = matches!(call.route.body, Body::Archive);
+        let bytes = match body.as_mut().filter(|_| !is_archive) {
+            None => Bytes::new(),
+            Some(body) => match Limited::new(body, MAX_JSON_BYTES).collect().await {
+                Ok(bytes) => bytes.to_bytes(),
                 Err(_) => {
                     return Ok(refuse("it broke off, or is over 1 MiB")
                         .map_err(|stop| stop.within("body")));
@@ -199,7 +210,10 @@ impl Filter {
                     case.answers.insert(question, gist(answer));
                 }
                 Err(stop) => return Ok(Err(stop)),
-                Ok(approved) => return rebuild(head, call.route.role, approved, archive).map(Ok),
+                Ok(approved) => {
+                    let archive = body.take_if(|_| is_archive);
+                    return rebuild(head, call.route.role, approved, archive).map(Ok);
+                }
             }
         }
     }

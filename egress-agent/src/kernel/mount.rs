@@ -72,19 +72,24 @@ pub fn make_read_only(tree: impl AsFd) -> io::Result<()> {
     set_attributes(tree.as_fd(), libc::MOUNT_ATTR_RDONLY, libc::AT_RECURSIVE, 0, 0)
 }
 
-/// Until [`detach`], set-ID bits and file capabilities beneath `path` count for nothing.
-pub fn disarm(path: &Path) -> io::Result<()> {
-    let place = locate(path)?;
-    let tree = copy(&place)?;
-    // As peers of the copies, the mounts beneath it would be detached with them.
-    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_NOSUID, libc::AT_RECURSIVE, libc::MS_PRIVATE, 0)?;
-    attach(tree, place)
+/// Like [`copy`], but set-ID bits and file capabilities count for nothing in it.
+pub fn copy_without_set_id(place: impl AsFd) -> io::Result<OwnedFd> {
+    let tree = copy(place)?;
+    // As peers of the copies, the mounts beneath `place` would be detached with them.
+    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_NOSUID, libc::AT_RECURSIVE, libc::MS_PRIVATE, 0)
+        .map(|()| tree)
 }
 
-pub fn detach(path: &Path) -> io::Result<()> {
-    let place = locate(path)?;
-    let place = format!("/proc/self/fd/{}", place.as_raw_fd());
-    Ok(rustix::mount::unmount(place, rustix::mount::UnmountFlags::DETACH)?)
+/// Of the mount that it is in. From Linux 6.8 on, none is ever used again.
+pub fn id(place: impl AsFd) -> io::Result<u64> {
+    use rustix::fs::{AtFlags, StatxFlags, statx};
+    let wanted = StatxFlags::from_bits_retain(libc::STATX_MNT_ID | libc::STATX_MNT_ID_UNIQUE);
+    Ok(statx(place, "", AtFlags::EMPTY_PATH, wanted)?.stx_mnt_id)
+}
+
+pub fn detach(place: OwnedFd) -> io::Result<()> {
+    let path = format!("/proc/self/fd/{}", place.as_raw_fd());
+    Ok(rustix::mount::unmount(path, rustix::mount::UnmountFlags::DETACH)?)
 }
 
 /// Shows the owners of the files in `tree` as the user namespace `mapping` maps them.

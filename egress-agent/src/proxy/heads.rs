@@ -36,6 +36,8 @@ struct Place {
     to_skip: u64,
     /// Something that was written, or that hyper tried to write, has not reached the socket.
     owes_output: bool,
+    /// From here on it is never taken to be at rest.
+    is_unusual: bool,
 }
 
 pub struct Tapped {
@@ -47,7 +49,7 @@ impl Heads {
     /// Whether no part of a request is awaited or unread, and all output has been sent.
     pub fn is_at_rest(&self) -> bool {
         let place = sys::lock(&self.0);
-        place.ahead.is_empty() && place.to_skip == 0 && !place.owes_output
+        place.ahead.is_empty() && place.to_skip == 0 && !place.owes_output && !place.is_unusual
     }
 
     /// Call it for each request as hyper delivers it.
@@ -66,11 +68,17 @@ impl Heads {
         {
             request.extensions_mut().insert(AmbiguousFraming);
         }
-        let length = request
-            .body()
-            .size_hint()
-            .exact()
-            .filter(|_| !request.headers().contains_key(header::UPGRADE));
+        let headers = request.headers();
+        let closes =
+            |value: &http::HeaderValue| !value.as_bytes().eq_ignore_ascii_case(b"keep-alive");
+        // hyper then has more in mind than the bytes show, or has ended the head elsewhere.
+        let has_bare_end = head.windows(2).any(|pair| pair == b"\n\n");
+        place.is_unusual |= has_bare_end
+            || request.version() != http::Version::HTTP_11
+            || headers.contains_key(header::EXPECT)
+            || headers.get_all(header::CONNECTION).iter().any(closes);
+        let length =
+            request.body().size_hint().exact().filter(|_| !headers.contains_key(header::UPGRADE));
         let next =
             end.zip(length).map_or(u64::MAX, |(end, length)| length.saturating_add(end as u64));
         let here = next.min(place.ahead.len() as u64);

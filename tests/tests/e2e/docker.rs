@@ -57,6 +57,8 @@ fn both_builders_fetch_over_https_and_leave_nothing_of_egress_in_the_image() {
     let lab = docker_lab();
     lab.write("build/Dockerfile", "FROM tools\nRUN curl -sSf -o /fetched -H \"Authorization: $TOKEN\" https://api.test/step && ! curl -sf https://unlisted.test/");
     lab.write("host/Dockerfile", "FROM tools\nRUN true");
+    // So that the client is still sending when it is refused.
+    lab.sh("head -c 8M /dev/urandom > host/context").succeeds();
     let script = r#"for builder in 0 1; do
         export DOCKER_BUILDKIT=$builder; docker build -q --no-cache -t built build >/dev/null
         docker run --rm built cat /fetched
@@ -226,4 +228,19 @@ fn what_a_daemon_lacks_is_named_and_a_killed_run_leaves_no_data() {
     running.finish();
     assert!(lab.node.processes().is_empty());
     lab.sh("ls /var/lib/egress | grep -c docker; true").prints("0");
+}
+
+#[test]
+fn runs_in_nested_workspaces_keep_each_others_mounts_and_take_away_only_their_own() {
+    let lab = docker_lab();
+    lab.sh("mkdir inner; mount --bind inner inner").succeeds();
+    let [outer, inner] = ["/srv/job", "/srv/job/inner"].map(|directory| {
+        let running = lab.run("--docker", "echo up; read line").directory(directory).start();
+        assert_eq!(running.line(), "up");
+        running
+    });
+    outer.finish();
+    lab.sh("findmnt -no OPTIONS /srv/job/inner | tail -1 | grep -c nosuid").prints("1");
+    inner.finish();
+    lab.sh("findmnt -lno TARGET | grep ^/srv/job").prints("/srv/job/inner");
 }

@@ -89,6 +89,9 @@ fn hooks_are_found_wherever_the_users_config_puts_them_or_the_clean_up_moves_the
     sh(&format!("{LATER}; git config core.bare")).prints("false");
 
     sh("find . -mindepth 1 -delete; git init -q; echo own > .git/hooks/pre-commit").succeeds();
+    sh("git init -q --bare fixture; git -C fixture config core.hooksPath hooks; plant fixture/hooks/update; plant hooks/update").succeeds();
+    job("cp -p hooks/update .git/hooks; git init -q nested; cp -p hooks/update nested/.git/hooks");
+    sh("ls .git/hooks/update nested/.git/hooks/update 2>&1 | grep -c 'No such'").prints("2");
     job("rm -r .git/hooks");
     sh("cat .git/hooks/pre-commit").prints("own");
 }

@@ -232,3 +232,14 @@ for stream in plain, secure:
     python(&lab, "--write a.test", script).prints(&"(200, 18) (200, 8388608) 8\n".repeat(2));
     assert_eq!(lab.origin.take().iter().filter(|seen| seen.body == "body").count(), 8);
 }
+
+#[test]
+fn a_refusal_that_says_close_closes() {
+    let script = r#"
+import socket
+stream = socket.create_connection(("a.test", 80))
+stream.sendall(b"POST / HTTP/1.1\r\nHost: a.test\r\nConnection: close\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\nbody")
+print(b"HTTP/1.1 403" in stream.makefile("rb").read())
+"#;
+    python(&Lab::new(), "--read a.test", script).prints("True");
+}

@@ -3,7 +3,7 @@
 //! It is noted beside the run's claim until it has worked, so that it is also done for a run that
 //! was killed, and tried again if it fails.
 
-use super::git_hooks::Snapshot;
+use super::{git_hooks::Snapshot, nosuid};
 use crate::{
     kernel::mount,
     report::Inert,
@@ -34,8 +34,6 @@ pub struct Aftercare {
     /// Each tree as it was.
     trees: Vec<Snapshot>,
     pub containers: Option<Containers>,
-    /// The trees in which the host ignores set-ID bits meanwhile.
-    disarmed: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -50,21 +48,18 @@ impl Aftercare {
         let trees = worker.trees.iter().filter(|tree| tree.is_writable).map(|tree| &tree.source);
         let trees: Vec<_> = trees.chain([&worker.workspace]).collect();
         let snapshot = |tree: &&PathBuf| Snapshot::take(tree, worker.home.as_deref());
-        let mut this = Self {
+        let this = Self {
             trees: trees.iter().map(snapshot).collect::<Result<_>>()?,
             containers: has_docker.then(Containers::new).transpose()?,
-            disarmed: Vec::new(),
         };
-        // A daemon has to make set-ID files for its images, so seccomp cannot forbid that here.
-        let disarmed = trees.into_iter().filter(|_| has_docker).try_for_each(|tree| {
-            if tree.metadata()?.uid() != worker.user.uid {
-                mount::disarm(tree).with_context(|| format!("cannot mount {tree:?} nosuid"))?;
-                this.disarmed.push(tree.clone());
-            }
-            anyhow::Ok(())
-        });
         sys::write_atomically(note, &serde_json::to_vec(&this)?, 0o600)?;
-        disarmed.map(|()| this)
+        // A daemon has to make set-ID files for its images, so seccomp cannot forbid that here.
+        for tree in trees.into_iter().filter(|_| has_docker) {
+            if tree.metadata()?.uid() != worker.user.uid {
+                nosuid::add(tree, note)?;
+            }
+        }
+        Ok(this)
     }
 
     /// Does nothing if there is no such note.
@@ -79,11 +74,8 @@ impl Aftercare {
         };
         let present = this.trees.into_iter().filter(|tree| tree.root.exists());
         present.map(mend).fold(Ok(()), Result::and)?;
-        // First, since a second try would take away a mount that is not ours.
         fs::remove_file(note)?;
-        this.disarmed.iter().rev().try_for_each(|tree| {
-            mount::detach(tree).with_context(|| format!("cannot unmount {tree:?}"))
-        })
+        this.containers.map_or(Ok(()), |_| nosuid::remove_unneeded())
     }
 }
 

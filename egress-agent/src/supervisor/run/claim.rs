@@ -141,13 +141,17 @@ fn paths_in(record: &Path) -> io::Result<Vec<PathBuf>> {
 fn release(record: &Path) -> Result<()> {
     // There is none if the run was killed before it had one.
     let _ = fs::remove_file(record.with_extension(SOCKET_EXTENSION));
-    for (index, path) in paths_in(record)?.iter().enumerate().filter(|(_, path)| path.exists()) {
-        let removed = if index == 0 { Cgroup::remove(path) } else { fs::remove_dir_all(path) };
-        removed.with_context(|| {
-            format!("cannot remove {}, so the next run or teardown tries again", path.display())
-        })?;
+    let paths = paths_in(record)?;
+    let stays = |path: &Path| {
+        format!("cannot remove {}, so the next run or teardown tries again", path.display())
+    };
+    let (cgroup, directories) = paths.split_at(paths.len().min(1));
+    for path in cgroup.iter().filter(|path| path.exists()) {
+        Cgroup::remove(path).with_context(|| stays(path))?;
     }
-    Aftercare::carry_out(&record.with_extension(AFTERCARE_EXTENSION))
-        .context("a job's files are not safe to use yet; the next run or teardown tries again")?;
+    let mended = Aftercare::carry_out(&record.with_extension(AFTERCARE_EXTENSION))
+        .context("a job's files are not safe to use yet; the next run or teardown tries again");
+    let remove = |path: &PathBuf| fs::remove_dir_all(path).with_context(|| stays(path));
+    directories.iter().filter(|path| path.exists()).map(remove).fold(mended, Result::and)?;
     Ok(fs::remove_file(record)?)
 }

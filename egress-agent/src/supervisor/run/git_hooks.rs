@@ -139,7 +139,9 @@ impl Snapshot {
                 Err(error) => (Found::search(&self.root, false)?, Err(error)),
             };
             for (path, purpose) in self.obeyed(&found) {
-                self.files.entry(path).or_insert((purpose, Content::Absent));
+                if !self.files.contains_key(&path) && !self.is_copy(&path, &found) {
+                    self.files.insert(path, (purpose, Content::Absent));
+                }
             }
             let mut is_settled = true;
             // A directory sorts before what is in it.
@@ -166,12 +168,24 @@ impl Snapshot {
         )
     }
 
-    /// As a new worktree has of the user's own.
-    fn is_copy(&self, hook: &Path, now: &Content) -> bool {
-        let is_original = |(path, (purpose, before)): (&PathBuf, &(Purpose, Content))| {
-            *purpose == Purpose::Hook && path.file_name() == hook.file_name() && before == now
+    /// Whether a new worktree has just what the top one had there. A checked-in repository can add
+    /// to `hooks_paths`, so it must hold for each one that could lead there.
+    fn is_copy(&self, hook: &Path, found: &Found) -> bool {
+        let Some((directory, name)) = hook.parent().zip(hook.file_name()) else { return false };
+        let relative = self.hooks_paths.iter().map(Path::new).filter(|path| path.is_relative());
+        let is_plain =
+            |path: &Path| path.components().all(|part| matches!(part, Component::Normal(_)));
+        let mut leading = relative.clone().filter(|path| directory.ends_with(path)).peekable();
+        let is_same = |path: &Path| match self.files.get(&self.root.join(path).join(name)) {
+            Some((Purpose::Hook, before @ Content::File { .. })) => {
+                Place::open(hook).is_some_and(|place| place.read().is_ok_and(|now| now == *before))
+            }
+            _ => false,
         };
-        matches!(now, Content::File { .. }) && self.files.iter().any(is_original)
+        !found.repositories.iter().any(|own| hook.starts_with(own))
+            && relative.clone().all(is_plain)
+            && leading.peek().is_some()
+            && leading.all(is_same)
     }
 
     fn restore_one(
@@ -191,9 +205,6 @@ impl Snapshot {
         };
         let wanted = match (purpose, &now) {
             _ if now == *before => return Ok(false),
-            (Purpose::Hook, now) if *before == Content::Absent && self.is_copy(path, now) => {
-                return Ok(false);
-            }
             (Purpose::Hook, Content::Absent) if !matches!(before, Content::Other { .. }) => {
                 before.clone()
             }

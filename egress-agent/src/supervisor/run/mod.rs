@@ -11,6 +11,7 @@ mod git_places;
 mod identity;
 mod keeper;
 mod key_files;
+mod nosuid;
 mod paths;
 mod plan;
 mod ports;
