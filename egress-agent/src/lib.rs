@@ -2,6 +2,8 @@
 //! from them. `docs/architecture.md` describes the parts; imports point down this list.
 
 pub mod cli;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 
 mod supervisor;
 
@@ -26,3 +28,5 @@ mod net;
 
 mod policy;
 mod sys;
+
+pub use sys::Metered;

@@ -5,7 +5,7 @@ use crate::{
     audit::Audit,
     credentials::Keyring,
     net::Dialler,
-    policy::{HostName, Policy},
+    policy::{HostName, Limits, Policy},
 };
 use std::sync::Arc;
 
@@ -13,6 +13,9 @@ pub type Current = Arc<arc_swap::ArcSwap<Terms>>;
 
 pub struct Terms {
     pub policy: Policy,
+    pub limits: Limits,
+    /// For the bodies that are being unpacked or read whole.
+    pub room: egress_scan::Room,
     pub keyring: Keyring,
     pub dialler: Arc<Dialler>,
     pub search: Vec<HostName>,

@@ -1,7 +1,14 @@
 //! Bounds on decompression.
 
 use crate::Stop;
-use std::{cell::Cell, rc::Rc};
+use std::{
+    cell::Cell,
+    rc::Rc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 /// Text seldom inflates beyond 20 times, and deflate cannot beyond 1,032.
 pub const MAX_RATIO: usize = 250;
@@ -11,7 +18,7 @@ const MAX_CREDIT: usize = 64 << 20;
 
 /// Memory that many streams share. A few bytes can fill a decoder's window of 16 MiB.
 #[derive(Clone)]
-pub struct Room(Rc<Cell<usize>>);
+pub struct Room(Arc<AtomicUsize>);
 
 /// A part of the room, which is given back when this is dropped.
 pub struct Share {
@@ -28,7 +35,7 @@ pub(crate) struct Budget {
 
 impl Room {
     pub fn new(bytes: usize) -> Self {
-        Self(Rc::new(bytes.into()))
+        Self(Arc::new(bytes.into()))
     }
 
     pub fn share(&self) -> Share {
@@ -39,7 +46,8 @@ impl Room {
 impl Share {
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), Stop> {
         let more = bytes.saturating_sub(self.bytes);
-        self.room.0.set(self.room.0.get().checked_sub(more).ok_or(Stop::NoRoom)?);
+        let taken = self.room.0.try_update(Relaxed, Relaxed, |free| free.checked_sub(more));
+        taken.or(Err(Stop::NoRoom))?;
         self.bytes += more;
         Ok(())
     }
@@ -47,7 +55,7 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.room.0.update(|free| free + self.bytes);
+        self.room.0.fetch_add(self.bytes, Relaxed);
     }
 }
 

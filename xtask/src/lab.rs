@@ -120,7 +120,11 @@ fn in_lab(egress: &Path, program: &Path, arguments: &[String]) -> Result<()> {
     shell::run(
         shell::as_root("env", "make the lab's namespaces and cgroup")
             .arg(format!("EGRESS_BIN={}", egress.display()))
-            .args(std::env::var("TMPDIR").map(|directory| format!("TMPDIR={directory}")))
+            .args(
+                ["TMPDIR", "EGRESS_SEEDS"]
+                    .iter()
+                    .filter_map(|name| Some(format!("{name}={}", std::env::var(name).ok()?))),
+            )
             .arg(program)
             .args(arguments),
     )

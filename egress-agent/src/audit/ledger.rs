@@ -142,7 +142,7 @@ fn file_name(sandbox: &SandboxName, writer: usize) -> String {
 }
 
 /// It stops at the first that is not whole.
-fn rows_in(mut bytes: &[u8]) -> impl Iterator<Item = (Flow, Counts)> {
+pub(super) fn rows_in(mut bytes: &[u8]) -> impl Iterator<Item = (Flow, Counts)> {
     std::iter::from_fn(move || {
         let (counts, rest) = bytes.split_first_chunk()?;
         let (flow, rest) = split_sized(rest)?;

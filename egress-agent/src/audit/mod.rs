@@ -4,6 +4,8 @@
 mod directory;
 mod flow;
 mod frame;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod ledger;
 mod log;
 mod reader;
@@ -21,14 +23,11 @@ pub use record::{Actor, Kind, Record};
 pub use ring::{Drain, Ring};
 pub use store::Store;
 
-use self::{frame::Frame, repeats::Repeats};
+use self::{frame::Frame, repeats::Repeats, ring::Turn};
 use crate::policy::Host;
 use arc_swap::ArcSwap;
 use egress_scan::Scanner;
-use std::{
-    borrow::Cow,
-    sync::{Arc, Mutex},
-};
+use std::{borrow::Cow, cell::RefCell, sync::Arc};
 
 /// Cuts a path that a worker made long, so that a record has a bounded size.
 const MAX_TEXT_BYTES: usize = 2048;
@@ -49,13 +48,12 @@ pub struct Format {
 /// The proxy's end of the log, for one sandbox.
 pub struct Audit {
     format: Format,
-    writer: Arc<Writer>,
+    ring: Arc<Ring>,
+    turn: Turn,
 }
 
-pub struct Writer {
-    ring: Ring,
-    /// Holding it makes this thread the ring's one writer.
-    frame: Mutex<Vec<u8>>,
+thread_local! {
+    static FRAME: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Format {
@@ -112,19 +110,9 @@ fn clean<'t>(text: &'t str, secrets: &Scanner) -> Cow<'t, str> {
     }
 }
 
-impl Writer {
-    pub fn new(ring: Ring) -> Arc<Self> {
-        Arc::new(Self { ring, frame: Mutex::default() })
-    }
-
-    pub fn ask_for_report(&self) {
-        self.ring.ask_for_report();
-    }
-}
-
 impl Audit {
-    pub fn new(format: Format, writer: Arc<Writer>) -> Self {
-        Self { format, writer }
+    pub fn new(format: Format, ring: Arc<Ring>) -> Self {
+        Self { format, ring, turn: Turn::default() }
     }
 
     /// Waits while the log is behind, which holds up the requests that would add to it.
@@ -138,10 +126,11 @@ impl Audit {
     }
 
     fn commit(&self, record: &Record, has_line: bool) {
-        let mut frame = crate::sys::lock(&self.writer.frame);
-        frame.clear();
-        self.format.write_frame(record, has_line, &mut frame);
-        self.writer.ring.push(&frame, record.denied.is_some());
+        FRAME.with_borrow_mut(|frame| {
+            frame.clear();
+            self.format.write_frame(record, has_line, frame);
+            self.ring.push(frame, record.denied.is_some(), &self.turn);
+        });
     }
 
     pub fn sandbox(&self) -> &str {
@@ -150,7 +139,7 @@ impl Audit {
 
     /// While this is false, nothing may be forwarded, because it would go unrecorded.
     pub fn is_working(&self) -> bool {
-        !self.writer.ring.is_stalled()
+        !self.ring.is_stalled()
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Logged<'a> {
     #[serde(borrow)]
     pub reason: Cow<'a, str>,
     #[serde(borrow)]
+    pub limit: Cow<'a, str>,
+    #[serde(borrow)]
     pub host: Cow<'a, str>,
     pub port: Option<u16>,
     #[serde(borrow)]

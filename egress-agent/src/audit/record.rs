@@ -1,7 +1,7 @@
 //! One decision, and its line in the audit log.
 
 use super::{Counts, Flow, Protocol, Verdict};
-use crate::policy::{Host, List, Reason};
+use crate::policy::{Host, Limit, List, Reason};
 use jiff::{Timestamp, fmt::temporal::DateTimePrinter};
 use serde::{Deserialize, Serialize};
 use std::{borrow::Cow, io, net::IpAddr, sync::Arc, time::Duration};
@@ -35,6 +35,7 @@ pub struct Record<'a> {
     pub denied: Option<Reason>,
     /// What it would have been denied for, if the sandbox were not learning.
     pub would_deny: Option<Reason>,
+    pub limit: Option<Limit>,
     pub host: Option<&'a Host>,
     pub address: Option<IpAddr>,
     pub port: Option<u16>,
@@ -74,6 +75,7 @@ struct Line<'a> {
     kind: Kind,
     verdict: Verdict,
     reason: Option<&'a str>,
+    limit: Option<&'a str>,
     host: Option<&'a str>,
     address: Option<IpAddr>,
     port: Option<u16>,
@@ -112,6 +114,13 @@ impl<'a> Record<'a> {
             list: (reason == Reason::PortNotAllowed).then_some(List::Tcp),
             counts: Counts { connections, ..Counts::default() },
             ..Self::default()
+        }
+    }
+
+    pub fn over(limit: Limit, connections: u64) -> Self {
+        Self {
+            limit: Some(limit),
+            ..Self::refused(Protocol::Tcp, Reason::LimitReached, connections)
         }
     }
 
@@ -167,6 +176,7 @@ impl<'a> Record<'a> {
             kind,
             verdict: self.verdict(),
             reason: self.denied.or(self.would_deny).map(Reason::code),
+            limit: self.limit.map(Into::into),
             host,
             address: self.address,
             port: self.port,

@@ -13,13 +13,21 @@ use rustix::{
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::atomic::{AtomicU8, AtomicU64, Ordering::SeqCst},
+    sync::{
+        Mutex,
+        atomic::{
+            AtomicU8, AtomicU64,
+            Ordering::{Relaxed, SeqCst},
+        },
+    },
     time::Duration,
 };
 
 /// Some 4,000 records: many times what one core commits between two drains, and small enough to
 /// stay in its cache.
 const CAPACITY: usize = 1 << 20;
+/// Of one sandbox between two drains, after which it leaves the last quarter to the others.
+const FAIR_BYTES: u64 = 32 << 10;
 const HEADER_BYTES: usize = 4096;
 
 #[repr(C)]
@@ -42,6 +50,15 @@ pub struct Ring {
     memory: MmapRaw,
     file: OwnedFd,
     doorbell: OwnedFd,
+    /// Holding it makes a thread the one writer.
+    writing: Mutex<()>,
+}
+
+/// What one sandbox has written since the last drain. Only the one writer touches it.
+#[derive(Default)]
+pub(super) struct Turn {
+    drained: AtomicU64,
+    bytes: AtomicU64,
 }
 
 /// The supervisor's end. It reads as readable when records have come since [`Drain::sleep`].
@@ -54,35 +71,51 @@ impl Ring {
     /// From [`Drain::descriptors`].
     pub fn open([file, doorbell]: [OwnedFd; 2]) -> io::Result<Self> {
         let memory = memmap2::MmapOptions::new().len(HEADER_BYTES + CAPACITY).map_raw(&file)?;
-        Ok(Self { memory, file, doorbell })
+        Ok(Self { memory, file, doorbell, writing: Mutex::default() })
     }
 
-    /// One thread at a time may call this. It waits for room, unless the log is stalled.
+    /// It waits for room, unless the log is stalled.
     ///
     /// Denials get only half of the ring, so that a flood of them during a stall cannot crowd out
     /// the records of requests that were forwarded before it.
-    pub(super) fn push(&self, frame: &[u8], is_denial: bool) {
-        let header = self.header();
-        let written = header.written.load(SeqCst);
-        let room = if is_denial { CAPACITY / 2 } else { CAPACITY } as u64;
-        while written - header.drained.load(SeqCst) + frame.len() as u64 > room {
-            if self.is_stalled() {
+    pub(super) fn push(&self, frame: &[u8], is_denial: bool, turn: &Turn) {
+        let (header, length) = (self.header(), frame.len() as u64);
+        let (writing, written) = loop {
+            let writing = crate::sys::lock(&self.writing);
+            let (written, drained) = (header.written.load(SeqCst), header.drained.load(SeqCst));
+            if turn.drained.swap(drained, Relaxed) != drained {
+                turn.bytes.store(0, Relaxed);
+            }
+            let is_stalled = self.is_stalled();
+            let room = match turn.bytes.load(Relaxed) {
+                _ if is_denial && is_stalled => CAPACITY / 2,
+                FAIR_BYTES.. if is_denial => CAPACITY / 2,
+                FAIR_BYTES.. if !is_stalled => CAPACITY / 4 * 3,
+                _ => CAPACITY,
+            };
+            if written - drained + length <= room as u64 {
+                break (writing, written);
+            }
+            drop(writing);
+            if is_stalled {
                 header.lost.fetch_add(1, SeqCst);
                 return;
             }
             std::thread::sleep(Duration::from_millis(1));
-        }
+        };
+        turn.bytes.fetch_add(length, Relaxed);
         for (shared, offset, length) in self.spans(written, frame.len()) {
             // SAFETY: the span is inside the mapping, and not read until `written` moves past it.
             unsafe { shared.copy_from_nonoverlapping(frame[offset..].as_ptr(), length) };
         }
-        header.written.store(written + frame.len() as u64, SeqCst);
+        header.written.store(written + length, SeqCst);
+        drop(writing);
         if header.asleep.load(SeqCst) != 0 && header.asleep.swap(0, SeqCst) != 0 {
             self.ring_doorbell();
         }
     }
 
-    pub(super) fn ask_for_report(&self) {
+    pub fn ask_for_report(&self) {
         self.header().wants_report.store(1, SeqCst);
         self.ring_doorbell();
     }
@@ -190,7 +223,7 @@ mod tests {
         let lines: Vec<_> = (0..5000).map(|n| format!("{n:0>999}\n")).collect();
         let (expected, mut got) = (lines.concat(), Vec::<u8>::new());
         let writer = std::thread::spawn(move || {
-            lines.iter().for_each(|line| ring.push(line.as_bytes(), false))
+            lines.iter().for_each(|line| ring.push(line.as_bytes(), false, &Turn::default()))
         });
         while got.len() < expected.len() {
             if drain.sleep() {
@@ -206,11 +239,25 @@ mod tests {
     }
 
     #[test]
+    fn a_sandbox_that_floods_waits_and_another_does_not() {
+        let ((ring, mut drain), [flood, quiet]) = (pair(), <[Turn; 2]>::default());
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..1024).for_each(|_| ring.push(&[b'-'; 1024], false, &flood)));
+            while flood.bytes.load(Relaxed) < CAPACITY as u64 / 4 * 3 {
+                std::thread::yield_now();
+            }
+            ring.push(b"quiet", false, &quiet);
+            let got = drain.take();
+            assert_eq!((got.len(), got.ends_with(b"quiet")), (CAPACITY / 4 * 3 + 5, true));
+        });
+    }
+
+    #[test]
     fn denials_during_a_stall_are_counted_and_leave_room_for_what_was_forwarded() {
         let (ring, mut drain) = pair();
         drain.set_stalled(true);
-        (0..2000).for_each(|_| ring.push(&[b'-'; 1024], true));
-        ring.push(b"forwarded", false);
+        (0..2000).for_each(|_| ring.push(&[b'-'; 1024], true, &Turn::default()));
+        ring.push(b"forwarded", false, &Turn::default());
         let got = drain.take().to_vec();
         assert!(got.ends_with(b"forwarded"));
         assert_eq!(drain.take_lost() as usize, 2000 - got.len() / 1024);

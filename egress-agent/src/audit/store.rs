@@ -79,7 +79,7 @@ impl Store {
 }
 
 /// `None` for an event, which has no row.
-fn parse_row(row: &[u8]) -> Option<(Option<SandboxName>, Flow)> {
+pub(super) fn parse_row(row: &[u8]) -> Option<(Option<SandboxName>, Flow)> {
     let (sandbox, flow) = str::from_utf8(row).ok()?.split_once(' ')?;
     Some((sandbox.parse().ok(), flow.parse().ok()?))
 }

@@ -81,6 +81,7 @@ fn describe(config: &Config) -> Result<Value> {
         "mode": rules.mode,
         "metrics": listen(config.metrics),
         "audit": config.rotation,
+        "limits": config.limits,
         "http": {"read": rules.read, "write": rules.write, "deny": rules.deny, "passthrough": rules.passthrough},
         "presets": config.presets,
         "network": {"tcp": rules.tcp, "private": ranges.private, "deny_cidrs": ranges.added, "builtin_deny_cidrs": ranges.built_in},

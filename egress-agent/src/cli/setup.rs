@@ -5,7 +5,7 @@ use crate::{
     config::ProjectId,
     supervisor::{
         Locations,
-        agent::setup::{self, Keys},
+        agent::setup::{self, CaStep, Keys},
     },
 };
 use anyhow::{Result, anyhow};
@@ -17,7 +17,8 @@ use clap::Args;
 Examples:
   OPENAI_API_KEY=... egress setup
   BWS_ACCESS_TOKEN=... egress setup --from-bitwarden --bitwarden-project ID
-  egress setup --rotate-tokens")]
+  egress setup --rotate-tokens
+  egress setup --rotate-ca")]
 pub struct Setup {
     /// Take the keys from a Bitwarden project, with the token in $BWS_ACCESS_TOKEN
     #[arg(long, conflicts_with = "no_bitwarden")]
@@ -31,6 +32,12 @@ pub struct Setup {
     /// Give every attached sandbox new placeholders
     #[arg(long)]
     rotate_tokens: bool,
+    /// Make a new CA; the old one goes on signing for the sandboxes that exist
+    #[arg(long, conflicts_with = "retire_ca")]
+    rotate_ca: bool,
+    /// Finish a rotation: remove the old CA, and have the new one sign for all
+    #[arg(long)]
+    retire_ca: bool,
 }
 
 impl Setup {
@@ -46,6 +53,11 @@ impl Setup {
             (_, true, _) => Keys::NotFromBitwarden,
             _ => Keys::AsTheyAre,
         };
-        setup::run(locations, keys, self.rotate_tokens).map(|said| said.iter().for_each(say))
+        let ca = match (self.rotate_ca, self.retire_ca) {
+            (true, _) => CaStep::Rotate,
+            (_, true) => CaStep::Retire,
+            _ => CaStep::Keep,
+        };
+        setup::run(locations, keys, self.rotate_tokens, ca).map(|said| said.iter().for_each(say))
     }
 }

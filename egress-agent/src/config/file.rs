@@ -2,7 +2,7 @@
 
 use super::{Stored, VariableName, credential, job};
 use crate::net::ProxyTarget;
-use crate::policy::{Authority, Cidr, Entry, HostName, Mode, PresetName, serde_as_text};
+use crate::policy::{Authority, Cidr, Entry, HostName, Limits, Mode, PresetName, serde_as_text};
 use serde::Deserialize;
 use std::{
     collections::BTreeMap,
@@ -28,6 +28,7 @@ pub struct Config {
     pub proxy: Proxy,
     pub metrics: Metrics,
     pub audit: Audit,
+    pub limits: Limits,
     pub credentials: BTreeMap<Spanned<VariableName>, credential::Written>,
 }
 

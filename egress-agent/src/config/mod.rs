@@ -21,7 +21,9 @@ pub use source::{
 use crate::{
     audit::Rotation,
     net::ProxyTarget,
-    policy::{Authority, DenyRanges, Entry, Mode, Presets, Repository, Rule, Rules, Tunnel},
+    policy::{
+        Authority, DenyRanges, Entry, Limits, Mode, Presets, Repository, Rule, Rules, Tunnel,
+    },
     sys::Environment,
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -38,6 +40,8 @@ pub const DEFAULT_PATH: &str = "/etc/egress/egress.toml";
 /// The sizes of the kernel's tables, less room for the built-in entries and the host's addresses.
 const MAX_DENY_CIDRS: usize = 50_000;
 const MAX_PORTS: usize = 1_000;
+/// Each may have a thread, and is searched for in every request.
+const MAX_CREDENTIALS: usize = 1_000;
 const MAX_RULES: usize = 200_000;
 /// Each is checked against every deny rule.
 const MAX_TUNNELS: usize = 1_000;
@@ -52,6 +56,7 @@ pub struct Config {
     pub listen: Option<SocketAddr>,
     pub metrics: Option<SocketAddr>,
     pub rotation: Rotation,
+    pub limits: Limits,
     pub single_use: bool,
     /// Asks for the deletion of a single-use node.
     pub hook: Option<Located<Vec<String>>>,
@@ -154,6 +159,10 @@ impl Config {
                 document.error(none, "name a resolver, or remove the key to use the host's")
             );
         }
+        if let Some(extra) = file.credentials.keys().nth(MAX_CREDENTIALS) {
+            return Err(document
+                .error(extra, format!("at most {MAX_CREDENTIALS} credentials fit; remove some")));
+        }
         let directory = document.path().parent().unwrap_or(Path::new("."));
         let mut credentials: Vec<Located<Credential>> = Vec::new();
         for (name, written) in file.credentials {
@@ -214,6 +223,7 @@ impl Config {
                 .map(|written| written.check(&credentials, document, directory))
                 .transpose()?,
             rotation: rotation(document, file.audit)?,
+            limits: file.limits,
             ranges: DenyRanges {
                 built_in: network.builtin_deny_cidrs.unwrap_or(true),
                 added: network.deny_cidrs.into_iter().map(Spanned::into_inner).collect(),

@@ -1,6 +1,8 @@
 //! Keys that the worker uses and never sees.
 
 mod fetched;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod issued;
 mod keyring;
 mod presentation;

@@ -40,11 +40,8 @@ impl Names {
         if let Some(address) = self.synthetic.get(name) {
             return Ok(*address);
         }
-        if self.synthetic.len() >= MAX_NAMES.get()
-            && let Some((_, oldest)) = self.synthetic.pop_lru()
-        {
-            self.by_synthetic.remove(&oldest);
-            store(oldest, None)?;
+        if self.synthetic.len() >= MAX_NAMES.get() {
+            self.withdraw_oldest(&mut store)?;
         }
         // Starting from the name's hash, a withdrawn address seldom comes to mean another name.
         let mut offset = FixedState::default().hash_one(name) as u32;
@@ -57,7 +54,11 @@ impl Names {
             }
             offset = offset.wrapping_add(1);
         };
-        store(address, Some(name))?;
+        // The kernel's table is shared, and may be full.
+        store(address, Some(name)).or_else(|_| {
+            self.withdraw_oldest(&mut store)?;
+            store(address, Some(name))
+        })?;
         self.insert(address, name.clone());
         Ok(address)
     }
@@ -76,6 +77,15 @@ impl Names {
 
     pub fn name_of(&self, address: Ipv4Addr) -> Option<&HostName> {
         self.synthetic_name(address).or_else(|| self.by_real.peek(&address))
+    }
+
+    fn withdraw_oldest<E>(
+        &mut self,
+        store: &mut impl FnMut(Ipv4Addr, Option<&HostName>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let Some((_, oldest)) = self.synthetic.pop_lru() else { return Ok(()) };
+        self.by_synthetic.remove(&oldest);
+        store(oldest, None)
     }
 
     fn insert(&mut self, address: Ipv4Addr, name: HostName) {

@@ -6,9 +6,9 @@ use super::{
 };
 use crate::{
     audit::{Actor, Audit, Record},
-    kernel::SyntheticMap,
-    net::{Answer, Trouble, TroubleKind},
-    policy::{Host, HostName, List, Reason},
+    kernel::{Issued, SyntheticMap},
+    net::{Answer, Failure, Held},
+    policy::{Host, HostName, Limit, List, Reason},
     sys,
     terms::{Current, Terms},
 };
@@ -19,7 +19,7 @@ use hickory_proto::{
 };
 use std::{
     net::{IpAddr, Ipv4Addr},
-    sync::{Arc, Mutex},
+    sync::Mutex,
 };
 
 /// For answers of our own: short, so that a client lets go of an address before the pool does.
@@ -30,7 +30,7 @@ pub struct Responder {
     terms: Current,
     sandbox: u32,
     names: Mutex<Names>,
-    kernel: Arc<SyntheticMap>,
+    kernel: SyntheticMap,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,17 +40,13 @@ pub enum Transport {
 }
 
 impl Responder {
-    pub fn new(sandbox: u32, terms: Current, kernel: Arc<SyntheticMap>, is_resumed: bool) -> Self {
-        let issued = if is_resumed { kernel.issued(sandbox) } else { Vec::new() };
+    pub fn new(sandbox: u32, terms: Current, kernel: SyntheticMap, issued: Issued) -> Self {
         Self { terms, sandbox, names: Names::new(issued).into(), kernel }
     }
 
     /// Call it when the sandbox has gone, since its ID will be used again.
     pub fn withdraw_all(&self) {
-        for address in sys::lock(&self.names).synthetic_addresses() {
-            // It fails only for one that is gone already.
-            let _ = self.kernel.store(self.sandbox, address, None);
-        }
+        self.kernel.withdraw(self.sandbox, sys::lock(&self.names).synthetic_addresses());
     }
 
     /// `None` for a packet that is no query.
@@ -94,6 +90,12 @@ impl Responder {
         Some(packet)
     }
 
+    /// For a connection over TCP. A refusal is on record.
+    pub(super) fn descriptor(&self) -> Result<Option<Held>, Limit> {
+        let terms = self.terms.load();
+        terms.dialler.descriptor().inspect_err(|limit| terms.audit.record(&Record::over(*limit, 1)))
+    }
+
     pub fn name_of(&self, address: IpAddr) -> Option<HostName> {
         let IpAddr::V4(address) = address else { return None };
         sys::lock(&self.names).name_of(address).cloned()
@@ -127,6 +129,7 @@ impl Responder {
             actor,
             denied: None,
             would_deny: None,
+            limit: None,
             error: None,
         };
         match self.carry_out(&terms, &name, &mut entry).await {
@@ -138,7 +141,11 @@ impl Responder {
                 ResponseCode::NoError
             }
             Ok(Answer::NoSuchName) => ResponseCode::NXDomain,
-            Err(trouble) => {
+            Err(Failure::Refused(refusal)) => {
+                (entry.denied, entry.limit) = (Some(refusal.reason), refusal.limit);
+                ResponseCode::Refused
+            }
+            Err(Failure::Trouble(trouble)) => {
                 entry.error = Some(trouble.kind.code());
                 ResponseCode::ServFail
             }
@@ -150,7 +157,7 @@ impl Responder {
         terms: &Terms,
         name: &HostName,
         entry: &mut Entry<'_>,
-    ) -> Result<Answer, Trouble> {
+    ) -> Result<Answer, Failure> {
         let listed = match terms.keyring.vault.scanner.load().finds_in_name(name.as_str()) {
             true => Err(Reason::CredentialLeak),
             false => terms.policy.lists(name),
@@ -163,7 +170,7 @@ impl Responder {
         let answer;
         (answer, entry.denied) = match plan {
             Plan::Resolve if kind == RecordType::A => self.resolve_addresses(terms, name).await?,
-            Plan::Resolve => (terms.dialler.resolver.lookup(name, kind).await?, None),
+            Plan::Resolve => (terms.dialler.lookup(name, kind).await?, None),
             Plan::Synthesise(reason) => (self.synthesise(name)?, Some(reason)),
             Plan::Own => (self.synthesise(name)?, None),
             Plan::Loopback(has_address) => {
@@ -188,8 +195,8 @@ impl Responder {
         &self,
         terms: &Terms,
         name: &HostName,
-    ) -> Result<(Answer, Option<Reason>), Trouble> {
-        let answer = terms.dialler.resolver.lookup(name, RecordType::A).await?;
+    ) -> Result<(Answer, Option<Reason>), Failure> {
+        let answer = terms.dialler.lookup(name, RecordType::A).await?;
         let (Answer::Records { ttl, .. }, real @ [_, ..]) = (&answer, &answer.addresses()[..])
         else {
             return Ok((answer, None));
@@ -211,11 +218,11 @@ impl Responder {
         Ok((addresses(&open, *ttl), None))
     }
 
-    fn synthesise(&self, name: &HostName) -> Result<Answer, Trouble> {
+    fn synthesise(&self, name: &HostName) -> Result<Answer, Failure> {
         let store =
             |address, name: Option<&HostName>| self.kernel.store(self.sandbox, address, name);
         let address = sys::lock(&self.names).synthesise(name, store);
-        Ok(addresses(&[address.map_err(|error| TroubleKind::Dns.because(error))?], OWN_TTL))
+        Ok(addresses(&[address.or(Err(Limit::Names))?], OWN_TTL))
     }
 
     fn record_unreadable(&self, actor: Option<&Actor>) {
@@ -232,6 +239,7 @@ struct Entry<'a> {
     actor: Option<&'a Actor>,
     denied: Option<Reason>,
     would_deny: Option<Reason>,
+    limit: Option<Limit>,
     error: Option<&'static str>,
 }
 
@@ -242,6 +250,7 @@ impl Drop for Entry<'_> {
             host: Some(&self.host),
             query: Some(self.kind.into()),
             would_deny: self.would_deny,
+            limit: self.limit,
             list: self
                 .denied
                 .or(self.would_deny)

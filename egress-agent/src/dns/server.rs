@@ -92,8 +92,10 @@ pub async fn serve_tcp(
     loop {
         net::make_room(&mut tasks, MAX_IN_PROGRESS).await;
         let ((stream, client), responder) = (net::accept(&listener).await, responder.clone());
+        let Ok(counted) = responder.descriptor() else { continue };
         let actor = asker(client);
         tasks.spawn_local(async move {
+            let _counted = counted;
             let Ok(mut stream) = TcpStream::from_std(stream) else { return };
             while let Ok(Ok(())) = tokio::time::timeout(
                 TCP_IDLE_TIME,

@@ -3,6 +3,8 @@
 //! The daemon matches JSON keys in any case and also reads form bodies, so no request is passed on.
 //! Each is taken apart, checked against a list of what is known, and built anew.
 
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod judge;
 mod routes;
 pub mod runc;

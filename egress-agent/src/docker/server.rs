@@ -41,6 +41,8 @@ const MAX_JUDGED: usize = 2;
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// Of containers, networks, volumes and paths that one request names.
 const MAX_QUESTIONS: usize = 256;
+/// The Docker 20.10 client hangs if a build fails while its BuildKit session is still being opened.
+const SESSION_TIME: Duration = Duration::from_secs(1);
 const PING_INTERVAL: Duration = Duration::from_millis(10);
 
 type Message = Either<Full<Bytes>, Incoming>;
@@ -141,6 +143,13 @@ impl Filter {
             };
             let (method, path) = (head.method.to_string(), head.uri.path().into());
             self.supervisor.send(&Report::Request { method, path, refused_field }, &[])?;
+            let mut parameters =
+                form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+            if judged.is_err()
+                && parameters.any(|(name, value)| name == "session" && !value.is_empty())
+            {
+                tokio::time::sleep(SESSION_TIME).await;
+            }
             let mut response = match judged {
                 Ok(request) => self.send(request).await?.map(Either::Right),
                 Err(Stop::Refused { field, why }) => error(

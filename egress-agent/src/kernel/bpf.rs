@@ -240,7 +240,7 @@ impl Programs {
         for (key, value) in entries {
             stale.remove(&key);
             map.insert(key, value, 0)
-                .with_context(|| format!("the kernel's table {name} is full"))?;
+                .with_context(|| format!("the kernel's table {name} is full; name fewer ports and interfaces, or detach a sandbox"))?;
         }
         Ok(stale.iter().try_for_each(|key| map.remove(key))?)
     }

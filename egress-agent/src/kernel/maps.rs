@@ -12,10 +12,12 @@ use std::{
 };
 
 pub struct ProxyMaps {
-    pub callers: Callers,
-    pub synthetic: SyntheticMap,
+    pub shared: SharedMaps,
     pub denials: Denials,
 }
+
+/// Those of which each sandbox gets handles of its own, so that none waits for another's lock.
+pub struct SharedMaps([OwnedFd; SharedMaps::COUNT]);
 
 /// Who is behind each flow, by the kernel's word.
 pub struct Callers {
@@ -24,6 +26,9 @@ pub struct Callers {
     containers: Containers,
 }
 
+/// One sandbox's synthetic addresses.
+pub type Issued = Vec<(Ipv4Addr, HostName)>;
+
 pub struct SyntheticMap(Mutex<HashMap<MapData, AddressKey, StoredName>>);
 
 impl ProxyMaps {
@@ -31,21 +36,31 @@ impl ProxyMaps {
         ["ORIGINS", "ASKERS", "SYNTHETIC", "DENIALS", "OVERFLOW", "LAST_RESORT"];
 
     pub fn open(descriptors: [OwnedFd; Self::NAMES.len()]) -> Result<Self> {
-        let [origins, askers, synthetic, denials, overflow, last_resort] =
-            descriptors.map(|descriptor| Map::from_map_data(MapData::from_fd(descriptor)?));
+        let [shared @ .., denials, overflow, last_resort] = descriptors;
+        let overflow = [open(overflow)?.try_into()?, open(last_resort)?.try_into()?];
         Ok(Self {
-            callers: Callers {
-                origins: Mutex::new(origins?.try_into()?),
-                askers: askers?.try_into()?,
-                containers: Containers::new(),
-            },
-            synthetic: SyntheticMap(Mutex::new(synthetic?.try_into()?)),
-            denials: Denials::new(
-                denials?.try_into()?,
-                [overflow?.try_into()?, last_resort?.try_into()?],
-            )?,
+            shared: SharedMaps(shared),
+            denials: Denials::new(open(denials)?.try_into()?, overflow)?,
         })
     }
+}
+
+impl SharedMaps {
+    pub const COUNT: usize = 3;
+
+    pub fn for_sandbox(&self) -> Result<(Callers, SyntheticMap)> {
+        let [origins, askers, synthetic] = self.0.each_ref().map(|map| open(map.try_clone()?));
+        let callers = Callers {
+            origins: Mutex::new(origins?.try_into()?),
+            askers: askers?.try_into()?,
+            containers: Containers::new(),
+        };
+        Ok((callers, SyntheticMap(Mutex::new(synthetic?.try_into()?))))
+    }
+}
+
+fn open(descriptor: OwnedFd) -> Result<Map> {
+    Ok(Map::from_map_data(MapData::from_fd(descriptor)?)?)
 }
 
 impl Callers {
@@ -80,19 +95,23 @@ fn client(sandbox: u32, peer: SocketAddr) -> Option<ClientKey> {
 }
 
 impl SyntheticMap {
-    pub fn issued(&self, sandbox: u32) -> Vec<(Ipv4Addr, HostName)> {
-        let read = |(key, name): (AddressKey, StoredName)| {
-            Some((
-                key.address.0.into(),
-                str::from_utf8(&name.0).ok()?.trim_end_matches('\0').parse().ok()?,
-            ))
-        };
-        sys::lock(&self.0)
-            .iter()
-            .flatten()
-            .filter(|(key, _)| key.sandbox == sandbox)
-            .filter_map(read)
-            .collect()
+    /// By sandbox.
+    pub fn issued(&self) -> foldhash::HashMap<u32, Issued> {
+        let mut all = foldhash::HashMap::<_, Issued>::default();
+        for (key, name) in sys::lock(&self.0).iter().flatten() {
+            let name = str::from_utf8(&name.0)
+                .ok()
+                .and_then(|name| name.trim_end_matches('\0').parse().ok());
+            all.entry(key.sandbox)
+                .or_default()
+                .extend(name.map(|name| (key.address.0.into(), name)));
+        }
+        all
+    }
+
+    pub fn withdraw(&self, sandbox: u32, addresses: impl Iterator<Item = Ipv4Addr>) {
+        // It fails only for one that is gone already.
+        addresses.for_each(|address| drop(self.store(sandbox, address, None)));
     }
 
     /// Issues `address` for a name, or withdraws it.

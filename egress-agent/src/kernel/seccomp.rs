@@ -1,4 +1,4 @@
-//! The system calls that a worker may not make.
+//! Filters of system calls, and those that a worker may not make.
 
 #![expect(unsafe_code, reason = "seccompiler has no user notifications")]
 
@@ -14,7 +14,7 @@ use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
 };
 
-/// A call, and the cases in which it is stopped. With no cases it always is.
+/// A call, and the cases in which it matches. With no cases it always does.
 type Call = (c_long, Vec<SeccompRule>);
 
 const SYS_FCHMODAT2: c_long = 452;
@@ -74,6 +74,12 @@ pub fn confine_daemon() -> Result<()> {
         0,
     )?;
     Ok(())
+}
+
+/// Every other call seems not to exist, so that the C library falls back from a newer one.
+pub(super) fn allow_only(calls: Vec<Call>) -> Result<()> {
+    let absent = SeccompAction::Errno(libc::ENOSYS as u32);
+    load(&compile_with(calls, SeccompAction::Allow, absent)?, 0).map(drop)
 }
 
 /// Calls whose arguments seccomp cannot see. Programs fall back on older ones when these are missing.
@@ -145,22 +151,25 @@ fn socket_calls() -> Result<Vec<Call>> {
 }
 
 /// Holds when all of these comparisons of 32-bit arguments do.
-fn case(conditions: &[(u8, SeccompCmpOp, u64)]) -> Result<SeccompRule> {
+pub(super) fn case(conditions: &[(u8, SeccompCmpOp, u64)]) -> Result<SeccompRule> {
     let conditions = (conditions.iter().cloned()).map(|(argument, test, value)| {
         SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)
     });
     Ok(SeccompRule::new(conditions.collect::<Result<_, _>>()?)?)
 }
 
-/// The result also kills a process that makes a call of another architecture, such as i386.
 fn compile(calls: Vec<Call>, action: SeccompAction) -> Result<BpfProgram> {
+    compile_with(calls, action, SeccompAction::Allow)
+}
+
+/// The result also kills a process that makes a call of another architecture, such as i386.
+fn compile_with(
+    calls: Vec<Call>,
+    action: SeccompAction,
+    otherwise: SeccompAction,
+) -> Result<BpfProgram> {
     let architecture = std::env::consts::ARCH.try_into()?;
-    let filter = SeccompFilter::new(
-        calls.into_iter().collect(),
-        SeccompAction::Allow,
-        action,
-        architecture,
-    )?;
+    let filter = SeccompFilter::new(calls.into_iter().collect(), otherwise, action, architecture)?;
     let step = |code: u32, k, jf| seccompiler::sock_filter { code: code as u16, jt: 0, jf, k };
     // x32 passes for x86-64, with bit 30 set in the call's number, so no rule would match it.
     let mut program = vec![

@@ -8,11 +8,23 @@ use tokio::net::TcpListener;
 
 /// The next connection, not yet tied to a thread.
 pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    accept_or_tell(listener, || ()).await
+}
+
+/// The same. If there is no descriptor for it, it waits in the queue, and `tell` hears of that once.
+pub async fn accept_or_tell(
+    listener: &TcpListener,
+    tell: impl FnOnce(),
+) -> (TcpStream, SocketAddr) {
+    let mut tell = Some(tell);
     loop {
         match listener.accept().await.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
             Ok(accepted) => return accepted,
-            // Most likely out of descriptors. The connection waits in the queue until one is free.
-            Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+            Err(error) => {
+                let is_lack = matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
+                tell.take_if(|_| is_lack).into_iter().for_each(|tell| tell());
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
         }
     }
 }

@@ -1,19 +1,22 @@
 //! The one way out: resolves a name, checks the address, and connects to that very address.
 
 use super::{
-    Alpn, Answer, ProxyTarget, Resolver, Stream, TlsClient, Trouble, TroubleKind, UpstreamProxy,
-    Wire, own_addresses,
+    Alpn, Answer, Descriptors, Held, ProxyTarget, Resolver, Stream, TlsClient, Trouble,
+    TroubleKind, UpstreamProxy, Wire, own_addresses,
 };
 use crate::{
-    policy::{DenyRanges, Host, Refusal, VettedAddr},
-    sys,
+    policy::{DenyRanges, Host, HostName, Limit, Limits, Refusal, VettedAddr},
+    sys::{self, Account},
 };
+use futures_util::FutureExt;
+use governor::{DefaultDirectRateLimiter, RateLimiter};
 use hickory_proto::rr::RecordType;
 use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, SocketAddr},
+    pin::pin,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -39,11 +42,22 @@ pub struct Route {
 }
 
 pub struct Dialler {
-    pub resolver: Resolver,
-    pub ranges: DenyRanges,
+    pub ranges: Arc<DenyRanges>,
+    resolvers: Vec<SocketAddr>,
+    resolver: Resolver,
     tls: TlsClient,
     proxy: Option<UpstreamProxy>,
-    own: Mutex<Option<(Instant, Arc<[Ipv4Addr]>)>>,
+    own: Arc<Mutex<Option<Listed>>>,
+    /// `None` for egress's own requests.
+    allowance: Option<Allowance>,
+}
+
+/// The host's addresses, and when they were listed.
+type Listed = (Instant, Arc<[Ipv4Addr]>);
+
+struct Allowance {
+    descriptors: Arc<Descriptors>,
+    lookups: DefaultDirectRateLimiter,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -67,7 +81,48 @@ impl Dialler {
         ranges: DenyRanges,
     ) -> anyhow::Result<Self> {
         let (resolver, tls) = (Resolver::new(&resolvers)?, TlsClient::trusting(&roots)?);
-        Ok(Self { resolver, ranges, tls, proxy, own: Mutex::default() })
+        let (ranges, own) = (ranges.into(), Arc::default());
+        Ok(Self { ranges, resolvers, resolver, tls, proxy, own, allowance: None })
+    }
+
+    /// It has a cache of its own, which no other sandbox can empty or learn from.
+    pub fn for_sandbox(
+        &self,
+        limits: &Limits,
+        descriptors: Arc<Descriptors>,
+    ) -> anyhow::Result<Self> {
+        let lookups = RateLimiter::direct(limits.lookups_per_second.per_second());
+        Ok(Self {
+            ranges: self.ranges.clone(),
+            resolvers: self.resolvers.clone(),
+            resolver: Resolver::new(&self.resolvers)?,
+            tls: self.tls.clone(),
+            proxy: self.proxy.clone(),
+            own: self.own.clone(),
+            allowance: Some(Allowance { descriptors, lookups }),
+        })
+    }
+
+    /// For a socket that the sandbox is about to cause.
+    pub fn descriptor(&self) -> Result<Option<Held>, Limit> {
+        self.allowance.as_ref().map(|allowance| allowance.descriptors.take()).transpose()
+    }
+
+    pub async fn lookup(&self, name: &HostName, kind: RecordType) -> Result<Answer, Failure> {
+        let mut lookup = pin!(self.resolver.lookup(name, kind));
+        // What the cache has is ready at once. For the rest, no packet has left by then.
+        if let Some(cached) = lookup.as_mut().now_or_never() {
+            return Ok(cached?);
+        }
+        if self.allowance.as_ref().is_some_and(|allowance| allowance.lookups.check().is_err()) {
+            return Err(Limit::LookupsPerSecond.into());
+        }
+        if Account::of_this_thread().is_nearly_spent() {
+            return Err(Limit::MemoryMib.into());
+        }
+        // A query that goes unanswered is sent up to twice more, each time from a new socket.
+        let _sockets = [self.descriptor()?, self.descriptor()?, self.descriptor()?];
+        Ok(lookup.await?)
     }
 
     pub fn has_proxy_login(&self) -> bool {
@@ -105,12 +160,15 @@ impl Dialler {
             self.vetted(target).await?.into_iter().map(VettedAddr::get).collect();
         let Some(proxy) = self.proxy.as_ref().filter(|_| !DenyRanges::is_inner(addresses[0].ip()))
         else {
-            return Ok(connect(&addresses).await?);
+            return self.connect(&addresses).await;
         };
         let mut failure = TroubleKind::Unreachable.because("it has no address");
         for checked in addresses {
-            let mut wire = self.reach(proxy).await.map_err(|trouble| {
-                trouble.kind.because(format_args!("the upstream proxy: {}", trouble.cause))
+            let mut wire = self.reach(proxy).await.map_err(|failure| match failure {
+                Failure::Trouble(Trouble { kind, cause }) => {
+                    kind.because(format_args!("the upstream proxy: {cause}")).into()
+                }
+                refused => refused,
             })?;
             wire.relayed_to = Some(checked);
             match if tunnels {
@@ -126,18 +184,27 @@ impl Dialler {
     }
 
     /// The operator named it, so it may be in a denied range.
-    async fn reach(&self, proxy: &UpstreamProxy) -> Result<Wire, Trouble> {
+    async fn reach(&self, proxy: &UpstreamProxy) -> Result<Wire, Failure> {
         let port = proxy.address.port.unwrap_or(80);
         let addresses =
             self.resolve(&proxy.address.host).await?.into_iter().map(|ip| (ip, port).into());
-        Ok(connect(&addresses.take(MAX_ADDRESSES_TRIED).collect::<Vec<_>>()).await?)
+        self.connect(&addresses.take(MAX_ADDRESSES_TRIED).collect::<Vec<_>>()).await
     }
 
-    async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Trouble> {
+    async fn connect(&self, addresses: &[SocketAddr]) -> Result<Wire, Failure> {
+        let counted = self.descriptor()?;
+        let mut wire = connect(addresses).await?;
+        wire.counted = counted;
+        Ok(wire)
+    }
+
+    async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Failure> {
         match host {
             Host::Ip(ip) => Ok(vec![*ip]),
-            Host::Name(name) => match self.resolver.lookup(name, RecordType::A).await? {
-                Answer::NoSuchName => Err(TroubleKind::Dns.because("the name does not exist")),
+            Host::Name(name) => match self.lookup(name, RecordType::A).await? {
+                Answer::NoSuchName => {
+                    Err(TroubleKind::Dns.because("the name does not exist").into())
+                }
                 answer => Ok(answer.addresses().into_iter().map(IpAddr::V4).collect()),
             },
         }
@@ -195,6 +262,12 @@ async fn connect(addresses: &[SocketAddr]) -> io::Result<Wire> {
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
+    }
+}
+
+impl From<Limit> for Failure {
+    fn from(limit: Limit) -> Self {
+        Self::Refused(limit.refusal())
     }
 }
 

@@ -1,6 +1,7 @@
 //! The one resolver, dialler and TLS client.
 
 mod accept;
+mod descriptors;
 mod dial;
 mod host;
 mod pace;
@@ -11,7 +12,8 @@ mod trouble;
 mod upstream;
 mod wire;
 
-pub use accept::{accept, make_room};
+pub use accept::{accept, accept_or_tell, make_room};
+pub use descriptors::{Descriptors, Held};
 pub use dial::{Dialler, Failure, Route, Target, keep_alive};
 pub use host::{HostDns, RESOLV_CONF, SystemRoots, own_addresses};
 pub use resolver::{Answer, Resolver};

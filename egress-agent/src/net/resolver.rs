@@ -42,6 +42,7 @@ impl Resolver {
             options.use_hosts_file = ResolveHosts::Never;
             options.timeout = TIME_LIMIT;
             options.attempts = 0;
+            options.cache_size = 2048;
             options.max_active_requests = 1024;
             builder.build()
         };

@@ -56,13 +56,7 @@ impl Stream {
         self.wire().relayed_to.is_some()
     }
 
-    /// Closes it so that the other end sees an error.
-    pub fn reset(self) {
-        // If this fails, the connection is gone already.
-        let _ = rustix::net::sockopt::set_socket_linger(&self, Some(std::time::Duration::ZERO));
-    }
-
-    fn wire(&self) -> &Wire {
+    pub fn wire(&self) -> &Wire {
         match self {
             Self::Plain(wire) => wire,
             Self::Tls(tls) => tls.get_ref().0,

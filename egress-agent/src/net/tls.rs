@@ -24,6 +24,7 @@ pub enum Alpn {
     Either,
 }
 
+#[derive(Clone)]
 pub struct TlsClient {
     http1: TlsConnector,
     either: TlsConnector,

@@ -3,13 +3,15 @@
 //! rustls asks for 4 KiB at a time, which would make a download mostly system calls. The buffer is
 //! borrowed only while it holds data, so an idle connection has none.
 
-use super::pace::Pace;
+use super::{Held, pace::Pace};
+use crate::sys::Account;
 use std::{
     cell::RefCell,
     io::{self, IoSlice},
     net::SocketAddr,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
@@ -28,6 +30,7 @@ pub struct Wire {
     pub(super) tcp: TcpStream,
     /// The origin, where the peer is an upstream proxy.
     pub(super) relayed_to: Option<SocketAddr>,
+    pub(super) counted: Option<Held>,
     ahead: Option<Ahead>,
     pace: Pace,
 }
@@ -42,7 +45,13 @@ struct Ahead {
 impl Wire {
     pub fn new(tcp: TcpStream) -> io::Result<Self> {
         tcp.set_nodelay(true)?;
-        Ok(Self { tcp, relayed_to: None, ahead: None, pace: Pace::default() })
+        Ok(Self { tcp, relayed_to: None, counted: None, ahead: None, pace: Pace::default() })
+    }
+
+    /// While this is on, closing it shows the other end an error, even if this process is killed.
+    pub fn reset_on_close(&self, is_on: bool) {
+        // If this fails, the connection is gone already.
+        let _ = rustix::net::sockopt::set_socket_linger(&self.tcp, is_on.then_some(Duration::ZERO));
     }
 
     /// The next byte, which stays to be read. `None` at the end of the stream.
@@ -95,6 +104,13 @@ impl Wire {
 
     fn poll_receive(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.tcp.poll_read_ready(cx))?;
+        // But for DNS, whatever a sandbox makes the proxy hold has come in here.
+        if !Account::of_this_thread().admits_input() {
+            return Poll::Ready(Err(io::Error::new(
+                io::ErrorKind::OutOfMemory,
+                "the sandbox is over `limits.memory_mib`",
+            )));
+        }
         let mut buffer =
             SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| vec![0; BUFFER_BYTES].into());
         let mut read = ReadBuf::new(&mut buffer);

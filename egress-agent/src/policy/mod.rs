@@ -4,6 +4,7 @@
 
 mod host;
 mod index;
+mod limits;
 mod path;
 mod presets;
 pub mod proof;
@@ -15,6 +16,7 @@ mod rules;
 mod verdict;
 
 pub use host::{Authority, Host, HostError, HostName};
+pub use limits::{Amount, Limit, Limits};
 pub use presets::{Entry, PresetName, Presets};
 pub use ranges::{Cidr, DenyRanges, VettedAddr};
 pub use refusal::{Reason, Refusal};

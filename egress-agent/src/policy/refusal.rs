@@ -1,5 +1,6 @@
 //! Why something was refused, as a code for programs and a sentence for people.
 
+use super::Limit;
 use strum::{EnumString, IntoStaticStr, VariantArray};
 
 #[derive(
@@ -45,6 +46,8 @@ pub enum Reason {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
     pub reason: Reason,
+    /// Which, if the reason is that one was reached.
+    pub limit: Option<Limit>,
     /// What was refused, and what would allow it. Holds none of the worker's text but a parsed host.
     pub explanation: String,
 }
@@ -66,7 +69,7 @@ impl Reason {
     }
 
     pub fn because(self, explanation: impl Into<String>) -> Refusal {
-        Refusal { reason: self, explanation: explanation.into() }
+        Refusal { reason: self, limit: None, explanation: explanation.into() }
     }
 }
 

@@ -5,6 +5,7 @@ use super::{
     pool::Lease,
     screen::{self, Broken, Screen},
 };
+use crate::policy::Limit;
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body_util::{BodyExt, Full};
@@ -133,6 +134,9 @@ impl Body for Reply {
                             entry
                                 .masked
                                 .update(|masked| masked || stop == egress_scan::Stop::Secret);
+                            if stop == egress_scan::Stop::NoRoom {
+                                entry.revoke(Limit::Unpacking.refusal());
+                            }
                             stop.into()
                         }
                     })

@@ -3,8 +3,8 @@
 use super::{
     ThisThread, exchange,
     explicit::{self, Knock},
-    head::Channel,
-    hello::{self, Hello},
+    head::{self, Channel},
+    hello::{self, Hello, Rebuff},
     http1,
     tenant::Tenant,
     tunnel,
@@ -13,24 +13,25 @@ use crate::{
     audit::{Actor, Counts, Protocol, Record},
     kernel::Way,
     net::{Stream, Wire},
-    policy::{Host, Reason, Tunnel},
+    policy::{Host, Limit, Reason, Tunnel},
 };
 use hyper::{server::conn::http2, service::service_fn};
 use hyper_util::rt::TokioIo;
 use std::{
     cell::Cell,
+    error::Error,
     net::{IpAddr, SocketAddr, TcpStream},
     pin::Pin,
     rc::Rc,
     time::{Duration, SystemTime},
 };
+use tokio::time::{self, Instant};
 
-/// From `accept` to the end of the TLS handshake, or to the first byte of plain HTTP.
-const GREETING_TIME: Duration = Duration::from_secs(30);
 /// On a port that is open only because the sandbox is learning. A client that waits for its server
 /// to speak first is refused after this.
 const LEARNING_GREETING_TIME: Duration = Duration::from_secs(2);
-pub const MAX_HEAD_BYTES: usize = 64 << 10;
+/// Up to this, a head that is too long gets the proxy's own refusal. Past it, the library answers.
+const MAX_DECODED_HEAD_BYTES: u32 = 4 * head::MAX_BYTES as u32;
 const MAX_STREAMS: u32 = 256;
 /// The worker is near, so a small window is enough. Its connection's covers many, so that a few
 /// uploads that an origin does not read cannot stall their neighbours.
@@ -49,6 +50,9 @@ pub struct Client {
     pub actor: Option<Actor>,
     /// Whether it is in the counters yet.
     pub is_counted: Cell<bool>,
+    pub open_requests: Cell<usize>,
+    /// When it was opened, or its last request ended.
+    pub last_used: Cell<Instant>,
     /// Where the worker meant to go. That address is recorded, and never dialled.
     asked: Option<Host>,
     address: Option<IpAddr>,
@@ -69,36 +73,51 @@ enum Greeted {
 pub async fn serve(tenant: Rc<Tenant>, arrival: Arrival, stream: TcpStream) {
     let Some(mut client) = Client::new(tenant, &arrival, &stream) else { return };
     // Boxed, so that the handshake's state does not weigh on the connection for its whole life.
-    let greeting = Box::pin(tokio::time::timeout(GREETING_TIME, client.greet(stream, arrival)));
-    match greeting.await.unwrap_or(Ok(Greeted::Gone)) {
+    match Box::pin(client.greet(stream, arrival)).await {
         Ok(Greeted::Http(stream)) => speak_http(Served(client.into()), stream).await,
         Ok(Greeted::Tunnel(kind, host, wire)) => {
             Box::pin(tunnel::relay(client.into(), kind, host, wire)).await
         }
         Ok(Greeted::Gone) => {}
-        Err(reason) => client.record_refusal(reason),
+        Err(rebuff) => client.record_refusal(rebuff),
     }
 }
 
 async fn speak_http(owner: Served, stream: Stream) {
     let client = &owner.0;
-    let served = if stream.speaks_http2() {
-        let mut builder = http2::Builder::new(ThisThread);
-        builder.auto_date_header(false).max_concurrent_streams(MAX_STREAMS);
-        builder
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW);
-        builder.max_header_list_size(MAX_HEAD_BYTES as u32);
-        let service = service_fn(|request| exchange::handle(client.clone(), request));
-        Box::pin(builder.serve_connection(TokioIo::new(stream), service)).await
-    } else {
-        http1::serve(client, stream).await
+    let served = tokio::select! {
+        biased;
+        served = serve_http(client, stream) => served,
+        () = client.idles() => return client.record_idle(),
     };
-    if served.is_err_and(|error| error.is_parse()) {
-        client.record_refusal(Reason::ProtocolNotAllowed);
-    }
+    served.err().as_ref().and_then(blame).into_iter().for_each(|why| client.record_refusal(why));
     if let Some(successor) = client.successor.take() {
         successor.await;
+    }
+}
+
+async fn serve_http(client: &Rc<Client>, stream: Stream) -> hyper::Result<()> {
+    if !stream.speaks_http2() {
+        return http1::serve(client, stream).await;
+    }
+    let mut builder = http2::Builder::new(ThisThread);
+    builder.auto_date_header(false).max_concurrent_streams(MAX_STREAMS);
+    builder
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW);
+    builder.max_header_list_size(MAX_DECODED_HEAD_BYTES);
+    let service = service_fn(|request| exchange::handle(client.clone(), request));
+    Box::pin(builder.serve_connection(TokioIo::new(stream), service)).await
+}
+
+/// `None` if the connection just broke.
+fn blame(error: &hyper::Error) -> Option<Rebuff> {
+    let http2 = error.source().and_then(|source| source.downcast_ref::<h2::Error>());
+    match http2.filter(|error| error.is_library()).and_then(h2::Error::reason) {
+        Some(h2::Reason::ENHANCE_YOUR_CALM) => Some(Rebuff::Over(Limit::Resets)),
+        Some(_) => Some(Reason::ProtocolNotAllowed.into()),
+        None if error.is_parse_too_large() => Some(Rebuff::Over(Limit::Head)),
+        None => error.is_parse().then_some(Reason::ProtocolNotAllowed.into()),
     }
 }
 
@@ -129,15 +148,26 @@ impl Client {
         if matches!(arrival, Arrival::Explicit(_)) {
             actor = stream.peer_addr().ok().map(|peer| Actor::Machine(peer.ip()));
         }
-        let (is_counted, successor) = Default::default();
-        Some(Self { tenant, channel, actor, is_counted, asked, address, successor })
+        let (is_counted, open_requests, successor) = Default::default();
+        let last_used = Instant::now().into();
+        Some(Self {
+            tenant,
+            channel,
+            actor,
+            is_counted,
+            open_requests,
+            last_used,
+            asked,
+            address,
+            successor,
+        })
     }
 
     pub fn succeed_with(&self, successor: impl Future<Output = ()> + 'static) {
         self.successor.set(Some(Box::pin(successor)));
     }
 
-    async fn greet(&mut self, stream: TcpStream, arrival: Arrival) -> Result<Greeted, Reason> {
+    async fn greet(&mut self, stream: TcpStream, arrival: Arrival) -> Result<Greeted, Rebuff> {
         let Ok(mut wire) = tokio::net::TcpStream::from_std(stream).and_then(Wire::new) else {
             return Ok(Greeted::Gone);
         };
@@ -156,15 +186,26 @@ impl Client {
         if let Err(refusal) = terms.policy.check_web_port(&host, port) {
             let reason = refusal.reason;
             tunnel::turn_away(wire, &refusal.into(), &host, is_connect, &terms).await;
-            return Err(reason);
+            return Err(reason.into());
         }
         if is_connect && explicit::confirm(&mut wire).await.is_err() {
             return Ok(Greeted::Gone);
         }
         if self.is_on_unnamed_port() {
-            let spoke = tokio::time::timeout(LEARNING_GREETING_TIME, wire.peek()).await;
+            let spoke = time::timeout(LEARNING_GREETING_TIME, wire.peek()).await;
             drop(spoke.or(Err(Reason::PortNotAllowed))?);
+        } else if time::timeout(terms.limits.idle_seconds.seconds(), wire.peek()).await.is_err() {
+            self.record_idle();
+            return Ok(Greeted::Gone);
         }
+        let shaken = time::timeout(
+            terms.limits.handshake_seconds.seconds(),
+            self.shake_hands(wire, host, port),
+        );
+        shaken.await.unwrap_or(Err(Rebuff::Over(Limit::HandshakeSeconds)))
+    }
+
+    async fn shake_hands(&mut self, wire: Wire, host: Host, port: u16) -> Result<Greeted, Rebuff> {
         let hello = match hello::read(wire).await? {
             Hello::Tls(hello) => hello,
             Hello::Other(wire) => return Ok(Greeted::Http(Stream::Plain(wire))),
@@ -173,12 +214,38 @@ impl Client {
         // TLS has no way to name an address, so a client that dials one sends no name.
         let name = hello.name()?.or(self.address.map(Host::Ip)).unwrap_or(host);
         let name = self.channel.tls_name.insert(name);
-        if terms.policy.is_tunnel(Tunnel::Passthrough, name, port) {
+        let sandbox = &self.tenant.sandbox;
+        if sandbox.terms.load().policy.is_tunnel(Tunnel::Passthrough, name, port) {
             return Ok(Greeted::Tunnel(Tunnel::Passthrough, name.clone(), hello.into_wire()));
         }
-        let config = self.tenant.sandbox.certificates.config_for(name, SystemTime::now());
-        let stream = hello.answer(config.or(Err(Reason::ProtocolNotAllowed))?).await?;
-        Ok(Greeted::Http(stream))
+        let config = sandbox.certificates.load().config_for(name, SystemTime::now());
+        let config = config.or(Err(Reason::ProtocolNotAllowed))?;
+        Ok(Greeted::Http(
+            hello.answer(config.ok_or(Rebuff::Over(Limit::CertificatesPerSecond))?).await?,
+        ))
+    }
+
+    /// Ends once no request has been open for as long as the limit allows.
+    async fn idles(&self) {
+        loop {
+            let limit = self.tenant.sandbox.terms.load().limits.idle_seconds.seconds();
+            let since =
+                if self.open_requests.get() > 0 { Instant::now() } else { self.last_used.get() };
+            if since.elapsed() >= limit {
+                return;
+            }
+            time::sleep_until(since + limit).await;
+        }
+    }
+
+    /// It is no denial: the client just opens another.
+    fn record_idle(&self) {
+        self.tenant.sandbox.terms.load().audit.record(&Record {
+            host: self.channel.tls_name.as_ref().or(self.asked.as_ref()),
+            port: self.channel.port,
+            actor: self.actor.as_ref(),
+            ..Record::event("idle-closed")
+        });
     }
 
     fn is_on_unnamed_port(&self) -> bool {
@@ -187,11 +254,16 @@ impl Client {
         !policy.is_web_port(port) && !policy.is_tunnel(Tunnel::Tcp, host, port)
     }
 
-    fn record_refusal(&self, reason: Reason) {
+    fn record_refusal(&self, rebuff: Rebuff) {
         let sandbox = &self.tenant.sandbox;
-        // What is not HTTP there needs a `tcp` rule, just as if the kernel had refused it.
-        let wants_tcp = reason == Reason::ProtocolNotAllowed && self.is_on_unnamed_port();
-        let reason = if wants_tcp { Reason::PortNotAllowed } else { reason };
+        let refused = match rebuff {
+            // What is not HTTP there needs a `tcp` rule, just as if the kernel had refused it.
+            Rebuff::For(Reason::ProtocolNotAllowed) if self.is_on_unnamed_port() => {
+                Record::refused(Protocol::Tcp, Reason::PortNotAllowed, 1)
+            }
+            Rebuff::For(reason) => Record::refused(Protocol::Tcp, reason, 1),
+            Rebuff::Over(limit) => Record::over(limit, 1),
+        };
         let resolved =
             self.address.and_then(|address| sandbox.responder.name_of(address)).map(Host::Name);
         let named = self.channel.tls_name.as_ref().filter(|host| matches!(host, Host::Name(_)));
@@ -206,7 +278,7 @@ impl Client {
             address: self.address,
             port: self.channel.port,
             actor: self.actor.as_ref(),
-            ..Record::refused(Protocol::Tcp, reason, 1)
+            ..refused
         });
     }
 }

@@ -5,7 +5,9 @@ use super::{connection::Client, tenant::Outfit};
 use crate::{
     audit::{Counts, Protocol, Record},
     net::Failure,
-    policy::{self, Action, Class, CredentialId, Host, List, Permit, Reason, Refusal, Tunnel},
+    policy::{
+        self, Action, Class, CredentialId, Host, Limit, List, Permit, Reason, Refusal, Tunnel,
+    },
     terms::Terms,
 };
 use egress_scan::{Room, Scanner};
@@ -41,10 +43,12 @@ pub struct Entry {
     revoked: OnceCell<Refusal>,
     waiting: [Cell<Option<Waker>>; 2],
     denied: Cell<Option<Reason>>,
+    limit: Cell<Option<Limit>>,
     pub client: Rc<Client>,
     slot: usize,
     subject: Subject,
     started: Instant,
+    _counted: Arc<()>,
 }
 
 pub enum Subject {
@@ -66,6 +70,7 @@ pub enum Side {
 
 impl Entry {
     pub fn new(client: Rc<Client>, outfit: Rc<Outfit>, subject: Subject) -> Rc<Self> {
+        client.open_requests.update(|open| open + 1);
         Rc::new_cyclic(|own| {
             let slot = client.tenant.open_requests.borrow_mut().insert(own.clone());
             Self {
@@ -86,6 +91,8 @@ impl Entry {
                 revoked: OnceCell::new(),
                 waiting: Default::default(),
                 denied: Cell::default(),
+                limit: Cell::default(),
+                _counted: client.tenant.sandbox.requests.clone(),
                 client,
                 slot,
                 subject,
@@ -134,7 +141,7 @@ impl Entry {
 
     /// Breaks off both of its bodies. If it has no answer yet, it gets this one.
     pub fn revoke(&self, refusal: Refusal) {
-        self.denied.set(Some(self.revoked.get_or_init(|| refusal).reason));
+        self.note(self.revoked.get_or_init(|| refusal));
         self.waiting.iter().filter_map(Cell::take).for_each(Waker::wake);
     }
 
@@ -144,7 +151,7 @@ impl Entry {
     }
 
     pub fn room(&self) -> &Room {
-        &self.client.tenant.room
+        &self.outfit.terms.room
     }
 
     pub fn bytes(&self, side: Side) -> &Cell<u64> {
@@ -178,11 +185,20 @@ impl Entry {
     pub fn failed(&self, failure: &Failure) {
         match failure {
             Failure::Refused(refusal) => {
-                self.denied.set(Some(refusal.reason));
+                self.note(refusal);
                 self.credential.update(|used| used.filter(|_| self.address.get().is_some()));
             }
             Failure::Trouble(trouble) => self.error.set(Some(trouble.kind.code())),
         }
+    }
+
+    pub fn check_load(&self) -> Result<(), Refusal> {
+        self.client.tenant.sandbox.check_load(&self.outfit.terms.limits).map_err(Limit::refusal)
+    }
+
+    fn note(&self, refusal: &Refusal) {
+        self.denied.set(Some(refusal.reason));
+        self.limit.set(refusal.limit);
     }
 
     fn decide(&self, terms: &Terms, host: &Host, class: Class) -> Result<Permit, Refusal> {
@@ -259,6 +275,7 @@ impl Entry {
         let (bytes_out, bytes_in) = (self.bytes_out.get(), self.bytes_in.get());
         Record {
             denied: self.denied.get(),
+            limit: self.limit.get(),
             would_deny: self.admitted.get().and_then(|was| was.would_deny),
             host: self.host.get(),
             port: Some(self.port.get()),
@@ -280,6 +297,8 @@ impl Entry {
 impl Drop for Entry {
     fn drop(&mut self) {
         self.client.tenant.open_requests.borrow_mut().try_remove(self.slot);
+        self.client.open_requests.update(|open| open - 1);
+        self.client.last_used.set(tokio::time::Instant::now());
         self.put_on_record();
     }
 }

@@ -27,8 +27,6 @@ use std::{
     time::SystemTime,
 };
 
-/// For each sandbox on each thread of the proxy.
-const MAX_OPEN_REQUESTS: usize = 8192;
 /// Bedrock takes 25 MB.
 const MAX_SIGNED_BYTES: usize = 32 << 20;
 
@@ -92,7 +90,7 @@ async fn forward(
     {
         admitted.is_read = false;
         permit = entry.judge(&admitted.target.host, Class::Write).map_err(
-            |Refusal { reason, explanation }| {
+            |Refusal { reason, explanation, .. }| {
                 let (what, limit) = (inquiry.describe(), inquiry.max_bytes() >> 20);
                 reason.because(format!(
                     "The body is not that of {what}, of up to {limit} MiB. {explanation}"
@@ -148,14 +146,11 @@ fn admit(head: &mut Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, P
 }
 
 fn judge(head: &Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, Permit), Refusal> {
-    let Client { channel, tenant, .. } = &*entry.client;
+    let channel = &entry.client.channel;
     let (named, host_header) = head::host(head)?;
     entry.host.get_or_init(|| named.host.clone());
     head::check(head, &named, channel)?;
-    if tenant.open_requests.borrow().len() > MAX_OPEN_REQUESTS {
-        return Err(Reason::LimitReached
-            .because(format!("Over {MAX_OPEN_REQUESTS} requests are open; finish some.")));
-    }
+    entry.check_load()?;
     entry.port.update(|port| named.port.unwrap_or(port));
     let Admission { permit, class, inquiry, is_websocket } =
         admission::judge(head, &named.host, has_body, |class| entry.judge(&named.host, class))?;

@@ -1,10 +1,10 @@
 //! The explicit proxy's one port, for sandboxes that this kernel does not host. A connection's
 //! first request says whose it is, and it is then served like any other of that sandbox.
 
-use super::{body::Reply, connection::Arrival, lanes::Lanes, reply, sandbox::Sandbox};
+use super::{body::Reply, connection::Arrival, lanes::Lanes, reply};
 use crate::{
     audit::{Actor, Audit, Protocol, Record},
-    net::{self, Wire},
+    net::{self, Descriptors, Wire},
     policy::{Authority, Host, Reason},
 };
 use aws_lc_rs::digest::{SHA256, digest};
@@ -35,7 +35,7 @@ const MAX_HEADERS: usize = 100;
 
 /// By the hash of their tokens, so that the time of a look-up tells nothing of one.
 #[derive(Default)]
-pub struct Guests(RefCell<HashMap<Vec<u8>, Arc<Sandbox>>>);
+pub struct Guests(RefCell<HashMap<Vec<u8>, Lanes>>);
 
 /// A connection's first request.
 pub struct Knock {
@@ -47,19 +47,19 @@ pub struct Knock {
 
 pub struct Door {
     pub guests: Rc<Guests>,
-    pub lanes: Rc<RefCell<Lanes>>,
+    pub descriptors: Arc<Descriptors>,
     pub audit: Audit,
 }
 
 impl Guests {
-    pub fn set(&self, sandbox: &Arc<Sandbox>, token: Option<&str>) {
+    pub fn set(&self, lanes: &Lanes, token: Option<&str>) {
         let mut guests = self.0.borrow_mut();
-        guests.retain(|_, other| other.id != sandbox.id);
-        guests.extend(token.map(|token| (hash(token.as_bytes()), sandbox.clone())));
+        guests.retain(|_, other| other.sandbox().id != lanes.sandbox().id);
+        guests.extend(token.map(|token| (hash(token.as_bytes()), lanes.clone())));
     }
 
     /// The token is the password of Basic authentication, or a bearer token.
-    fn find(&self, authorization: &[u8]) -> Option<Arc<Sandbox>> {
+    fn find(&self, authorization: &[u8]) -> Option<Lanes> {
         let (scheme, value) = str::from_utf8(authorization).ok()?.split_once(' ')?;
         let token = match scheme.to_ascii_lowercase().as_str() {
             "basic" => BASE64_STANDARD
@@ -84,10 +84,12 @@ impl Door {
             let ((stream, peer), door) = (net::accept(&listener).await, door.clone());
             while strangers.try_join_next().is_some() {}
             while order.pop_front_if(|oldest| oldest.is_finished()).is_some() {}
-            if order.len() >= MAX_STRANGERS {
+            let counted = door.descriptors.take();
+            if order.len() >= MAX_STRANGERS || counted.is_err() {
                 order.pop_front().iter().for_each(AbortHandle::abort);
             }
             order.push_back(strangers.spawn_local(async move {
+                let _counted = counted;
                 // One that says nothing in time, or leaves, is just closed.
                 let _ = tokio::time::timeout(KNOCK_TIME, door.answer(stream, peer)).await;
             }));
@@ -104,7 +106,7 @@ impl Door {
             .headers
             .iter()
             .find(|field| field.name.eq_ignore_ascii_case("proxy-authorization"));
-        let Some(sandbox) = login.and_then(|field| self.guests.find(field.value)) else {
+        let Some(lanes) = login.and_then(|field| self.guests.find(field.value)) else {
             // Many clients try without a token first, and send it when they are asked.
             if login.is_some() {
                 let refused = Record::refused(Protocol::Tcp, Reason::ProxyTokenRequired, 1);
@@ -122,11 +124,7 @@ impl Door {
             }
         };
         let (stream, unread) = wire.into_parts()?;
-        self.lanes.borrow_mut().admit(
-            &sandbox,
-            Arrival::Explicit(Knock { connect, unread }),
-            stream,
-        );
+        lanes.admit(Arrival::Explicit(Knock { connect, unread }), stream);
         Ok(())
     }
 }

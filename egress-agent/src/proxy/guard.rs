@@ -4,7 +4,7 @@
 
 use crate::{
     inquiry::media_type,
-    policy::{Host, Reason, Refusal},
+    policy::{Host, Limit, Reason, Refusal},
 };
 use bytes::Bytes;
 use egress_scan::{Coding, Content, Format, Framing, Scanner, Stop};
@@ -24,9 +24,7 @@ pub fn leak(place: &str) -> Refusal {
 pub fn refusal(stop: Stop) -> Refusal {
     match stop {
         Stop::Secret => leak("body"),
-        Stop::NoRoom => {
-            Reason::LimitReached.because(format!("The body must wait, since {stop}; finish some."))
-        }
+        Stop::NoRoom => Limit::Unpacking.refusal(),
         other => Reason::UnreadableBody.because(format!(
             "The body cannot be searched for secrets, since {other}. Send it uncompressed."
         )),

@@ -5,7 +5,7 @@
 use super::heads::AmbiguousFraming;
 use crate::{
     credentials::query_pairs,
-    policy::{Authority, Host, Reason, Refusal},
+    policy::{Authority, Host, Limit, Reason, Refusal},
 };
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Uri, Version,
@@ -14,6 +14,7 @@ use http::{
     uri::{self, PathAndQuery, Scheme},
 };
 
+pub const MAX_BYTES: usize = 64 << 10;
 /// Every reading of a path is judged, so its length bounds the work for one request.
 const MAX_PATH_BYTES: usize = 8 << 10;
 
@@ -95,6 +96,11 @@ pub fn check(head: &Parts, named: &Authority, channel: &Channel) -> Result<(), R
     if named.port.zip(channel.port).is_some_and(|(named, own)| named != own) {
         return Err(Reason::HostMismatch
             .because("The Host header names another port than the connection's."));
+    }
+    // hyper sees to this for HTTP/1.
+    let size = |(name, value): (&HeaderName, &HeaderValue)| name.as_str().len() + value.len();
+    if head.version == Version::HTTP_2 && head.headers.iter().map(size).sum::<usize>() > MAX_BYTES {
+        return Err(Limit::Head.refusal());
     }
     let path = head.uri.path();
     if path.len() > MAX_PATH_BYTES {

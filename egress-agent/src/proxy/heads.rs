@@ -52,6 +52,10 @@ impl Heads {
         place.ahead.is_empty() && place.to_skip == 0 && !place.owes_output && !place.is_unusual
     }
 
+    pub fn is_unusual(&self) -> bool {
+        sys::lock(&self.0).is_unusual
+    }
+
     /// Call it for each request as hyper delivers it.
     pub fn inspect(&self, request: &mut Request<Incoming>) {
         let mut place = sys::lock(&self.0);

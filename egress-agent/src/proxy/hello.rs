@@ -2,7 +2,7 @@
 
 use crate::{
     net::{Stream, Wire},
-    policy::{Host, Reason},
+    policy::{Host, Limit, Reason},
 };
 use rustls::{AlertDescription, ServerConfig, server::Acceptor};
 use std::{io, sync::Arc};
@@ -11,7 +11,20 @@ use tokio_rustls::server::StartHandshake;
 
 const HANDSHAKE_RECORD: u8 = 22;
 /// With the records around it. One with a post-quantum key share has about 2 KiB.
-const MAX_BYTES: usize = 64 << 10;
+const MAX_BYTES: usize = 32 << 10;
+
+/// Why a connection gets no further.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rebuff {
+    For(Reason),
+    Over(Limit),
+}
+
+impl From<Reason> for Rebuff {
+    fn from(reason: Reason) -> Self {
+        Self::For(reason)
+    }
+}
 
 pub enum Hello {
     Tls(Box<ClientHello>),
@@ -26,14 +39,17 @@ pub struct ClientHello {
     bytes: Vec<u8>,
 }
 
-pub async fn read(mut wire: Wire) -> Result<Hello, Reason> {
+pub async fn read(mut wire: Wire) -> Result<Hello, Rebuff> {
     match wire.peek().await {
         Ok(Some(HANDSHAKE_RECORD)) => {}
         Ok(Some(_)) => return Ok(Hello::Other(wire)),
         Ok(None) | Err(_) => return Ok(Hello::None),
     }
     let (mut acceptor, mut bytes, mut given) = (Acceptor::default(), Vec::new(), 0);
-    while bytes.len() <= MAX_BYTES {
+    loop {
+        if given > MAX_BYTES {
+            return Err(Rebuff::Over(Limit::ClientHello));
+        }
         if given == bytes.len() {
             bytes.reserve(2 << 10);
             if !matches!(wire.read_buf(&mut bytes).await, Ok(1..)) {
@@ -56,7 +72,7 @@ pub async fn read(mut wire: Wire) -> Result<Hello, Reason> {
             }
         }
     }
-    Err(Reason::ProtocolNotAllowed)
+    Err(Reason::ProtocolNotAllowed.into())
 }
 
 impl ClientHello {

@@ -4,8 +4,8 @@
 //! a request until all is answered, and the next request gets buffers that are still in the cache.
 
 use super::{
-    connection::{Client, MAX_HEAD_BYTES},
-    exchange,
+    connection::Client,
+    exchange, head,
     heads::{Heads, Tapped},
 };
 use crate::net::Stream;
@@ -16,7 +16,7 @@ use std::{future::poll_fn, pin::Pin, rc::Rc, task::Poll};
 pub async fn serve(client: &Rc<Client>, mut stream: Stream) -> hyper::Result<()> {
     let (heads, mut builder) = (Heads::default(), Builder::new());
     builder.auto_date_header(false).preserve_header_case(true).header_read_timeout(None);
-    builder.max_header_size(MAX_HEAD_BYTES);
+    builder.max_header_size(head::MAX_BYTES);
     // If this fails, the connection is broken and nothing is owed on it.
     while poll_fn(|cx| stream.poll_input(cx)).await.is_ok() {
         let service = service_fn(|mut request| {
@@ -34,6 +34,11 @@ pub async fn serve(client: &Rc<Client>, mut stream: Stream) -> hyper::Result<()>
         });
         stream = match (ended.await, connection.into_parts()) {
             (None, Some(parts)) => parts.io.into_inner().into_stream(),
+            // To HTTP/1.0, a close would pass for the end of the body that broke off.
+            (Some(Err(error)), Some(parts)) if error.is_user() && heads.is_unusual() => {
+                parts.io.into_inner().into_stream().wire().reset_on_close(true);
+                return Err(error);
+            }
             (outcome, _) => return outcome.unwrap_or(Ok(())),
         };
     }

@@ -1,63 +1,81 @@
-//! One thread for each core, each with a runtime and a pool of its own.
+//! A sandbox's threads: up to one for each core, each with a runtime and a pool of its own.
 //!
-//! A connection stays on its lane for life, so a request takes no lock but the audit log's and
+//! No thread serves two sandboxes, so it is the kernel that shares out the CPU between them, however
+//! many connections one of them keeps busy. A connection stays on its lane for life, so a request
 //! wakes no other thread.
 
 use super::{
     connection::{self, Arrival},
-    sandbox::Sandbox,
+    sandbox::{Sandbox, Seat},
     tenant::Tenant,
 };
-use crate::policy::Reason;
-use foldhash::HashMap;
+use crate::{
+    dns,
+    kernel::{Listeners, Rejections},
+    net::Held,
+    sys::Account,
+};
+use anyhow::{Context, Result};
 use std::{
+    cell::RefCell,
     io,
     net::TcpStream,
-    num::NonZero,
     rc::Rc,
     sync::Arc,
     thread::{self, JoinHandle},
     time::Duration,
 };
 use tokio::{
+    net::{TcpListener, UdpSocket},
     runtime::{Builder, LocalOptions, LocalRuntime},
-    sync::mpsc,
-    task::{JoinSet, spawn_local},
+    sync::{mpsc, oneshot},
+    task::JoinSet,
     time,
 };
-
-/// For each sandbox. With a second descriptor towards the origin, they fit a limit of 20,000 files.
-const MAX_CONNECTIONS: usize = 8192;
 
 /// A lane takes this many connections before another is started. A light job then keeps one warm
 /// pool, and costs one thread however many cores there are.
 const CONNECTIONS_BEFORE_SPREADING: usize = 2;
-
 /// How often the bytes of open flows are added to the counters.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+/// Past this many on the node, no sandbox gets another. Each takes four of 65,530 memory mappings.
+const MAX_LANES: usize = 4096;
+/// Those of a runtime.
+const LANE_DESCRIPTORS: usize = 3;
 
+/// The way to a sandbox's first lane, which listens for it and starts the others.
+#[derive(Clone)]
 pub struct Lanes {
-    doors: Vec<Door>,
-    threads: Vec<JoinHandle<()>>,
-    cores: usize,
+    sandbox: Arc<Sandbox>,
+    first: Door,
 }
 
-struct Door {
-    sender: mpsc::UnboundedSender<Message>,
-    /// Each open connection holds a clone, so the number of references is the lane's load.
-    load: Arc<()>,
-}
+#[derive(Clone)]
+struct Door(mpsc::UnboundedSender<Message>);
 
 enum Message {
-    Serve {
-        sandbox: Arc<Sandbox>,
-        arrival: Arrival,
-        stream: TcpStream,
-        counted: [Arc<()>; 2],
-    },
-    Review(u32),
-    /// The sender is dropped once it is done.
-    Evict(u32, mpsc::Sender<()>),
+    Listen(Listeners, oneshot::Sender<Result<()>>),
+    /// For the lane with the least to do.
+    Spread(Guest),
+    /// With a clone of the lane's load.
+    Serve(Guest, Arc<()>),
+    Review,
+    Close,
+}
+
+struct Guest {
+    arrival: Arrival,
+    stream: TcpStream,
+    seat: Seat,
+}
+
+/// All of a sandbox's lanes, as its first one knows them.
+struct Spreader {
+    sandbox: Arc<Sandbox>,
+    /// Each open connection holds a clone of its lane's `Arc`, so the references are the load.
+    lanes: Vec<(Door, Arc<()>)>,
+    threads: Vec<JoinHandle<()>>,
+    cores: usize,
 }
 
 pub fn runtime() -> io::Result<LocalRuntime> {
@@ -65,110 +83,178 @@ pub fn runtime() -> io::Result<LocalRuntime> {
 }
 
 impl Lanes {
-    /// The first lane is the calling thread.
-    pub fn new() -> Self {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        spawn_local(run_lane(receiver));
-        let cores = thread::available_parallelism().map_or(1, NonZero::get);
-        Self { doors: vec![Door { sender, load: Arc::default() }], threads: Vec::new(), cores }
+    /// The thread ends after [`Self::close`], once all that was open is on record.
+    pub fn start(sandbox: Arc<Sandbox>, cores: usize) -> Result<(Self, JoinHandle<()>)> {
+        let (first, thread) = start_lane(&sandbox, cores).context("cannot start its thread")?;
+        Ok((Self { sandbox, first }, thread))
     }
 
-    pub fn admit(&mut self, sandbox: &Arc<Sandbox>, arrival: Arrival, stream: TcpStream) {
-        if Arc::strong_count(&sandbox.connections) > MAX_CONNECTIONS {
-            return sandbox.record_closed(Reason::LimitReached);
-        }
-        self.doors.retain(|door| !door.sender.is_closed());
-        let is_busy = |door: &Door| door.connections() >= CONNECTIONS_BEFORE_SPREADING;
-        // Without another thread, those that there are will do.
-        if self.threads.len() + 1 < self.cores
-            && self.doors.iter().all(is_busy)
-            && self.open_lane().is_err()
-        {
-            self.cores = 0;
-        }
-        if let Some(door) =
-            self.doors.iter().min_by_key(|door| door.connections() / CONNECTIONS_BEFORE_SPREADING)
-        {
-            let counted = [door.load.clone(), sandbox.connections.clone()];
-            door.tell(Message::Serve { sandbox: sandbox.clone(), arrival, stream, counted });
+    pub fn sandbox(&self) -> &Arc<Sandbox> {
+        &self.sandbox
+    }
+
+    pub async fn listen(&self, listeners: Listeners) -> Result<()> {
+        let (answer, outcome) = oneshot::channel();
+        self.first.tell(Message::Listen(listeners, answer));
+        outcome.await.context("its thread has ended")?
+    }
+
+    /// For a connection that did not come to one of its own listeners.
+    pub fn admit(&self, arrival: Arrival, stream: TcpStream) {
+        if let Some(seat) = self.sandbox.seat() {
+            self.first.tell(Message::Spread(Guest { arrival, stream, seat }));
         }
     }
 
-    /// Has a sandbox's open requests judged by its new terms.
-    pub fn review(&self, sandbox: u32) {
-        self.doors.iter().for_each(|door| door.tell(Message::Review(sandbox)));
+    /// Has the open requests judged by the new terms.
+    pub fn review(&self) {
+        self.first.tell(Message::Review);
     }
 
-    /// Closes a sandbox's connections. The future ends once their requests are on record.
-    pub fn evict(&self, sandbox: u32) -> impl Future + use<> {
-        let (working, mut done) = mpsc::channel(1);
-        self.doors.iter().for_each(|door| door.tell(Message::Evict(sandbox, working.clone())));
-        async move { done.recv().await }
+    pub fn close(&self) {
+        self.first.tell(Message::Close);
     }
 
-    /// Waits until the other threads have recorded the requests that were still open.
-    pub fn close(&mut self) {
-        self.doors.clear();
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
-    }
-
-    fn open_lane(&mut self) -> io::Result<()> {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        let run = || match runtime() {
-            Ok(runtime) => runtime.block_on(run_lane(receiver)),
-            Err(error) => {
-                crate::sys::warn(format_args!("cannot start a thread of the proxy: {error}"))
-            }
-        };
-        self.threads.push(thread::Builder::new().name("egress-lane".into()).spawn(run)?);
-        self.doors.push(Door { sender, load: Arc::default() });
-        Ok(())
+    /// Its thread is then about to end.
+    pub async fn closed(&self) {
+        self.first.0.closed().await
     }
 }
 
 impl Door {
-    fn connections(&self) -> usize {
-        Arc::strong_count(&self.load) - 1
-    }
-
     fn tell(&self, message: Message) {
-        // A lane that could not start has nothing to be told of, and a connection just closes.
-        let _ = self.sender.send(message);
+        // A lane that has ended has nothing to be told of, and a connection just closes.
+        let _ = self.0.send(message);
     }
 }
 
-async fn run_lane(mut door: mpsc::UnboundedReceiver<Message>) {
-    let mut tenants: HashMap<u32, (Rc<Tenant>, JoinSet<()>)> = HashMap::default();
+impl Spreader {
+    fn spread(&mut self, guest: Guest) {
+        let load = |(_, load): &(Door, Arc<()>)| {
+            (Arc::strong_count(load) - 1) / CONNECTIONS_BEFORE_SPREADING
+        };
+        let may_grow =
+            self.lanes.len() < self.cores && Arc::strong_count(&self.sandbox.all_lanes) < MAX_LANES;
+        if may_grow && self.lanes.iter().all(|lane| load(lane) > 0) {
+            match start_lane(&self.sandbox, 1) {
+                Ok((door, thread)) => {
+                    self.lanes.push((door, Arc::default()));
+                    self.threads.push(thread);
+                }
+                // Those that there are will do.
+                Err(_) => self.cores = self.lanes.len(),
+            }
+        }
+        if let Some((door, load)) = self.lanes.iter().min_by_key(|lane| load(lane)) {
+            door.tell(Message::Serve(guest, load.clone()));
+        }
+    }
+
+    fn tell_others(&self, message: fn() -> Message) {
+        self.lanes[1..].iter().for_each(|(door, _)| door.tell(message()));
+    }
+}
+
+impl Drop for Spreader {
+    fn drop(&mut self) {
+        self.tell_others(|| Message::Close);
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+/// It may start others, up to `cores` in all.
+fn start_lane(sandbox: &Arc<Sandbox>, cores: usize) -> io::Result<(Door, JoinHandle<()>)> {
+    let ((sender, messages), (started, outcome)) =
+        (mpsc::unbounded_channel(), std::sync::mpsc::channel());
+    let (door, sandbox) = (Door(sender), sandbox.clone());
+    let lanes = vec![(door.clone(), Arc::default())];
+    let thread = thread::Builder::new().name("egress-lane".into()).spawn(move || {
+        Account::charge_this_thread_to(sandbox.id);
+        let _counted = (sandbox.descriptors.count(LANE_DESCRIPTORS), sandbox.all_lanes.clone());
+        match runtime() {
+            // Dropping the runtime then drops each open request, which records it.
+            Ok(runtime) => {
+                drop(started);
+                runtime.block_on(run(
+                    Spreader { sandbox, lanes, threads: Vec::new(), cores },
+                    messages,
+                ))
+            }
+            Err(error) => drop(started.send(error)),
+        }
+    })?;
+    outcome.recv().map_or(Ok((door, thread)), Err)
+}
+
+async fn run(spreader: Spreader, mut messages: mpsc::UnboundedReceiver<Message>) {
+    let (tenant, spreader) = (Tenant::new(spreader.sandbox.clone()), Rc::new(spreader.into()));
+    let (mut listening, mut connections, mut counted) =
+        (JoinSet::new(), JoinSet::new(), Vec::new());
     let mut progress = time::interval(PROGRESS_INTERVAL);
     progress.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
     loop {
         let message = tokio::select! {
-            message = door.recv() => message,
-            _ = progress.tick(), if !tenants.is_empty() => {
-                tenants.values().flat_map(|(tenant, _)| tenant.open()).for_each(|entry| entry.count_progress());
+            message = messages.recv() => message,
+            _ = progress.tick(), if !connections.is_empty() => {
+                while connections.try_join_next().is_some() {}
+                tenant.open().iter().for_each(|entry| entry.count_progress());
+                tenant.sandbox.record_lack_of_memory();
                 continue;
             }
         };
-        let Some(message) = message else { return };
         match message {
-            Message::Serve { sandbox, arrival, stream, counted } => {
-                let (tenant, connections) = tenants
-                    .entry(sandbox.id)
-                    .or_insert_with(|| (Tenant::new(sandbox), JoinSet::new()));
+            Some(Message::Listen(listeners, answer)) => {
+                let listens = listen(&spreader, listeners, &mut listening);
+                drop(answer.send(listens.map(|held| counted.push(held))));
+            }
+            Some(Message::Spread(guest)) => spreader.borrow_mut().spread(guest),
+            Some(Message::Serve(Guest { arrival, stream, seat }, load)) => {
                 while connections.try_join_next().is_some() {}
                 let tenant = tenant.clone();
                 connections.spawn_local(async move {
                     connection::serve(tenant, arrival, stream).await;
-                    drop(counted);
+                    drop((seat, load));
                 });
             }
-            Message::Review(sandbox) => {
-                drop(tenants.get(&sandbox).map(|(tenant, _)| tenant.outfit()))
+            Some(Message::Review) => {
+                spreader.borrow().tell_others(|| Message::Review);
+                drop(tenant.outfit());
             }
-            Message::Evict(sandbox, _working) => {
-                let open = tenants.remove(&sandbox).map(|(tenant, _)| tenant.open());
-                open.iter().flatten().for_each(|entry| entry.put_on_record());
-            }
+            Some(Message::Close) | None => break,
         }
     }
+    listening.shutdown().await;
+    tenant.open().iter().for_each(|entry| entry.put_on_record());
+    tenant.sandbox.record_lack_of_memory();
+}
+
+fn listen(
+    spreader: &Rc<RefCell<Spreader>>,
+    listeners: Listeners,
+    tasks: &mut JoinSet<()>,
+) -> Result<Held> {
+    let (sandbox, way) = (spreader.borrow().sandbox.clone(), listeners.way);
+    let counted = sandbox.descriptors.count(listeners.descriptors().count());
+    let (own, responder) = (sandbox.clone(), &sandbox.responder);
+    let asker = move |peer| own.callers.asker(own.id, way, peer);
+    let dns_tcp = TcpListener::from_std(listeners.dns_tcp)?;
+    tasks.spawn_local(dns::serve_tcp(dns_tcp, responder.clone(), asker.clone()));
+    for socket in listeners.dns_udp {
+        let socket = UdpSocket::from_std(socket)?;
+        tasks.spawn_local(dns::serve_udp(socket, responder.clone(), asker.clone()));
+    }
+    if let Some(socket) = listeners.rejections {
+        tasks.spawn_local(sandbox.clone().watch_interfaces(Rejections::new(socket)?));
+    }
+    let (listener, spreader) = (TcpListener::from_std(listeners.proxy)?, spreader.clone());
+    tasks.spawn_local(async move {
+        loop {
+            let (stream, peer) = sandbox.accept(&listener).await;
+            if let Some(seat) = sandbox.seat() {
+                let arrival = Arrival::Steered { way, peer };
+                spreader.borrow_mut().spread(Guest { arrival, stream, seat });
+            }
+        }
+    });
+    Ok(counted)
 }

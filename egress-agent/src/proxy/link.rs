@@ -1,6 +1,6 @@
 //! An HTTP connection to an origin.
 
-use super::{ThisThread, connection::MAX_HEAD_BYTES, upload::Upload};
+use super::{ThisThread, head, upload::Upload};
 use crate::net::{Stream, Trouble, UpstreamProxy};
 use http::{Request, Response, header};
 use hyper::{
@@ -70,7 +70,7 @@ impl Link {
         let (sender, connection) = http2::Builder::new(ThisThread)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS as u32)
-            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .max_header_list_size(head::MAX_BYTES as u32)
             .handshake(TokioIo::new(stream))
             .await?;
         tokio::task::spawn_local(connection);

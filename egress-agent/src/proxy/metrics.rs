@@ -1,7 +1,7 @@
 //! Serves `/metrics` and `/health`. The supervisor has the facts, but must read nothing from the network.
 
 use super::Report;
-use crate::{audit::Writer, net};
+use crate::{audit::Ring, net};
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
@@ -24,14 +24,14 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 const PLAIN_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 pub struct Desk {
-    writer: Arc<Writer>,
+    ring: Arc<Ring>,
     reports: watch::Sender<Rc<Report>>,
     next_turn: Mutex<Instant>,
 }
 
 impl Desk {
-    pub fn new(writer: Arc<Writer>) -> Rc<Self> {
-        Rc::new(Self { writer, reports: Default::default(), next_turn: Instant::now().into() })
+    pub fn new(ring: Arc<Ring>) -> Rc<Self> {
+        Rc::new(Self { ring, reports: Default::default(), next_turn: Instant::now().into() })
     }
 
     pub fn post(&self, report: Report) {
@@ -87,7 +87,7 @@ impl Desk {
         if !reports.has_changed().unwrap_or(true) {
             time::sleep_until(*next_turn).await;
             *next_turn = Instant::now() + REPORT_INTERVAL;
-            self.writer.ask_for_report();
+            self.ring.ask_for_report();
             // The sender is this desk's own, so it is still there.
             let _ = reports.changed().await;
         }

@@ -2,11 +2,14 @@
 
 mod admission;
 mod body;
+mod ca;
 mod certificates;
 mod connection;
 mod entry;
 mod exchange;
 mod explicit;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod guard;
 mod head;
 mod heads;
@@ -29,7 +32,7 @@ mod tunnel;
 mod upload;
 mod websocket;
 
-pub use certificates::CaFiles;
+pub use ca::{Ca, CaId};
 pub use orders::{NodeSetup, Order, OrderChannel, Port, Report, SandboxSetup};
 pub use process::main;
 pub use rehearsal::{Proposal, Rehearsal, rehearse};

@@ -1,29 +1,31 @@
 //! What the supervisor tells the proxy.
 
-use super::CaFiles;
+use super::Ca;
 use crate::{
     config::SandboxName,
     credentials::{Issued, Keys},
     kernel::Way,
     net::Route,
-    policy::{DenyRanges, HostName, Rules},
+    policy::{DenyRanges, HostName, Limits, Rules},
     sys::{Channel, Ids},
 };
 use serde::{Deserialize, Serialize};
 
-/// The supervisor's end. Each order is answered once it is in force, and one that fails changes nothing.
+/// The supervisor's end. Each order is answered once it is in force.
 pub type OrderChannel = Channel<Order, Result<(), String>>;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     /// The first. It comes with the audit ring and the eBPF maps.
-    Start { user: Ids, ca: CaFiles },
+    Start { user: Ids },
     /// The second, and whenever a value changes.
     Keys(Keys),
-    /// The third, and each reload.
-    Configure { node: NodeSetup, sandboxes: Vec<SandboxSetup> },
+    /// The third, and each reload. It applies to each sandbox from its next `Put`.
+    Configure(NodeSetup),
     /// Adds a sandbox, or changes its terms.
     Put(SandboxSetup),
+    /// A new proxy has been told of all the sandboxes that there are.
+    Begin,
     /// Comes with the listeners.
     Listen { sandbox: u32, way: Way },
     /// Comes with its listener, or with none to close it.
@@ -52,6 +54,7 @@ pub struct Report {
 pub struct NodeSetup {
     pub ranges: DenyRanges,
     pub route: Route,
+    pub limits: Limits,
     pub search: Vec<HostName>,
 }
 
@@ -60,6 +63,8 @@ pub struct SandboxSetup {
     pub id: u32,
     pub name: SandboxName,
     pub rules: Rules,
+    /// The one that signs for it.
+    pub ca: Ca,
     pub credentials: Vec<Issued>,
     /// For a sandbox that comes to the explicit proxy.
     pub proxy_token: Option<String>,

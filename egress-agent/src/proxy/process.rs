@@ -1,83 +1,91 @@
 //! The proxy's life: leave root, and serve as it is ordered to until the supervisor hangs up.
 
 use super::{
-    CaFiles, NodeSetup, Order, Port, SandboxSetup,
+    NodeSetup, Order, Port, SandboxSetup,
     certificates::Certificates,
-    connection::Arrival,
     explicit::{Door, Guests},
     lanes::{self, Lanes},
     metrics::Desk,
     sandbox::Sandbox,
 };
 use crate::{
-    audit::{Audit, Format, Ring, Writer},
+    audit::{Audit, Format, Ring},
     credentials::{Keyring, Vault},
-    dns::{self, Responder},
-    kernel::{Callers, Denials, Listeners, ProxyMaps, Rejections, SyntheticMap},
-    net::{self, Dialler},
-    policy::{HostName, Policy},
-    sys::{self, Channel, Ids},
+    dns::Responder,
+    kernel::{Denials, Issued, Listeners, ProxyMaps, SharedMaps, jail},
+    net::{Descriptors, Dialler, Held},
+    policy::{HostName, Limits, Policy},
+    sys::{self, Account, Channel, Ids},
     terms::Terms,
 };
 use anyhow::{Context, Result, bail};
 use arc_swap::ArcSwap;
 use egress_common::Denial;
+use egress_scan::Room;
 use foldhash::HashMap;
-use std::{cell::RefCell, os::fd::OwnedFd, rc::Rc, sync::Arc};
-use tokio::{
-    net::{TcpListener, UdpSocket},
-    sync::mpsc,
-    task::JoinSet,
+use rustix::process::{Resource, getrlimit};
+use std::{
+    num::NonZero,
+    os::fd::OwnedFd,
+    rc::Rc,
+    sync::Arc,
+    thread::{self, JoinHandle},
 };
+use tokio::{net::TcpListener, runtime::LocalRuntime, sync::mpsc, task::JoinSet};
 
 type Supervisor = Channel<Result<(), String>, Order>;
 
 struct Proxy {
     sandboxes: HashMap<u32, Served>,
     node: Option<Node>,
-    lanes: Rc<RefCell<Lanes>>,
     guests: Rc<Guests>,
     desk: Rc<Desk>,
     /// The task that serves each [`Port`].
     ports: [JoinSet<()>; 2],
-    writer: Arc<Writer>,
+    ring: Arc<Ring>,
     vault: Arc<Vault>,
-    certificates: Arc<Certificates>,
-    callers: Arc<Callers>,
-    synthetic: Arc<SyntheticMap>,
+    maps: SharedMaps,
+    /// What an earlier proxy has issued, until [`Order::Begin`].
+    inherited: Option<HashMap<u32, Issued>>,
+    /// See [`Sandbox::all_lanes`].
+    lanes: Arc<()>,
     denials: Denials,
+    /// Those that belong to no sandbox.
+    descriptors: Arc<Descriptors>,
+    cores: usize,
 }
 
 struct Served {
-    sandbox: Arc<Sandbox>,
-    listening: JoinSet<()>,
+    lanes: Lanes,
+    thread: JoinHandle<()>,
+    _maps: Held,
 }
 
 /// What the terms of all sandboxes have in common.
 struct Node {
-    dialler: Arc<Dialler>,
+    dialler: Dialler,
     search: Vec<HostName>,
+    limits: Limits,
 }
 
 pub fn main() -> Result<()> {
     let supervisor = Arc::new(Supervisor::from_stdin()?);
-    let Some((Order::Start { user, ca }, descriptors)) = supervisor.receive()? else {
+    let Some((Order::Start { user }, descriptors)) = supervisor.receive()? else {
         return Ok(());
     };
-    let started = leave_root(user).and_then(|()| {
-        let runtime = lanes::runtime()?;
-        let proxy = runtime.block_on(async { Proxy::new(&ca, descriptors) })?;
-        Ok((runtime, proxy))
-    });
+    let started = start(user, descriptors);
     answer(&supervisor, &started)?;
     let Ok((runtime, proxy)) = started else { return Ok(()) };
-    // Dropping the runtime then drops each open request, which records it.
     runtime.block_on(proxy.serve(supervisor))
 }
 
-fn leave_root(user: Ids) -> Result<()> {
+fn start(user: Ids, descriptors: Vec<OwnedFd>) -> Result<(LocalRuntime, Proxy)> {
     sys::allow_many_files()?;
-    sys::leave_root(user).context("cannot become the proxy's user")
+    sys::leave_root(user).context("cannot become the proxy's user")?;
+    let runtime = lanes::runtime()?;
+    let proxy = runtime.block_on(async { Proxy::new(descriptors) })?;
+    jail::lock_in_proxy()?;
+    Ok((runtime, proxy))
 }
 
 fn answer<T>(supervisor: &Supervisor, outcome: &Result<T>) -> Result<()> {
@@ -85,29 +93,30 @@ fn answer<T>(supervisor: &Supervisor, outcome: &Result<T>) -> Result<()> {
 }
 
 impl Proxy {
-    fn new(ca: &CaFiles, descriptors: Vec<OwnedFd>) -> Result<Self> {
+    fn new(descriptors: Vec<OwnedFd>) -> Result<Self> {
         let mut descriptors = descriptors.into_iter();
-        let writer = Writer::new(Ring::open(sys::take(&mut descriptors)?)?);
-        let maps = ProxyMaps::open(sys::take(&mut descriptors)?)?;
+        let ring = Arc::new(Ring::open(sys::take(&mut descriptors)?)?);
+        let ProxyMaps { shared, denials } = ProxyMaps::open(sys::take(&mut descriptors)?)?;
         Ok(Self {
             sandboxes: HashMap::default(),
             node: None,
-            lanes: Rc::new(Lanes::new().into()),
             guests: Rc::default(),
-            desk: Desk::new(writer.clone()),
+            desk: Desk::new(ring.clone()),
             ports: Default::default(),
-            writer,
+            ring,
             vault: Vault::new(),
-            certificates: Arc::new(Certificates::new(ca)?),
-            callers: maps.callers.into(),
-            synthetic: maps.synthetic.into(),
-            denials: maps.denials,
+            inherited: Some(shared.for_sandbox()?.1.issued()),
+            maps: shared,
+            denials,
+            lanes: Arc::default(),
+            descriptors: Descriptors::new(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)),
+            cores: thread::available_parallelism().map_or(1, NonZero::get),
         })
     }
 
     async fn serve(mut self, supervisor: Arc<Supervisor>) -> Result<()> {
         let ((sender, mut orders), reader) = (mpsc::unbounded_channel(), supervisor.clone());
-        std::thread::Builder::new().spawn(move || {
+        thread::Builder::new().spawn(move || {
             while let Ok(Some(order)) = reader.receive()
                 && sender.send(order).is_ok()
             {}
@@ -115,7 +124,7 @@ impl Proxy {
         loop {
             tokio::select! {
                 // Until then, it could not tell whose they are.
-                denials = self.denials.next(), if self.node.is_some() => self.record(denials?),
+                denials = self.denials.next(), if self.inherited.is_none() => self.record(denials?),
                 order = orders.recv() => {
                     let Some((order, descriptors)) = order else { break };
                     answer(&supervisor, &self.obey(order, descriptors).await)?;
@@ -124,7 +133,8 @@ impl Proxy {
         }
         let last = self.denials.last(|_| true);
         self.record(last);
-        self.lanes.borrow_mut().close();
+        self.sandboxes.values().for_each(|served| served.lanes.close());
+        self.sandboxes.into_values().for_each(|served| drop(served.thread.join()));
         Ok(())
     }
 
@@ -135,14 +145,21 @@ impl Proxy {
                 self.vault.update(keys);
                 Ok(())
             }
-            Order::Configure { node, sandboxes } => {
-                // Those that come with the first may have had a proxy before this one.
-                let is_resumed = self.node.replace(Node::new(node)?).is_none();
-                sandboxes.into_iter().try_for_each(|setup| self.put(setup, is_resumed))
+            Order::Configure(node) => Node::new(node).map(|node| self.node = Some(node)),
+            Order::Put(setup) => self.put(setup),
+            Order::Begin => {
+                let (_, synthetic) = self.maps.for_sandbox()?;
+                // These sandboxes went while there was no proxy, and their IDs will be used again.
+                for (id, issued) in self.inherited.take().unwrap_or_default() {
+                    synthetic.withdraw(id, issued.into_iter().map(|(address, _)| address));
+                }
+                Ok(())
             }
-            Order::Put(setup) => self.put(setup, false),
-            Order::Listen { sandbox, way } => self
-                .listen(sandbox, Listeners::from_descriptors(way, &mut descriptors.into_iter())?),
+            Order::Listen { sandbox, way } => {
+                let listeners = Listeners::from_descriptors(way, &mut descriptors.into_iter())?;
+                let served = self.sandboxes.get(&sandbox).context("there is no such sandbox")?;
+                served.lanes.listen(listeners).await
+            }
             Order::Open(port) => self.open(port, descriptors).await,
             Order::Report(report) => {
                 self.desk.post(report);
@@ -151,12 +168,12 @@ impl Proxy {
             Order::Remove(id) => {
                 let last = self.denials.last(|sandbox| sandbox == id);
                 self.record(last);
-                if let Some(mut served) = self.sandboxes.remove(&id) {
-                    self.guests.set(&served.sandbox, None);
-                    served.listening.shutdown().await;
-                    served.sandbox.responder.withdraw_all();
-                    let evicted = self.lanes.borrow().evict(id);
-                    evicted.await;
+                if let Some(Served { lanes, thread, .. }) = self.sandboxes.remove(&id) {
+                    self.guests.set(&lanes, None);
+                    lanes.close();
+                    lanes.closed().await;
+                    drop(thread.join());
+                    lanes.sandbox().responder.withdraw_all();
                 }
                 Ok(())
             }
@@ -171,9 +188,12 @@ impl Proxy {
             match port {
                 Port::Explicit => {
                     let audit =
-                        Audit::new(Format::new(self.vault.scanner.clone()), self.writer.clone());
-                    let door =
-                        Door { guests: self.guests.clone(), lanes: self.lanes.clone(), audit };
+                        Audit::new(Format::new(self.vault.scanner.clone()), self.ring.clone());
+                    let door = Door {
+                        guests: self.guests.clone(),
+                        descriptors: self.descriptors.clone(),
+                        audit,
+                    };
                     serving.spawn_local(door.serve(listener))
                 }
                 Port::Metrics => serving.spawn_local(self.desk.clone().serve(listener)),
@@ -182,80 +202,61 @@ impl Proxy {
         Ok(())
     }
 
-    fn put(&mut self, setup: SandboxSetup, is_resumed: bool) -> Result<()> {
+    fn put(&mut self, setup: SandboxSetup) -> Result<()> {
         let node = self.node.as_ref().context("the proxy is not configured")?;
+        let SandboxSetup { id, name, rules, ca, credentials, proxy_token } = setup;
+        let known = self.sandboxes.get(&id).map(|served| &served.lanes);
+        let descriptors = known.map_or_else(
+            || self.descriptors.neighbour(),
+            |lanes| lanes.sandbox().descriptors.clone(),
+        );
+        let format = Format::new(self.vault.scanner.clone()).named(name.as_str());
         let terms = Arc::new(Terms {
-            policy: Policy::new(setup.rules),
-            keyring: Keyring::new(setup.credentials, self.vault.clone()),
-            dialler: node.dialler.clone(),
+            policy: Policy::new(rules),
+            limits: node.limits,
+            room: Room::new(node.limits.memory_bytes() / 2),
+            keyring: Keyring::new(credentials, self.vault.clone()),
+            dialler: node.dialler.for_sandbox(&node.limits, descriptors.clone())?.into(),
             search: node.search.clone(),
-            audit: Audit::new(
-                Format::new(self.vault.scanner.clone()).named(setup.name.as_str()),
-                self.writer.clone(),
-            ),
+            audit: Audit::new(format, self.ring.clone()),
         });
-        if let Some(served) = self.sandboxes.get(&setup.id) {
-            served.sandbox.terms.store(terms);
-            self.guests.set(&served.sandbox, setup.proxy_token.as_deref());
-            self.lanes.borrow().review(setup.id);
+        let rate = node.limits.certificates_per_second;
+        Account::of(id).set_limit(node.limits.memory_bytes());
+        if let Some(lanes) = known {
+            let sandbox = lanes.sandbox();
+            if !sandbox.certificates.load().is_for(&ca, rate) {
+                sandbox.certificates.store(Certificates::new(&ca, rate)?.into());
+            }
+            sandbox.terms.store(terms);
+            self.guests.set(lanes, proxy_token.as_deref());
+            lanes.review();
             return Ok(());
         }
-        let (id, terms) = (setup.id, Arc::new(ArcSwap::new(terms)));
-        let responder =
-            Arc::new(Responder::new(id, terms.clone(), self.synthetic.clone(), is_resumed));
-        let (certificates, callers) = (self.certificates.clone(), self.callers.clone());
-        let sandbox = Arc::new(Sandbox {
+        let (terms, (callers, synthetic)) =
+            (Arc::new(ArcSwap::new(terms)), self.maps.for_sandbox()?);
+        let _maps = descriptors.count(SharedMaps::COUNT);
+        let issued = self.inherited.as_mut().and_then(|all| all.remove(&id)).unwrap_or_default();
+        let sandbox = Sandbox {
             id,
+            responder: Responder::new(id, terms.clone(), synthetic, issued).into(),
             terms,
-            responder,
-            certificates,
+            certificates: ArcSwap::from_pointee(Certificates::new(&ca, rate)?),
             callers,
+            descriptors,
+            all_lanes: self.lanes.clone(),
             connections: Arc::default(),
-        });
-        self.guests.set(&sandbox, setup.proxy_token.as_deref());
-        self.sandboxes.insert(id, Served { sandbox, listening: JoinSet::new() });
-        Ok(())
-    }
-
-    fn listen(&mut self, id: u32, listeners: Listeners) -> Result<()> {
-        let Served { sandbox, listening } =
-            self.sandboxes.get_mut(&id).context("there is no such sandbox")?;
-        let callers = self.callers.clone();
-        let asker = move |peer| callers.asker(id, listeners.way, peer);
-        listening.spawn_local(dns::serve_tcp(
-            TcpListener::from_std(listeners.dns_tcp)?,
-            sandbox.responder.clone(),
-            asker.clone(),
-        ));
-        if let Some(socket) = listeners.rejections {
-            listening.spawn_local(sandbox.clone().watch_interfaces(Rejections::new(socket)?));
-        }
-        for socket in listeners.dns_udp {
-            listening.spawn_local(dns::serve_udp(
-                UdpSocket::from_std(socket)?,
-                sandbox.responder.clone(),
-                asker.clone(),
-            ));
-        }
-        let (listener, lanes, sandbox) =
-            (TcpListener::from_std(listeners.proxy)?, self.lanes.clone(), sandbox.clone());
-        listening.spawn_local(async move {
-            loop {
-                let (stream, peer) = net::accept(&listener).await;
-                lanes.borrow_mut().admit(
-                    &sandbox,
-                    Arrival::Steered { way: listeners.way, peer },
-                    stream,
-                );
-            }
-        });
+            requests: Arc::default(),
+        };
+        let (lanes, thread) = Lanes::start(sandbox.into(), self.cores)?;
+        self.guests.set(&lanes, proxy_token.as_deref());
+        self.sandboxes.insert(id, Served { lanes, thread, _maps });
         Ok(())
     }
 
     fn record(&self, denials: Vec<(Denial, u64)>) {
         for (denial, count) in denials {
             if let Some(served) = self.sandboxes.get(&denial.sandbox) {
-                served.sandbox.record_denial(denial, count);
+                served.lanes.sandbox().record_denial(denial, count);
             }
         }
     }
@@ -264,6 +265,6 @@ impl Proxy {
 impl Node {
     fn new(setup: NodeSetup) -> Result<Self> {
         let dialler = Dialler::new(setup.route, setup.ranges)?;
-        Ok(Self { dialler: dialler.into(), search: setup.search })
+        Ok(Self { dialler, search: setup.search, limits: setup.limits })
     }
 }

@@ -3,7 +3,7 @@
 use super::body::Reply;
 use crate::{
     net::{Failure, TroubleKind},
-    policy::{Host, Reason},
+    policy::{Host, Limit, Reason},
 };
 use egress_scan::Scanner;
 use http::{HeaderName, HeaderValue, Response, StatusCode, header};
@@ -18,6 +18,9 @@ pub fn explain(failure: &Failure, host: Option<&Host>, secrets: &Scanner) -> Res
         Failure::Refused(refusal) => {
             let (status, error) = match refusal.reason {
                 Reason::BadRequest => (StatusCode::BAD_REQUEST, "http_request_error"),
+                Reason::LimitReached if refusal.limit == Some(Limit::Head) => {
+                    (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "http_request_error")
+                }
                 Reason::LimitReached => {
                     (StatusCode::SERVICE_UNAVAILABLE, "connection_limit_reached")
                 }

@@ -5,26 +5,77 @@ use crate::{
     audit::{Actor, Protocol, Record},
     dns::Responder,
     kernel::{Callers, Rejected, Rejections, Way},
-    policy::{Host, Reason},
+    net::{self, Descriptors, Held},
+    policy::{Host, Limit, Limits, Reason},
+    sys::Account,
     terms::Current,
 };
+use arc_swap::ArcSwap;
 use egress_common::Denial;
 use std::{
     net::{IpAddr, SocketAddr, TcpStream},
     sync::Arc,
 };
+use tokio::net::TcpListener;
 
 pub struct Sandbox {
     pub id: u32,
     pub terms: Current,
     pub responder: Arc<Responder>,
-    pub certificates: Arc<Certificates>,
-    pub callers: Arc<Callers>,
+    pub certificates: ArcSwap<Certificates>,
+    pub callers: Callers,
+    pub descriptors: Arc<Descriptors>,
     /// Each open connection holds a clone, so the number of references counts them.
     pub connections: Arc<()>,
+    /// The same for requests.
+    pub requests: Arc<()>,
+    /// The same for the lanes of all sandboxes.
+    pub all_lanes: Arc<()>,
+}
+
+/// A connection counts against the limits for as long as it has this.
+pub struct Seat {
+    _connection: Arc<()>,
+    _descriptor: Held,
 }
 
 impl Sandbox {
+    pub async fn accept(&self, listener: &TcpListener) -> (TcpStream, SocketAddr) {
+        net::accept_or_tell(listener, || self.record_over(Limit::Descriptors, 1)).await
+    }
+
+    /// For a new connection. A refusal is on record.
+    pub fn seat(&self) -> Option<Seat> {
+        let seat = match Arc::strong_count(&self.connections)
+            > self.terms.load().limits.connections.count()
+        {
+            true => Err(Limit::Connections),
+            false => self.descriptors.take(),
+        };
+        let _descriptor = seat.inspect_err(|limit| self.record_over(*limit, 1)).ok()?;
+        Some(Seat { _connection: self.connections.clone(), _descriptor })
+    }
+
+    /// For a request that is counted already.
+    pub fn check_load(&self, limits: &Limits) -> Result<(), Limit> {
+        match Arc::strong_count(&self.requests) - 1 {
+            open if open > limits.requests.count() => Err(Limit::Requests),
+            _ if Account::of(self.id).is_nearly_spent() => Err(Limit::MemoryMib),
+            _ => Ok(()),
+        }
+    }
+
+    /// The connections that were broken off for it since the last call.
+    pub fn record_lack_of_memory(&self) {
+        if let count @ 1.. = Account::of(self.id).take_refusals() {
+            self.record_over(Limit::MemoryMib, count);
+        }
+    }
+
+    fn record_over(&self, limit: Limit, connections: u64) {
+        self.terms.load().audit.record(&Record::over(limit, connections));
+    }
+
     /// Where a connection was going and who opened it, by the kernel's word. `None` for one that
     /// was not steered here, and so is not this sandbox's.
     pub fn origin(

@@ -2,7 +2,6 @@
 
 use super::{entry::Entry, pool::Pool, sandbox::Sandbox};
 use crate::terms::Terms;
-use egress_scan::Room;
 use slab::Slab;
 use std::{
     cell::RefCell,
@@ -10,13 +9,9 @@ use std::{
     sync::Arc,
 };
 
-/// For the bodies that are being unpacked or read whole.
-const ROOM_BYTES: usize = 256 << 20;
-
 pub struct Tenant {
     pub sandbox: Arc<Sandbox>,
     pub open_requests: RefCell<Slab<Weak<Entry>>>,
-    pub room: Room,
     outfit: RefCell<Rc<Outfit>>,
 }
 
@@ -29,12 +24,7 @@ pub struct Outfit {
 impl Tenant {
     pub fn new(sandbox: Arc<Sandbox>) -> Rc<Self> {
         let outfit = Outfit::new(sandbox.terms.load_full()).into();
-        Rc::new(Self {
-            sandbox,
-            open_requests: RefCell::default(),
-            room: Room::new(ROOM_BYTES),
-            outfit,
-        })
+        Rc::new(Self { sandbox, open_requests: RefCell::default(), outfit })
     }
 
     pub fn open(&self) -> Vec<Rc<Entry>> {

@@ -28,6 +28,8 @@ pub async fn relay(client: Rc<Client>, kind: Tunnel, host: Host, mut worker: Wir
     if owes_answer && explicit::confirm(&mut worker).await.is_err() {
         return;
     }
+    // Neither end may take a flow that broke off for one that ended.
+    [&worker, origin.wire()].iter().for_each(|wire| wire.reset_on_close(true));
     let ((from_worker, to_worker), (from_origin, to_origin)) =
         (tokio::io::split(&mut worker), tokio::io::split(&mut origin));
     let unused = Cell::default();
@@ -36,10 +38,8 @@ pub async fn relay(client: Rc<Client>, kind: Tunnel, host: Host, mut worker: Wir
         pump(Side::Request).run(from_worker, to_origin),
         pump(Side::Response).run(from_origin, to_worker),
     );
-    // Neither end may take a flow that broke off for one that ended.
-    if !relay::both_ways(&entry, out, back).await {
-        Stream::Plain(worker).reset();
-        origin.reset();
+    if relay::both_ways(&entry, out, back).await {
+        [&worker, origin.wire()].iter().for_each(|wire| wire.reset_on_close(false));
     }
 }
 
@@ -59,7 +59,7 @@ pub async fn turn_away(
             )
             .await
         }
-        false => Stream::Plain(worker).reset(),
+        false => worker.reset_on_close(true),
     }
 }
 
@@ -70,6 +70,7 @@ async fn open(entry: &Entry, host: &Host) -> Result<Stream, Failure> {
     if matches!(host, Host::Name(name) if entry.scanner().finds_in_name(name.as_str())) {
         return Err(super::guard::leak("host name").into());
     }
+    entry.check_load()?;
     entry.judge(host, Class::Write)?;
     let stream = entry
         .outfit

@@ -3,6 +3,8 @@
 //! git only looks objects up. Each is hashed here before it is believed, and only those that were
 //! checked are sent, so nothing else in the repository has a say.
 
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod gate;
 mod github;
 mod objects;

@@ -186,7 +186,7 @@ impl Commit {
 }
 
 /// `None` for one that two programs could read differently, or check out in another place.
-fn parse_tree(mut bytes: &[u8]) -> Option<Tree> {
+pub(super) fn parse_tree(mut bytes: &[u8]) -> Option<Tree> {
     let mut tree = Tree::new();
     while !bytes.is_empty() {
         let (head, rest) = bytes.split_at(memchr::memchr(0, bytes)?);

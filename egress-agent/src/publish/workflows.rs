@@ -2,8 +2,12 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::BTreeSet;
-use yaml_rust2::{Yaml, YamlLoader};
+use std::collections::{BTreeSet, HashMap};
+use yaml_rust2::{Event, Yaml, YamlLoader, parser::Parser};
+
+const MAX_DEPTH: usize = 100;
+/// With aliases spelt out, where each node counts as a byte more than its text.
+const MAX_BYTES: usize = 1 << 20;
 
 /// The events on which a workflow runs a pushed branch's code, or may check it out.
 const TRIGGERS: [&str; 7] = [
@@ -27,9 +31,10 @@ pub struct Workflow {
 impl Workflow {
     /// It reads an action's metadata too.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let text = str::from_utf8(bytes).ok()?;
+        let text = str::from_utf8(bytes).ok().filter(|text| text.len() <= MAX_BYTES)?;
+        let text = Some(text.trim_start_matches('\u{feff}')).filter(|text| is_modest(text))?;
         let mut workflow = Self::default();
-        for document in YamlLoader::load_from_str(text.trim_start_matches('\u{feff}')).ok()? {
+        for document in YamlLoader::load_from_str(text).ok()? {
             let events: Vec<_> = match &document["on"] {
                 Yaml::Hash(events) => events.keys().collect(),
                 Yaml::Array(events) => events.iter().collect(),
@@ -74,5 +79,49 @@ impl Workflow {
             }
             _ => {}
         }
+    }
+}
+
+/// The loader recurses, and copies whatever an anchor or an alias stands for.
+fn is_modest(text: &str) -> bool {
+    let (mut parser, mut open, mut sizes, mut total) =
+        (Parser::new_from_str(text), Vec::new(), HashMap::new(), 0);
+    while open.len() <= MAX_DEPTH && total <= MAX_BYTES {
+        let (anchor, start) = match parser.next_token() {
+            Err(_) => break,
+            Ok((Event::StreamEnd, _)) => return true,
+            Ok((Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _), _)) => {
+                open.push((anchor, total));
+                continue;
+            }
+            Ok((Event::SequenceEnd | Event::MappingEnd, _)) => open.pop().unwrap_or_default(),
+            Ok((Event::Scalar(text, _, anchor, _), _)) => {
+                total += text.len();
+                (anchor, total - text.len())
+            }
+            Ok((Event::Alias(anchor), _)) => {
+                total += sizes.get(&anchor).unwrap_or(&0);
+                (0, total)
+            }
+            Ok(_) => continue,
+        };
+        total += 1;
+        sizes.insert(anchor, total - start);
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn aliases_are_followed_unless_they_explode_and_so_is_nesting() {
+        let aliased = Workflow::parse(b"a: &a {uses: ./x}\nb: *a").unwrap();
+        assert_eq!(aliased.uses, ["./x"; 2]);
+        let levels = (1..40).map(|n| format!("k{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
+        let bomb = format!("k0: &a0 x\n{}", levels.collect::<String>());
+        assert!(Workflow::parse(bomb.as_bytes()).is_none());
+        assert!(Workflow::parse("- ".repeat(200_000).as_bytes()).is_none());
     }
 }

@@ -62,6 +62,7 @@ pub fn details(record: &Logged, out: &mut String) {
     number(out, "  ", record.status.map(u64::from), "");
     text(out, "  ", &record.reason);
     text(out, ": ", &record.field);
+    text(out, ": ", &record.limit);
     text(out, "  error: ", &record.error);
     number(out, "  x", record.count, "");
     for (direction, bytes) in [("out", record.bytes_out), ("in", record.bytes_in)] {

@@ -3,6 +3,7 @@
 use super::{
     Locations, Settings,
     agent::{Status, lifecycle, setup},
+    authorities::Authorities,
     proxy_child,
     sources::Board,
     state::StateDir,
@@ -10,7 +11,7 @@ use super::{
 };
 use crate::{
     config::{Config, VariableName},
-    kernel::{Cgroup, Hierarchy, Network, Programs, firewall},
+    kernel::{Cgroup, Hierarchy, Network, Programs, firewall, jail},
     net::{HostDns, Resolver},
     report::Finding,
     sys,
@@ -18,12 +19,11 @@ use crate::{
 use anyhow::{Context, Result, anyhow, ensure};
 use egress_common::{Ipv4, Role, Sandbox};
 use hickory_proto::rr::RecordType;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use rustix::mount::{FsOpenFlags, fsopen};
 use std::{fs, net::SocketAddr, path::Path};
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
-const CA_WARNING_TIME: SignedDuration = SignedDuration::from_hours(30 * 24);
 const MIN_FREE_MIB: u64 = 64;
 
 pub fn examine(locations: &Locations) -> Vec<Finding> {
@@ -63,9 +63,16 @@ fn kernel() -> Vec<Finding> {
     };
     let has_seccomp = fs::read_to_string("/proc/sys/kernel/seccomp/actions_avail")
         .is_ok_and(|actions| actions.contains("user_notif"));
-    let seccomp = has_seccomp
-        .then(String::new)
-        .context("`egress run` needs a kernel with CONFIG_SECCOMP_FILTER");
+    let seccomp =
+        has_seccomp.then(String::new).context("egress needs a kernel with CONFIG_SECCOMP_FILTER");
+    let landlock = match jail::has_landlock() {
+        true => Finding::passed("kernel", "Landlock", ""),
+        false => Finding::warning(
+            "kernel",
+            "Landlock",
+            "it is off, so the proxy can read world-readable files; add `landlock` to the kernel's `lsm=`",
+        ),
+    };
     let own_cgroup = Hierarchy::find().and_then(|hierarchy| hierarchy.directory_of("self"));
     let programs = own_cgroup.as_ref().ok().map(|own| ("eBPF programs", programs(own)));
     let checks = [
@@ -83,6 +90,7 @@ fn kernel() -> Vec<Finding> {
         .chain(programs)
         .chain(more)
         .map(|(check, outcome)| Finding::of("kernel", check, outcome))
+        .chain([landlock])
         .collect()
 }
 
@@ -151,19 +159,32 @@ fn state(path: &Path) -> Vec<Finding> {
         );
         Ok(format!("{} has {free} MiB free", path.display()))
     };
-    let ca = match opened.filter(StateDir::has_ca).map(|state| state.ca()?.check()) {
-        None => Finding::passed("state", "CA", "there is none yet; the first use makes one"),
-        Some(Ok(expiry)) if expiry.duration_since(Timestamp::now()) < CA_WARNING_TIME => {
+    vec![Finding::of("state", "directory", space()), ca(opened.as_ref())]
+}
+
+fn ca(state: Option<&StateDir>) -> Finding {
+    match state.map(Authorities::read).transpose().map(Option::flatten) {
+        Err(error) => Finding::of("state", "CA", Err(error)),
+        Ok(None) => Finding::passed("state", "CA", "there is none yet; the first use makes one"),
+        Ok(Some(cas)) if cas.is_due(Timestamp::now()) => {
+            let expiry = cas.current.expiry();
+            Finding::warning(
+                "state",
+                "CA",
+                format!("it expires at {expiry}; its next use makes a new one"),
+            )
+        }
+        Ok(Some(Authorities { old: Some(old), .. })) => {
             let fix = format!(
-                "it expires at {expiry}; remove ca.crt, and start the agent and its workers again"
+                "the old one signs for older sandboxes until {}; restart their workers, and run `egress setup --retire-ca`",
+                old.expiry()
             );
             Finding::warning("state", "CA", fix)
         }
-        Some(checked) => {
-            Finding::of("state", "CA", checked.map(|expiry| format!("valid until {expiry}")))
+        Ok(Some(cas)) => {
+            Finding::passed("state", "CA", format!("valid until {}", cas.current.expiry()))
         }
-    };
-    vec![Finding::of("state", "directory", space()), ca]
+    }
 }
 
 fn roots(config: &Config, environment: &sys::Environment) -> Result<String> {

@@ -128,7 +128,10 @@ impl Metrics {
                 vitals.learning_sandboxes as i64,
             ),
             (
-                Opts::new("egress_ca_expiry_timestamp_seconds", "When the CA expires."),
+                Opts::new(
+                    "egress_ca_expiry_timestamp_seconds",
+                    "When the first of the CAs in use expires.",
+                ),
                 vitals.ca_expiry.as_second(),
             ),
         ] {

@@ -8,6 +8,7 @@ pub mod run;
 pub mod teardown;
 pub mod verify;
 
+mod authorities;
 mod docker_filter;
 mod metrics;
 mod proxy_child;

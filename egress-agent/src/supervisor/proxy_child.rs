@@ -58,6 +58,17 @@ impl ProxyChild {
         Ok(self.channel.expect("the proxy")?.0.map_err(Error::msg))
     }
 
+    /// It stops at the first that fails.
+    pub fn order_all<'a>(
+        &self,
+        orders: impl Iterator<Item = (Order, Vec<BorrowedFd<'a>>)>,
+        recorder: &mut Recorder,
+    ) -> Result<Result<()>> {
+        let mut outcomes =
+            orders.map(|(order, descriptors)| self.order(&order, &descriptors, recorder));
+        outcomes.find(|outcome| !matches!(outcome, Ok(Ok(())))).unwrap_or(Ok(Ok(())))
+    }
+
     /// Lets it record what was still open.
     pub fn stop(&self, recorder: &mut Recorder) -> Result<()> {
         self.channel.hang_up();

@@ -12,12 +12,13 @@ use crate::{
     config::{Config, SandboxName},
     kernel::{self, Cgroup, Links, Listeners, Network, Programs, Way},
     policy::Mode,
-    proxy::{CaFiles, NodeSetup, Order, Port, Report},
+    proxy::{Ca, NodeSetup, Order, Port, Report},
 };
 use anyhow::{Context, Result};
 use egress_common::{Role, Sandbox};
 use std::{
     collections::BTreeMap,
+    mem,
     net::{SocketAddr, TcpListener},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
@@ -33,9 +34,9 @@ pub struct Service {
     pub board: Arc<Board>,
     /// Why the agent's last repair of its enforcement failed.
     pub trouble: Option<String>,
+    /// Of the current CA.
+    pub ca_expiry: jiff::Timestamp,
     proxy: ProxyChild,
-    ca: CaFiles,
-    ca_expiry: jiff::Timestamp,
     /// The audit ring and the eBPF maps.
     shared: Vec<OwnedFd>,
     node: NodeSetup,
@@ -69,7 +70,7 @@ impl Door {
 impl Service {
     pub fn start(
         settings: &Settings,
-        ca: CaFiles,
+        ca: &Ca,
         programs: &mut Programs,
         store: Store,
     ) -> Result<Self> {
@@ -88,8 +89,7 @@ impl Service {
             board,
             trouble: None,
             proxy: ProxyChild::spawn()?,
-            ca_expiry: ca.check()?,
-            ca,
+            ca_expiry: ca.expiry(),
             shared,
             node,
             sandboxes,
@@ -113,14 +113,18 @@ impl Service {
         self.sandboxes.iter().map(|(id, one)| (*id, one.setup.rules.named_ports())).collect()
     }
 
-    /// `sandboxes` are all that there are.
+    /// `sandboxes` are all that there are. If it fails, the old terms are in force.
     pub fn configure(&mut self, node: NodeSetup, sandboxes: Vec<Tenancy>) -> Result<()> {
-        let setups = sandboxes.iter().map(|one| one.setup.clone()).collect();
         self.pass_on_news()?;
-        self.order(&Order::Configure { node: node.clone(), sandboxes: setups }, &[])?;
-        (self.node, self.sandboxes) =
-            (node, sandboxes.into_iter().map(|one| (one.setup.id, one)).collect());
-        Ok(())
+        let sandboxes = sandboxes.into_iter().map(|one| (one.setup.id, one)).collect();
+        let before =
+            (mem::replace(&mut self.node, node), mem::replace(&mut self.sandboxes, sandboxes));
+        let told = self.tell_terms().unwrap_or_else(|_| self.restart());
+        if told.is_err() {
+            (self.node, self.sandboxes) = before;
+            self.restart()?;
+        }
+        told
     }
 
     pub fn put(&mut self, tenancy: Tenancy) -> Result<()> {
@@ -235,6 +239,7 @@ impl Service {
     fn report(&mut self) -> Result<()> {
         let is_log_writable = self.recorder.write(false).is_ok();
         let failing_credentials = self.board.troubles(None).len();
+        let signers = self.sandboxes.values().map(|one| &one.setup.ca);
         let vitals = Vitals {
             is_healthy: is_log_writable && failing_credentials == 0 && self.trouble.is_none(),
             is_log_writable,
@@ -245,7 +250,7 @@ impl Service {
                 .values()
                 .filter(|one| one.setup.rules.mode == Mode::Learn)
                 .count(),
-            ca_expiry: self.ca_expiry,
+            ca_expiry: signers.map(Ca::expiry).fold(self.ca_expiry, Ord::min),
         };
         let metrics =
             self.recorder.metrics.as_ref().map(|metrics| metrics.render(&vitals)).transpose()?;
@@ -291,10 +296,7 @@ impl Service {
             trouble: Some(trouble),
         } = event
         {
-            self.unrevoked.insert(
-                sandbox.clone(),
-                format!("{credential} stays valid until it expires: {trouble}"),
-            );
+            self.unrevoked.insert(sandbox.clone(), format!("credential {credential}: {trouble}"));
         }
     }
 
@@ -320,31 +322,35 @@ impl Service {
 
     /// Tells a new proxy everything. The errors are those of [`ProxyChild::order`].
     fn brief(&mut self) -> Result<Result<()>> {
-        let start = Order::Start { user: proxy_child::user()?, ca: self.ca.clone() };
-        let configure = Order::Configure {
-            node: self.node.clone(),
-            sandboxes: self.sandboxes.values().map(|one| one.setup.clone()).collect(),
-        };
-        let keys = Order::Keys(self.board.keys());
-        let listen = (self.listeners.iter()).map(|(sandbox, listeners)| {
+        let start = Order::Start { user: proxy_child::user()? };
+        let first = [
+            (start, self.shared.iter().map(AsFd::as_fd).collect()),
+            (Order::Keys(self.board.keys()), Vec::new()),
+        ];
+        let ports = PORTS.map(|port| (Order::Open(port), self.doors[port as usize].descriptors()));
+        let listen = self.listeners.iter().map(|(sandbox, listeners)| {
             (
                 Order::Listen { sandbox: *sandbox, way: listeners.way },
                 listeners.descriptors().collect(),
             )
         });
-        for (order, descriptors) in [
-            (start, self.shared.iter().map(AsFd::as_fd).collect()),
-            (keys, Vec::new()),
-            (configure, Vec::new()),
-        ]
-        .into_iter()
-        .chain(PORTS.map(|port| (Order::Open(port), self.doors[port as usize].descriptors())))
-        .chain(listen)
-        {
-            if let failed @ Err(_) = self.proxy.order(&order, &descriptors, &mut self.recorder)? {
-                return Ok(failed);
-            }
-        }
-        Ok(Ok(()))
+        let orders = first
+            .into_iter()
+            .chain(terms(&self.node, &self.sandboxes))
+            .chain([(Order::Begin, Vec::new())]);
+        self.proxy.order_all(orders.chain(ports).chain(listen), &mut self.recorder)
     }
+
+    fn tell_terms(&mut self) -> Result<Result<()>> {
+        self.proxy.order_all(terms(&self.node, &self.sandboxes), &mut self.recorder)
+    }
+}
+
+/// One order for each sandbox, since all together could be any size.
+fn terms<'a>(
+    node: &NodeSetup,
+    sandboxes: &'a BTreeMap<u32, Tenancy>,
+) -> impl Iterator<Item = (Order, Vec<BorrowedFd<'a>>)> + use<'a> {
+    let each = sandboxes.values().map(|one| Order::Put(one.setup.clone()));
+    [Order::Configure(node.clone())].into_iter().chain(each).map(|order| (order, Vec::new()))
 }

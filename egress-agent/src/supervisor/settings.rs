@@ -9,7 +9,7 @@ use crate::{
     credentials::{self, Issued, Secret},
     net::{HostDns, Route, UpstreamProxy},
     policy::Rules,
-    proxy::{NodeSetup, SandboxSetup},
+    proxy::{Ca, NodeSetup, SandboxSetup},
     sys::Environment,
 };
 use anyhow::{Context, Error, Result, bail, ensure};
@@ -48,6 +48,7 @@ pub struct Wanted<'a> {
     /// Determines the placeholders and the proxy token.
     pub salt: &'a str,
     pub is_explicit: bool,
+    pub ca: &'a Ca,
 }
 
 /// A sandbox as the proxy is told of it, and the values that are leased for as long as it lasts.
@@ -130,6 +131,7 @@ impl Settings {
         let node = NodeSetup {
             ranges: config.ranges.clone(),
             route: around.route.clone(),
+            limits: config.limits,
             search: Vec::new(),
         };
         let around = Arc::new(around);
@@ -183,7 +185,7 @@ impl Settings {
 
     /// Of the leases that it had `before`, it keeps those that are still on the same terms.
     pub fn sandbox(&self, wanted: Wanted, before: Option<&Tenancy>) -> Result<Tenancy> {
-        let Wanted { id, name, flags, salt, is_explicit } = wanted;
+        let Wanted { id, name, flags, salt, is_explicit, ca } = wanted;
         ensure!(
             !is_explicit || self.config.listen.is_some(),
             "--explicit needs an address to listen on; set `listen` under [proxy] in the config, and run `egress reload`"
@@ -193,8 +195,14 @@ impl Settings {
         // No credential can have this name.
         let proxy_token = is_explicit
             .then(|| credentials::derive(salt, "explicit proxy")[..PROXY_TOKEN_DIGITS].into());
-        let setup =
-            SandboxSetup { id, name: name.clone(), rules, credentials: Vec::new(), proxy_token };
+        let setup = SandboxSetup {
+            id,
+            name: name.clone(),
+            rules,
+            ca: ca.clone(),
+            credentials: Vec::new(),
+            proxy_token,
+        };
         let mut tenancy = Tenancy { setup, notes: Vec::new(), leases: Vec::new() };
         let job = Job { sandbox: name.clone(), repository: flags.repository.clone() };
         for (credential, feed) in chosen {

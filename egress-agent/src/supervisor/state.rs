@@ -4,7 +4,6 @@ use crate::{
     audit::{Directory, LEDGERS_NAME, LOG_NAME, Rotation, Store},
     config::VariableName,
     credentials::Secret,
-    proxy::CaFiles,
     sys::{self, Environment},
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -17,13 +16,16 @@ use std::{
         unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     },
     path::{Path, PathBuf},
-    time::SystemTime,
 };
 use zeroize::Zeroizing;
 
 pub const DEFAULT_PATH: &str = "/var/lib/egress";
 
 const FORMAT: &str = "1";
+pub const CA_CERTIFICATE: &str = "ca.crt";
+pub const CA_KEY: &str = "ca.key";
+/// A certificate, a blank line and a key.
+pub const OLD_CA: &str = "old-ca.pem";
 const KEYS: &str = "keys.json";
 const UNCOVERED: &str = "uncovered.json";
 const REFRESH_LOCK: &str = "oauth2.lock";
@@ -32,6 +34,8 @@ const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
 
 pub const SANDBOX_ENDING: &str = ".sandbox";
+/// Of the second copy of such a file.
+pub const SPARE_ENDING: &str = ".sandbox-copy";
 /// The ending of the directory that a run's Docker daemon has.
 pub const DOCKER_DATA: &str = ".docker";
 /// It names the one job that a single-use node has taken.
@@ -49,35 +53,14 @@ impl StateDir {
             .with_context(|| format!("cannot use the state directory {}", path.display()))
     }
 
-    /// Made on first use.
-    pub fn ca(&self) -> Result<CaFiles> {
-        let ca = match (self.read("ca.crt", PUBLIC)?, self.read("ca.key", PRIVATE)?) {
-            (Some(certificate), key) => CaFiles { certificate, key: key.unwrap_or_default() },
-            // The certificate is written last, so a key without one has never signed anything.
-            (None, _) => {
-                let ca = CaFiles::generate(SystemTime::now())?;
-                self.write("ca.key", &ca.key, PRIVATE)?;
-                self.write("ca.crt", &ca.certificate, PUBLIC)?;
-                ca
-            }
-        };
-        ca.check().with_context(|| {
-            format!(
-                "cannot use the CA in {}; restore it, or remove ca.crt to have a new one made",
-                self.shown.display()
-            )
-        })?;
-        Ok(ca)
+    pub fn shown(&self) -> &Path {
+        &self.shown
     }
 
     pub fn audit_store(&self, rotation: Rotation) -> Result<Store> {
         self.open_file(LOG_NAME, File::options().append(true).create(true), PRIVATE)
             .and_then(|_checked| Store::open(Directory::open(&self.path(""))?, rotation))
             .with_context(|| format!("cannot open {}", self.shown.join(LOG_NAME).display()))
-    }
-
-    pub fn has_ca(&self) -> bool {
-        self.path("ca.crt").symlink_metadata().is_ok()
     }
 
     /// The keys that `setup` found in its environment.
@@ -138,6 +121,14 @@ impl StateDir {
         self.write_private(&format!("{name}{REFRESH_ENDING}"), token.expose())
     }
 
+    pub fn read_public(&self, name: &str) -> Result<Option<String>> {
+        self.read(name, PUBLIC)
+    }
+
+    pub fn write_public(&self, name: &str, text: &str) -> Result<()> {
+        self.write(name, text, PUBLIC)
+    }
+
     pub fn read_private(&self, name: &str) -> Result<Option<String>> {
         self.read(name, PRIVATE)
     }
@@ -170,6 +161,10 @@ impl StateDir {
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let state = Self { directory: File::open(path)?, shown: path.into() };
         state.directory.lock()?;
+        // Whoever was writing one held this lock, and so has been killed. It may hold keys.
+        for name in state.names_ending_in(sys::UNFINISHED_ENDING)? {
+            state.remove(&format!("{name}{}", sys::UNFINISHED_ENDING))?;
+        }
         if fs::read_dir(state.path(""))?.next().is_none() {
             fchown(&state.directory, Some(0), Some(0))?;
         }
@@ -237,8 +232,10 @@ impl StateDir {
 }
 
 fn is_ours(name: &str) -> bool {
-    ["ca.crt", "ca.key", "format", USED, LEDGERS_NAME, KEYS, UNCOVERED, REFRESH_LOCK]
+    [CA_CERTIFICATE, CA_KEY, OLD_CA, "format", USED, LEDGERS_NAME, KEYS, UNCOVERED, REFRESH_LOCK]
         .contains(&name)
         || name.starts_with(LOG_NAME)
-        || [SANDBOX_ENDING, DOCKER_DATA, REFRESH_ENDING].iter().any(|ending| name.ends_with(ending))
+        || [SANDBOX_ENDING, SPARE_ENDING, DOCKER_DATA, REFRESH_ENDING]
+            .iter()
+            .any(|ending| name.ends_with(ending))
 }

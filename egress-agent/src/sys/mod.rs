@@ -1,6 +1,7 @@
 //! Small pieces of the operating system that every layer uses.
 
 mod channel;
+mod heap;
 mod privileges;
 mod process;
 mod secret_text;
@@ -8,6 +9,7 @@ mod socket;
 mod wiped;
 
 pub use channel::{Channel, take};
+pub use heap::{Account, Metered};
 pub use privileges::{Ids, become_user, forbid_dumps, leave_root};
 pub use process::{Helper, close_inherited_descriptors, run_as, spawn_detached};
 pub use secret_text::SecretText;
@@ -35,6 +37,8 @@ use std::{
 };
 use zeroize::{Zeroize, Zeroizing};
 
+/// Of a file that [`write_atomically`] has not yet put in its place.
+pub const UNFINISHED_ENDING: &str = ".egress-unfinished";
 pub const DEFAULT_SEARCH_PATH: &str =
     "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -160,6 +164,7 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
 pub fn write_atomically(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     let directory = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     let mut file = tempfile::Builder::new()
+        .suffix(UNFINISHED_ENDING)
         .permissions(Permissions::from_mode(mode))
         .tempfile_in(directory)?;
     file.write_all(contents)?;

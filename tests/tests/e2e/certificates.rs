@@ -1,6 +1,6 @@
 //! The CA and its leaves.
 
-use crate::python;
+use crate::{clock, python};
 use egress_lab::Lab;
 use serde_json::json;
 
@@ -81,29 +81,11 @@ fn a_client_that_reads_no_variable_trusts_the_ca_and_one_that_rejects_it_is_reco
 #[test]
 fn a_leaf_is_renewed_before_it_expires() {
     let lab = Lab::new();
-    // For every program of the lab, the date is as many days ahead as /etc/days has bytes.
-    let clock = r#"#include <sys/stat.h>
-        #include <sys/syscall.h>
-        #include <time.h>
-        #include <unistd.h>
-        int clock_gettime(clockid_t clock, struct timespec *now) {
-            struct stat days;
-            int result = syscall(SYS_clock_gettime, clock, now);
-            if (clock == CLOCK_REALTIME && !stat("/etc/days", &days)) now->tv_sec += days.st_size * 86400;
-            return result;
-        }
-        time_t time(time_t *out) {
-            struct timespec now;
-            clock_gettime(CLOCK_REALTIME, &now);
-            return out ? *out = now.tv_sec : now.tv_sec;
-        }"#;
-    let install =
-        "cc -shared -fPIC -x c - -o /etc/clock.so && echo /etc/clock.so > /etc/ld.so.preload";
-    lab.sh(install).input(clock).succeeds();
+    clock::install(&lab);
     let script = "while input():\n print(tls('a.test').getpeercert()['serialNumber'], flush=True)";
     let worker = python(&lab, "--read a.test", script).start();
     let serial_after = |days| {
-        lab.write("/etc/days", ".".repeat(days));
+        clock::set_ahead(&lab, days);
         worker.say("again");
         worker.line()
     };

@@ -5,7 +5,7 @@ use egress_lab::Lab;
 use std::time::Duration;
 
 /// The most that the proxy has ever had, in MiB.
-fn peak_memory(lab: &Lab) -> u64 {
+pub fn peak_memory(lab: &Lab) -> u64 {
     let status = std::fs::read_to_string(format!(
         "/proc/{}/status",
         process(lab, "egress-proxy").as_raw_nonzero()

@@ -1,9 +1,11 @@
 //! The real binary on the real kernel, judged by what the lab's world saw.
 
 mod agent;
+mod agreement;
 mod audit;
 mod aws;
 mod certificates;
+mod clock;
 mod credentials;
 mod dns;
 mod docker;
@@ -15,6 +17,7 @@ mod git_hooks;
 mod github;
 mod identity;
 mod inquiries;
+mod jail;
 mod job;
 mod kernel;
 mod leaks;
@@ -124,4 +127,10 @@ fn process(lab: &Lab, name: &str) -> rustix::process::Pid {
         panic!("not exactly one {name} in {all:?}");
     };
     rustix::process::Pid::from_raw(*pid as i32).unwrap()
+}
+
+/// Has each program of the lab that starts from now on load this C library.
+fn preload(lab: &Lab, source: &str) {
+    let install = "cc -shared -fPIC -x c - -o /etc/lab.so && echo /etc/lab.so > /etc/ld.so.preload";
+    lab.sh(install).input(source).succeeds();
 }

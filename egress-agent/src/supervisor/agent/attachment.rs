@@ -3,12 +3,14 @@
 use crate::{
     config::{InterfacePattern, PolicyFlags, SandboxName},
     policy::serde_as_text,
+    proxy::CaId,
     supervisor::{
+        authorities::Authorities,
         settings::Wanted,
-        state::{SANDBOX_ENDING, StateDir},
+        state::{SANDBOX_ENDING, SPARE_ENDING, StateDir},
     },
 };
-use anyhow::{Context, Result};
+use anyhow::Result;
 use egress_common::Role;
 use serde::{Deserialize, Serialize};
 use std::{
@@ -25,6 +27,9 @@ pub struct Attachment {
     pub id: u32,
     /// Determines the placeholders.
     pub salt: String,
+    /// The one that was current when it was made.
+    #[serde(default)]
+    pub ca: Option<CaId>,
     pub policy: PolicyFlags,
     pub targets: Targets,
     /// Its teardown has begun, so it stays sealed and is served no more.
@@ -55,13 +60,14 @@ pub struct Targets {
 pub struct UnitName(String);
 
 impl Attachment {
-    pub fn wanted<'a>(&'a self, name: &'a SandboxName) -> Wanted<'a> {
+    pub fn wanted<'a>(&'a self, name: &'a SandboxName, cas: &'a Authorities) -> Wanted<'a> {
         Wanted {
             id: self.id,
             name,
             flags: &self.policy,
             salt: &self.salt,
             is_explicit: self.targets.explicit,
+            ca: cas.signer(self.ca.as_ref(), jiff::Timestamp::now()),
         }
     }
 
@@ -73,10 +79,7 @@ impl Attachment {
     /// Those that can be read, and what is wrong with the first that cannot.
     pub fn load_readable(state: &StateDir) -> Result<(Attachments, Option<anyhow::Error>)> {
         let load = |name: &str| {
-            let text = state.read_private(&format!("{name}{SANDBOX_ENDING}"))?.unwrap_or_default();
-            let attachment = serde_json::from_str(&text)
-                .with_context(|| format!("{name}{SANDBOX_ENDING} in the state directory is damaged; restore it, or run `egress disable`"))?;
-            anyhow::Ok((name.parse().map_err(anyhow::Error::msg)?, attachment))
+            anyhow::Ok((name.parse().map_err(anyhow::Error::msg)?, Self::load(state, name)?))
         };
         let (good, bad): (Vec<_>, Vec<_>) = state
             .names_ending_in(SANDBOX_ENDING)?
@@ -86,24 +89,51 @@ impl Attachment {
         Ok((good.into_iter().flatten().collect(), bad.into_iter().find_map(Result::err)))
     }
 
-    /// Stores it, or with `None` forgets it.
+    /// Stores it, or with `None` forgets it. A copy without its original counts for nothing.
     pub fn store(state: &StateDir, name: &SandboxName, attachment: Option<&Self>) -> Result<()> {
-        let file = format!("{name}{SANDBOX_ENDING}");
-        match attachment {
-            Some(attachment) => {
-                state.write_private(&file, &serde_json::to_string_pretty(attachment)?)
-            }
-            None => state.remove(&file),
-        }
+        let [file, spare] = files(name.as_str());
+        let Some(attachment) = attachment else {
+            return state.remove(&file).and_then(|()| state.remove(&spare));
+        };
+        let text = serde_json::to_string_pretty(attachment)?;
+        state.write_private(&spare, &text).and_then(|()| state.write_private(&file, &text))
     }
 
     /// It reads none of them, so this works on damaged ones too.
     pub fn forget_all(state: &StateDir) -> Result<()> {
-        state
-            .names_ending_in(SANDBOX_ENDING)?
-            .iter()
-            .try_for_each(|name| state.remove(&format!("{name}{SANDBOX_ENDING}")))
+        let names = state.names_ending_in(SANDBOX_ENDING)?;
+        names.iter().flat_map(|name| files(name)).try_for_each(|file| state.remove(&file))
     }
+
+    /// Without it, a reboot would leave the sandbox open. So there are two copies, and each mends the other.
+    fn load(state: &StateDir, name: &str) -> Result<Self> {
+        let [file, spare] = files(name);
+        let parse = |text: Option<String>| {
+            anyhow::Ok((serde_json::from_str(text.as_deref().unwrap_or_default())?, text))
+        };
+        let [own, copy] = [&file, &spare].map(|file| state.read_private(file).and_then(parse));
+        let ((attachment, text), stale) =
+            match (own, copy) {
+                (Ok(own), Ok(copy)) if own.1 == copy.1 => (own, None),
+                (Ok(own), _) => (own, Some(&spare)),
+                (Err(error), Ok(copy)) => {
+                    crate::sys::warn(format_args!(
+                        "{file} is damaged ({error:#}), so its copy is used"
+                    ));
+                    (copy, Some(&file))
+                }
+                (Err(error), Err(_)) => return Err(error.context(format!(
+                    "{file} in the state directory is damaged; restore it, or run `egress disable`"
+                ))),
+            };
+        // On a full disk it must be sealed all the same, and the next load tries again.
+        stale.zip(text).iter().for_each(|(stale, text)| drop(state.write_private(stale, text)));
+        Ok(attachment)
+    }
+}
+
+fn files(name: &str) -> [String; 2] {
+    [SANDBOX_ENDING, SPARE_ENDING].map(|ending| format!("{name}{ending}"))
 }
 
 impl Targets {

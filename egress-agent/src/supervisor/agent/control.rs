@@ -4,6 +4,7 @@ use super::{Status, Targets};
 use crate::{
     config::{PolicyFlags, SandboxName},
     credentials::{Guarded, Issued},
+    proxy::CaId,
     supervisor::{Locations, settings::Tenancy, sources::Board},
     sys::{self, Channel},
 };
@@ -29,6 +30,8 @@ pub enum Request {
     Locations,
     Status,
     Reload,
+    /// Read the CAs again.
+    FollowCas,
     Attach {
         name: SandboxName,
         targets: Targets,
@@ -45,6 +48,9 @@ pub enum Request {
         name: SandboxName,
         policy: PolicyFlags,
         salt: String,
+        /// The one that its worker trusts.
+        #[serde(default)]
+        ca: Option<CaId>,
         locations: Locations,
     },
 }

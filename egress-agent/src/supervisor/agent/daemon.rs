@@ -5,7 +5,7 @@ use super::{
     control::{Caller, SOCKET},
     enforcer::Enforcer,
     lifecycle::{self, Access},
-    node::Node,
+    node::{Joined, Node},
 };
 use crate::{
     config::SandboxName,
@@ -40,6 +40,8 @@ pub(super) type StartChannel = Channel<(Locations, Environment), Result<(), Stri
 struct Agent {
     node: Node,
     listener: UnixListener,
+    /// Closing it makes room to tell a caller that there are no descriptors left.
+    spare: Option<File>,
     signals: SignalFd,
     network: Changes,
     nftables: Option<Changes>,
@@ -109,6 +111,7 @@ impl Agent {
         Ok(Some(Self {
             node,
             listener: sys::listen_for_root(SOCKET.as_ref())?,
+            spare: File::open("/").ok(),
             signals,
             network,
             nftables,
@@ -180,11 +183,26 @@ impl Agent {
                     sys::warn(format_args!("the old policy stays: {error:#}"));
                 }
             }
-            if called && let Ok((caller, _)) = self.listener.accept() {
+            if called {
                 // Only this caller is affected by a failure to talk to it.
-                let _ = self.answer(caller);
+                let _ = match self.listener.accept() {
+                    Ok((caller, _)) => self.answer(caller),
+                    Err(error) => self.turn_away(&error),
+                };
             }
         }
+    }
+
+    fn turn_away(&mut self, error: &std::io::Error) -> Result<()> {
+        self.spare = None;
+        let why =
+            format!("the agent cannot take a request: {error}; raise its limit on open files");
+        let told = self
+            .listener
+            .accept()
+            .map(|(caller, _)| Caller::from(OwnedFd::from(caller)).send(&Err(why), &[]));
+        self.spare = File::open("/").ok();
+        told?
     }
 
     /// Puts back what has come undone. With `now`, it looks at everything.
@@ -216,7 +234,12 @@ impl Agent {
         }
         if is_due {
             self.inspected = Instant::now();
-            steps.extend([node.follow_resolvers(), node.update_filters(), self.restore_cgroups()]);
+            steps.extend([
+                node.follow_resolvers(),
+                node.follow_cas(),
+                node.update_filters(),
+                self.restore_cgroups(),
+            ]);
         }
         let trouble = steps.into_iter().find_map(Result::err).map(|error| format!("{error:#}"));
         if trouble.is_some() || retries {
@@ -306,6 +329,7 @@ impl Agent {
                 self.node.status().map(Reply::Status)
             }
             Request::Reload => done(self.node.reload().context("the old policy stays")),
+            Request::FollowCas => done(self.node.read_cas()),
             Request::Attach { name, targets, policy } => {
                 self.node.attach(&name, targets, policy)?;
                 return Ok(Answer::Later(name, Owed::Grant(None)));
@@ -322,12 +346,11 @@ impl Agent {
             Request::Join { locations, .. } if !locations.is_same(&self.node.locations) => {
                 Ok(Reply::Done)
             }
-            Request::Join { name, policy, salt, .. } => {
+            Request::Join { name, policy, salt, ca, .. } => {
                 let [cgroup, network] = sys::take(descriptors)?;
                 let id = self.node.join(
                     name.clone(),
-                    policy,
-                    salt,
+                    Joined { policy, salt, ca },
                     &Cgroup::from(cgroup),
                     &Network::from(network),
                 )?;

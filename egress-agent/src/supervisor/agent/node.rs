@@ -15,8 +15,10 @@ use crate::{
     kernel::{Cgroup, Links, Listeners, Network, Pins, Way, firewall},
     net,
     policy::Mode,
+    proxy::CaId,
     supervisor::{
         Locations, Settings,
+        authorities::Authorities,
         metrics::Metrics,
         run,
         service::Service,
@@ -30,7 +32,8 @@ use crate::{
 };
 use anyhow::{Context, Result, bail, ensure};
 use egress_common::MAX_SANDBOX_ID;
-use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
+use jiff::Timestamp;
+use std::{collections::BTreeMap, fs, path::Path, sync::Arc, time::SystemTime};
 
 /// A worker can start any number of processes that each have a way out.
 const MAX_PROBLEMS_SHOWN: usize = 10;
@@ -42,7 +45,9 @@ pub struct Node {
     pub filters: Filters,
     settings: Settings,
     roots: Roots,
-    ca_certificate: String,
+    cas: Authorities,
+    /// The time stamp that the state directory had then.
+    cas_read: Option<SystemTime>,
     /// The agent's own variables, and those that `setup` had stored when they were last read.
     environment: [Environment; 2],
     runs: BTreeMap<u32, Run>,
@@ -51,14 +56,21 @@ pub struct Node {
 
 struct Run {
     name: SandboxName,
-    policy: PolicyFlags,
-    salt: String,
+    terms: Joined,
     _links: Links,
 }
 
-impl Run {
-    fn wanted(&self, id: u32) -> Wanted<'_> {
-        Wanted { id, name: &self.name, flags: &self.policy, salt: &self.salt, is_explicit: false }
+/// What a run brings along.
+pub struct Joined {
+    pub policy: PolicyFlags,
+    pub salt: String,
+    pub ca: Option<CaId>,
+}
+
+impl Joined {
+    fn wanted<'a>(&'a self, id: u32, name: &'a SandboxName, cas: &'a Authorities) -> Wanted<'a> {
+        let ca = cas.signer(self.ca.as_ref(), Timestamp::now());
+        Wanted { id, name, flags: &self.policy, salt: &self.salt, is_explicit: false, ca }
     }
 }
 
@@ -76,13 +88,12 @@ impl Node {
             bail!("this process is in the sandbox {name}; start the agent from outside it");
         }
         let state = StateDir::open(&locations.state_dir)?;
-        let (ca, environment) = (state.ca()?, [own, state.environment()?]);
+        let (cas, environment) = (Authorities::load(&state)?, [own, state.environment()?]);
         let mut store = state.audit_store(Rotation::DEFAULT)?;
         drop(state);
         let (settings, roots) = read_settings(&locations, &environment, board)?;
-        let ca_certificate = ca.certificate.clone();
         store.log.rotation = settings.config.rotation;
-        let mut service = Service::start(&settings, ca, &mut enforcer.programs, store)?;
+        let mut service = Service::start(&settings, &cas.current, &mut enforcer.programs, store)?;
         service.recorder.metrics = Some(Metrics::new()?);
         let mut node = Self {
             locations,
@@ -91,7 +102,8 @@ impl Node {
             filters: Filters::default(),
             settings,
             roots,
-            ca_certificate,
+            cas,
+            cas_read: None,
             environment,
             runs: BTreeMap::new(),
             last_id: 0,
@@ -132,8 +144,9 @@ impl Node {
             .iter()
             .zip(&salts)
             .filter(|((_, one), _)| !one.has_ended)
-            .map(|((name, one), salt)| Wanted { salt, ..one.wanted(name) });
-        let wanted = attached.chain(self.runs.iter().map(|(id, run)| run.wanted(*id)));
+            .map(|((name, one), salt)| Wanted { salt, ..one.wanted(name, &self.cas) });
+        let wanted = attached
+            .chain(self.runs.iter().map(|(id, run)| run.terms.wanted(*id, &run.name, &self.cas)));
         let (board, before) = (self.service.board.clone(), self.service.sandboxes().clone());
         // The sources may take long to answer.
         let (settings, roots, setups) = self.service.attend_during(|| {
@@ -185,6 +198,7 @@ impl Node {
             None => Attachment {
                 id: self.free_id()?,
                 salt: sys::random_hex::<16>()?,
+                ca: Some(self.cas.current.id.clone()),
                 policy: PolicyFlags::default(),
                 targets: Targets::default(),
                 has_ended: false,
@@ -297,8 +311,7 @@ impl Node {
     pub fn join(
         &mut self,
         name: SandboxName,
-        policy: PolicyFlags,
-        salt: String,
+        terms: Joined,
         cgroup: &Cgroup,
         network: &Network,
     ) -> Result<u32> {
@@ -307,12 +320,13 @@ impl Node {
             "a sandbox called {name} is attached; pass another --name"
         );
         let id = self.free_id()?;
-        let tenancy = self.settings.sandbox(
-            Wanted { id, name: &name, flags: &policy, salt: &salt, is_explicit: false },
-            None,
-        )?;
+        // The run may have renewed it just now.
+        if terms.ca.as_ref() != Some(&self.cas.current.id) {
+            self.read_cas()?;
+        }
+        let tenancy = self.settings.sandbox(terms.wanted(id, &name, &self.cas), None)?;
         match self.service.put_alone(tenancy, &mut self.enforcer.programs, cgroup, network) {
-            Ok(links) => self.runs.insert(id, Run { name, policy, salt, _links: links }),
+            Ok(links) => self.runs.insert(id, Run { name, terms, _links: links }),
             Err(error) => return self.leave(id).and(Err(error)),
         };
         Ok(id)
@@ -339,6 +353,42 @@ impl Node {
                 self.settings.node.clone(),
                 self.service.sandboxes().values().cloned().collect(),
             )?;
+        }
+        Ok(())
+    }
+
+    pub fn read_cas(&mut self) -> Result<()> {
+        let cas = Authorities::load(&StateDir::open(&self.locations.state_dir)?)?;
+        if cas != self.cas {
+            let before = std::mem::replace(&mut self.cas, cas);
+            // No sandbox is signed for by one that its files lack.
+            self.publish_trust().inspect_err(|_| self.cas = before)?;
+            self.service.ca_expiry = self.cas.current.expiry();
+            self.service.recorder.event(None, "ca-changed");
+        }
+        self.assign_cas()
+    }
+
+    /// Another process has changed them, or one comes to be renewed or expires.
+    pub fn follow_cas(&mut self) -> Result<()> {
+        let changed = self.locations.state_dir.metadata()?.modified()?;
+        if self.cas_read == Some(changed) && !self.cas.is_due(Timestamp::now()) {
+            return self.assign_cas();
+        }
+        self.read_cas().map(|()| self.cas_read = Some(changed))
+    }
+
+    fn assign_cas(&mut self) -> Result<()> {
+        let attached = self.enforcer.attachments.values().map(|one| (one.id, &one.ca));
+        let joined = self.runs.iter().map(|(id, run)| (*id, &run.terms.ca));
+        for (id, first) in attached.chain(joined) {
+            let ca = self.cas.signer(first.as_ref(), Timestamp::now());
+            if let Some(stale) = self.service.sandboxes().get(&id).filter(|one| one.setup.ca != *ca)
+            {
+                let mut tenancy = stale.clone();
+                tenancy.setup.ca = ca.clone();
+                self.service.put(tenancy)?;
+            }
         }
         Ok(())
     }
@@ -470,8 +520,9 @@ impl Node {
 
     fn serve(&mut self, name: &SandboxName, attachment: &Attachment) -> Result<()> {
         let Attachment { id, targets, .. } = attachment;
-        let tenancy =
-            self.settings.sandbox(attachment.wanted(name), self.service.sandboxes().get(id))?;
+        let tenancy = self
+            .settings
+            .sandbox(attachment.wanted(name, &self.cas), self.service.sandboxes().get(id))?;
         self.service.put(tenancy)?;
         self.service.recorder.metrics.iter_mut().for_each(|metrics| metrics.name(name));
         let ways = [
@@ -498,7 +549,7 @@ impl Node {
     }
 
     fn publish_trust(&self) -> Result<()> {
-        for (path, bytes) in trust::files(&self.roots, &self.ca_certificate)? {
+        for (path, bytes) in trust::files(&self.roots, &self.cas.all())? {
             Path::new(path).parent().map(fs::create_dir_all).transpose()?;
             sys::write_atomically(Path::new(path), &bytes, 0o644)
                 .with_context(|| format!("cannot write {path}"))?;

@@ -8,6 +8,7 @@ use crate::{
     credentials::names_a_key,
     supervisor::{
         Locations, Settings,
+        authorities::Authorities,
         sources::{Board, Tap, bitwarden},
         state::StateDir,
         trust::Roots,
@@ -25,12 +26,25 @@ pub enum Keys {
     NotFromBitwarden,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum CaStep {
+    Keep,
+    Rotate,
+    Retire,
+}
+
 /// Returns what it did, a line each.
-pub fn run(locations: &Locations, keys: Keys, rotate_tokens: bool) -> Result<Vec<String>> {
+pub fn run(
+    locations: &Locations,
+    keys: Keys,
+    rotate_tokens: bool,
+    ca: CaStep,
+) -> Result<Vec<String>> {
     let own = Environment::own();
     let state = StateDir::open(&locations.state_dir)?;
-    state.ca()?;
+    let about_ca = change_ca(&state, ca)?;
     let mut said = vec![format!("the CA is {}", locations.state_dir.join("ca.crt").display())];
+    said.extend(about_ca.map(String::from));
     let environment = own.or(&state.environment()?);
     let mut draft = Draft::open(locations.config_path())?;
     let before = draft.parse(&environment)?;
@@ -70,13 +84,33 @@ pub fn run(locations: &Locations, keys: Keys, rotate_tokens: bool) -> Result<Vec
         }
     }
     drop(state);
+    if ca != CaStep::Keep
+        && let Some(agent) = Connection::open()?
+    {
+        agent.ask(&Request::FollowCas, &[]).context(
+            "the agent has not taken up the change; run `egress stop` and `egress start`",
+        )?;
+    }
     if let Some(agent) = Connection::open()? {
         match rotate_tokens {
             true => drop(agent.ask(&Request::Reload, &[])?),
+            false if ca != CaStep::Keep => {}
             false => said.push("the agent is running; `egress reload` applies changes".into()),
         }
     }
     Ok(said)
+}
+
+/// Returns what the operator should know.
+fn change_ca(state: &StateDir, step: CaStep) -> Result<Option<&'static str>> {
+    let said = match step {
+  CaStep::Keep => None,
+  CaStep::Rotate => Authorities::rotate(state)?.old.map(|_| {
+    "it is new; the old one signs for the sandboxes that exist, until their workers have been restarted and you run `egress setup --retire-ca`"
+  }),
+  CaStep::Retire => Authorities::retire_old(state).map(|()| Some("it alone signs and is trusted"))?,
+ };
+    Authorities::load(state).map(|_| said)
 }
 
 /// The config as the agent would see it, with the keys that `setup` has stored.

@@ -6,7 +6,7 @@ use crate::{
     config::{Config, SandboxName},
     kernel::{Cgroup, Links, Network, Programs},
     net,
-    proxy::CaFiles,
+    proxy::Ca,
     supervisor::{
         Settings,
         agent::{Connection, Grant, Reply, Request},
@@ -49,7 +49,7 @@ impl Boundary {
     pub fn raise(
         job: &Job,
         config: Config,
-        ca: CaFiles,
+        ca: &Ca,
         state: StateDir,
         around: Surroundings,
         roots: &Roots,
@@ -74,6 +74,7 @@ impl Boundary {
             name: name.clone(),
             policy: job.policy.clone(),
             salt: salt.clone(),
+            ca: Some(ca.id.clone()),
             locations: job.locations.clone(),
         };
         // Keys that were found in the caller's environment are not the agent's.
@@ -98,6 +99,7 @@ impl Boundary {
                         flags: &job.policy,
                         salt: &salt,
                         is_explicit: false,
+                        ca,
                     },
                     None,
                 )?;

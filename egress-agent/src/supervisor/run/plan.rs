@@ -11,7 +11,9 @@ use crate::{
     credentials::names_a_key,
     docker,
     net::{HostDns, RESOLV_CONF},
+    proxy::Ca,
     supervisor::{
+        authorities::Authorities,
         single_use::{self, Hook},
         sources::Board,
         state::StateDir,
@@ -53,15 +55,16 @@ pub fn prepare(job: Job, client: Ids, board: &Arc<Board>) -> Result<Plan> {
     let mut around = job.locations.surroundings(with_stored);
     around.workspace = Some(job.workspace.clone());
 
-    let (ca, roots) = (state.ca()?, Roots::read(&config, &around.environment)?);
+    let (ca, roots) =
+        (Authorities::load(&state)?.current, Roots::read(&config, &around.environment)?);
     let (files, hidden, read_only) = (
-        files(&roots, &ca.certificate)?,
+        files(&roots, &ca)?,
         paths::hidden(&job, &config, &around.environment)?,
         paths::read_only(&job, &config),
     );
     let (trees, is_single_use, hook) =
         (paths::trees(&job)?, config.single_use, Hook::of(&config, &around));
-    let boundary = Boundary::raise(&job, config, ca, state, around, &roots, board)?;
+    let boundary = Boundary::raise(&job, config, &ca, state, around, &roots, board)?;
 
     let home = paths::home(&job, &user, client);
     let environment = environment::for_worker(&Sources {
@@ -108,8 +111,8 @@ pub fn prepare(job: Job, client: Ids, board: &Arc<Board>) -> Result<Plan> {
 }
 
 /// The system's bundle is replaced too, for the clients that read no variable.
-fn files(roots: &Roots, ca: &str) -> Result<Vec<(PathBuf, Vec<u8>)>> {
-    let (own, dns) = (trust::files(roots, ca)?, HostDns::read()?);
+fn files(roots: &Roots, ca: &Ca) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    let (own, dns) = (trust::files(roots, &[ca])?, HostDns::read()?);
     let bundle =
         resolved(&roots.system_path).into_iter().map(|path| (path, trust::bundle_of(&own).into()));
     let resolv_conf =

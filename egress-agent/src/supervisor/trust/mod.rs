@@ -6,7 +6,7 @@ mod roots;
 
 pub use roots::Roots;
 
-use crate::proxy::SandboxSetup;
+use crate::proxy::{Ca, SandboxSetup};
 use anyhow::Result;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use std::{collections::BTreeMap, net::SocketAddr};
@@ -52,14 +52,17 @@ pub fn is_undone_by(name: &str, value: &str) -> bool {
         || name.eq_ignore_ascii_case("npm_config_cafile")
 }
 
-/// By their paths. `ca` is in PEM.
-pub fn files(roots: &Roots, ca: &str) -> Result<BTreeMap<&'static str, Vec<u8>>> {
-    let bundle = roots.files.iter().map(String::as_str).chain([ca]).collect::<Vec<_>>().join("\n");
+/// By their paths.
+pub fn files(roots: &Roots, cas: &[&Ca]) -> Result<BTreeMap<&'static str, Vec<u8>>> {
+    let ca = cas.iter().map(|ca| format!("{}\n", ca.certificate.trim())).collect::<String>();
+    let own: Vec<_> = CertificateDer::pem_slice_iter(ca.as_bytes()).collect::<Result<_, _>>()?;
+    let bundle =
+        roots.files.iter().map(String::as_str).chain([&*ca]).collect::<Vec<_>>().join("\n");
     let certificates: Vec<_> =
         CertificateDer::pem_slice_iter(bundle.as_bytes()).flatten().collect();
     Ok(BTreeMap::from([
         (JAVA_FILE, java::trust_store(&certificates)),
-        (NSS_FILE, nss::database(&CertificateDer::from_pem_slice(ca.as_bytes())?)?),
+        (NSS_FILE, nss::database(&own)?),
         (CA_FILE, ca.into()),
         (BUNDLE_FILE, bundle.into()),
     ]))

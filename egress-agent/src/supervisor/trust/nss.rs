@@ -4,6 +4,7 @@
 use anyhow::Result;
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rusqlite::{Connection, MAIN_DB, params_from_iter};
+use rustls::pki_types::CertificateDer;
 use std::ops::RangeInclusive;
 
 /// NSS's own attributes and values count from these.
@@ -47,16 +48,32 @@ const X509: [u8; 4] = [0; 4];
 const TRUSTED_ISSUER: [u8; 4] = (NSS + 2).to_be_bytes();
 const MUST_VERIFY: [u8; 4] = (NSS + 3).to_be_bytes();
 
-pub fn database(ca: &[u8]) -> Result<Vec<u8>> {
+pub fn database(cas: &[CertificateDer]) -> Result<Vec<u8>> {
+    let mut database = Connection::open_in_memory()?;
+    let columns = names(COLUMNS.into_iter().flatten());
+    database.execute(
+        &format!("CREATE TABLE nssPublic (id PRIMARY KEY UNIQUE ON CONFLICT ABORT{columns})"),
+        [],
+    )?;
+    cas.iter().enumerate().try_for_each(|(index, ca)| insert(&database, index, ca))?;
+    Ok(database.serialize(MAIN_DB)?.to_vec())
+}
+
+fn names(numbers: impl Iterator<Item = u32>) -> String {
+    numbers.map(|number| format!(", a{number:x}")).collect()
+}
+
+fn insert(database: &Connection, index: usize, ca: &[u8]) -> Result<()> {
     const DER_INTEGER: u8 = 2;
     let certificate = x509_parser::parse_x509_certificate(ca)?.1;
     let serial = certificate.raw_serial();
     let serial = [&[DER_INTEGER, serial.len() as u8], serial].concat();
     let (name, hash) = (certificate.subject().as_raw(), digest(&SHA1_FOR_LEGACY_USE_ONLY, ca));
+    let label = format!("egress {}", index + 1);
     let shared: [(u32, &[u8]); 5] = [
         (IS_STORED, &[1]),
         (IS_PRIVATE, &[0]),
-        (LABEL, b"egress"),
+        (LABEL, label.as_bytes()),
         (ISSUER, name),
         (SERIAL_NUMBER, &serial),
     ];
@@ -75,22 +92,13 @@ pub fn database(ca: &[u8]) -> Result<Vec<u8>> {
     ];
     trust.extend(OTHER_USES.map(|usage| (usage, &MUST_VERIFY[..])));
 
-    let mut database = Connection::open_in_memory()?;
-    let names = |numbers: &mut dyn Iterator<Item = u32>| {
-        numbers.map(|number| format!(", a{number:x}")).collect::<String>()
-    };
-    let columns = names(&mut COLUMNS.into_iter().flatten());
-    database.execute(
-        &format!("CREATE TABLE nssPublic (id PRIMARY KEY UNIQUE ON CONFLICT ABORT{columns})"),
-        [],
-    )?;
-    for (id, own) in (1..).zip([itself, trust]) {
+    for (id, own) in (2 * index + 1..).zip([itself, trust]) {
         let (numbers, values): (Vec<_>, Vec<_>) = shared.into_iter().chain(own).unzip();
-        let (columns, places) = (names(&mut numbers.into_iter()), ", ?".repeat(values.len()));
+        let (columns, places) = (names(numbers.into_iter()), ", ?".repeat(values.len()));
         database.execute(
             &format!("INSERT INTO nssPublic (id{columns}) VALUES ({id}{places})"),
             params_from_iter(values),
         )?;
     }
-    Ok(database.serialize(MAIN_DB)?.to_vec())
+    Ok(())
 }

@@ -122,7 +122,7 @@ fn only_detach_and_disable_open_the_network_and_they_work_without_the_agent() {
     for command in [
         "stop && egress detach job",
         "disable",
-        "stop && echo junk > /var/lib/egress/job.sandbox && ! egress start && egress disable",
+        "stop && echo junk | tee /var/lib/egress/job.sandbox* && ! egress start && egress disable",
     ] {
         let lab = confined_node();
         expect_everywhere(&lab, "http://169.254.77.1/", "000");

@@ -1,0 +1,53 @@
+//! What must hold of each parser of our own, for any input. A function here panics where it does not.
+//!
+//! The targets in `fuzz/` call these, and its test replays their seeds.
+
+mod policy;
+mod scanner;
+
+pub use crate::{docker::fuzzing::docker, proxy::fuzzing::head, publish::fuzzing::git_object};
+pub use policy::{host, path, rule};
+pub use scanner::scanner;
+
+use crate::{
+    audit::{Flow, fuzzing::frames},
+    config::{Config, Document},
+    inquiry::Inquiry,
+    proxy::Order,
+    supervisor::agent::{Reply, Request},
+    sys::Environment,
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// A body that passes for a read has no room for binary data.
+pub fn inquiry(body: &[u8]) {
+    use Inquiry::*;
+    let [is_fetch, rest @ ..] = [GitFetch, GithubQuery, LfsDownload, NpmAdvisories, NpmAudit]
+        .map(|inquiry| inquiry.is_borne_out_by(body));
+    assert!(!is_fetch || body.iter().all(|byte| !byte.is_ascii_control() || *byte == b'\n'));
+    assert!(!rest.contains(&true) || serde_json::from_slice::<serde::de::IgnoredAny>(body).is_ok());
+}
+
+/// The messages between egress's processes, and what the supervisor takes from the proxy's memory.
+pub fn control(message: &[u8]) {
+    fn reads_back<T: Serialize + DeserializeOwned>(message: &[u8]) {
+        let Ok(parsed) = serde_json::from_slice::<T>(message) else { return };
+        let written = serde_json::to_string(&parsed).unwrap();
+        let again = serde_json::from_str::<T>(&written).unwrap();
+        assert_eq!(serde_json::to_string(&again).unwrap(), written);
+    }
+    reads_back::<Request>(message);
+    reads_back::<Reply>(message);
+    reads_back::<Order>(message);
+    reads_back::<Flow>(message);
+    frames(message);
+}
+
+/// An error says where it is, and holds nothing that a terminal would act on.
+pub fn config(text: &[u8]) {
+    let document = Document::new("egress.toml".into(), String::from_utf8_lossy(text).into());
+    if let Err(error) = Config::parse(&document, &Environment::default()) {
+        let said = format!("{error:#}");
+        assert!(said.starts_with("egress.toml:") && !said.contains(char::is_control), "{said:?}");
+    }
+}
