@@ -7,15 +7,15 @@ pub mod fuzzing;
 
 mod supervisor;
 
+mod proxy;
 mod publish;
 
 mod dns;
 mod docker;
 mod fetcher;
-mod kernel;
-mod proxy;
 mod worker;
 
+mod kernel;
 mod report;
 mod terms;
 
@@ -23,7 +23,9 @@ mod credentials;
 mod inquiry;
 
 mod audit;
+
 mod config;
+
 mod net;
 
 mod policy;

@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io,
-    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
@@ -16,7 +16,7 @@ impl Directory {
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
+        crate::sys::path_of(&self.0).join(name)
     }
 
     /// For reading and writing, and made if it is missing.
@@ -24,13 +24,5 @@ impl Directory {
         let mut options = File::options();
         options.read(true).write(true).append(append).create(true).mode(0o600);
         options.custom_flags(libc::O_NOFOLLOW).open(self.path(name))
-    }
-}
-
-/// Turns a missing file into `None`.
-pub(super) fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        outcome => outcome.map(Some),
     }
 }

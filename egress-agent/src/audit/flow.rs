@@ -6,7 +6,7 @@ use std::{fmt, ops, str::FromStr};
 use strum::{EnumString, IntoStaticStr, VariantArray};
 
 /// The host of a row that stands for all destinations past the limit.
-pub const OTHER: &str = "other";
+const OTHER: &str = "other";
 
 #[derive(
     Clone,

@@ -7,10 +7,10 @@
 
 use super::{
     Counts, Flow, Verdict,
-    directory::{Directory, if_found},
+    directory::Directory,
     frame::{split_sized, write_sized},
 };
-use crate::config::SandboxName;
+use crate::{config::SandboxName, sys::if_found};
 use foldhash::HashMap;
 use std::{
     collections::BTreeMap,
@@ -23,6 +23,8 @@ use std::{
 };
 
 pub const LEDGERS_NAME: &str = "flows";
+/// Of the file that an attached sandbox has in the state directory.
+pub const SANDBOX_ENDING: &str = ".sandbox";
 
 /// For what was let through, and as many again for what was not, so that neither can hide the other.
 const MAX_ROWS: usize = 1000;
@@ -159,7 +161,7 @@ fn prune(directory: &Directory) -> io::Result<()> {
         return Ok(());
     }
     let has_ended = |path: &Path| {
-        let record = path.file_stem().map(|name| format!("{}.sandbox", name.display()));
+        let record = path.file_stem().map(|name| format!("{}{SANDBOX_ENDING}", name.display()));
         record.is_some_and(|record| !directory.path(&record).exists())
     };
     let mut ended: Vec<_> = (entries.iter().filter(|entry| has_ended(&entry.path())))

@@ -1,7 +1,7 @@
 //! The log's files, which several supervisors may share.
 
-use super::directory::{Directory, if_found};
-use serde::{Deserialize, Serialize};
+use super::directory::Directory;
+use crate::{config::Rotation, sys::if_found};
 use std::{
     fs::{self, File},
     io::{self, Write},
@@ -17,18 +17,6 @@ pub struct Log {
     /// Where this process left the file.
     end: u64,
     pub rotation: Rotation,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rotation {
-    pub max_mib: u32,
-    /// Besides the current file.
-    pub keep: u32,
-}
-
-impl Rotation {
-    pub const DEFAULT: Self = Self { max_mib: 64, keep: 7 };
-    pub const MAX_KEPT: u32 = 100;
 }
 
 /// 0 is the current file, and each rotation makes a file one older.

@@ -5,11 +5,9 @@
 
 #![expect(unsafe_code, reason = "another process writes to this memory")]
 
+use crate::sys::Bell;
 use memmap2::MmapRaw;
-use rustix::{
-    event::EventfdFlags,
-    fs::{MemfdFlags, SealFlags},
-};
+use rustix::fs::{MemfdFlags, SealFlags};
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
@@ -49,7 +47,7 @@ struct Header {
 pub struct Ring {
     memory: MmapRaw,
     file: OwnedFd,
-    doorbell: OwnedFd,
+    doorbell: Bell,
     /// Holding it makes a thread the one writer.
     writing: Mutex<()>,
 }
@@ -71,7 +69,7 @@ impl Ring {
     /// From [`Drain::descriptors`].
     pub fn open([file, doorbell]: [OwnedFd; 2]) -> io::Result<Self> {
         let memory = memmap2::MmapOptions::new().len(HEADER_BYTES + CAPACITY).map_raw(&file)?;
-        Ok(Self { memory, file, doorbell, writing: Mutex::default() })
+        Ok(Self { memory, file, doorbell: doorbell.into(), writing: Mutex::default() })
     }
 
     /// It waits for room, unless the log is stalled.
@@ -111,18 +109,13 @@ impl Ring {
         header.written.store(written + length, SeqCst);
         drop(writing);
         if header.asleep.load(SeqCst) != 0 && header.asleep.swap(0, SeqCst) != 0 {
-            self.ring_doorbell();
+            self.doorbell.ring();
         }
     }
 
     pub fn ask_for_report(&self) {
         self.header().wants_report.store(1, SeqCst);
-        self.ring_doorbell();
-    }
-
-    fn ring_doorbell(&self) {
-        // This fails only if the counter is full, and then the bell is ringing already.
-        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+        self.doorbell.ring();
     }
 
     pub(super) fn is_stalled(&self) -> bool {
@@ -152,7 +145,7 @@ impl Drain {
         )?;
         rustix::fs::ftruncate(&file, (HEADER_BYTES + CAPACITY) as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let doorbell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let doorbell = Bell::new()?.as_fd().try_clone_to_owned()?;
         Ok(Self { ring: Ring::open([file, doorbell])?, frames: Vec::new() })
     }
 
@@ -197,8 +190,7 @@ impl Drain {
     }
 
     pub fn silence_doorbell(&self) {
-        // It fails if the bell is silent already.
-        let _ = rustix::io::read(&self.ring.doorbell, &mut [0; 8]);
+        self.ring.doorbell.silence();
     }
 }
 

@@ -1,7 +1,7 @@
 //! Takes frames apart, into the log and the counters.
 
-use super::{Counts, Directory, Flow, Frame, Ledgers, Log, Repeats, Rotation};
-use crate::config::SandboxName;
+use super::{Counts, Directory, Flow, Frame, Ledgers, Log, Repeats};
+use crate::config::{Rotation, SandboxName};
 use foldhash::HashMap;
 use std::{io, sync::Arc, time::Instant};
 

@@ -29,11 +29,12 @@ use crate::{
         Locations,
         agent::{self, Connection, Request, lifecycle, systemd},
     },
+    sys::warn as say,
 };
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use flags::{NodeOptions, Output};
-use std::{fmt::Display, io::Write, process::ExitCode, time::Duration};
+use std::{io::Write, process::ExitCode, time::Duration};
 
 /// For a mistake on the command line, and for any failure of a command whose status has another meaning.
 const NOT_RUN: u8 = 125;
@@ -219,12 +220,6 @@ impl NodeCommand {
         }
         Ok(ExitCode::SUCCESS)
     }
-}
-
-/// A message of egress's own.
-fn say(message: impl Display) {
-    // Nothing can be done about a closed output.
-    let _ = writeln!(std::io::stderr(), "egress: {message}");
 }
 
 /// A result.

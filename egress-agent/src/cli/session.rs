@@ -100,12 +100,7 @@ pub fn attend(
 pub fn die_of(signal: i32) -> ExitCode {
     // A core of this process would be of no use, and would hold the keys.
     let no_core =
-        rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
-            .and_then(|()| {
-                rustix::process::set_dumpable_behavior(
-                    rustix::process::DumpableBehavior::NotDumpable,
-                )
-            });
+        rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     if let (Ok(()), Ok(signal)) = (no_core, Signal::try_from(signal)) {
         #[expect(unsafe_code, reason = "Rust's runtime ignores SIGPIPE and handles SIGSEGV")]
         // SAFETY: the default action runs no code in this process.

@@ -3,18 +3,19 @@
 use super::{HeaderName, HttpsUrl, Source, SourceKind, Stored, Template, VariableName};
 use crate::{
     policy::{
-        CredentialScope, Host, HostPattern, Repository, RepositoryLimit, Rule, near_miss,
-        serde_as_text,
+        CredentialScope, Host, HostPattern, Repository, RepositoryLimit, Rule,
+        deserialize_from_text, near_miss,
     },
     sys::Environment,
 };
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, fmt, str::FromStr, sync::LazyLock};
+use std::{collections::BTreeMap, str::FromStr, sync::LazyLock};
 
 static PROVIDERS: LazyLock<BTreeMap<VariableName, Provider>> =
     LazyLock::new(|| toml::from_str(include_str!("providers.toml")).expect("the providers parse"));
 
+pub const AWS_KEY_ID: &str = "AWS_ACCESS_KEY_ID";
 pub const AWS_SECRET: &str = "AWS_SECRET_ACCESS_KEY";
 pub const AWS_SESSION: &str = "AWS_SESSION_TOKEN";
 
@@ -274,10 +275,4 @@ impl FromStr for KeyHost {
     }
 }
 
-impl fmt::Display for KeyHost {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-serde_as_text!(KeyHost);
+deserialize_from_text!(KeyHost);

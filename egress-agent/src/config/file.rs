@@ -1,12 +1,13 @@
 //! The files as they are written.
 
 use super::{Stored, VariableName, credential, job};
-use crate::net::ProxyTarget;
-use crate::policy::{Authority, Cidr, Entry, HostName, Limits, Mode, PresetName, serde_as_text};
+use crate::{
+    net::ProxyTarget,
+    policy::{Authority, Cidr, Entry, HostName, Limits, Mode, PresetName, deserialize_from_text},
+};
 use serde::Deserialize;
 use std::{
     collections::BTreeMap,
-    fmt,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     str::FromStr,
@@ -129,18 +130,6 @@ impl FromStr for Listen {
     }
 }
 
-impl fmt::Display for ProxyUrl {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "http://{}", self.0)
-    }
-}
-
-impl fmt::Display for Listen {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 /// `ADDRESS[:PORT]`.
 pub struct Resolver(pub SocketAddr);
 
@@ -154,12 +143,6 @@ impl FromStr for Resolver {
     }
 }
 
-impl fmt::Display for Resolver {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-serde_as_text!(Listen);
-serde_as_text!(ProxyUrl);
-serde_as_text!(Resolver);
+deserialize_from_text!(Listen);
+deserialize_from_text!(ProxyUrl);
+deserialize_from_text!(Resolver);

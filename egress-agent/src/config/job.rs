@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 use toml::Spanned;
 
-const GITHUB_API: &str = "https://api.github.com";
+pub const GITHUB_API: &str = "https://api.github.com";
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]

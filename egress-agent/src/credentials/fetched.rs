@@ -1,6 +1,7 @@
 //! What a source answers: a key, or JSON with a key and its expiry.
 
-use super::{AwsIdentity, Secret, SecretText, Value};
+use super::{AwsIdentity, Secret, Value};
+use crate::sys::SecretText;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, SystemTime};

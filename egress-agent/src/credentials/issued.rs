@@ -2,13 +2,12 @@
 
 use super::FeedId;
 use crate::{
-    config::{AWS_SECRET, Credential, Scheme, Usage, VariableName},
+    config::{AWS_KEY_ID, AWS_SECRET, Credential, Scheme, Usage, VariableName},
     sys,
 };
 use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 
-const AWS_KEY_ID: &str = "AWS_ACCESS_KEY_ID";
 const AWS_SECRET_DIGITS: usize = 40;
 
 #[derive(Clone, Serialize, Deserialize)]

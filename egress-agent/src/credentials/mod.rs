@@ -10,7 +10,6 @@ mod secret;
 mod sigv4;
 mod vault;
 
-pub use crate::sys::SecretText;
 pub use fetched::{Fetched, plain_words};
 pub use issued::{Issued, derive};
 pub use keyring::Keyring;

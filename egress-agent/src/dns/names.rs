@@ -6,7 +6,7 @@ use lru::LruCache;
 use std::{hash::BuildHasher, net::Ipv4Addr, num::NonZeroUsize};
 
 /// 198.18.0.0/15 is set aside for benchmarks, so it is no real host's. Its last /22 holds the gateways.
-const POOL_START: u32 = Ipv4Addr::new(198, 18, 0, 0).to_bits();
+const POOL_START: u32 = crate::kernel::SYNTHETIC.addr().to_bits();
 const POOL_SIZE: u32 = (1 << 17) - (1 << 10);
 
 /// Of each kind. Past this, the name that has gone unused the longest gives up its place.

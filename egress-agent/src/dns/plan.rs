@@ -27,7 +27,7 @@ pub fn plan(
     search: &[HostName],
 ) -> Plan {
     use RecordType::*;
-    if name.as_str() == "localhost" || name.is_under("localhost") {
+    if name.is_localhost() {
         return Plan::Loopback(kind == A);
     }
     // Under `--read '*'`, reverse look-ups would name every machine of the inner network.

@@ -2,7 +2,8 @@
 
 use super::{
     LABEL, Scope, Shared,
-    judge::{Approved, Call, Case, Question, Stop, gist},
+    case::{Case, Question, Stop, gist},
+    judge::{Approved, Call},
     shape::is_default,
 };
 use http::{Method, Uri};

@@ -3,6 +3,7 @@
 //! The daemon matches JSON keys in any case and also reads form bodies, so no request is passed on.
 //! Each is taken apart, checked against a list of what is known, and built anew.
 
+mod case;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod judge;
@@ -15,6 +16,7 @@ mod storage;
 mod wiring;
 
 pub use server::main;
+pub use wiring::bridge_of;
 
 use crate::{
     config::{InterfacePattern, SandboxName},

@@ -6,7 +6,7 @@
 #![forbid(unsafe_code)]
 
 use super::{
-    judge::{Case, Judged, refuse},
+    case::{Case, Judged, refuse},
     shape::{
         Fields,
         Shape::{self, Any, Checked, List, Null, Object, Text, Word},

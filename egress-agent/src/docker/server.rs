@@ -3,7 +3,8 @@
 
 use super::{
     LABEL, Report, Scope, Setup,
-    judge::{Approved, Call, Case, Judged, Question, Stop, gist, refuse},
+    case::{Case, Judged, Question, Stop, gist, refuse},
+    judge::{Approved, Call},
     routes::{Body, Role},
 };
 use crate::{
@@ -65,9 +66,7 @@ pub fn main() -> Result<()> {
     sys::leave_root(setup.user)?;
     let listener = StdListener::from(listener);
     listener.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build_local(Default::default())?;
+    let runtime = sys::runtime()?;
     runtime.block_on(async {
         Rc::new(Filter { setup, supervisor, judging: Semaphore::new(MAX_JUDGED) })
             .serve(UnixListener::from_std(listener)?)

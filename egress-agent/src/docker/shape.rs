@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use super::judge::{Case, Judged, Stop, refuse};
+use super::case::{Case, Judged, Stop, refuse};
 use serde::{
     Deserialize, Deserializer,
     de::{Error, MapAccess, SeqAccess, Visitor},

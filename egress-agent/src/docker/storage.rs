@@ -4,7 +4,7 @@
 
 use super::{
     SOCKET, Scope,
-    judge::{Case, Judged, Question, Stop, refuse},
+    case::{Case, Judged, Question, Stop, refuse},
     shape::is_default,
 };
 use serde_json::Value;

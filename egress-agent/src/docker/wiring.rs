@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use super::{
-    judge::{Case, Judged, Question, Stop, refuse},
+    case::{Case, Judged, Question, Stop, refuse},
     schema,
     shape::is_default,
 };
@@ -75,8 +75,7 @@ pub fn network(case: &Case, name: &str) -> Judged<String> {
     if found["Driver"] != "bridge" {
         return refuse("a container joins only bridge networks, and never the host's");
     }
-    let id = found["Id"].as_str().and_then(|id| id.get(..12)).unwrap_or_default();
-    let bridge = found["Options"][BRIDGE_NAME].as_str().map_or(format!("br-{id}"), String::from);
+    let bridge = bridge_of(found).unwrap_or_default();
     match bridges.is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(&bridge))) {
         true => Ok(name.into()),
         false => refuse(format!(
@@ -136,4 +135,10 @@ pub fn unless_on_host(case: &Case, value: Value) -> Judged<Value> {
     } else {
         Ok(value)
     }
+}
+
+/// The interface of a network, by the daemon's description of it.
+pub fn bridge_of(network: &Value) -> Option<String> {
+    let named = network["Options"][BRIDGE_NAME].as_str().map(String::from);
+    named.or_else(|| Some(format!("br-{}", network["Id"].as_str()?.get(..12)?)))
 }

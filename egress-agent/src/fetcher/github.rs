@@ -6,8 +6,9 @@ use super::{
 };
 use crate::{
     config::{Access, AppId, HttpsUrl},
-    credentials::{Fetched, Secret, SecretText},
+    credentials::{Fetched, Secret},
     policy::Repository,
+    sys::SecretText,
 };
 use anyhow::{Context, Error, Result, anyhow};
 use http::{Method, StatusCode, header};

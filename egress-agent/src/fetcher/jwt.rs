@@ -1,6 +1,6 @@
 //! Signs the tokens by which an app proves who it is (RFC 7519, with RS256).
 
-use crate::credentials::SecretText;
+use crate::sys::SecretText;
 use anyhow::{Context, Result};
 use aws_lc_rs::{
     rand::SystemRandom,

@@ -73,7 +73,7 @@ fn run(Errand { user, route, task }: Errand) -> Outcome {
             Task::OAuth2(grant) => grant.redeem(&https).await.map(Some),
         }
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = sys::runtime()?;
     let outcome = runtime.block_on(async { tokio::time::timeout(ERRAND_TIME, work).await });
     outcome.map_err(|_| anyhow::anyhow!("its server did not answer within {ERRAND_TIME:?}"))?
 }

@@ -6,7 +6,8 @@ use super::{
 };
 use crate::{
     config::{ClientAuth, HttpsUrl},
-    credentials::{Fetched, Secret, SecretText},
+    credentials::{Fetched, Secret},
+    sys::SecretText,
 };
 use anyhow::{Context, Result};
 use base64::prelude::*;

@@ -6,8 +6,9 @@ use super::{
 };
 use crate::{
     config::{HttpsUrl, SandboxName, VariableName},
-    credentials::{Secret, SecretText},
+    credentials::Secret,
     policy::{Repository, Rule},
+    sys::SecretText,
 };
 use http::{Method, StatusCode, header};
 use serde::{Deserialize, Serialize};

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
 pub const TABLE: &str = "egress";
-pub const GATEWAYS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 19, 252, 0), 22);
+pub const GATEWAYS: Ipv4Net =
+    Ipv4Net::new_assert(Ipv4Addr::from_octets(egress_common::gateway(0).0), 22);
 
 /// The bit of the packet mark that lets a packet past our routing rule. Neither Kubernetes, Calico
 /// nor Cilium uses it.

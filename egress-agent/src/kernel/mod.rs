@@ -1,4 +1,4 @@
-//! What egress asks of the kernel: eBPF, cgroups, namespaces, nftables, routing and seccomp.
+//! What egress asks of the kernel: eBPF, cgroups, namespaces, mounts, nftables, routing, seccomp and Landlock.
 
 mod bpf;
 mod cable;
@@ -16,6 +16,7 @@ mod pins;
 mod rejections;
 mod ruleset;
 pub mod seccomp;
+mod socket_requests;
 
 pub use bpf::{Links, Programs};
 pub use cable::{Cable, Plan};
@@ -26,3 +27,5 @@ pub use maps::{Callers, Issued, ProxyMaps, SharedMaps, SyntheticMap};
 pub use network::Network;
 pub use pins::Pins;
 pub use rejections::{Rejected, Rejections};
+pub use ruleset::SYNTHETIC;
+pub use socket_requests::{RefusedSocket, SocketRequests};

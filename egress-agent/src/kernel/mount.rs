@@ -17,7 +17,7 @@ use std::{
 pub fn locate(path: &Path) -> io::Result<OwnedFd> {
     let place = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     // `openat2` could ask for this, but the seccomp filter may have taken that call away.
-    match fs::read_link(format!("/proc/self/fd/{}", place.as_raw_fd()))? == path {
+    match fs::read_link(crate::sys::path_of(&place))? == path {
         true => Ok(place),
         false => Err(io::Error::other("it has moved, or become a symlink")),
     }
@@ -88,7 +88,7 @@ pub fn id(place: impl AsFd) -> io::Result<u64> {
 }
 
 pub fn detach(place: OwnedFd) -> io::Result<()> {
-    let path = format!("/proc/self/fd/{}", place.as_raw_fd());
+    let path = crate::sys::path_of(&place);
     Ok(rustix::mount::unmount(path, rustix::mount::UnmountFlags::DETACH)?)
 }
 

@@ -46,7 +46,7 @@ pub struct Changes(OwnedFd);
 
 /// Runs `work` with a connection to the calling thread's network namespace.
 pub(super) fn with<T>(work: impl AsyncFnOnce(Handle) -> Result<T>) -> Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+    crate::sys::runtime()?.block_on(async {
         let (connection, handle, _) = rtnetlink::new_connection()?;
         tokio::spawn(connection);
         work(handle).await

@@ -30,7 +30,8 @@ impl Pins {
     }
 
     pub fn have_a_place() -> bool {
-        is_mounted()
+        nix::sys::statfs::statfs(ROOT)
+            .is_ok_and(|found| found.filesystem_type() == nix::sys::statfs::BPF_FS_MAGIC)
     }
 
     pub fn exist(&self) -> bool {
@@ -42,7 +43,7 @@ impl Pins {
         let name = sys::random_hex::<8>()?;
         let set = self.0.join(&name);
         let pin = || {
-            if !is_mounted() {
+            if !Self::have_a_place() {
                 fs::create_dir_all(ROOT)?;
                 mount::mount(
                     "bpf",
@@ -77,17 +78,12 @@ impl Pins {
 
     /// Removes the file system, if no pin is left in it.
     pub fn tidy() -> io::Result<()> {
-        if is_mounted() && Self::all().is_empty() && !Self::of(0).0.exists() {
+        if Self::have_a_place() && Self::all().is_empty() && !Self::of(0).0.exists() {
             mount::unmount(ROOT, UnmountFlags::DETACH)?;
             fs::remove_dir(ROOT)?;
         }
         Ok(())
     }
-}
-
-fn is_mounted() -> bool {
-    nix::sys::statfs::statfs(ROOT)
-        .is_ok_and(|found| found.filesystem_type() == nix::sys::statfs::BPF_FS_MAGIC)
 }
 
 /// Removing a pin alone leaves the link to a worker thread of the kernel, some milliseconds later.

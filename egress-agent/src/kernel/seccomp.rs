@@ -2,17 +2,13 @@
 
 #![expect(unsafe_code, reason = "seccompiler has no user notifications")]
 
-use crate::audit::Protocol;
 use anyhow::{Context, Result};
 use libc::{c_int, c_long};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
 };
-use std::{
-    io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
-};
+use std::os::fd::{FromRawFd, OwnedFd};
 
 /// A call, and the cases in which it matches. With no cases it always does.
 type Call = (c_long, Vec<SeccompRule>);
@@ -21,16 +17,7 @@ const SYS_FCHMODAT2: c_long = 452;
 const SOCK_TYPE_MASK: u64 = 0xf;
 const SOCK_PACKET: c_int = 10;
 
-/// Reads as readable when a worker waits to hear that it cannot have a socket.
-pub struct SocketRequests(OwnedFd);
-
-pub struct RefusedSocket {
-    /// Of the calling thread, as the host numbers it.
-    pub pid: u32,
-    pub protocol: Protocol,
-}
-
-/// Confines this process and all that it starts, and returns the descriptor for [`SocketRequests`].
+/// Confines this process and all that it starts, and returns the descriptor for [`super::SocketRequests`].
 ///
 /// `writes_as_another` is for a workspace whose files are stored under another user's ID, who may
 /// be root. The worker must then have no way to leave a set-ID file or file capabilities there.
@@ -191,38 +178,4 @@ fn load(program: &BpfProgram, flags: libc::c_ulong) -> Result<c_int> {
         libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
     };
     Ok(nix::errno::Errno::result(result)? as c_int)
-}
-
-impl SocketRequests {
-    pub fn new(listener: OwnedFd) -> Self {
-        Self(listener)
-    }
-
-    /// Tells `record` of the waiting call, and then fails it. The answer is never anything else.
-    pub fn refuse(&self, record: impl FnOnce(RefusedSocket)) -> io::Result<()> {
-        let listener = self.0.as_raw_fd();
-        // SAFETY: the structure is integers only, and the kernel wants it zeroed.
-        let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
-        // SAFETY: this request fills in exactly that structure.
-        nix::errno::Errno::result(unsafe {
-            libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)
-        })?;
-        let (protocol, errno) = match call.data.args[0] as c_int {
-            libc::AF_INET | libc::AF_INET6 | libc::AF_PACKET => (Protocol::Raw, libc::EPERM),
-            _ => (Protocol::Other, libc::EAFNOSUPPORT),
-        };
-        record(RefusedSocket { pid: call.pid, protocol });
-        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: -errno, flags: 0 };
-        // SAFETY: this request reads exactly that structure.
-        nix::errno::Errno::result(unsafe {
-            libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer)
-        })?;
-        Ok(())
-    }
-}
-
-impl AsFd for SocketRequests {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
 }

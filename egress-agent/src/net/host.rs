@@ -42,10 +42,8 @@ impl HostDns {
     }
 
     pub fn read() -> Result<Self> {
-        let text = match fs::read(RESOLV_CONF) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            text => text.with_context(|| format!("cannot read {RESOLV_CONF}"))?,
-        };
+        let text = crate::sys::if_found(fs::read(RESOLV_CONF));
+        let text = text.with_context(|| format!("cannot read {RESOLV_CONF}"))?.unwrap_or_default();
         // Like the C library, this passes over lines that it cannot read.
         let (mut file, _) = resolv_conf::Config::parse_with_errors(&text);
         let resolvers =

@@ -1,4 +1,4 @@
-//! The one resolver, dialler and TLS client.
+//! Connections: the one resolver, dialler and TLS client, and the streams on either side of the proxy.
 
 mod accept;
 mod descriptors;

@@ -56,6 +56,10 @@ impl HostName {
         self.0.match_indices('.').map(|(dot, _)| &self.0[dot + 1..])
     }
 
+    pub fn is_localhost(&self) -> bool {
+        self.as_str() == "localhost" || self.is_under("localhost")
+    }
+
     pub fn is_under(&self, domain: &str) -> bool {
         self.parents().any(|parent| parent == domain)
     }

@@ -11,6 +11,7 @@ pub mod proof;
 mod ranges;
 mod refusal;
 mod repository;
+mod request;
 mod rule;
 mod rules;
 mod verdict;
@@ -21,9 +22,10 @@ pub use presets::{Entry, PresetName, Presets};
 pub use ranges::{Cidr, DenyRanges, VettedAddr};
 pub use refusal::{Reason, Refusal};
 pub use repository::{Repository, RepositoryLimit};
+pub use request::{Action, Class, CredentialId, Permit, Request};
 pub use rule::{HostPattern, Rule};
 pub use rules::{CredentialScope, List, Mode, Rules, Tunnel};
-pub use verdict::{Action, Class, CredentialId, Effect, Permit, Policy, Request};
+pub use verdict::{Effect, Policy};
 
 /// The one of `known` that `written` is most likely a slip for.
 pub fn near_miss<'k>(written: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
@@ -43,6 +45,14 @@ macro_rules! serde_as_text {
             }
         }
 
+        crate::policy::deserialize_from_text!($name);
+    };
+}
+pub(crate) use serde_as_text;
+
+/// The same, for one that is only read.
+macro_rules! deserialize_from_text {
+    ($name:ty) => {
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 struct Text;
@@ -61,4 +71,4 @@ macro_rules! serde_as_text {
         }
     };
 }
-pub(crate) use serde_as_text;
+pub(crate) use deserialize_from_text;

@@ -1,4 +1,4 @@
-//! The leak guard and the response guard, as far as they concern heads. No I/O.
+//! The leak guard and the response guard, but for the streaming of bodies. No I/O.
 
 #![forbid(unsafe_code)]
 
@@ -47,7 +47,7 @@ pub fn find_in_head(
     }
 }
 
-pub fn finds_in_fields(secrets: &Scanner, fields: &HeaderMap) -> bool {
+fn finds_in_fields(secrets: &Scanner, fields: &HeaderMap) -> bool {
     fields
         .iter()
         .any(|(name, value)| secrets.finds(value.as_bytes()) || secrets.finds(name.as_ref()))

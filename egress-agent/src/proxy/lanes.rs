@@ -13,7 +13,7 @@ use crate::{
     dns,
     kernel::{Listeners, Rejections},
     net::Held,
-    sys::Account,
+    sys::{self, Account},
 };
 use anyhow::{Context, Result};
 use std::{
@@ -27,7 +27,6 @@ use std::{
 };
 use tokio::{
     net::{TcpListener, UdpSocket},
-    runtime::{Builder, LocalOptions, LocalRuntime},
     sync::{mpsc, oneshot},
     task::JoinSet,
     time,
@@ -76,10 +75,6 @@ struct Spreader {
     lanes: Vec<(Door, Arc<()>)>,
     threads: Vec<JoinHandle<()>>,
     cores: usize,
-}
-
-pub fn runtime() -> io::Result<LocalRuntime> {
-    Builder::new_current_thread().enable_all().build_local(LocalOptions::default())
 }
 
 impl Lanes {
@@ -171,7 +166,7 @@ fn start_lane(sandbox: &Arc<Sandbox>, cores: usize) -> io::Result<(Door, JoinHan
     let thread = thread::Builder::new().name("egress-lane".into()).spawn(move || {
         Account::charge_this_thread_to(sandbox.id);
         let _counted = (sandbox.descriptors.count(LANE_DESCRIPTORS), sandbox.all_lanes.clone());
-        match runtime() {
+        match sys::runtime() {
             // Dropping the runtime then drops each open request, which records it.
             Ok(runtime) => {
                 drop(started);

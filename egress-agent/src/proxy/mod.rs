@@ -5,6 +5,7 @@ mod body;
 mod ca;
 mod certificates;
 mod connection;
+mod denials;
 mod entry;
 mod exchange;
 mod explicit;

@@ -4,7 +4,7 @@ use super::{
     NodeSetup, Order, Port, SandboxSetup,
     certificates::Certificates,
     explicit::{Door, Guests},
-    lanes::{self, Lanes},
+    lanes::Lanes,
     metrics::Desk,
     sandbox::Sandbox,
 };
@@ -82,7 +82,7 @@ pub fn main() -> Result<()> {
 fn start(user: Ids, descriptors: Vec<OwnedFd>) -> Result<(LocalRuntime, Proxy)> {
     sys::allow_many_files()?;
     sys::leave_root(user).context("cannot become the proxy's user")?;
-    let runtime = lanes::runtime()?;
+    let runtime = sys::runtime()?;
     let proxy = runtime.block_on(async { Proxy::new(descriptors) })?;
     jail::lock_in_proxy()?;
     Ok((runtime, proxy))

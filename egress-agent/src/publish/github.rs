@@ -94,7 +94,7 @@ impl GitHub<'_> {
             })?;
             Ok(opened["html_url"].as_str().unwrap_or_default().into())
         };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = crate::sys::runtime()?;
         runtime
             .block_on(async { tokio::time::timeout(TIME_LIMIT, work).await })
             .context("GitHub did not answer in time")?

@@ -173,7 +173,7 @@ impl Suggestion {
         let hosts: BTreeMap<Host, _> =
             self.hosts.iter().filter_map(|(host, uses)| Some((host.parse().ok()?, uses))).collect();
         for (host, uses) in hosts {
-            let is_local = matches!(&host, Host::Name(name) if name.as_str() == "localhost" || name.is_under("localhost"));
+            let is_local = matches!(&host, Host::Name(name) if name.is_localhost());
             let looked_up = uses.lookup.filter(|_| !uses.is_contacted && !is_local);
             let looked_up =
                 looked_up.map(|standing| (List::Read, Rule::for_host(host.clone()), standing));

@@ -200,7 +200,7 @@ fn resolvers(config: &Config) -> Vec<Finding> {
     let ask = |address: SocketAddr| {
         sys::on_own_thread(|| {
             sys::become_user(proxy_child::user()?)?;
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let runtime = sys::runtime()?;
             // That the name does not exist is an answer too.
             let (resolver, name) = (Resolver::new(&[address])?, "example.com".parse()?);
             let answer = runtime.block_on(async { resolver.lookup(&name, RecordType::A).await });

@@ -1,11 +1,11 @@
 //! Moves the proxy's records, and the supervisor's own, into the audit log and the counters.
 
-use super::{metrics::Metrics, sources::Event};
+use super::metrics::Metrics;
 use crate::{
     audit::{Actor, Counts, Drain, Format, Protocol, Record, Store},
     config::SandboxName,
     credentials::Guarded,
-    kernel::seccomp::RefusedSocket,
+    kernel::RefusedSocket,
     policy::Reason,
 };
 use anyhow::{Context, Result};
@@ -48,14 +48,6 @@ impl Recorder {
 
     pub fn hide(&mut self, secrets: &[Guarded]) {
         self.format = format_hiding(secrets);
-    }
-
-    pub fn credential_event(&mut self, Event { name, credential, sandbox, trouble }: &Event) {
-        if let Some(trouble) = trouble {
-            crate::sys::warn(format_args!("credential {credential}: {trouble}"));
-        }
-        let (credential, error) = (Some(credential.as_str()), trouble.as_deref());
-        self.add(sandbox.as_ref(), &Record { credential, error, ..Record::event(name) });
     }
 
     pub fn event(&mut self, sandbox: Option<&SandboxName>, event: &str) {
@@ -136,7 +128,7 @@ impl Recorder {
         self.due.or(self.store.due())
     }
 
-    fn add(&mut self, sandbox: Option<&SandboxName>, record: &Record) {
+    pub fn add(&mut self, sandbox: Option<&SandboxName>, record: &Record) {
         self.metrics
             .iter()
             .zip(record.event)

@@ -8,7 +8,7 @@ use super::{
     sources::{Board, Event},
 };
 use crate::{
-    audit::Store,
+    audit::{Record, Store},
     config::{Config, SandboxName},
     kernel::{self, Cgroup, Links, Listeners, Network, Programs, Way},
     policy::Mode,
@@ -287,17 +287,18 @@ impl Service {
         self.unrevoked.remove(sandbox).map_or(Ok(()), |why| Err(anyhow::Error::msg(why)))
     }
 
-    fn note(&mut self, event: &Event) {
-        self.recorder.credential_event(event);
-        if let Event {
-            name: "credential-not-revoked",
-            credential,
-            sandbox: Some(sandbox),
-            trouble: Some(trouble),
-        } = event
-        {
-            self.unrevoked.insert(sandbox.clone(), format!("credential {credential}: {trouble}"));
-        }
+    fn note(&mut self, Event { name, credential, sandbox, trouble }: &Event) {
+        let (credential, error) = (credential.as_str(), trouble.as_deref());
+        self.recorder.add(
+            sandbox.as_ref(),
+            &Record { credential: Some(credential), error, ..Record::event(name) },
+        );
+        let Some(said) = error.map(|trouble| format!("credential {credential}: {trouble}")) else {
+            return;
+        };
+        crate::sys::warn(&said);
+        self.unrevoked
+            .extend(sandbox.clone().filter(|_| *name == "credential-not-revoked").zip(Some(said)));
     }
 
     fn order(&mut self, order: &Order, descriptors: &[BorrowedFd]) -> Result<()> {

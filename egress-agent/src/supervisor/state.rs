@@ -1,8 +1,8 @@
 //! The state directory, which several runs may share at once.
 
 use crate::{
-    audit::{Directory, LEDGERS_NAME, LOG_NAME, Rotation, Store},
-    config::VariableName,
+    audit::{Directory, LEDGERS_NAME, LOG_NAME, SANDBOX_ENDING, Store},
+    config::{Rotation, VariableName},
     credentials::Secret,
     sys::{self, Environment},
 };
@@ -11,10 +11,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::{self, DirBuilder, File, OpenOptions, Permissions},
     io,
-    os::{
-        fd::AsRawFd,
-        unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
-    },
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
 };
 use zeroize::Zeroizing;
@@ -33,8 +30,7 @@ const REFRESH_ENDING: &str = ".refresh-token";
 const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
 
-pub const SANDBOX_ENDING: &str = ".sandbox";
-/// Of the second copy of such a file.
+/// Of the second copy of a sandbox's file.
 pub const SPARE_ENDING: &str = ".sandbox-copy";
 /// The ending of the directory that a run's Docker daemon has.
 pub const DOCKER_DATA: &str = ".docker";
@@ -138,10 +134,8 @@ impl StateDir {
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
-        match fs::remove_file(self.path(name)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            removed => Ok(removed.and_then(|()| self.directory.sync_all())?),
-        }
+        let removed = sys::if_found(fs::remove_file(self.path(name)))?;
+        Ok(removed.map_or(Ok(()), |()| self.directory.sync_all())?)
     }
 
     /// Without that ending.
@@ -192,7 +186,7 @@ impl StateDir {
 
     /// Through the open directory, which cannot be swapped for another after it was checked.
     fn path(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.directory.as_raw_fd()).into()
+        sys::path_of(&self.directory).join(name)
     }
 
     /// `mode` is the most that an existing file may allow.
@@ -217,12 +211,10 @@ impl StateDir {
     }
 
     fn read(&self, name: &str, mode: u32) -> Result<Option<String>> {
-        match self.open_file(name, File::options().read(true), mode).and_then(io::read_to_string) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            text => text
-                .map(Some)
-                .with_context(|| format!("cannot read {}", self.shown.join(name).display())),
-        }
+        sys::if_found(
+            self.open_file(name, File::options().read(true), mode).and_then(io::read_to_string),
+        )
+        .with_context(|| format!("cannot read {}", self.shown.join(name).display()))
     }
 
     fn write(&self, name: &str, text: &str, mode: u32) -> Result<()> {

@@ -1,4 +1,4 @@
-//! `egress teardown`, and the steps that the end of every run shares with it.
+//! `egress teardown`.
 
 use super::{
     Locations,
@@ -6,65 +6,22 @@ use super::{
     run,
     single_use::{self, Hook},
     state::StateDir,
+    steps::Steps,
 };
 use crate::{
     config::SandboxName,
     kernel::{Cgroup, netlink},
     report::Finding,
+    supervisor::claim,
     sys::Channel,
 };
 use anyhow::{Context, Result, ensure};
 use std::os::{fd::OwnedFd, unix::net::UnixStream};
 
-/// A run's end of the connection from this command.
-pub type Answer = Channel<Vec<Finding>, ()>;
-
-/// What has been done. A failure is noted, and stops nothing.
-pub struct Steps {
-    sandbox: SandboxName,
-    done: Vec<Finding>,
-}
-
-impl Steps {
-    pub const REVOKE: &str = "cut the network and revoke the credentials";
-    pub const KILL: &str = "kill the processes";
-    pub const REMOVE_DATA: &str = "remove the daemon's data";
-    pub const REMOVE_KERNEL_OBJECTS: &str = "remove the kernel objects";
-
-    pub fn new(sandbox: &SandboxName) -> Self {
-        Self { sandbox: sandbox.clone(), done: Vec::new() }
-    }
-
-    pub fn add(&mut self, step: &str, outcome: Result<()>) {
-        self.done.push(Finding::of(&self.subject(), step, outcome.map(|()| String::new())));
-    }
-
-    /// For a step that is worth no word when it works.
-    pub fn unless_failed<T>(&mut self, step: &str, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| self.add(step, Err(error))).ok()
-    }
-
-    /// The hook runs after a failure too, since such a node is all the more to be deleted.
-    pub fn finish(mut self, hook: Option<&Hook>) -> Vec<Finding> {
-        if let Some(hook) = hook {
-            self.add("ask for the node's deletion", hook.run(&self.sandbox, self.is_clean()));
-        }
-        self.done
-    }
-
-    fn is_clean(&self) -> bool {
-        !self.done.iter().any(Finding::is_failure)
-    }
-
-    fn subject(&self) -> String {
-        format!("teardown of {}", self.sandbox)
-    }
-}
-
 pub fn teardown(locations: &Locations, name: &SandboxName) -> Result<Vec<Finding>> {
     let locations = &lifecycle::running_locations()?.unwrap_or(locations.clone());
     // A run tears itself down. If it dies meanwhile, what it leaves is dealt with below.
-    if let Ok(run) = UnixStream::connect(run::socket_of(name))
+    if let Ok(run) = UnixStream::connect(claim::socket_of(name))
         && let Ok(Some((steps, _))) =
             Channel::<(), Vec<Finding>>::from(OwnedFd::from(run)).receive()
     {
@@ -91,21 +48,19 @@ pub fn teardown(locations: &Locations, name: &SandboxName) -> Result<Vec<Finding
 
 /// For one that was killed, or that a reboot has ended.
 fn clear_away_run(locations: &Locations, name: &SandboxName, steps: &mut Steps) {
-    let removed = run::running().and_then(|runs| {
+    let removed = claim::running().and_then(|runs| {
         ensure!(
             runs.iter().all(|(other, _)| other != name),
             "it is not all cleared away; mend the cause, and run this again"
         );
         // No run can take the name meanwhile.
-        let _alone = run::sweep()?;
+        let _alone = claim::sweep()?;
         run::remove_data(&locations.state_dir, name)
     });
     match removed {
-        Ok(false) => steps.done.push(Finding::passed(
-            &steps.subject(),
-            "nothing of it is left on this node",
-            "",
-        )),
+        Ok(false) => {
+            steps.note(Finding::passed(&steps.subject(), "nothing of it is left on this node", ""))
+        }
         removed => steps.add(Steps::REMOVE_DATA, removed.map(drop)),
     }
 }
@@ -149,7 +104,7 @@ fn end_attached(
             "a step failed; mend that, and run this again",
         ),
     };
-    steps.done.push(kept);
+    steps.note(kept);
 }
 
 /// What is behind one is not ours to kill, and releasing it would open its network.

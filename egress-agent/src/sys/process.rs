@@ -3,13 +3,14 @@
 #![expect(unsafe_code, reason = "neither std nor rustix has clone3 or close_range")]
 
 use super::Ids;
+use anyhow::{Result, anyhow, ensure};
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 use std::{
     ffi::{CStr, CString},
     io,
     os::{
         fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
-        unix::process::CommandExt,
+        unix::{fs::MetadataExt, process::CommandExt},
     },
     process::{Child, Command, Stdio},
     ptr,
@@ -125,4 +126,21 @@ pub fn close_inherited_descriptors() -> io::Result<()> {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// What another program prints. If it fails, what it says is the error.
+pub fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.output().map_err(|error| anyhow!("cannot run {program}: {error}"))?;
+    ensure!(
+        output.status.success(),
+        "{program} failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// Identifies the namespace of this `kind` that `process` is in. `None` if it has ended.
+pub fn namespace_of(process: impl std::fmt::Display, kind: &str) -> Option<u64> {
+    std::fs::metadata(format!("/proc/{process}/ns/{kind}")).ok().map(|found| found.ino())
 }

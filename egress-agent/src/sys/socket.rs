@@ -1,10 +1,15 @@
-//! The socket options that rustix does not have.
+//! Root's own sockets, and the socket options that rustix does not have.
 
 #![expect(unsafe_code, reason = "they take the system call itself")]
 
+use anyhow::{Result, anyhow};
 use std::{
     io,
-    os::fd::{AsFd, AsRawFd},
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::net::UnixListener,
+    },
+    path::Path,
 };
 
 const SO_MEMINFO: libc::c_int = 55;
@@ -51,4 +56,23 @@ fn option<const BYTES: usize>(socket: impl AsFd, name: libc::c_int) -> io::Resul
         )
     };
     Ok(nix::errno::Errno::result(result).map(|_| value)?)
+}
+
+/// The caller holds a lock on the name, so a socket that is there is a dead process's.
+pub fn listen_for_root(path: &Path) -> Result<UnixListener> {
+    use rustix::{fs::Mode, net};
+    let _ = std::fs::remove_file(path);
+    let listen = || {
+        let socket = net::socket_with(
+            net::AddressFamily::UNIX,
+            net::SocketType::STREAM,
+            net::SocketFlags::CLOEXEC,
+            None,
+        )?;
+        // The file gets this mode from its first instant.
+        rustix::fs::fchmod(&socket, Mode::from_raw_mode(0o600))?;
+        net::bind(&socket, &net::SocketAddrUnix::new(path)?)?;
+        net::listen(&socket, 4096).map(|()| socket.into())
+    };
+    listen().map_err(|error| anyhow!("cannot listen on {}: {error}", path.display()))
 }

@@ -7,7 +7,7 @@ use crate::kernel::mount;
 use std::{
     fs::File,
     io::{self, Seek, SeekFrom},
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::OwnedFd,
 };
 
 /// When dropped, it moves the caller's position to where the worker stopped reading.
@@ -23,7 +23,7 @@ impl InputFile {
         callers.metadata().ok().filter(|found| found.is_file())?;
         let tree = mount::copy(&callers).ok()?;
         mount::make_read_only(&tree).ok()?;
-        let mut workers = File::open(format!("/proc/self/fd/{}", tree.as_raw_fd())).ok()?;
+        let mut workers = File::open(crate::sys::path_of(&tree)).ok()?;
         workers.seek(SeekFrom::Start(callers.stream_position().ok()?)).ok()?;
         Some(Self { callers, workers })
     }

@@ -31,7 +31,7 @@ pub fn main() -> Result<()> {
     sys::leave_root(user)?;
     let inside: [SocketAddr; 2] =
         [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    sys::runtime()?.block_on(async {
         let (listener, mut connections) = (TcpListener::from_std(listener.into())?, JoinSet::new());
         loop {
             net::make_room(&mut connections, MAX_CONNECTIONS).await;

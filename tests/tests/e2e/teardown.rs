@@ -86,7 +86,7 @@ fn a_failed_step_fails_the_run_and_stops_no_other_and_the_node_is_used_up_all_th
         lab.run("--name only", "true"),
         &[
             "FAIL  cut the network and revoke",
-            "TOKEN stays valid",
+            "TOKEN: it stays valid",
             "ok    remove the kernel objects",
         ],
     );

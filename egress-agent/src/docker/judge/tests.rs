@@ -1,6 +1,11 @@
 //! Each refusal, beside the nearest request that is allowed.
 
 use super::*;
+use crate::docker::{
+    Scope,
+    case::{Stop, gist},
+};
+use std::collections::HashMap;
 
 fn own() -> Scope {
     Scope::Own { workspace: "/job".into() }

@@ -1,13 +1,14 @@
 //! What was attached, as it is stored: all that a later agent needs to adopt the sandbox.
 
 use crate::{
+    audit::SANDBOX_ENDING,
     config::{InterfacePattern, PolicyFlags, SandboxName},
     policy::serde_as_text,
     proxy::CaId,
     supervisor::{
         authorities::Authorities,
         settings::Wanted,
-        state::{SANDBOX_ENDING, SPARE_ENDING, StateDir},
+        state::{SPARE_ENDING, StateDir},
     },
 };
 use anyhow::Result;

@@ -160,8 +160,7 @@ fn bridge_of(network: &str) -> Result<InterfacePattern> {
         found["Driver"] == "bridge",
         "it is no bridge; for the host network, give its containers a --cgroup-parent and attach that with --cgroup"
     );
-    let named = found["Options"]["com.docker.network.bridge.name"].as_str().map(String::from);
-    let bridge = named.or_else(|| Some(format!("br-{}", found["Id"].as_str()?.get(..12)?)));
+    let bridge = crate::docker::bridge_of(found);
     bridge.context("docker did not name its bridge")?.parse().map_err(anyhow::Error::msg)
 }
 

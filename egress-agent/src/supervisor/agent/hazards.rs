@@ -112,8 +112,10 @@ fn of_link(link: &Link, links: &[Link], targets: &Targets) -> Option<String> {
 }
 
 fn carries_default_route(interface: &str) -> bool {
-    let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
-    routes.lines().any(|route| matches!(route.split('\t').collect::<Vec<_>>()[..], [name, "00000000", _, _, _, _, _, "00000000", ..] if name == interface))
+    let routes = procfs_core::net::RouteEntries::from_file("/proc/net/route");
+    routes.is_ok_and(|all| {
+        all.0.iter().any(|route| route.iface == interface && route.mask.is_unspecified())
+    })
 }
 
 impl Process {

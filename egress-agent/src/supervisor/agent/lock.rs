@@ -2,7 +2,7 @@
 //!
 //! It is a POSIX lock, since the kernel names the holder of one. A PID file could name a stranger.
 
-use crate::supervisor::RUN_DIR;
+use crate::supervisor::{RUN_DIR, lock_file};
 use anyhow::{Context, Result};
 use rustix::{
     fs::FlockOperation,
@@ -10,9 +10,9 @@ use rustix::{
     process::{self, Flock, FlockType, PidfdFlags},
 };
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, Write},
-    os::{fd::OwnedFd, unix::fs::OpenOptionsExt},
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
 };
 
@@ -62,15 +62,5 @@ impl Lock {
 }
 
 fn open() -> Result<File> {
-    let open = || {
-        File::options()
-            .read(true)
-            .append(true)
-            .create(true)
-            .mode(0o600)
-            .open(Path::new(RUN_DIR).join("agent.lock"))
-    };
-    fs::create_dir_all(RUN_DIR)
-        .and_then(|()| open())
-        .with_context(|| format!("cannot use {RUN_DIR}"))
+    lock_file("agent.lock").with_context(|| format!("cannot use {RUN_DIR}"))
 }

@@ -20,4 +20,4 @@ pub use attachment::{Targets, UnitName};
 pub use control::{Connection, Grant, NOT_RUNNING, Reply, Request};
 pub use daemon::{in_background, in_foreground};
 pub use node::no_such_sandbox;
-pub use status::Status;
+pub use status::{Maker, Status};

@@ -27,8 +27,7 @@ pub struct Status {
 #[derive(Serialize, Deserialize)]
 pub struct SandboxStatus {
     pub name: SandboxName,
-    /// `attach` or `run`.
-    pub made_by: String,
+    pub made_by: Maker,
     /// False for one that only chooses to use the explicit proxy.
     pub forced: bool,
     /// Known only to a running agent.
@@ -43,11 +42,19 @@ pub struct SandboxStatus {
     pub rejected_packets: Option<u64>,
 }
 
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Maker {
+    Attach,
+    Run,
+}
+
 impl Status {
     pub(super) fn stopped(attachments: Attachments, uncovered: BTreeSet<VariableName>) -> Self {
         let sandboxes = attachments.into_iter().map(|(name, one)| SandboxStatus {
             name,
-            made_by: "attach".into(),
+            made_by: Maker::Attach,
             forced: !one.targets.explicit,
             mode: None,
             ended: one.has_ended,

@@ -17,6 +17,8 @@ use std::{
 };
 
 const UNITS: &str = "/etc/systemd/system";
+/// Where the tarball and the .deb put theirs, in the order in which systemd looks.
+const PACKAGED_UNITS: [&str; 2] = ["/usr/local/lib/systemd/system", "/lib/systemd/system"];
 const AGENT: &str = "egress.service";
 const SEAL: &str = "egress-seal.service";
 /// Late in the order of drop-ins, so that it has the last word.
@@ -59,7 +61,7 @@ pub fn install(locations: &Locations) -> Result<Vec<String>> {
     }
     write_unit(AGENT, include_str!("egress.service"), locations)?;
     write_unit(SEAL, include_str!("egress-seal.service"), locations)?;
-    said.push(format!("wrote and enabled {AGENT} and {SEAL}"));
+    said.push(format!("enabled {AGENT} and {SEAL}"));
     systemctl(&["enable", "--quiet", AGENT, SEAL])?;
     reload()?;
     Ok(said)
@@ -68,8 +70,7 @@ pub fn install(locations: &Locations) -> Result<Vec<String>> {
 /// Whether the installed unit is the one to start for these locations.
 pub(super) fn manages(locations: &Locations) -> bool {
     let starts = |line: String| {
-        fs::read_to_string(Path::new(UNITS).join(AGENT))
-            .is_ok_and(|unit| unit.contains(&format!("={line} start")))
+        unit_in_force(AGENT).is_some_and(|unit| unit.contains(&format!("={line} start")))
     };
     is_running() && command_line(locations).is_ok_and(starts)
 }
@@ -211,8 +212,18 @@ fn drop_in_path(unit: &UnitName) -> PathBuf {
     Path::new(UNITS).join(format!("{unit}.d/{DROP_IN}"))
 }
 
+fn unit_in_force(name: &str) -> Option<String> {
+    let mut directories = [UNITS].into_iter().chain(PACKAGED_UNITS);
+    directories.find_map(|directory| fs::read_to_string(Path::new(directory).join(name)).ok())
+}
+
+/// A package's own stays in force if it is the same, so that an upgrade replaces it.
 fn write_unit(name: &str, template: &str, locations: &Locations) -> Result<()> {
-    write(&Path::new(UNITS).join(name), &template.replace("@EGRESS@", &command_line(locations)?))
+    let text = template.replace("@EGRESS@", &command_line(locations)?);
+    match unit_in_force(name).as_ref() == Some(&text) {
+        true => Ok(()),
+        false => write(&Path::new(UNITS).join(name), &text),
+    }
 }
 
 /// Removes one sandbox's drop-ins, or all.
@@ -260,9 +271,7 @@ fn systemctl(arguments: &[&str]) -> Result<()> {
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {
-    path.parent().map(fs::create_dir_all).transpose()?;
-    sys::write_atomically(path, text.as_bytes(), 0o644)
-        .with_context(|| format!("cannot write {}", path.display()))
+    sys::write_public(path, text.as_bytes())
 }
 
 /// systemd runs it as root, so it must be a binary that nobody else can replace.

@@ -1,8 +1,8 @@
 //! What serves a run's flows: a proxy of its own, or the node's agent.
 
-use super::{Job, claim::Claim};
+use super::Job;
 use crate::{
-    audit::{self, Rows},
+    audit::{self, Rows, SANDBOX_ENDING},
     config::{Config, SandboxName},
     kernel::{Cgroup, Links, Network, Programs},
     net,
@@ -10,11 +10,12 @@ use crate::{
     supervisor::{
         Settings,
         agent::{Connection, Grant, Reply, Request},
+        claim::Claim,
         recorder::Recorder,
         service::Service,
         settings::Wanted,
         sources::{Board, Surroundings},
-        state::{SANDBOX_ENDING, StateDir},
+        state::StateDir,
         trust::Roots,
     },
     sys,

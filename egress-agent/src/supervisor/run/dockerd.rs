@@ -23,7 +23,6 @@ use anyhow::{Context, Result, bail};
 use std::{
     ffi::OsStr,
     fs::{self, DirBuilder, File},
-    io,
     os::{
         fd::AsFd,
         unix::{
@@ -156,10 +155,9 @@ pub fn remove_data(state_dir: &Path, sandbox: &SandboxName) -> Result<bool> {
 }
 
 fn remove(directory: &Path) -> Result<()> {
-    match fs::remove_dir_all(directory) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed.with_context(|| format!("cannot remove {}", directory.display())),
-    }
+    crate::sys::if_found(fs::remove_dir_all(directory))
+        .map(drop)
+        .with_context(|| format!("cannot remove {}", directory.display()))
 }
 
 fn directory_of(state_dir: &Path, sandbox: &SandboxName) -> PathBuf {

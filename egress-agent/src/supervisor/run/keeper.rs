@@ -1,8 +1,7 @@
 //! The supervisor's parent. It does nothing but wait, so that someone with root's rights is left
 //! to remove the cgroup if the supervisor is killed.
 
-use super::claim;
-use crate::sys;
+use crate::{supervisor::claim, sys};
 use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal::*};
 use std::{io, os::fd::AsFd};

@@ -1,25 +1,17 @@
 //! The root process behind one `egress run`.
 
-mod aftercare;
 mod boundary;
-mod claim;
 mod dockerd;
 mod environment;
-mod git_config;
-mod git_hooks;
-mod git_places;
 mod identity;
 mod keeper;
 mod key_files;
-mod nosuid;
 mod paths;
 mod plan;
 mod ports;
 mod sandbox;
 mod workspace;
 
-pub use claim::running;
-pub(super) use claim::{socket_of, sweep};
 pub(super) use dockerd::remove_data;
 pub use environment::Variable;
 pub use keeper::keep;

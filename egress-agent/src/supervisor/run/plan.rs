@@ -113,8 +113,9 @@ pub fn prepare(job: Job, client: Ids, board: &Arc<Board>) -> Result<Plan> {
 /// The system's bundle is replaced too, for the clients that read no variable.
 fn files(roots: &Roots, ca: &Ca) -> Result<Vec<(PathBuf, Vec<u8>)>> {
     let (own, dns) = (trust::files(roots, &[ca])?, HostDns::read()?);
-    let bundle =
-        resolved(&roots.system_path).into_iter().map(|path| (path, trust::bundle_of(&own).into()));
+    let bundle = resolved(&roots.system_path)
+        .into_iter()
+        .map(|path| (path, own[trust::BUNDLE_FILE].clone()));
     let resolv_conf =
         resolved([RESOLV_CONF]).into_iter().map(|path| (path, dns.for_worker.clone().into()));
     let replaced: Vec<_> = bundle.chain(resolv_conf).collect();

@@ -1,14 +1,13 @@
 //! One run's worker, from its first process to its last audit record.
 
-use super::{
-    Client, Tally, aftercare::Aftercare, boundary::Boundary, dockerd::Dockerd, plan::Plan,
-};
+use super::{Client, Tally, boundary::Boundary, dockerd::Dockerd, plan::Plan};
 use crate::{
-    kernel::seccomp::SocketRequests,
+    kernel::SocketRequests,
     report::Finding,
     supervisor::{
+        claim::Aftercare,
         single_use::{self, Hook},
-        teardown::{Answer, Steps},
+        steps::{Answer, Steps},
     },
     sys::{self, Helper},
     worker::{Spec, SpecChannel},

@@ -3,9 +3,10 @@
 use super::{Surroundings, command, stored};
 use crate::{
     config::{Bitwarden, Credential, VariableName},
-    credentials::{Fetched, SecretText},
+    credentials::Fetched,
     fetcher::Failure,
     sys,
+    sys::SecretText,
 };
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;

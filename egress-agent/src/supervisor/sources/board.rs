@@ -6,10 +6,9 @@ use crate::{
     fetcher::Failure,
     sys,
 };
-use rustix::event::{EventfdFlags, eventfd};
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant, SystemTime},
 };
@@ -22,7 +21,7 @@ const MAX_RETIRED: usize = 512;
 pub struct Board {
     state: Mutex<State>,
     changed: Condvar,
-    bell: OwnedFd,
+    bell: sys::Bell,
     /// Kept here, since the board outlasts a reload.
     pub from_bitwarden: Arc<Mutex<BTreeSet<VariableName>>>,
 }
@@ -64,7 +63,7 @@ pub struct Event {
 impl Board {
     /// However `work` ends, this waits until the feeds that it dropped have done what they must.
     pub fn with<T>(work: impl FnOnce(Arc<Self>) -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let bell = sys::Bell::new()?;
         let board = Arc::new(Self {
             state: Mutex::default(),
             changed: Condvar::new(),
@@ -78,8 +77,7 @@ impl Board {
 
     /// What has happened since the last call, and whether [`Self::keys`] has changed.
     pub fn take_news(&self) -> (Vec<Event>, bool) {
-        // It fails if the bell has not rung.
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.bell.silence();
         let mut state = sys::lock(&self.state);
         while state.retired.pop_front_if(|(since, _)| since.elapsed() > RETIREMENT_TIME).is_some() {
             state.has_new_keys = true;
@@ -221,8 +219,7 @@ impl Board {
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let outcome = change(&mut sys::lock(&self.state));
         self.changed.notify_all();
-        // It fails only if the bell has been rung beyond counting.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        self.bell.ring();
         outcome
     }
 

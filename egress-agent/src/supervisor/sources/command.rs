@@ -3,8 +3,8 @@
 use super::Surroundings;
 use crate::{
     config::VariableName,
-    credentials::{SecretText, plain_words},
-    sys::{self, DEFAULT_SEARCH_PATH, Ids, WipedBuffer},
+    credentials::plain_words,
+    sys::{self, DEFAULT_SEARCH_PATH, Ids, SecretText, WipedBuffer},
 };
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::User;

@@ -2,8 +2,8 @@
 
 use crate::{
     config::{AWS_SECRET, AWS_SESSION, Stored, VariableName},
-    credentials::{AwsIdentity, Fetched, Secret, SecretText, Value},
-    sys::{self, Environment},
+    credentials::{AwsIdentity, Fetched, Secret, Value},
+    sys::{self, Environment, SecretText},
 };
 use anyhow::{Context, Result, ensure};
 use std::time::SystemTime;
@@ -51,7 +51,8 @@ pub fn value(stored: &Stored, is_for_aws: bool, environment: &Environment) -> Re
         Stored::Env(_) if is_for_aws => {
             let session_token =
                 environment.is_set(AWS_SESSION).then(|| variable(AWS_SESSION)).transpose()?;
-            let aws = Some(AwsIdentity { key_id: variable("AWS_ACCESS_KEY_ID")?, session_token });
+            let aws =
+                Some(AwsIdentity { key_id: variable(crate::config::AWS_KEY_ID)?, session_token });
             Ok(Fetched::lasting(Value { secret: variable(AWS_SECRET)?, aws, expires: None }))
         }
         Stored::Env(_) => Ok(Fetched::lasting(Value::lasting(secret(stored, environment)?))),

@@ -5,10 +5,11 @@ use crate::{
     config::{
         Access, Credential, GithubApp, HttpsUrl, SandboxName, Scheme, Service, SourceKind, Stored,
     },
-    credentials::{Fetched, Secret, SecretText, names_a_key},
+    credentials::{Fetched, Secret, names_a_key},
     fetcher::{Action, Call, Failure, Installation, ServiceAccount, SigningKey, Task},
     policy::Repository,
     sys,
+    sys::SecretText,
 };
 use anyhow::{Context, Result, anyhow};
 use std::{
@@ -204,5 +205,5 @@ impl Tap {
 }
 
 fn api_of(app: &GithubApp) -> HttpsUrl {
-    app.api_url.clone().unwrap_or_else(|| "https://api.github.com".parse().expect("it is a URL"))
+    app.api_url.clone().unwrap_or_else(|| crate::config::GITHUB_API.parse().expect("it is a URL"))
 }

@@ -68,10 +68,6 @@ pub fn files(roots: &Roots, cas: &[&Ca]) -> Result<BTreeMap<&'static str, Vec<u8
     ]))
 }
 
-pub fn bundle_of<'f>(files: &'f BTreeMap<&str, Vec<u8>>) -> &'f [u8] {
-    &files[BUNDLE_FILE]
-}
-
 /// All that egress itself sets for a sandbox, but for the [`JAVA_OPTIONS`].
 pub fn variables(credentials: &[crate::credentials::Issued]) -> BTreeMap<String, String> {
     let placeholders = credentials

@@ -9,17 +9,20 @@ pub use probe::main as probe;
 
 use self::{decoy::Decoy, entrance::Entrance, escape::Escape};
 use super::{
-    Locations, RUN_DIR,
-    agent::{lifecycle, no_such_sandbox, setup},
-    run,
+    Locations,
+    agent::{Maker, lifecycle, no_such_sandbox, setup},
 };
-use crate::{config::SandboxName, policy::Mode, report::Finding, sys};
+use crate::{
+    config::SandboxName,
+    policy::Mode,
+    report::Finding,
+    supervisor::{claim, lock_file},
+    sys,
+};
 use anyhow::{Context, Result, ensure};
 use std::{
-    fs::{self, File},
+    fs,
     io::{Read, Write},
-    os::unix::fs::OpenOptionsExt,
-    path::Path,
     process::{Command, Stdio},
 };
 
@@ -30,19 +33,17 @@ const REPAIR: &str =
 pub fn verify(locations: &Locations, only: Option<&SandboxName>) -> Result<Vec<Finding>> {
     let locations = &lifecycle::running_locations()?.unwrap_or(locations.clone());
     let is_wanted = |name: &SandboxName| only.is_none_or(|only| only == name);
-    let (mut status, mut runs) = (lifecycle::status(locations)?, run::running()?);
-    status.sandboxes.retain(|one| one.made_by == "attach" && !one.ended && is_wanted(&one.name));
+    let (mut status, mut runs) = (lifecycle::status(locations)?, claim::running()?);
+    status
+        .sandboxes
+        .retain(|one| one.made_by == Maker::Attach && !one.ended && is_wanted(&one.name));
     runs.retain(|(name, _)| is_wanted(name));
     if status.sandboxes.is_empty() && runs.is_empty() {
         only.map_or(Ok(()), |name| Err(anyhow::Error::msg(no_such_sandbox(name))))?;
         return verify_a_new_run(locations);
     }
     // There is one set of addresses for decoys.
-    let turn = File::options()
-        .append(true)
-        .create(true)
-        .mode(0o600)
-        .open(Path::new(RUN_DIR).join("verify.lock"))?;
+    let turn = lock_file("verify.lock")?;
     turn.lock()?;
     let (decoy, mut findings) = (Decoy::raise()?, Vec::new());
     for sandbox in &status.sandboxes {

@@ -1,13 +1,22 @@
-//! A run's name, its cgroup and its Docker data.
+//! A run's name, and what does not end with its process: its cgroup, its Docker data, and what it has
+//! left to undo in its workspace.
 //!
-//! Those two do not end with their process. So each run holds a lock on a file that names them, and
+//! Each run holds a lock on a file that names them, and has a socket for `egress teardown`. So
 //! whoever finds such a file unlocked removes what it names.
 
-use super::aftercare::Aftercare;
+mod aftercare;
+mod git_config;
+mod git_hooks;
+mod git_places;
+mod nosuid;
+mod place;
+
+pub use aftercare::Aftercare;
+
 use crate::{
     config::SandboxName,
     kernel::{Cgroup, Hierarchy},
-    supervisor::RUN_DIR,
+    supervisor::{RUN_DIR, lock_file},
     sys,
 };
 use anyhow::{Context, Result, bail};
@@ -105,13 +114,7 @@ pub fn running() -> Result<Vec<(SandboxName, PathBuf)>> {
 /// Cleans up after runs that were killed. Until the result is dropped, no other run claims a name.
 pub fn sweep() -> Result<File> {
     let sweep = || {
-        fs::create_dir_all(RUN_DIR)?;
-        // Any user could open the directory itself, and hold its lock for ever.
-        let alone = File::options()
-            .append(true)
-            .create(true)
-            .mode(0o600)
-            .open(Path::new(RUN_DIR).join("lock"))?;
+        let alone = lock_file("lock")?;
         alone.lock()?;
         for entry in fs::read_dir(RUN_DIR)? {
             let record = entry?.path();

@@ -3,7 +3,7 @@
 //! Runs can share a tree or nest theirs, and taking one mount away takes those in it too. So all are
 //! in one list, and each stays until no run needs any that it overlaps.
 
-use crate::{kernel::mount, supervisor::RUN_DIR};
+use crate::{kernel::mount, supervisor::lock_file};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_with::{FromInto, serde_as};
@@ -11,7 +11,6 @@ use std::{
     ffi::OsString,
     fs::File,
     io::Write,
-    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
@@ -58,12 +57,7 @@ pub fn remove_unneeded() -> Result<()> {
 
 /// Locked until it is dropped.
 fn open() -> Result<File> {
-    let list = File::options()
-        .read(true)
-        .append(true)
-        .create(true)
-        .mode(0o600)
-        .open(Path::new(RUN_DIR).join("nosuid"))?;
+    let list = lock_file("nosuid")?;
     list.lock()?;
     Ok(list)
 }

@@ -64,10 +64,8 @@ impl Aftercare {
 
     /// Does nothing if there is no such note.
     pub fn carry_out(note: &Path) -> Result<()> {
-        let this: Self = match fs::read(note) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            bytes => serde_json::from_slice(&bytes?)?,
-        };
+        let Some(bytes) = crate::sys::if_found(fs::read(note))? else { return Ok(()) };
+        let this: Self = serde_json::from_slice(&bytes)?;
         let mend = |tree: Snapshot| {
             let disowned = this.containers.map_or(Ok(()), |theirs| theirs.disown(&tree.root));
             tree.restore(&mut say_undone()).and(disowned)
@@ -102,7 +100,7 @@ impl Containers {
             }
             if found.is_file() && found.ctime() >= self.started {
                 let file = mount::locate(path)?;
-                let place = format!("/proc/self/fd/{}", file.as_raw_fd());
+                let place = crate::sys::path_of(&file);
                 // It fails if there is none.
                 let _ = rustix::fs::removexattr(&place, "security.capability");
                 if found.mode() & 0o6000 != 0 {

@@ -1,0 +1,32 @@
+//! How the audit log is rotated.
+
+use super::{Document, file};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rotation {
+    pub max_mib: u32,
+    /// Besides the current file.
+    pub keep: u32,
+}
+
+impl Rotation {
+    pub const DEFAULT: Self = Self { max_mib: 64, keep: 7 };
+    pub const MAX_KEPT: u32 = 100;
+}
+
+pub(super) fn rotation(document: &Document, written: file::Audit) -> Result<Rotation> {
+    let number = |written: Option<Spanned<i64>>, default, most| match written {
+        None => Ok(default),
+        Some(number) => (u32::try_from(*number.get_ref())
+            .ok()
+            .filter(|number| (1..=most).contains(number)))
+        .ok_or_else(|| document.error(&number, format!("expected a number from 1 to {most}"))),
+    };
+    Ok(Rotation {
+        max_mib: number(written.max_mib, Rotation::DEFAULT.max_mib, 1 << 20)?,
+        keep: number(written.keep, Rotation::DEFAULT.keep, Rotation::MAX_KEPT)?,
+    })
+}

@@ -1,0 +1,85 @@
+//! The answer to `egress status`.
+
+use super::{MAX_PROBLEMS_SHOWN, Node};
+use crate::{
+    kernel::{Pins, firewall},
+    policy::Mode,
+    supervisor::{
+        agent::{
+            Targets,
+            attachment::Attachment,
+            hazards, setup,
+            status::{Maker, SandboxStatus, Status},
+            systemd,
+        },
+        state::StateDir,
+    },
+};
+use anyhow::Result;
+use std::collections::BTreeMap;
+
+impl Node {
+    pub fn status(&mut self) -> Result<Status> {
+        let mut problems = Vec::from_iter(self.service.trouble.clone());
+        let (mut rejected, mut sandboxes) = (BTreeMap::new(), Vec::new());
+        if self.enforcer.has_interfaces() {
+            rejected = firewall::rejected().unwrap_or_default();
+            problems.extend(firewall::openings_needed().unwrap_or_default());
+        }
+        for (name, Attachment { id, targets, has_ended, .. }) in self.enforcer.attachments.clone() {
+            let found = hazards::of_targets(&targets, &self.enforcer)?
+                .into_iter()
+                .chain(hazards::of_sockets(&targets, &mut self.enforcer));
+            let units: Vec<_> = targets.units.iter().cloned().collect();
+            let found = found.chain(systemd::problems(&name, &units, &self.enforcer.hierarchy)?);
+            problems.extend(
+                found.take(MAX_PROBLEMS_SHOWN).map(|hazard| format!("sandbox {name}: {hazard}")),
+            );
+            sandboxes.push(SandboxStatus {
+                name,
+                made_by: Maker::Attach,
+                forced: !targets.explicit,
+                mode: self.mode_of(id),
+                ended: has_ended,
+                targets,
+                rejected_packets: rejected.get(&id).copied(),
+            });
+        }
+        sandboxes.extend(self.runs.iter().map(|(id, run)| SandboxStatus {
+            name: run.name.clone(),
+            mode: self.mode_of(*id),
+            ended: false,
+            made_by: Maker::Run,
+            forced: true,
+            targets: Targets::default(),
+            rejected_packets: None,
+        }));
+        if Pins::all().iter().any(|id| !self.is_taken(*id)) {
+            problems.push("some cgroups are sealed that this state directory has no record of; restore it, or run `egress disable`".into());
+        }
+        if self.service.recorder.is_failing() {
+            problems.push("the audit log cannot be written, so requests are refused; free some space in the state directory".into());
+        }
+        problems.extend(self.service.board.troubles(None));
+        let mut uncovered = setup::uncovered(&self.settings.config, &self.environment[0]);
+        uncovered
+            .extend(StateDir::open(&self.locations.state_dir).iter().flat_map(StateDir::uncovered));
+        let credentials = self.settings.config.credentials.iter().map(|one| &one.value);
+        uncovered.retain(|name| credentials.clone().all(|one| one.names().all(|own| own != name)));
+        let version = Some(env!("CARGO_PKG_VERSION").into());
+        Ok(Status {
+            healthy: problems.is_empty(),
+            running: true,
+            pid: Some(std::process::id()),
+            version,
+            problems,
+            credentials: credentials.map(|one| one.name.clone()).collect(),
+            uncovered,
+            sandboxes,
+        })
+    }
+
+    pub(super) fn mode_of(&self, id: u32) -> Option<Mode> {
+        self.service.sandboxes().get(&id).map(|tenancy| tenancy.setup.rules.mode)
+    }
+}
