@@ -1,9 +1,10 @@
 #!/bin/bash
-# The installed units and `attach --unit` under a real systemd. It changes the machine that it runs
-# on, so `cargo xtask vm --systemd` runs it in a guest, which has no network device.
+# The installed units, `attach --unit`, the .deb in $1, the cloud-init example and a reboot, under a real
+# systemd. It changes the machine that it runs on, so `cargo xtask vm` runs it in a guest, which has no
+# network device.
 set -eu
 test -e /run-tests || { echo 'run this through `cargo xtask vm --systemd`' >&2; exit 2; }
-trap 'test $? = 0 || journalctl --no-pager --lines 40' EXIT
+trap 'test $(($? % 99)) = 0 || journalctl --no-pager --lines 40' EXIT
 
 expect() {
     test "$2" = "$3" || { echo "FAILED: $1: expected '$2', got '$3'"; exit 1; }
@@ -16,11 +17,25 @@ report() {
     cat /srv/runner/report && rm /srv/runner/report
 }
 
-mkdir -p /srv/runner /run/dbus /etc/egress
+if [ -e /srv/rebooted ]; then
+    expect 'after a reboot the runner starts confined' 'host-not-listed closed hidden' "$(report)"
+    egress status
+    egress teardown ci
+    expect 'teardown stops the unit' inactive "$(systemctl is-active runner)"
+    expect 'and bars it' barred "$(systemctl start runner 2>/dev/null || echo barred)"
+    exit
+fi
+
+mkdir -p /srv/runner /etc/egress
 chmod 777 /srv/runner
 printf 'nameserver 127.0.0.53\n' > /etc/resolv.conf
 # Unconfined, the runner reaches this server of the host's.
-systemd-run --quiet --unit=hosts busybox httpd -f -p 127.0.0.1:8000 -h /srv
+cat > /etc/systemd/system/hosts.service <<'END'
+[Service]
+Type=forking
+RuntimeDirectory=dbus
+ExecStart=busybox httpd -p 127.0.0.1:8000 -h /srv
+END
 cat > /srv/runner/job <<'END'
 verdict=$(curl -s -o /dev/null -w '%header{egress-reason}' http://unlisted.test/)
 curl -s -o /dev/null http://127.0.0.1:8000/ && host=open || host=closed
@@ -28,7 +43,16 @@ ls /run/dbus >/dev/null 2>&1 && bus=shown || bus=hidden
 echo "${verdict:-none} $host $bus" > /srv/runner/new && mv /srv/runner/new /srv/runner/report
 exec sleep 3600
 END
-printf '[Service]\nUser=nobody\nExecStart=/bin/sh /srv/runner/job\n' > /etc/systemd/system/runner.service
+cat > /etc/systemd/system/runner.service <<'END'
+[Unit]
+Requires=hosts.service
+After=hosts.service
+[Service]
+User=nobody
+ExecStart=/bin/sh /srv/runner/job
+[Install]
+WantedBy=multi-user.target
+END
 systemctl start runner
 expect 'an unattached unit is open' 'none open shown' "$(report)"
 
@@ -67,3 +91,25 @@ $egress start
 $egress detach ci-1
 systemctl restart runner
 expect 'detach releases it' 'none open shown' "$(report)"
+
+# From here on it is a new node, with the .deb in its image.
+systemctl disable --quiet --now runner egress egress-seal
+rm -r /etc/systemd/system/egress*.service /etc/egress /var/lib/egress
+rm -f /usr/local/bin/egress
+# Indexing this machine's man pages would take minutes.
+echo no-triggers > /etc/dpkg/dpkg.cfg.d/quick
+mkdir -p /opt && cp "$1" /opt/egress.deb
+python3 - "$(dirname "$0")/../examples/cloud-init.yaml" > /run/runcmd <<'END'
+import pathlib, sys, yaml
+config = yaml.safe_load(open(sys.argv[1]))
+for file in config["write_files"]:
+    path = pathlib.Path(file["path"])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(file["content"])
+print(*config["runcmd"], sep="\n")
+END
+sh /run/runcmd
+expect 'the cloud-init example confines the runner' 'host-not-listed closed hidden' "$(report)"
+expect "it runs the package's unit" 1 "$(systemctl show egress -p FragmentPath | grep -c lib/systemd/system/)"
+touch /srv/rebooted
+exit 99

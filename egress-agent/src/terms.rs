@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub type Current = Arc<arc_swap::ArcSwap<Terms>>;
 
 pub struct Terms {
-    pub policy: Policy,
+    pub policy: Arc<Policy>,
     pub limits: Limits,
     /// For the bodies that are being unpacked or read whole.
     pub room: egress_scan::Room,

@@ -45,5 +45,5 @@ groups:
         expr: egress_ca_expiry_timestamp_seconds - time() < 30 * 86400
         labels: { severity: warning }
         annotations:
-          summary: The CA on {{ $labels.instance }} expires within 30 days.
+          summary: A CA in use on {{ $labels.instance }} expires within 30 days.
           description: Run `egress doctor` there.

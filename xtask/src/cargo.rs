@@ -9,10 +9,37 @@ pub fn command() -> Command {
     Command::new(env!("CARGO"))
 }
 
+#[derive(Clone, Copy)]
+pub enum Profile {
+    Debug,
+    Release,
+}
+
+impl Profile {
+    pub fn debug_if(is_debug: bool) -> Self {
+        if is_debug { Self::Debug } else { Self::Release }
+    }
+
+    pub fn build_egress(self) -> Result<PathBuf> {
+        match self {
+            Self::Debug => Built::everything(),
+            Self::Release => {
+                Built::by(command().args(["build", "--locked", "--release", "--bin", "egress"]))
+            }
+        }?
+        .program("egress")
+    }
+}
+
 /// The executables that one cargo command built.
 pub struct Built(Vec<Value>);
 
 impl Built {
+    /// Any other choice of targets would have other features, and so build much again.
+    pub fn everything() -> Result<Self> {
+        Self::by(command().args(["build", "--workspace", "--all-targets"]))
+    }
+
     pub fn by(cargo: &mut Command) -> Result<Self> {
         let messages = shell::output(cargo.arg("--message-format=json-render-diagnostics"))?;
         Ok(Self(messages.lines().map(serde_json::from_str).collect::<Result<_, _>>()?))

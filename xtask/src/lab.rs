@@ -1,7 +1,7 @@
 //! The tasks that run in the sealed lab.
 
 use crate::{
-    cargo::{self, Built},
+    cargo::{self, Built, Profile},
     packages::{self, Need},
     shell,
 };
@@ -32,6 +32,7 @@ const TESTS: &[Need] = &[
     ("ps", "procps"),
     ("python3", "python3"),
     ("/usr/lib/python3/dist-packages/pip", "python3-pip"),
+    ("/usr/lib/python3/dist-packages/yaml", "python3-yaml"),
     ("brotli", "brotli"),
     ("zstd", "zstd"),
     ("chromium", "chromium"),
@@ -68,8 +69,8 @@ pub struct EndToEnd {
 
 impl EndToEnd {
     pub fn build() -> Result<Self> {
-        packages::install(&[LAB, TESTS].concat())?;
-        let built = Built::by(cargo::command().args(["build", "--workspace", "--all-targets"]))?;
+        prepare()?;
+        let built = Built::everything()?;
         let egress = built.program("egress")?;
         packages::install_python(&tools_beside(&egress)?.join("python"))?;
         Ok(Self { egress, tests: built.test("e2e")? })
@@ -88,7 +89,7 @@ pub fn test(arguments: &[String]) -> Result<()> {
 
 pub fn demo() -> Result<()> {
     packages::install(LAB)?;
-    let built = Built::by(cargo::command().args(["build", "--workspace"]))?;
+    let built = Built::everything()?;
     in_lab(&built.program("egress")?, &built.program("demo")?, &[])
 }
 
@@ -104,11 +105,24 @@ pub fn bench(arguments: &[String]) -> Result<()> {
                 .args(quick),
         )?;
     }
-    let product = Built::by(cargo::command().args(["build", "--release", "--bin", "egress"]))?;
-    packages::install_python(&tools_beside(&product.program("egress")?)?.join("python"))?;
-    // The driver only starts other programs and reads their clocks, so it needs no optimising.
-    let driver = Built::by(cargo::command().args(["build", "--workspace", "--bin", "bench"]))?;
-    in_lab(&product.program("egress")?, &driver.program("bench")?, arguments)
+    measure("bench", arguments)
+}
+
+pub fn soak(arguments: &[String]) -> Result<()> {
+    packages::install(&[LAB, TESTS, BENCH].concat())?;
+    measure("soak", arguments)
+}
+
+/// The driver only starts other programs and reads their clocks, so it needs no optimising.
+fn measure(driver: &str, arguments: &[String]) -> Result<()> {
+    let egress =
+        Profile::debug_if(arguments.iter().any(|argument| argument == "--quick")).build_egress()?;
+    packages::install_python(&tools_beside(&egress)?.join("python"))?;
+    in_lab(&egress, &Built::everything()?.program(driver)?, arguments)
+}
+
+pub fn prepare() -> Result<()> {
+    packages::install(&[LAB, TESTS].concat())
 }
 
 /// The lab shows this directory to its hosts.
@@ -116,7 +130,7 @@ fn tools_beside(egress: &Path) -> Result<PathBuf> {
     Ok(egress.ancestors().nth(2).context("the binary is not in a target directory")?.join("tools"))
 }
 
-fn in_lab(egress: &Path, program: &Path, arguments: &[String]) -> Result<()> {
+pub fn in_lab(egress: &Path, program: &Path, arguments: &[String]) -> Result<()> {
     shell::run(
         shell::as_root("env", "make the lab's namespaces and cgroup")
             .arg(format!("EGRESS_BIN={}", egress.display()))

@@ -1,7 +1,10 @@
 //! `cargo xtask`: builds, tests and measures egress.
 
 mod cargo;
+mod dist;
 mod ebpf;
+mod fuzz;
+mod installs;
 mod lab;
 mod packages;
 mod shell;
@@ -22,11 +25,34 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Measure egress beside nginx and Squid
+    /// Measure egress beside other proxies
     Bench {
         /// Passed to the benchmark; see `cargo xtask bench -- --help`
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
+    },
+    /// Run a hostile sandbox beside a quiet one for ten minutes
+    Soak {
+        /// Passed to it; see `cargo xtask soak -- --help`
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Run the fuzz targets
+    Fuzz {
+        /// For each target
+        #[arg(long, default_value_t = 60)]
+        seconds: u32,
+        /// [default: all]
+        targets: Vec<String>,
+    },
+    /// Build the .deb and the tarball
+    Dist {
+        /// Use a debug build, to see that it works
+        #[arg(long)]
+        debug: bool,
+        /// Then install each, and from git and from `cargo package` too, and try it in the lab
+        #[arg(long)]
+        check: bool,
     },
     /// Rebuild the committed eBPF object from its source
     Ebpf {
@@ -34,7 +60,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run the end-to-end tests in QEMU on Debian's kernel
+    /// Run the kernel's tests, and those of systemd and a reboot, in QEMU on Debian's kernel
     Vm {
         /// A linux-image package to boot [default: the current one of this Debian release]
         #[arg(long, value_name = "FILE.deb")]
@@ -42,10 +68,10 @@ enum Task {
         /// Use KVM, which is much faster than emulation but hangs inside some virtual machines
         #[arg(long)]
         kvm: bool,
-        /// Boot systemd, and run the tests that need it in place of the others
+        /// Run only the tests that need systemd
         #[arg(long)]
         systemd: bool,
-        /// Passed to the test program, such as part of a test's name
+        /// Run these end-to-end tests instead, by part of their names; '' is all
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
@@ -57,6 +83,10 @@ fn main() -> Result<()> {
         Task::Demo => lab::demo(),
         Task::Test { arguments } => lab::test(&arguments),
         Task::Bench { arguments } => lab::bench(&arguments),
+        Task::Soak { arguments } => lab::soak(&arguments),
+        Task::Fuzz { seconds, targets } => fuzz::run(seconds, targets),
+        Task::Dist { debug, check } => dist::build(cargo::Profile::debug_if(debug))
+            .and_then(|built| if check { installs::check(&built) } else { Ok(()) }),
         Task::Ebpf { check } => ebpf::rebuild(check),
         Task::Vm { kernel, kvm, systemd, arguments } => vm::test(kernel, kvm, systemd, &arguments),
     }

@@ -1,14 +1,16 @@
 //! Runs the end-to-end tests on another kernel, in QEMU.
 //!
-//! The guest has no network device. It sees this machine's files read-only over 9p, with its own
-//! writes kept in memory, and has an ext4 disk for the labs' files.
+//! The guest has no network device. It sees this machine's files read-only over 9p, and has an
+//! ext4 disk for its own writes and the labs' files, which outlasts a reboot.
 
 use crate::{
+    cargo::Profile,
+    dist,
     lab::EndToEnd,
     packages::{self, Need},
     shell, workspace,
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use std::{
     fs,
     io::{BufRead, BufReader},
@@ -27,6 +29,10 @@ const NEEDS: &[Need] = &[
 const MODULES: &str = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 veth \
     br_netfilter tun nfnetlink_log nft_chain_nat nft_ct nft_fib_inet nft_log nft_nat nft_objref nft_reject_inet";
 const PASSED: &str = "xtask: the tests passed in the guest";
+const REBOOTING: &str = "xtask: the guest reboots";
+/// Those that depend on what the kernel can do, and that are quick enough under emulation.
+const KERNEL_TESTS: [&str; 5] =
+    ["kernel::", "jail::", "on_loopback", "after_a_flush", "connections_from_before"];
 const TIME_LIMIT: &str = "3600";
 
 pub fn test(kernel: Option<PathBuf>, kvm: bool, systemd: bool, arguments: &[String]) -> Result<()> {
@@ -36,10 +42,32 @@ pub fn test(kernel: Option<PathBuf>, kvm: bool, systemd: bool, arguments: &[Stri
     fs::create_dir_all(&dir)?;
     let package = kernel.map_or_else(|| download_kernel(&dir), Ok)?;
     let kernel = Kernel::unpack(&package, &dir)?;
-    make_initramfs(&kernel, &dir, &init_script(&built, systemd, arguments))?;
-    fs::File::create(dir.join("disk"))?.set_len(4 << 30)?;
-    shell::run(Command::new("/usr/sbin/mkfs.ext4").args(["-q", "-F"]).arg(dir.join("disk")))?;
-    boot(&kernel, kvm, &dir)
+    let egress = format!("EGRESS_BIN={}", built.egress.display());
+    let run = |under_systemd, command: Vec<String>| {
+        make_initramfs(&kernel, &dir, &init_script(under_systemd, &command))?;
+        fs::File::create(dir.join("disk"))?.set_len(4 << 30)?;
+        shell::run(Command::new("/usr/sbin/mkfs.ext4").args(["-q", "-F"]).arg(dir.join("disk")))?;
+        while boot(&kernel, kvm, &dir)? == End::Reboot {}
+        anyhow::Ok(())
+    };
+    if !systemd {
+        let names = if arguments.is_empty() { &KERNEL_TESTS.map(String::from) } else { arguments };
+        run(false, [&[egress.clone(), built.tests.display().to_string()], names].concat())?;
+    }
+    if arguments.is_empty() {
+        let paths = [workspace().join("tests/under-systemd.sh"), dist::build(Profile::Debug)?.deb];
+        run(
+            true,
+            [egress].into_iter().chain(paths.map(|path| path.display().to_string())).collect(),
+        )?;
+    }
+    Ok(())
+}
+
+#[derive(PartialEq)]
+enum End {
+    Passed,
+    Reboot,
 }
 
 struct Kernel {
@@ -82,13 +110,12 @@ fn download_kernel(dir: &Path) -> Result<PathBuf> {
     downloaded().context("apt-get downloaded nothing")
 }
 
-fn init_script(built: &EndToEnd, systemd: bool, arguments: &[String]) -> String {
+fn init_script(systemd: bool, command: &[String]) -> String {
     let quote = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
-    let tests = if systemd { &workspace().join("tests/under-systemd.sh") } else { &built.tests };
-    let command = [format!("EGRESS_BIN={}", built.egress.display()), tests.display().to_string()];
-    let command: Vec<_> = command.iter().chain(arguments).map(|word| quote(word)).collect();
+    let command: Vec<_> = command.iter().map(|word| quote(word)).collect();
     include_str!("vm-init.sh")
         .replace("@PASSED@", PASSED)
+        .replace("@REBOOTING@", REBOOTING)
         .replace("@UNDER_SYSTEMD@", &systemd.to_string())
         .replace("@COMMAND@", &command.join(" "))
 }
@@ -120,7 +147,7 @@ fn make_initramfs(kernel: &Kernel, dir: &Path, init: &str) -> Result<()> {
     shell::run(Command::new("sh").args(["-c", pack]).current_dir(tree))
 }
 
-fn boot(kernel: &Kernel, kvm: bool, dir: &Path) -> Result<()> {
+fn boot(kernel: &Kernel, kvm: bool, dir: &Path) -> Result<End> {
     let mut qemu = shell::as_root("timeout", "let the guest read this machine's files")
         .args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"])
         .args(["-accel", if kvm { "kvm" } else { "tcg" }, "-cpu", "max", "-smp", "2", "-m", "3G"])
@@ -141,13 +168,14 @@ fn boot(kernel: &Kernel, kvm: bool, dir: &Path) -> Result<()> {
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .spawn()?;
-    let mut passed = false;
+    let mut end = None;
     for line in BufReader::new(qemu.stdout.take().context("no console")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-        passed |= line.ends_with(PASSED);
+        end = end
+            .or(line.ends_with(PASSED).then_some(End::Passed))
+            .or(line.ends_with(REBOOTING).then_some(End::Reboot));
         println!("{line}");
     }
     qemu.wait()?;
-    ensure!(passed, "the tests failed on Linux {}", kernel.release);
-    Ok(())
+    end.with_context(|| format!("the tests failed on Linux {}", kernel.release))
 }

@@ -34,7 +34,7 @@ mod upload;
 mod websocket;
 
 pub use ca::{Ca, CaId};
-pub use orders::{NodeSetup, Order, OrderChannel, Port, Report, SandboxSetup};
+pub use orders::{NodeSetup, Order, OrderChannel, Port, Report, Rulebook, SandboxSetup};
 pub use process::main;
 pub use rehearsal::{Proposal, Rehearsal, rehearse};
 

@@ -10,6 +10,7 @@ use crate::{
     sys::{Channel, Ids},
 };
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 
 /// The supervisor's end. Each order is answered once it is in force.
 pub type OrderChannel = Channel<Order, Result<(), String>>;
@@ -23,7 +24,7 @@ pub enum Order {
     /// The third, and each reload. It applies to each sandbox from its next `Put`.
     Configure(NodeSetup),
     /// Adds a sandbox, or changes its terms.
-    Put(SandboxSetup),
+    Put(Box<SandboxSetup>, Rulebook),
     /// A new proxy has been told of all the sandboxes that there are.
     Begin,
     /// Comes with the listeners.
@@ -34,6 +35,13 @@ pub enum Order {
     Report(Report),
     /// It is answered once all that the sandbox did is on record.
     Remove(u32),
+}
+
+/// Sandboxes with the same flags share theirs, which may be large.
+#[derive(Serialize, Deserialize)]
+pub enum Rulebook {
+    Own(Arc<Rules>),
+    SameAs(u32),
 }
 
 /// The listeners that belong to no sandbox.
@@ -62,7 +70,6 @@ pub struct NodeSetup {
 pub struct SandboxSetup {
     pub id: u32,
     pub name: SandboxName,
-    pub rules: Rules,
     /// The one that signs for it.
     pub ca: Ca,
     pub credentials: Vec<Issued>,

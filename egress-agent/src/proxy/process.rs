@@ -1,7 +1,7 @@
 //! The proxy's life: leave root, and serve as it is ordered to until the supervisor hangs up.
 
 use super::{
-    NodeSetup, Order, Port, SandboxSetup,
+    NodeSetup, Order, Port, Rulebook, SandboxSetup,
     certificates::Certificates,
     explicit::{Door, Guests},
     lanes::Lanes,
@@ -146,7 +146,7 @@ impl Proxy {
                 Ok(())
             }
             Order::Configure(node) => Node::new(node).map(|node| self.node = Some(node)),
-            Order::Put(setup) => self.put(setup),
+            Order::Put(setup, rules) => self.put(*setup, rules),
             Order::Begin => {
                 let (_, synthetic) = self.maps.for_sandbox()?;
                 // These sandboxes went while there was no proxy, and their IDs will be used again.
@@ -157,8 +157,7 @@ impl Proxy {
             }
             Order::Listen { sandbox, way } => {
                 let listeners = Listeners::from_descriptors(way, &mut descriptors.into_iter())?;
-                let served = self.sandboxes.get(&sandbox).context("there is no such sandbox")?;
-                served.lanes.listen(listeners).await
+                self.lanes_of(sandbox)?.listen(listeners).await
             }
             Order::Open(port) => self.open(port, descriptors).await,
             Order::Report(report) => {
@@ -202,9 +201,9 @@ impl Proxy {
         Ok(())
     }
 
-    fn put(&mut self, setup: SandboxSetup) -> Result<()> {
+    fn put(&mut self, setup: SandboxSetup, rules: Rulebook) -> Result<()> {
         let node = self.node.as_ref().context("the proxy is not configured")?;
-        let SandboxSetup { id, name, rules, ca, credentials, proxy_token } = setup;
+        let SandboxSetup { id, name, ca, credentials, proxy_token } = setup;
         let known = self.sandboxes.get(&id).map(|served| &served.lanes);
         let descriptors = known.map_or_else(
             || self.descriptors.neighbour(),
@@ -212,7 +211,12 @@ impl Proxy {
         );
         let format = Format::new(self.vault.scanner.clone()).named(name.as_str());
         let terms = Arc::new(Terms {
-            policy: Policy::new(rules),
+            policy: match rules {
+                Rulebook::Own(rules) => Policy::new(Arc::unwrap_or_clone(rules)).into(),
+                Rulebook::SameAs(other) => {
+                    self.lanes_of(other)?.sandbox().terms.load().policy.clone()
+                }
+            },
             limits: node.limits,
             room: Room::new(node.limits.memory_bytes() / 2),
             keyring: Keyring::new(credentials, self.vault.clone()),
@@ -251,6 +255,10 @@ impl Proxy {
         self.guests.set(&lanes, proxy_token.as_deref());
         self.sandboxes.insert(id, Served { lanes, thread, _maps });
         Ok(())
+    }
+
+    fn lanes_of(&self, sandbox: u32) -> Result<&Lanes> {
+        Ok(&self.sandboxes.get(&sandbox).context("there is no such sandbox")?.lanes)
     }
 
     fn record(&self, denials: Vec<(Denial, u64)>) {

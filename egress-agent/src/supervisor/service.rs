@@ -12,7 +12,7 @@ use crate::{
     config::{Config, SandboxName},
     kernel::{self, Cgroup, Links, Listeners, Network, Programs, Way},
     policy::Mode,
-    proxy::{Ca, NodeSetup, Order, Port, Report},
+    proxy::{Ca, NodeSetup, Order, Port, Report, Rulebook},
 };
 use anyhow::{Context, Result};
 use egress_common::{Role, Sandbox};
@@ -110,7 +110,7 @@ impl Service {
     }
 
     pub fn ports(&self) -> BTreeMap<u32, Vec<u16>> {
-        self.sandboxes.iter().map(|(id, one)| (*id, one.setup.rules.named_ports())).collect()
+        self.sandboxes.iter().map(|(id, one)| (*id, one.ports.clone())).collect()
     }
 
     /// `sandboxes` are all that there are. If it fails, the old terms are in force.
@@ -129,7 +129,7 @@ impl Service {
 
     pub fn put(&mut self, tenancy: Tenancy) -> Result<()> {
         self.pass_on_news()?;
-        self.order(&Order::Put(tenancy.setup.clone()), &[])?;
+        self.order(&put(&tenancy, self.sandboxes.values()), &[])?;
         self.sandboxes.insert(tenancy.setup.id, tenancy);
         Ok(())
     }
@@ -248,7 +248,7 @@ impl Service {
             learning_sandboxes: self
                 .sandboxes
                 .values()
-                .filter(|one| one.setup.rules.mode == Mode::Learn)
+                .filter(|one| one.rules.mode == Mode::Learn)
                 .count(),
             ca_expiry: signers.map(Ca::expiry).fold(self.ca_expiry, Ord::min),
         };
@@ -352,6 +352,16 @@ fn terms<'a>(
     node: &NodeSetup,
     sandboxes: &'a BTreeMap<u32, Tenancy>,
 ) -> impl Iterator<Item = (Order, Vec<BorrowedFd<'a>>)> + use<'a> {
-    let each = sandboxes.values().map(|one| Order::Put(one.setup.clone()));
+    let each =
+        sandboxes.iter().map(|(id, one)| put(one, sandboxes.range(..id).map(|(_, told)| told)));
     [Order::Configure(node.clone())].into_iter().chain(each).map(|order| (order, Vec::new()))
+}
+
+/// `told` are those whose terms the proxy has.
+fn put<'a>(tenancy: &Tenancy, mut told: impl Iterator<Item = &'a Tenancy>) -> Order {
+    let rules = match told.find(|other| Arc::ptr_eq(&other.rules, &tenancy.rules)) {
+        Some(other) => Rulebook::SameAs(other.setup.id),
+        None => Rulebook::Own(tenancy.rules.clone()),
+    };
+    Order::Put(tenancy.setup.clone().into(), rules)
 }

@@ -14,7 +14,10 @@ use crate::{
 };
 use anyhow::{Context, Error, Result, bail, ensure};
 use egress_scan::MIN_SECRET_BYTES;
-use std::sync::Arc;
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+};
 
 const PROXY_TOKEN_DIGITS: usize = 40;
 
@@ -27,8 +30,13 @@ pub struct Settings {
     /// Each with its feed, unless every sandbox gets its own.
     credentials: Vec<(Credential, Option<Feed>)>,
     pub(super) around: Arc<Surroundings>,
+    /// By the flags that they were made for.
+    in_use: Mutex<HashMap<String, SharedRules>>,
     _proxy_password: Option<Feed>,
 }
+
+/// With the ports that they name.
+type SharedRules = (Weak<Rules>, Vec<u16>);
 
 pub struct Wanted<'a> {
     pub id: u32,
@@ -44,6 +52,9 @@ pub struct Wanted<'a> {
 #[derive(Clone)]
 pub struct Tenancy {
     pub setup: SandboxSetup,
+    pub rules: Arc<Rules>,
+    /// Those that the rules name.
+    pub ports: Vec<u16>,
     pub notes: Vec<String>,
     leases: Vec<Arc<Lease>>,
 }
@@ -128,8 +139,16 @@ impl Settings {
                 ));
             }
         }
-        let mut settings =
-            Self { config, node, notes, board, credentials, around, _proxy_password };
+        let mut settings = Self {
+            config,
+            node,
+            notes,
+            board,
+            credentials,
+            around,
+            in_use: Mutex::default(),
+            _proxy_password,
+        };
         settings.follow_host_dns()?;
         Ok(settings)
     }
@@ -151,19 +170,18 @@ impl Settings {
             "--explicit needs an address to listen on; set `listen` under [proxy] in the config, and run `egress reload`"
         );
         let chosen = choose(&self.credentials, |(credential, _)| credential, &flags.credentials)?;
-        let (rules, _) = rules_of(&self.config, flags)?;
+        let (rules, ports) = self.rules(flags)?;
         // No credential can have this name.
         let proxy_token = is_explicit
             .then(|| credentials::derive(salt, "explicit proxy")[..PROXY_TOKEN_DIGITS].into());
         let setup = SandboxSetup {
             id,
             name: name.clone(),
-            rules,
             ca: ca.clone(),
             credentials: Vec::new(),
             proxy_token,
         };
-        let mut tenancy = Tenancy { setup, notes: Vec::new(), leases: Vec::new() };
+        let mut tenancy = Tenancy { setup, rules, ports, notes: Vec::new(), leases: Vec::new() };
         let job = Job { sandbox: name.clone(), repository: flags.repository.clone() };
         for (credential, feed) in chosen {
             if flags.leaves_out(credential) {
@@ -180,6 +198,20 @@ impl Settings {
             tenancy.setup.credentials.push(Issued::new(credential, feed, salt));
         }
         Ok(tenancy)
+    }
+
+    fn rules(&self, flags: &PolicyFlags) -> Result<(Arc<Rules>, Vec<u16>)> {
+        let (key, mut in_use) = (serde_json::to_string(flags)?, crate::sys::lock(&self.in_use));
+        in_use.retain(|_, (rules, _)| rules.strong_count() > 0);
+        if let Some((rules, ports)) = in_use.get(&key)
+            && let Some(rules) = rules.upgrade()
+        {
+            return Ok((rules, ports.clone()));
+        }
+        let rules = Arc::new(rules_of(&self.config, flags)?.0);
+        let ports = rules.named_ports();
+        in_use.insert(key, (Arc::downgrade(&rules), ports.clone()));
+        Ok((rules, ports))
     }
 
     fn lease(

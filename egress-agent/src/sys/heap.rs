@@ -14,6 +14,8 @@ use std::{
 
 /// Smaller blocks are the most frequent, and the limits on connections and requests bound them.
 const MIN_COUNTED_BYTES: usize = 512;
+/// Each TLS connection has one of these, which the note would put in a size class a quarter larger.
+const TLS_BUFFER_BYTES: usize = 4096;
 const ACCOUNT_COUNT: usize = 1024;
 
 /// An allocator, with its blocks counted.
@@ -82,16 +84,20 @@ impl Account {
 
 /// With room for the note. `None` if that is too large.
 fn padded(layout: Layout) -> Option<Layout> {
-    match layout.size() {
-        ..MIN_COUNTED_BYTES => Some(layout),
-        size => Layout::from_size_align(size + size_of::<u16>(), layout.align()).ok(),
+    match is_counted(layout.size()) {
+        true => Layout::from_size_align(layout.size() + size_of::<u16>(), layout.align()).ok(),
+        false => Some(layout),
     }
+}
+
+fn is_counted(size: usize) -> bool {
+    size >= MIN_COUNTED_BYTES && size != TLS_BUFFER_BYTES
 }
 
 /// # Safety
 /// `block` is null, or was made with the padded layout for `size`.
 unsafe fn charge(block: *mut u8, size: usize) -> *mut u8 {
-    if size >= MIN_COUNTED_BYTES && !block.is_null() {
+    if is_counted(size) && !block.is_null() {
         // SAFETY: the padding is there.
         unsafe { block.add(size).cast::<u16>().write_unaligned(OWN.get()) };
         Account::of_this_thread().bytes.fetch_add(size, Relaxed);
@@ -104,7 +110,7 @@ unsafe fn charge(block: *mut u8, size: usize) -> *mut u8 {
 unsafe fn account_of(block: *mut u8, size: usize) -> Option<&'static Account> {
     // SAFETY: the note was written, and lies beyond what the block's user may touch.
     let note = || unsafe { block.add(size).cast::<u16>().read_unaligned() };
-    (size >= MIN_COUNTED_BYTES).then(|| Account::of(note().into()))
+    is_counted(size).then(|| Account::of(note().into()))
 }
 
 // SAFETY: every block comes from `A` and goes back to it under the same, padded, layout.

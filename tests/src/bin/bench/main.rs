@@ -29,7 +29,7 @@ struct Options {
     /// How many times each figure is measured; the median is shown
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
-    /// Do a fiftieth of the work, to see that everything runs
+    /// Do a fiftieth of the work with a debug build, to see that everything runs
     #[arg(long)]
     quick: bool,
     /// Only the workloads with this in their name, or one of `proxies`, `flows`, `dns`, `scale`,

@@ -1,37 +1,60 @@
-//! Whether a request's cost depends on the rules, the sandboxes or the cores that there are.
+//! Whether a request's cost depends on the rules, the secrets, the sandboxes or the cores that there are.
 
 use crate::{
     ON_PROXY_CORE, Options, cell,
     contender::{CONFIG, Contender},
+    node::Shell,
     print_head, rounded, usage,
     workload::SMALL,
 };
 use egress_lab::Lab;
 
-pub fn report(options: &Options) {
-    let with = |rules: u64, sandboxes: u64| {
-        let rule = |n| match n % 3 {
-            0 => format!("'h{n}.test'"),
-            1 => format!("'*.d{n}.test'"),
-            _ => format!("'api.test/p{n}/*'"),
-        };
-        let rules: Vec<_> = (0..rules).map(rule).collect();
-        let lab = Lab::new();
-        let attach = format!(
-            "{ON_PROXY_CORE} egress start >&2; for n in $(seq 2 {sandboxes}); do egress attach s$n --cgroup {}/s$n >&2; done;",
-            lab.node.cgroup.display()
-        );
-        let config = format!("[http]\nread = [{}]\n{CONFIG}", rules.join(","));
-        Contender::egress(lab, &config, &format!("{attach} {ON_PROXY_CORE}"))
+/// Of rules, secrets and sandboxes.
+type Size = [u64; 3];
+
+const SIZES: [Size; 5] =
+    [[10, 1, 1], [10_000, 1, 1], [10, 1, 200], [1000, 20, 20], [10_000, 200, 200]];
+
+fn node([rules, secrets, sandboxes]: Size) -> Contender {
+    let rule = |n| match n % 3 {
+        0 => format!("'h{n}.test'"),
+        1 => format!("'*.d{n}.test'"),
+        _ => format!("'api.test/p{n}/*'"),
     };
-    let sizes = [(10, 1), (options.share_of(10_000), 1), (10, options.share_of(200))];
-    let (all, requests) =
-        (sizes.map(|(rules, sandboxes)| with(rules, sandboxes)), options.share_of(SMALL.requests));
-    print_head(&["Rules", "Sandboxes", "CPU µs a keep-alive request"]);
-    for ((rules, sandboxes), cpu) in
-        sizes.iter().zip(options.medians(&all, |one| one.cpu(&SMALL, requests)))
-    {
-        println!("| {rules} | {sandboxes} | {} |", cell(cpu));
+    let (lab, rules) = (Lab::new(), (0..rules).map(rule).collect::<Vec<_>>().join(","));
+    let others: String =
+        (1..secrets).map(|n| format!("[credentials.K{n}]\nhosts = ['k{n}.test']\n")).collect();
+    let start = format!(
+  "for n in $(seq 1 {secrets}); do export K$n=sk-$(head -c 36 /dev/urandom | base64 | tr +/ ab); done
+  {ON_PROXY_CORE} egress start >&2; for n in $(seq 2 {sandboxes}); do egress attach s$n --cgroup {}/s$n >&2; done;", lab.node.cgroup.display());
+    Contender::egress(
+        lab,
+        &format!("[http]\nread = [{rules}]\n{CONFIG}{others}"),
+        &format!("{start} {ON_PROXY_CORE}"),
+    )
+}
+
+pub fn report(options: &Options) {
+    let sizes = SIZES.map(|size| size.map(|amount| options.share_of(amount)));
+    let (all, requests) = (sizes.map(node), options.share_of(SMALL.requests));
+    let memory = all.each_ref().map(|one| rounded(usage::mebibytes(&one.lab)));
+    print_head(&[
+        "Rules",
+        "Secrets",
+        "Sandboxes",
+        "CPU µs a keep-alive request",
+        "Memory, MiB",
+        "`reload`, ms",
+    ]);
+    let cpu = options.medians(&all, |one| one.cpu(&SMALL, requests));
+    for (index, [rules, secrets, sandboxes]) in sizes.into_iter().enumerate() {
+        let reload =
+            Shell::new(all[index].lab.sh("exec sh")).median("egress reload", options.rounds.into());
+        println!(
+            "| {rules} | {secrets} | {sandboxes} | {} | {} | {reload} |",
+            cell(cpu[index]),
+            memory[index]
+        );
     }
     drop(all);
 

@@ -101,3 +101,28 @@ fn the_agent_follows_a_change_of_the_hosts_resolvers() {
         worker(&lab, "job", "dig +short a.test").succeeds().stdout == "203.0.113.11\n"
     });
 }
+
+#[test]
+fn sandboxes_that_share_their_rules_part_ways_when_one_is_given_others() {
+    let lab = node("[http]\nread = ['a.test']");
+    let names = ["one", "two", "three"];
+    names.iter().for_each(|name| attach_cgroup(&lab, name, ""));
+    let expect = |verdicts: [&str; 3]| {
+        for (name, verdict) in names.into_iter().zip(verdicts) {
+            worker(&lab, name, &format!("{VERDICT} https://b.test/")).prints(verdict);
+        }
+    };
+    egress(&lab, "attach one --read b.test");
+    expect(["200", "403 host-not-listed", "403 host-not-listed"]);
+    lab.configure("[http]\nread = ['*.test']");
+    egress(&lab, "reload");
+    expect(["200"; 3]);
+    lab.configure("");
+    egress(&lab, "reload");
+    rustix::process::kill_process(
+        crate::process(&lab, "egress-proxy"),
+        rustix::process::Signal::KILL,
+    )
+    .unwrap();
+    expect(["200", "403 host-not-listed", "403 host-not-listed"]);
+}

@@ -80,6 +80,6 @@ impl Node {
     }
 
     pub(super) fn mode_of(&self, id: u32) -> Option<Mode> {
-        self.service.sandboxes().get(&id).map(|tenancy| tenancy.setup.rules.mode)
+        self.service.sandboxes().get(&id).map(|tenancy| tenancy.rules.mode)
     }
 }

@@ -1,0 +1,54 @@
+//! The manual names only what exists.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+fn files_in(directory: &str, extension: &str) -> Vec<PathBuf> {
+    let all = fs::read_dir(root().join(directory)).unwrap().map(|entry| entry.unwrap().path());
+    all.filter(|path| path.extension().is_some_and(|own| own == extension)).collect()
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    fs::read_to_string(root().join(path)).unwrap()
+}
+
+#[test]
+fn each_promise_of_the_threat_model_names_a_test() {
+    let sources = [files_in("tests/tests/e2e", "rs"), files_in("tests/tests/e2e/agent", "rs")];
+    let sources: String = sources.concat().iter().map(read).collect();
+    let model = read("docs/threat-model.md");
+    let promises: Vec<_> = model.lines().filter(|line| line.starts_with("| ")).skip(2).collect();
+    assert!(promises.len() > 10);
+    for promise in promises {
+        let mut tests =
+            promise.rsplit(" | ").next().unwrap().split('`').skip(1).step_by(2).peekable();
+        assert!(tests.peek().is_some(), "{promise}");
+        tests.for_each(|test| assert!(sources.contains(&format!("#[test]\nfn {test}(")), "{test}"));
+    }
+}
+
+#[test]
+fn each_link_leads_to_a_file_and_a_heading() {
+    for page in [files_in("", "md"), files_in("docs", "md")].concat() {
+        let text = read(&page);
+        let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
+        for link in links.filter(|link| !link.starts_with("https://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let is_meant = |line: &str| {
+                let words = line.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+                line.starts_with('#')
+                    && words.replace(|c: char| !c.is_alphanumeric() && c != '-', "") == anchor
+            };
+            let leads =
+                target.exists() && (anchor.is_empty() || read(target).lines().any(is_meant));
+            assert!(leads, "{link} in {}", page.display());
+        }
+    }
+}

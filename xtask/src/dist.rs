@@ -1,0 +1,116 @@
+//! Builds the .deb and the tarball.
+
+use crate::{cargo::Profile, packages, shell};
+use anyhow::{Context, Result};
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+const NEEDS: &[packages::Need] = &[("dpkg-shlibdeps", "dpkg-dev"), ("strip", "binutils")];
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const UNITS: [&str; 2] = ["egress.service", "egress-seal.service"];
+const COMPLETIONS: [(&str, &str); 3] = [
+    ("bash", "share/bash-completion/completions/egress"),
+    ("fish", "share/fish/vendor_completions.d/egress.fish"),
+    ("zsh", "share/zsh/vendor-completions/_egress"),
+];
+const SCRIPTS: [(&str, &str); 3] = [
+    ("postinst", include_str!("debian/postinst")),
+    ("prerm", include_str!("debian/prerm")),
+    ("postrm", include_str!("debian/postrm")),
+];
+
+pub struct Packages {
+    pub deb: PathBuf,
+    pub tarball: PathBuf,
+}
+
+pub fn build(profile: Profile) -> Result<Packages> {
+    packages::install(NEEDS)?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    let egress = profile.build_egress()?;
+    // Those of a debug build stay apart, so that nobody ships one.
+    let out = egress.with_file_name("dist");
+    if out.exists() {
+        fs::remove_dir_all(&out)?;
+    }
+    let (deb, tarball) = (deb(&egress, &out)?, tarball(&egress, &out)?);
+    shell::say(&format!("built {} and {}", deb.display(), tarball.display()));
+    Ok(Packages { deb, tarball })
+}
+
+/// It is unpacked in `/usr/local`.
+fn tarball(egress: &Path, out: &Path) -> Result<PathBuf> {
+    let name = format!("egress-{VERSION}-{}-linux", std::env::consts::ARCH);
+    let (tree, tarball) = (out.join(&name), out.join(format!("{name}.tar.gz")));
+    furnish(egress, &tree, &tree, "/usr/local")?;
+    let owners = ["--owner=0", "--group=0", "--sort=name"];
+    shell::run(
+        Command::new("tar").args(owners).arg("-czf").arg(&tarball).arg(name).current_dir(out),
+    )?;
+    fs::remove_dir_all(tree)?;
+    Ok(tarball)
+}
+
+fn deb(egress: &Path, out: &Path) -> Result<PathBuf> {
+    let tree = out.join("tree");
+    furnish(egress, &tree.join("usr"), &tree, "/usr")?;
+    // It insists on a source package around it.
+    write(&out.join("debian/control"), "", 0o644)?;
+    let libraries = shell::output(
+        Command::new("dpkg-shlibdeps").args(["-O", "tree/usr/bin/egress"]).current_dir(out),
+    )?;
+    let architecture = shell::output(Command::new("dpkg").arg("--print-architecture"))?;
+    let size = shell::output(Command::new("du").arg("-sk").arg(&tree))?;
+    let control = include_str!("debian/control")
+        .replace("@VERSION@", VERSION)
+        .replace("@ARCHITECTURE@", &architecture)
+        .replace("@SIZE@", size.split('\t').next().unwrap_or_default())
+        .replace("@LIBRARIES@", libraries.strip_prefix("shlibs:Depends=").context("no libraries")?);
+    write(&tree.join("DEBIAN/control"), &control, 0o644)?;
+    for (name, script) in SCRIPTS {
+        write(&tree.join("DEBIAN").join(name), script, 0o755)?;
+    }
+    let deb = out.join(format!("egress_{VERSION}_{architecture}.deb"));
+    shell::output(
+        Command::new("dpkg-deb")
+            .args(["--root-owner-group", "-Zgzip", "-z6", "--build"])
+            .args([&tree, &deb]),
+    )?;
+    [tree, out.join("debian")].iter().try_for_each(fs::remove_dir_all)?;
+    Ok(deb)
+}
+
+/// Puts the units in `lib` under `root`, and all else under `tree`, which will be at `prefix`.
+fn furnish(egress: &Path, tree: &Path, root: &Path, prefix: &str) -> Result<()> {
+    let (binary, pages, docs) =
+        (tree.join("bin/egress"), tree.join("share/man/man1"), tree.join("share/doc/egress"));
+    [&tree.join("bin"), &docs].into_iter().try_for_each(fs::create_dir_all)?;
+    shell::run(Command::new("strip").arg("-o").arg(&binary).arg(egress))?;
+    shell::run(Command::new(egress).arg("man").arg(&pages))?;
+    shell::run(Command::new("gzip").arg("-9nr").arg(&pages))?;
+    for (name, path) in COMPLETIONS {
+        let script = shell::output(Command::new(egress).args(["completions", name]))?;
+        write(&tree.join(path), &format!("{script}\n"), 0o644)?;
+    }
+    for unit in UNITS {
+        let template =
+            fs::read_to_string(Path::new("egress-agent/src/supervisor/agent").join(unit))?;
+        // As `egress install` would write it, so that it knows this one for its own.
+        let text = template
+            .replace("@EGRESS@", &format!("{prefix}/bin/egress --state-dir /var/lib/egress"));
+        write(&root.join("lib/systemd/system").join(unit), &text, 0o644)?;
+    }
+    let manual = ["README.md", "CHANGELOG.md", "SECURITY.md", "LICENSE", "docs", "examples"];
+    shell::run(Command::new("cp").arg("-r").args(manual).arg(&docs))?;
+    Ok(fs::copy("LICENSE", docs.join("copyright")).map(drop)?)
+}
+
+fn write(path: &Path, text: &str, mode: u32) -> Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    fs::write(path, text)?;
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(mode))?)
+}

@@ -1,0 +1,50 @@
+//! Installs egress in each way that there is, and has each do its job in the lab.
+
+use crate::{
+    cargo::{self, Built},
+    dist::Packages,
+    lab, shell, workspace,
+};
+use anyhow::Result;
+use std::{fs, path::Path, process::Command};
+
+const CRATES: [&str; 3] = ["egress-common", "egress-scan", "egress-agent"];
+
+pub fn check(Packages { deb, tarball }: &Packages) -> Result<()> {
+    lab::prepare()?;
+    let built = Built::everything()?;
+    let packages = [deb, tarball].map(|path| path.display().to_string());
+    lab::in_lab(&built.program("egress")?, &built.program("packages")?, &packages)?;
+
+    // Away from the checkout, so that neither its files nor its cargo config can help.
+    let (scratch, target) = (tempfile::tempdir()?, workspace().join("target"));
+    let install = |source: &[String]| {
+        let mut install = cargo::command();
+        install.args(["install", "--quiet", "--debug", "--force", "--root", "."]).args(source);
+        install.arg("--target-dir").arg(&target).env("CARGO_PROFILE_DEV_DEBUG", "false");
+        shell::run(install.env_remove("AWS_LC_SYS_NO_JITTER_ENTROPY").current_dir(&scratch))?;
+        lab::in_lab(&scratch.path().join("bin/egress"), &built.program("demo")?, &[])
+    };
+    shell::say("installing the last commit with cargo install --git");
+    let url = format!("file://{}", workspace().display());
+    install(&["--locked", "--git", &url, "egress-agent"].map(String::from))?;
+    shell::say("installing what cargo package makes");
+    install(&unpack_crates(&target, scratch.path())?)
+}
+
+/// Returns the arguments that install them. The patches stand in for a registry that has the libraries.
+fn unpack_crates(target: &Path, place: &Path) -> Result<Vec<String>> {
+    let each = CRATES.iter().flat_map(|name| ["--package", name]);
+    shell::run(
+        cargo::command().args(["package", "--quiet", "--no-verify", "--allow-dirty"]).args(each),
+    )?;
+    for name in CRATES {
+        let whole = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
+        let archive = target.join(format!("package/{whole}.crate"));
+        shell::run(Command::new("tar").arg("-xf").arg(archive).current_dir(place))?;
+        fs::rename(place.join(whole), place.join(name))?;
+    }
+    let patch =
+        |name| format!("--config=patch.crates-io.{name}.path='{}'", place.join(name).display());
+    Ok(CRATES[..2].iter().map(patch).chain(["--path=egress-agent".into()]).collect())
+}
