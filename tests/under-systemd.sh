@@ -21,7 +21,7 @@ if [ -e /srv/rebooted ]; then
     expect 'after a reboot the runner starts confined' 'host-not-listed closed hidden' "$(report)"
     egress status
     egress teardown ci
-    expect 'teardown stops the unit' inactive "$(systemctl is-active runner)"
+    expect 'teardown stops the unit' 0 "$(systemctl show runner --property MainPID --value)"
     expect 'and bars it' barred "$(systemctl start runner 2>/dev/null || echo barred)"
     exit
 fi
