@@ -60,6 +60,7 @@ fn deb(egress: &Path, out: &Path) -> Result<PathBuf> {
     furnish(egress, &tree.join("usr"), &tree, "/usr")?;
     // It insists on a source package around it.
     write(&out.join("debian/control"), "", 0o644)?;
+    fs::create_dir(tree.join("DEBIAN"))?;
     let libraries = shell::output(
         Command::new("dpkg-shlibdeps").args(["-O", "tree/usr/bin/egress"]).current_dir(out),
     )?;

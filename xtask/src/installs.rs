@@ -10,23 +10,29 @@ use std::{fs, path::Path, process::Command};
 
 const CRATES: [&str; 3] = ["egress-common", "egress-scan", "egress-agent"];
 
+/// The checkout itself may have changes that are not committed, or be no repository at all.
+const COMMIT_A_COPY: &str = r#"mkdir "$1"; tar -c --exclude=./target --exclude=./.git . | tar -x --no-same-owner -C "$1"; cd "$1"
+    git init --quiet; git add --all; git -c user.name=xtask -c user.email=xtask@example.com commit --quiet --message copy"#;
+
 pub fn check(Packages { deb, tarball }: &Packages) -> Result<()> {
     lab::prepare()?;
     let built = Built::everything()?;
     let packages = [deb, tarball].map(|path| path.display().to_string());
     lab::in_lab(&built.program("egress")?, &built.program("packages")?, &packages)?;
 
-    // Away from the checkout, so that neither its files nor its cargo config can help.
+    // Away from the checkout, so that none of its files can help. What is built already is used again.
     let (scratch, target) = (tempfile::tempdir()?, workspace().join("target"));
     let install = |source: &[String]| {
         let mut install = cargo::command();
         install.args(["install", "--quiet", "--debug", "--force", "--root", "."]).args(source);
         install.arg("--target-dir").arg(&target).env("CARGO_PROFILE_DEV_DEBUG", "false");
-        shell::run(install.env_remove("AWS_LC_SYS_NO_JITTER_ENTROPY").current_dir(&scratch))?;
+        shell::run(install.current_dir(&scratch))?;
         lab::in_lab(&scratch.path().join("bin/egress"), &built.program("demo")?, &[])
     };
-    shell::say("installing the last commit with cargo install --git");
-    let url = format!("file://{}", workspace().display());
+    shell::say("installing with cargo install --git");
+    let repository = scratch.path().join("repository");
+    shell::run(Command::new("sh").args(["-ec", COMMIT_A_COPY, "sh"]).arg(&repository))?;
+    let url = format!("file://{}", repository.display());
     install(&["--locked", "--git", &url, "egress-agent"].map(String::from))?;
     shell::say("installing what cargo package makes");
     install(&unpack_crates(&target, scratch.path())?)

@@ -37,7 +37,7 @@ fn installed(package: &str, install: &str, prefix: &str) -> Lab {
     lab.sh(BARE).succeeds();
     lab.sh(install).succeeds();
     lab.sh(&format!(
-        "set -e; command -v egress; man -w egress-run; id -nu egress-proxy; systemctl is-enabled egress egress-seal
+        "set -e; command -v egress; realpath $(man -w egress-run); id -nu egress-proxy; systemctl is-enabled egress egress-seal
         test ! -e /etc/systemd/system/egress.service; systemd-analyze verify egress.service; bash -n {prefix}/share/bash-completion/completions/egress"
     ))
     .prints(&format!("{prefix}/bin/egress\n{prefix}/share/man/man1/egress-run.1.gz\negress-proxy\nenabled\nenabled"));
