@@ -76,6 +76,9 @@ impl Framed {
             }
         }
         if is_last {
+            if let Some(cut) = self.frame.take_if(|frame| frame.stands_apart) {
+                self.finish_apart(scanner, cut.key)?;
+            }
             self.search(scanner, None, Bytes::new(), true)?;
             self.pass_on(out);
             // The stream broke off in a header. That is for its reader to complain of.

@@ -27,7 +27,7 @@ pub fn run(seconds: u32, mut targets: Vec<String>) -> Result<()> {
         shell::run(
             (fuzz().args(options).args([&target, &corpus, &format!("fuzz/seeds/{target}"), "--"]))
                 .args([&format!("-max_total_time={seconds}"), "-timeout=10", "-verbosity=0"])
-                .arg("-print_final_stats=1"),
+                .args(["-print_final_stats=1", "-print_funcs=0"]),
         )?;
     }
     Ok(())

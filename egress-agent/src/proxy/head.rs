@@ -222,7 +222,12 @@ pub fn for_http2(head: &mut Parts, host: &HeaderValue) -> Result<(), http::Error
 }
 
 fn path_of(head: &Parts) -> PathAndQuery {
-    head.uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"))
+    // A whole URL may have no path at all, and a request line must.
+    let target = match head.uri.path() {
+        "/" => head.uri.query().and_then(|query| format!("/?{query}").parse().ok()),
+        _ => head.uri.path_and_query().cloned(),
+    };
+    target.unwrap_or(PathAndQuery::from_static("/"))
 }
 
 /// HTTP/2 may split the cookies over several headers, and HTTP/1.1 may not.

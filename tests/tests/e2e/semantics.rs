@@ -243,3 +243,13 @@ print(b"HTTP/1.1 403" in stream.makefile("rb").read())
 "#;
     python(&Lab::new(), "--read a.test", script).prints("True");
 }
+
+#[test]
+fn a_whole_url_with_no_path_asks_for_the_root() {
+    let lab = Lab::new();
+    let script = r#"
+for target in ["http://a.test", "http://a.test?x=1", "http://a.test#part"]:
+    ask(tcp("a.test", 80), f"GET {target} HTTP/1.1\r\nHost: a.test\r\n\r\n")"#;
+    python(&lab, "--read a.test", script).prints("200\n200\n200");
+    assert_eq!(lab.origin.take_lines(), ["GET a.test/", "GET a.test/?x=1", "GET a.test/"]);
+}
