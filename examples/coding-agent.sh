@@ -3,11 +3,12 @@
 #
 #     ANTHROPIC_API_KEY=... coding-agent.sh my-agent 'Fix the failing test'
 #
-# The agent gets a placeholder for the key. It can write to that provider and to nothing else.
+# The agent gets a placeholder for that key, and no other. Unless the node's config allows more, it
+# can write only to that provider.
 set -eu
 base=$(git rev-parse HEAD)
 
-egress run --read @github --read '*.pkg.example.com' -- "$@"
+egress run --credential ANTHROPIC_API_KEY --read @github --read '*.pkg.example.com' -- "$@"
 
 egress publish check --repo . --base "$base" --head HEAD
 echo "To open a pull request: sudo egress publish push --repo . --base $base --head HEAD --to OWNER/NAME"

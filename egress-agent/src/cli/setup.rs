@@ -5,11 +5,13 @@ use crate::{
     config::ProjectId,
     supervisor::{
         Locations,
-        agent::setup::{self, CaStep, Keys},
+        agent::setup::{self, Keys},
     },
 };
 use anyhow::{Result, anyhow};
 use clap::Args;
+
+const OTHER_STEPS: [&str; 3] = ["from_bitwarden", "no_bitwarden", "rotate_tokens"];
 
 /// Make the CA and a config, and store the keys in the environment for the agent
 #[derive(Args)]
@@ -33,15 +35,19 @@ pub struct Setup {
     #[arg(long)]
     rotate_tokens: bool,
     /// Make a new CA; the old one goes on signing for the sandboxes that exist
-    #[arg(long, conflicts_with = "retire_ca")]
+    #[arg(long, conflicts_with = "retire_ca", conflicts_with_all = OTHER_STEPS)]
     rotate_ca: bool,
     /// Finish a rotation: remove the old CA, and have the new one sign for all
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = OTHER_STEPS)]
     retire_ca: bool,
 }
 
 impl Setup {
     pub fn execute(self, locations: &Locations) -> Result<()> {
+        if self.rotate_ca || self.retire_ca {
+            let step = if self.rotate_ca { setup::rotate_ca } else { setup::retire_ca };
+            return step(locations).map(say);
+        }
         let keys = match (self.from_bitwarden, self.no_bitwarden, self.bitwarden_project) {
             (true, _, None) => {
                 let stated = std::env::var("BWS_PROJECT_ID").ok().map(|id| id.parse());
@@ -53,11 +59,6 @@ impl Setup {
             (_, true, _) => Keys::NotFromBitwarden,
             _ => Keys::AsTheyAre,
         };
-        let ca = match (self.rotate_ca, self.retire_ca) {
-            (true, _) => CaStep::Rotate,
-            (_, true) => CaStep::Retire,
-            _ => CaStep::Keep,
-        };
-        setup::run(locations, keys, self.rotate_tokens, ca).map(|said| said.iter().for_each(say))
+        setup::run(locations, keys, self.rotate_tokens).map(|said| said.iter().for_each(say))
     }
 }

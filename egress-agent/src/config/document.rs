@@ -78,7 +78,10 @@ fn in_plain_words(message: &str) -> String {
     let message =
         message.replace("unknown field", "unknown key").replace("unknown variant", "unknown value");
     let message = with_guess(&message).unwrap_or(message);
-    message.replace("a sequence", "a list in [brackets]").replace(char::is_control, " ")
+    message
+        .replace("a sequence", "a list in [brackets]")
+        .replace("expected i64", "expected a whole number")
+        .replace(char::is_control, " ")
 }
 
 /// Puts what was most likely meant in place of the list of all that is expected.

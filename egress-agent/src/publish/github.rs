@@ -187,7 +187,8 @@ impl GitHub<'_> {
 
     fn json(&self, answer: Answer) -> Result<Value> {
         answer.check(&[self.to.token.expose()])?;
-        Ok(serde_json::from_slice(&answer.body)?)
+        serde_json::from_slice(&answer.body)
+            .context("GitHub's answer is not JSON; check `publish.api_url`")
     }
 }
 

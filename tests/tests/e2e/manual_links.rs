@@ -44,7 +44,8 @@ fn each_link_leads_to_a_file_and_a_heading() {
             let is_meant = |line: &str| {
                 let words = line.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
                 line.starts_with('#')
-                    && words.replace(|c: char| !c.is_alphanumeric() && c != '-', "") == anchor
+                    && words.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
+                        == anchor
             };
             let leads =
                 target.exists() && (anchor.is_empty() || read(target).lines().any(is_meant));

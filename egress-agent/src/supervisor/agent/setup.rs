@@ -26,25 +26,12 @@ pub enum Keys {
     NotFromBitwarden,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum CaStep {
-    Keep,
-    Rotate,
-    Retire,
-}
-
 /// Returns what it did, a line each.
-pub fn run(
-    locations: &Locations,
-    keys: Keys,
-    rotate_tokens: bool,
-    ca: CaStep,
-) -> Result<Vec<String>> {
+pub fn run(locations: &Locations, keys: Keys, rotate_tokens: bool) -> Result<Vec<String>> {
     let own = Environment::own();
     let state = StateDir::open(&locations.state_dir)?;
-    let about_ca = change_ca(&state, ca)?;
+    Authorities::load(&state)?;
     let mut said = vec![format!("the CA is {}", locations.state_dir.join("ca.crt").display())];
-    said.extend(about_ca.map(String::from));
     let environment = own.or(&state.environment()?);
     let mut draft = Draft::open(locations.config_path())?;
     let before = draft.parse(&environment)?;
@@ -84,33 +71,37 @@ pub fn run(
         }
     }
     drop(state);
-    if ca != CaStep::Keep
-        && let Some(agent) = Connection::open()?
-    {
-        agent.ask(&Request::FollowCas, &[]).context(
-            "the agent has not taken up the change; run `egress stop` and `egress start`",
-        )?;
-    }
     if let Some(agent) = Connection::open()? {
         match rotate_tokens {
             true => drop(agent.ask(&Request::Reload, &[])?),
-            false if ca != CaStep::Keep => {}
+
             false => said.push("the agent is running; `egress reload` applies changes".into()),
         }
     }
     Ok(said)
 }
 
-/// Returns what the operator should know.
-fn change_ca(state: &StateDir, step: CaStep) -> Result<Option<&'static str>> {
-    let said = match step {
-  CaStep::Keep => None,
-  CaStep::Rotate => Authorities::rotate(state)?.old.map(|_| {
-    "it is new; the old one signs for the sandboxes that exist, until their workers have been restarted and you run `egress setup --retire-ca`"
-  }),
-  CaStep::Retire => Authorities::retire_old(state).map(|()| Some("it alone signs and is trusted"))?,
- };
-    Authorities::load(state).map(|_| said)
+/// Returns what it did. Like the next, it leaves the config alone.
+pub fn rotate_ca(locations: &Locations) -> Result<&'static str> {
+    let has_old = Authorities::rotate(&StateDir::open(&locations.state_dir)?)?.old.is_some();
+    tell_agent_of_cas()?;
+    Ok(match has_old {
+        true => {
+            "made a new CA; the old one signs for the sandboxes that exist, until their workers have been restarted and you run `egress setup --retire-ca`"
+        }
+        false => "made the first CA",
+    })
+}
+
+pub fn retire_ca(locations: &Locations) -> Result<&'static str> {
+    Authorities::retire_old(&StateDir::open(&locations.state_dir)?)?;
+    tell_agent_of_cas().map(|()| "only the current CA signs and is trusted")
+}
+
+fn tell_agent_of_cas() -> Result<()> {
+    let told = Connection::open()?.map(|agent| agent.ask(&Request::FollowCas, &[])).transpose();
+    told.map(drop)
+        .context("the agent has not taken up the change; run `egress stop` and `egress start`")
 }
 
 /// The config as the agent would see it, with the keys that `setup` has stored.

@@ -87,3 +87,13 @@ fn a_ca_near_its_expiry_is_followed_by_the_next_unaided() {
     eventually("the old one signs again", || signer(&first) == old);
     assert_eq!(python(&lab, "", LONG_LIVED).input("\n").succeeds().stdout.trim(), new);
 }
+
+#[test]
+fn it_needs_no_agent_and_writes_no_config() {
+    let lab = Lab::new();
+    lab.run("", "true").succeeds();
+    let old = current(&lab);
+    egress(&lab, "setup --rotate-ca && egress setup --retire-ca && test ! -e /etc/egress");
+    assert_ne!(current(&lab), old);
+    python(&lab, "--read a.test", LONG_LIVED).input("\n").prints(&current(&lab));
+}
