@@ -94,6 +94,11 @@ fn a_flood_at_an_interface_is_counted_exactly_and_drowns_no_other_sandbox() {
     let lab = node("");
     for (n, name) in ["loud", "quiet"].into_iter().enumerate() {
         add_bridge(&lab, name, n as u8);
+        // IPv6 sends packets of its own accord, and the second attach resets nftables' count of them.
+        for host in [2, 3] {
+            machine(&lab, &format!("{name}-{host}"), "sysctl -qw net.ipv6.conf.all.disable_ipv6=1")
+                .succeeds();
+        }
         egress(&lab, &format!("attach {name} --interface {name}"));
     }
     let send = |count| {

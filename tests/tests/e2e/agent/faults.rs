@@ -38,9 +38,13 @@ fn exhaust_descriptors(pid: Pid) -> impl FnOnce() {
         command.args([format!("--pid={pid}"), format!("--nofile={current}:")]);
         assert!(command.uid(id).gid(id).status().unwrap().success());
     };
-    let lowest_free =
-        (0..).find(|fd| fs::symlink_metadata(format!("/proc/{pid}/fd/{fd}")).is_err());
-    set(&lowest_free.unwrap().to_string());
+    let is_free = |fd: &u32| fs::symlink_metadata(format!("/proc/{pid}/fd/{fd}")).is_err();
+    // It may have a file open for a moment.
+    let lowest_free = (0..100).filter_map(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        (0..).find(is_free)
+    });
+    set(&lowest_free.min().unwrap().to_string());
     move || set("1024")
 }
 
