@@ -87,7 +87,11 @@ fn a_client_that_hangs_up_cancels_its_request() {
     if "/body" in head:
         stream.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nsome")
     print("asked")
-    print("closed" if stream.recv(1) == b"" else "more")"#,
+    try:
+        print("closed" if stream.recv(1) == b"" else "more")
+    except ConnectionResetError:
+        # The proxy had not read the answer yet.
+        print("closed")"#,
     );
     for target in ["--http1.1 http://raw.test/head", "--http1.1 http://raw.test/body"] {
         let worker = lab
