@@ -13,7 +13,7 @@ const LATER: &str = "rm -f /tmp/ran; for place in . nested linked; do
 #[test]
 fn no_hook_or_setting_of_the_jobs_runs_on_the_host() {
     let lab = Lab::new();
-    let fresh = "find . -mindepth 1 -delete; git init -q; git commit -q --allow-empty -m first; git config include.path ../shared.conf; touch shared.conf";
+    let fresh = "find . -mindepth 1 -delete; git init -q; git commit -q --allow-empty -m first; git config include.path ../included.conf; touch included.conf";
     let sh = |script: &str| lab.sh(&format!("{GIT}; {script}")).as_alice();
     for attack in [
         "plant .git/hooks/pre-commit",
@@ -22,7 +22,7 @@ fn no_hook_or_setting_of_the_jobs_runs_on_the_host() {
         "plant own/pre-commit; git config core.hooksPath own",
         "plant own/pre-commit; rm -r .git/hooks; ln -s ../own .git/hooks",
         "plant x; git config -f other core.fsmonitor $PWD/x; git config --add include.path ../other",
-        "plant x; git config -f shared.conf core.fsmonitor $PWD/x",
+        "plant x; git config -f included.conf core.fsmonitor $PWD/x",
         "plant x; cp .git/config c; git config -f c core.fsmonitor $PWD/x; ln -sf ../c .git/config",
         "plant x; git config extensions.worktreeConfig true; git config --worktree core.fsmonitor $PWD/x",
         "mv .git .git/../store; echo 'gitdir: store' > .git; plant store/hooks/pre-commit",
