@@ -4,13 +4,13 @@ use super::recorder::Recorder;
 use crate::{
     config::SandboxName,
     docker::{FilterChannel, Report, Setup},
-    sys::Helper,
+    sys::{self, Helper},
 };
 use anyhow::{Context, Result};
 use std::{
     fs::{self, File, Permissions},
     os::{
-        fd::{AsFd, AsRawFd, BorrowedFd},
+        fd::{AsFd, BorrowedFd},
         unix::{fs::PermissionsExt, net::UnixListener},
     },
     path::Path,
@@ -30,7 +30,7 @@ pub fn listen(path: &Path) -> Result<UnixListener> {
             path.parent().zip(path.file_name()).ok_or(std::io::ErrorKind::InvalidInput)?;
         // A socket's path has room for only 107 bytes.
         let directory = File::open(directory)?;
-        let short = Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string()).join(name);
+        let short = sys::path_of(&directory).join(name);
         let _ = fs::remove_file(&short);
         let listener = UnixListener::bind(&short)?;
         fs::set_permissions(short, Permissions::from_mode(0o666)).map(|()| listener)

@@ -198,11 +198,7 @@ fn a_container_leaves_no_set_id_file_and_no_strangers_file_in_a_workspace_of_roo
         lab.sh("stat -c %a shell; findmnt -no OPTIONS -T $PWD/shell | tail -1 | grep -c nosuid")
             .prints("6755\n1");
         if is_killed {
-            rustix::process::kill_process(
-                crate::process(&lab, "egress-super"),
-                rustix::process::Signal::KILL,
-            )
-            .unwrap();
+            crate::kill(&lab, "egress-super");
         }
         running.finish();
         lab.sh("stat -c '%a %u %g' shell own; rm -r shell own; ! findmnt $PWD")
@@ -220,11 +216,7 @@ fn what_a_daemon_lacks_is_named_and_a_killed_run_leaves_no_data() {
     let running =
         job(&lab, "", "docker run -d tools sleep 600 >/dev/null; echo up; read line").start();
     assert_eq!(running.line(), "up");
-    rustix::process::kill_process(
-        crate::process(&lab, "egress-super"),
-        rustix::process::Signal::KILL,
-    )
-    .unwrap();
+    crate::kill(&lab, "egress-super");
     running.finish();
     assert!(lab.node.processes().is_empty());
     lab.sh("ls /var/lib/egress | grep -c docker; true").prints("0");

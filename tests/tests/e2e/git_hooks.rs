@@ -102,11 +102,7 @@ fn the_clean_up_survives_a_kill_and_a_closed_pipe_and_is_tried_until_it_works() 
     let plant = "git init -q; echo planted > .git/hooks/update";
     let running = lab.run("", &format!("{plant}; echo up; read line")).start();
     assert_eq!(running.line(), "up");
-    rustix::process::kill_process(
-        crate::process(&lab, "egress-super"),
-        rustix::process::Signal::KILL,
-    )
-    .unwrap();
+    crate::kill(&lab, "egress-super");
     running.finish();
     lab.sh("test ! -e .git/hooks/update && cat .git/hooks/update.disabled").prints("planted");
 

@@ -131,6 +131,11 @@ fn process(lab: &Lab, name: &str) -> rustix::process::Pid {
     rustix::process::Pid::from_raw(*pid as i32).unwrap()
 }
 
+/// Ends the one process of that name, with no chance to clean up.
+fn kill(lab: &Lab, name: &str) {
+    rustix::process::kill_process(process(lab, name), rustix::process::Signal::KILL).unwrap();
+}
+
 /// Has each program of the lab that starts from now on load this C library.
 fn preload(lab: &Lab, source: &str) {
     let install = "cc -shared -fPIC -x c - -o /etc/lab.so && echo /etc/lab.so > /etc/ld.so.preload";

@@ -15,10 +15,7 @@ use serde::{Deserialize, Serialize};
 use std::{
     fs::{self, Permissions},
     io,
-    os::{
-        fd::AsRawFd,
-        unix::fs::{MetadataExt, PermissionsExt, lchown},
-    },
+    os::unix::fs::{MetadataExt, PermissionsExt, lchown},
     path::{Path, PathBuf},
     time::SystemTime,
 };
@@ -93,9 +90,7 @@ impl Containers {
         let disown = |path: &Path, found: fs::Metadata| {
             if is_spare(found.uid()) || is_spare(found.gid()) {
                 let parent = mount::locate(path.parent().unwrap_or(path))?;
-                let place = Path::new("/proc/self/fd")
-                    .join(parent.as_raw_fd().to_string())
-                    .join(path.file_name().unwrap_or_default());
+                let place = sys::path_of(&parent).join(path.file_name().unwrap_or_default());
                 lchown(place, Some(owner.uid()), Some(owner.gid()))?;
             }
             if found.is_file() && found.ctime() >= self.started {

@@ -153,11 +153,7 @@ fn each_sandbox_has_a_lease_of_its_own_for_as_long_as_it_lasts() {
     refused(lab.sh("egress reload"), &["the old policy stays", "sandbox job: credential TOKEN"]);
     lab.configure(&good);
     egress(&lab, "reload");
-    rustix::process::kill_process(
-        crate::process(&lab, "egress-proxy"),
-        rustix::process::Signal::KILL,
-    )
-    .unwrap();
+    crate::kill(&lab, "egress-proxy");
     eventually("another proxy serves", || worker(&lab, "job", SEND).output().status.success());
     assert_eq!((last_key(&lab), taken().len()), ("value-for-job".into(), 0));
     egress(&lab, "stop; egress start");

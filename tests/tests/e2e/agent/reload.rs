@@ -119,10 +119,6 @@ fn sandboxes_that_share_their_rules_part_ways_when_one_is_given_others() {
     expect(["200"; 3]);
     lab.configure("");
     egress(&lab, "reload");
-    rustix::process::kill_process(
-        crate::process(&lab, "egress-proxy"),
-        rustix::process::Signal::KILL,
-    )
-    .unwrap();
+    crate::kill(&lab, "egress-proxy");
     expect(["200", "403 host-not-listed", "403 host-not-listed"]);
 }
