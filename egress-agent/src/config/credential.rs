@@ -1,9 +1,12 @@
 //! A credential: what the config says of it, and what its provider adds.
 
-use super::{HeaderName, HttpsUrl, Source, SourceKind, Stored, Template, VariableName};
+use super::{
+    HeaderName, HttpsUrl, Source, SourceKind, Stored, Template, VariableName,
+    gateway::{Gateways, Terms},
+};
 use crate::{
     policy::{
-        CredentialScope, Host, HostPattern, Repository, RepositoryLimit, Rule,
+        CredentialScope, Host, HostPattern, List, Repository, RepositoryLimit, Rule,
         deserialize_from_text, near_miss,
     },
     sys::Environment,
@@ -38,9 +41,12 @@ pub struct Credential {
     #[serde(skip)]
     pub digits: usize,
     pub source: Source,
-    /// The variable that named its host, which the worker needs too.
+    /// The variables that name its server, which the worker needs too.
     #[serde(skip)]
-    pub endpoint: Option<(VariableName, HttpsUrl)>,
+    pub endpoints: Vec<(VariableName, HttpsUrl)>,
+    /// The provider's base URLs that are set, and that the key does not follow.
+    #[serde(skip)]
+    pub(super) ignored_urls: Vec<VariableName>,
 }
 
 /// Where in a request the key goes.
@@ -87,6 +93,7 @@ struct Provider {
     aliases: Vec<VariableName>,
     hosts: Vec<Rule>,
     hosts_from: Option<VariableName>,
+    base_urls: Vec<VariableName>,
     write: bool,
     headers: Option<Vec<HeaderName>>,
     query: Vec<String>,
@@ -97,7 +104,7 @@ struct Provider {
 }
 
 #[derive(Clone)]
-struct KeyHost(Rule);
+pub(super) struct KeyHost(pub Rule);
 
 impl Credential {
     pub(super) fn new(
@@ -107,7 +114,8 @@ impl Credential {
     ) -> Result<Self> {
         let provider = providers().find(|(_, names)| names.contains(&name));
         let known = provider.as_ref().map(|(own, _)| PROVIDERS[*own].clone()).unwrap_or_default();
-        let mut aliases = written.aliases.or(provider.map(|(_, names)| names)).unwrap_or_default();
+        let usual_names = provider.map(|(_, names)| names).unwrap_or_default();
+        let mut aliases = written.aliases.unwrap_or_else(|| usual_names.clone());
         aliases.retain(|alias| *alias != name);
         let endpoint = match known.hosts_from {
             Some(variable) if written.hosts.is_none() || environment.is_set(variable.as_str()) => {
@@ -115,10 +123,14 @@ impl Credential {
             }
             _ => None,
         };
-        let hosts = match (written.hosts, &endpoint) {
-            (Some(hosts), _) => hosts.into_iter().map(|host| host.0).collect(),
-            (None, Some((_, url))) => vec![Rule::for_host(url.host().clone())],
-            (None, None) => known.hosts,
+        let written_hosts: Option<Vec<_>> =
+            written.hosts.map(|hosts| hosts.into_iter().map(|host| host.0).collect());
+        let hosts = match (&written_hosts, &endpoint) {
+            (Some(hosts), _) => hosts.clone(),
+            (None, Some((_, url))) => {
+                vec![Rule::for_target(url.host().clone(), url.port(), List::Read)]
+            }
+            (None, None) => known.hosts.clone(),
         };
         if hosts.is_empty() {
             let others = PROVIDERS.keys().filter(|known| **known != name).map(VariableName::as_str);
@@ -134,6 +146,16 @@ impl Credential {
                 [&name].into_iter().chain(&aliases).find(|one| environment.is_set(one.as_str()));
             Source::env(set.unwrap_or(&name).clone())
         });
+        let terms = Terms {
+            providers_hosts: &known.hosts,
+            written_hosts: written_hosts.as_deref(),
+            is_key_from_environment: matches!(
+                &source.kind, SourceKind::Stored(Stored::Env(own)) if usual_names.contains(own)
+            ),
+        };
+        let gateways = Gateways::read(&known.base_urls, &terms, environment)?;
+        let refuse = [known.refuse, gateways.minting(), written.refuse].concat();
+        let hosts = if gateways.hosts.is_empty() { hosts } else { gateways.hosts };
         let is_for_github = matches!(source.kind, SourceKind::GithubApp(_))
             || hosts.iter().any(|rule| rule.host.is_at("github.com"));
         let scheme = match written.scheme.unwrap_or(known.scheme) {
@@ -164,12 +186,13 @@ impl Credential {
             aliases,
             hosts,
             write: written.write.unwrap_or(known.write),
-            refuse: [known.refuse, written.refuse].concat(),
+            refuse,
             usage,
             prefix,
             digits: known.digits.unwrap_or(DEFAULT_DIGITS),
             source,
-            endpoint,
+            endpoints: endpoint.into_iter().chain(gateways.passed).collect(),
+            ignored_urls: gateways.ignored,
         })
     }
 
@@ -202,7 +225,7 @@ impl Credential {
 
     /// The host's variables that it reads, or might: secrets, and also plain settings.
     pub fn variables(&self) -> Vec<VariableName> {
-        let settings = self.endpoint.iter().map(|(name, _)| name).chain(&self.source.pass_env);
+        let settings = self.endpoints.iter().map(|(name, _)| name).chain(&self.source.pass_env);
         settings.cloned().chain(self.secret_variables()).collect()
     }
 
@@ -247,13 +270,18 @@ pub fn providers() -> impl Iterator<Item = (&'static VariableName, Vec<VariableN
         .map(|(name, one)| (name, [name].into_iter().chain(&one.aliases).cloned().collect()))
 }
 
+/// For each built-in provider, its names and the variables that hold its base URL.
+pub(super) fn base_urls() -> impl Iterator<Item = (Vec<VariableName>, &'static [VariableName])> {
+    providers().map(|(name, names)| (names, &PROVIDERS[name].base_urls[..]))
+}
+
 fn endpoint(variable: &VariableName, environment: &Environment) -> Result<HttpsUrl> {
     let text = environment.get(variable.as_str()).filter(|text| !text.is_empty());
     let text =
         text.with_context(|| format!("${variable} is not set; export it, or add `hosts`"))?;
     let url: HttpsUrl =
         text.to_string_lossy().parse().map_err(|error| anyhow::anyhow!("${variable}: {error}"))?;
-    ensure!(url.port() == 443, "${variable}: a key goes only to port 443; remove the port");
+    ensure!(!matches!(url.port(), 53 | 80), "${variable}: no key goes to that port; remove it");
     Ok(url)
 }
 
@@ -266,8 +294,8 @@ impl FromStr for KeyHost {
                 "`*` would send the key anywhere; name its hosts"
             }
             Rule { method: Some(_), .. } => "a credential's host takes no method; remove it",
-            Rule { port: Some(port), .. } if port != 443 => {
-                "a key goes only to port 443; remove the port"
+            Rule { port: Some(80), .. } => {
+                "a key goes only over HTTPS, and port 80 is for plain HTTP; remove the port"
             }
             rule => return Ok(Self(rule)),
         };

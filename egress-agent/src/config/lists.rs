@@ -4,6 +4,7 @@ use super::{Config, Credential, Document, VariableName, file};
 use crate::policy::{Entry, Mode, Presets, Repository, Rule, Rules, Tunnel};
 use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use toml::Spanned;
 
 /// For each sandbox. The kernel's table of 16,384 is shared.
@@ -73,10 +74,10 @@ impl Config {
             let added = entries.iter().try_for_each(|entry| add(rules, entry, list, &self.presets));
             added.map_err(|error| anyhow!("{flag}: {error}"))?;
         }
-        ensure!(
-            rules.named_ports().len() <= MAX_PORTS,
-            "the rules name over {MAX_PORTS} ports; name fewer"
-        );
+        let hosts = self.credentials.iter().flat_map(|one| &one.value.hosts);
+        let ports: BTreeSet<_> =
+            hosts.filter_map(|rule| rule.port).chain(rules.named_ports()).collect();
+        ensure!(ports.len() <= MAX_PORTS, "the rules name over {MAX_PORTS} ports; name fewer");
         Ok(rules)
     }
 }

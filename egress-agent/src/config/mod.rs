@@ -3,6 +3,7 @@
 mod credential;
 mod document;
 mod file;
+mod gateway;
 mod interface;
 mod job;
 mod lists;
@@ -13,6 +14,7 @@ mod source;
 
 pub use credential::{AWS_KEY_ID, AWS_SECRET, AWS_SESSION, Credential, Scheme, Usage, providers};
 pub use document::Document;
+pub use gateway::with_stored;
 pub use interface::InterfacePattern;
 pub use job::{GITHUB_API, Publish};
 pub use lists::{PolicyFlags, check_tunnels};
@@ -61,6 +63,8 @@ pub struct Config {
     pub credentials: Vec<Located<Credential>>,
     pub rules: Rules,
     pub presets: Presets,
+    /// The keys and base URLs in the environment that go unused, and why.
+    pub notes: Vec<String>,
     document: Document,
 }
 
@@ -81,16 +85,37 @@ impl Located<Credential> {
     pub fn describe(&self) -> String {
         format!("{}: credential {}", self.place, self.value.name)
     }
+
+    fn ignored_urls(&self) -> impl Iterator<Item = String> {
+        self.value.ignored_urls.iter().map(|variable| {
+            format!(
+                "{}: ${variable} is ignored, since the key is not from the variable beside it; to send the key there, name that server in `hosts`",
+                self.describe()
+            )
+        })
+    }
 }
 
 impl Config {
     /// What stands in for a file where there is none: the providers whose keys `environment` holds.
     pub fn discover(environment: &Environment) -> Result<Self> {
+        let mut config = Self::parse(&Document::default(), environment)?;
         let found = providers()
-            .filter(|(_, names)| names.iter().any(|name| environment.is_set(name.as_str())))
-            .filter_map(|(name, _)| Credential::of_provider(name, environment))
-            .map(|value| Located { value, place: "the environment".into() });
-        Ok(Self { credentials: found.collect(), ..Self::parse(&Document::default(), environment)? })
+            .filter(|(_, names)| names.iter().any(|name| environment.is_set(name.as_str())));
+        for (name, _) in found {
+            match Credential::new(name.clone(), credential::Written::default(), environment) {
+                Ok(value) => {
+                    config.credentials.push(Located { value, place: "the environment".into() })
+                }
+                // A shell that is set up for a local model must still be able to run other jobs.
+                Err(error) if error.is::<gateway::UnusableUrl>() => {
+                    config.notes.push(format!("{name} is left out: {error}"))
+                }
+                // It needs a config to name its hosts.
+                Err(_) => {}
+            }
+        }
+        Ok(config)
     }
 
     /// `environment` is asked which of a credential's names is set, and for a provider's endpoint.
@@ -197,6 +222,7 @@ impl Config {
                 .map(|r| r.0)
                 .collect(),
             ca_files: file.upstream.ca_files.into_iter().map(ca_file).collect(),
+            notes: credentials.iter().flat_map(Located::ignored_urls).collect(),
             credentials,
             rules,
             presets,

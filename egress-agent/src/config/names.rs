@@ -46,6 +46,11 @@ impl HttpsUrl {
     pub fn port(&self) -> u16 {
         self.1.port.unwrap_or(443)
     }
+
+    /// Without its first slash.
+    pub fn path(&self) -> &str {
+        self.0.splitn(4, '/').nth(3).unwrap_or_default()
+    }
 }
 
 impl Ord for HeaderName {

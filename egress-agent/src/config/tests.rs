@@ -70,7 +70,7 @@ fn an_error_names_the_place_and_the_cause() {
         ("[upstream]\nproxy = 'http://me:secret@a.example'", "2:9", "`proxy_login`"),
         ("[dns]\nresolvers = []", "2:13", "name a resolver"),
         ("[credentials.K]\nhosts = ['*']", "2:10", "anywhere"),
-        ("[credentials.K]\nhosts = ['a.example:8443']", "2:10", "443"),
+        ("[credentials.K]\nhosts = ['a.example:80']", "2:10", "only over HTTPS"),
         ("[credentials.K]\nheaders = ['host']", "2:12", "cannot carry a key"),
         ("[credentials.K]\nsource = {}", "2:10", "give just one"),
         ("[credentials.K]\nsource = { command = 'op read' }", "2:22", "a list"),
@@ -96,6 +96,11 @@ fn a_tunnel_cannot_be_combined_with_what_needs_it_read() {
             Some("credential OPENAI_API_KEY"),
         ),
         ("network.tcp = ['github.com:443']\n[credentials.GH_TOKEN]", Some("credential GH_TOKEN")),
+        (
+            "network.tcp = ['a.example:8443']\ncredentials.K.hosts = ['a.example:8443']",
+            Some("credential K"),
+        ),
+        ("http.passthrough = ['a.example']\ncredentials.K.hosts = ['a.example:8443']", None),
         ("http = { passthrough = ['a.example'], deny = ['*/admin/**'] }", Some("deny rule")),
         ("network.tcp = ['github.com:22']\nhttp.deny = ['DELETE *']\n[credentials.GH_TOKEN]", None),
         (

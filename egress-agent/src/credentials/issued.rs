@@ -37,7 +37,7 @@ impl Issued {
             _ => credential.names().map(|name| (name.clone(), placeholder.clone())).collect(),
         };
         variables
-            .extend(credential.endpoint.iter().map(|(name, url)| (name.clone(), url.to_string())));
+            .extend(credential.endpoints.iter().map(|(name, url)| (name.clone(), url.to_string())));
         Self { name, placeholder, usage, feed, variables }
     }
 }

@@ -80,6 +80,11 @@ impl Rule {
         Self { port: needs_port.then_some(port), ..Self::for_host(host) }
     }
 
+    /// The same rule for other hosts.
+    pub fn on(&self, host: HostPattern) -> Self {
+        Self { host, ..self.clone() }
+    }
+
     /// Whether it allows every read of `other`'s host and port.
     pub fn covers_reads_of(&self, other: &Self) -> bool {
         self.is_bare() && self.port == other.port && self.host.overlaps(&other.host)

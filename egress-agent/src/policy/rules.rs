@@ -74,9 +74,14 @@ impl Rules {
         if self.mode == Mode::Learn {
             return vec![egress_common::ANY_PORT];
         }
-        let lists = [&self.read, &self.write, &self.passthrough, &self.tcp];
-        let ports = lists.into_iter().flatten().filter_map(|rule| rule.port);
+        let ports = self.web_rules().chain(&self.tcp).filter_map(|rule| rule.port);
         ports.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// Those that allow HTTP or TLS.
+    pub(super) fn web_rules(&self) -> impl Iterator<Item = &Rule> {
+        let for_keys = self.credentials.iter().map(|scope| &scope.hosts);
+        [&self.read, &self.write, &self.passthrough].into_iter().chain(for_keys).flatten()
     }
 
     pub fn tunnels(&self) -> impl Iterator<Item = (Tunnel, &Rule)> {
@@ -95,8 +100,9 @@ impl Rules {
             let is_web = kind == Tunnel::Passthrough || matches!(port, 80 | 443);
             let shares_host = |other: &Rule| other.host.overlaps(&tunnel.host);
             let unread = format!("the {kind} rule \"{tunnel}\" is relayed unread");
+            let takes_key = |host: &Rule| shares_host(host) && host.port.unwrap_or(443) == port;
             if let Some((name, _)) =
-                credentials.clone().find(|(_, hosts)| port == 443 && hosts.iter().any(shares_host))
+                credentials.clone().find(|(_, hosts)| hosts.iter().any(takes_key))
             {
                 return Err(format!(
                     "{unread}, so the credential {name} could not be put in; remove one of them"
@@ -121,9 +127,8 @@ impl CredentialScope {
             HostPattern::Any => self.hosts.iter().map(|own| own.host.clone()).collect(),
             _ => vec![rule.host.clone()],
         };
-        let on_each = |rule: &Rule| -> Vec<_> {
-            hosts(rule).into_iter().map(|host| Rule { host, ..rule.clone() }).collect()
-        };
+        let on_each =
+            |rule: &Rule| -> Vec<_> { hosts(rule).into_iter().map(|host| rule.on(host)).collect() };
         self.refuse.iter().flat_map(on_each).collect()
     }
 }

@@ -50,8 +50,7 @@ impl Effect {
 
 impl Policy {
     pub fn new(rules: Rules) -> Self {
-        let web = [&rules.read, &rules.write, &rules.passthrough].into_iter().flatten();
-        let web_ports = web.filter_map(|rule| rule.port).chain([80, 443]).collect();
+        let web_ports = rules.web_rules().filter_map(|rule| rule.port).chain([80, 443]).collect();
         let has_tunnels = rules.tunnels().next().is_some();
         let for_proof =
             proof::ALLOWED.parse().into_iter().chain([Host::Ip(proof::LINK_LOCAL.into())]);
@@ -241,7 +240,8 @@ impl Policy {
             };
             allowed_by = allowed_by.or(allows.then_some(entry));
         }
-        let may_inject = request.tls && request.port == 443;
+        // A host with no port is readable on port 80 too, but its key goes only to 443.
+        let may_inject = request.tls && request.port != 80;
         match (allowed_by, key_rule) {
             (Some(_), _) => permit.needs_one_of.clear(),
             (None, Some(_)) if !may_inject => return (Err(Denied::NeedsHttps), key_rule),
@@ -291,7 +291,7 @@ fn explain(denied: Denied, entries: &[&(Rule, Effect)], request: &Request) -> Re
              No rule allows it; call it outside the sandbox.",
         ),
         Denied::NeedsHttps => Reason::CredentialRequired.because(format!(
-            "{target} is writable only with its credential, which goes only over HTTPS to port 443. {fix}"
+            "{target} is writable only with its credential, which goes only over HTTPS. {fix}"
         )),
         Denied::Unlisted => {
             let reason = why_unlisted(entries, request);

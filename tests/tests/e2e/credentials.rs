@@ -191,3 +191,19 @@ ask(tls("h1.test"), head + "\r\n\r\n1\r\nx\r\n0\r\napi-token: theirs\r\n\r\n")
         [0, 1]
     );
 }
+
+#[test]
+fn a_host_may_name_another_port_and_is_verified_there_too() {
+    let lab = lab_with_token("hosts = ['ci.test:8443', 'impostor.test:8443']\nwrite = true");
+    let cases = [
+        (r#"-d x -H "Authorization: $TOKEN" https://ci.test:8443/"#, "200"),
+        (r#"-d x -H "Authorization: $TOKEN" http://ci.test:8443/"#, REQUIRED),
+        (r#"-H "Authorization: $TOKEN" https://ci.test/"#, "403 host-not-listed"),
+        (r#"-H "Authorization: $TOKEN" https://impostor.test:8443/"#, "502"),
+    ];
+    expect_verdicts(&lab, "", &cases);
+    let seen = lab.origin.take();
+    assert_eq!((seen.len(), seen[0].header("authorization")), (1, Some(KEY)));
+    lab.origin.publish("/log", KEY);
+    lab.run("", "curl -s https://ci.test:8443/log").prints(&"*".repeat(KEY.len()));
+}

@@ -23,7 +23,7 @@ fn policy_in(mode: Mode) -> Policy {
         tcp: rules(&["db.example:5432", "203.0.113.9:22"]),
         credentials: vec![
             CredentialScope {
-                hosts: rules(&["api.example"]),
+                hosts: rules(&["api.example", "gateway.example:8443"]),
                 write: true,
                 refuse: rules(&["POST */keys"]),
                 limit: None,
@@ -146,6 +146,10 @@ fn a_credential_applies_only_to_its_hosts_over_https() {
     assert_eq!(decide("GET http://api.example:443/"), Ok((vec![], vec![])));
     assert_eq!(decide("GET https://api.example:80/"), Ok((vec![], vec![])));
     assert_eq!(decide("POST http://api.example/"), Err(CredentialRequired));
+    assert_eq!(decide("GET https://api.example:8443/"), Err(HostNotListed));
+    assert_eq!(decide("POST https://gateway.example:8443/"), Ok((vec![0], vec![0])));
+    assert_eq!(decide("POST http://gateway.example:8443/"), Err(CredentialRequired));
+    assert_eq!(decide("GET https://gateway.example/"), Err(HostNotListed));
     assert_eq!(decide("POST https://open.example/v1/a"), Ok((vec![1], vec![])));
     assert_eq!(decide("POST https://open.example/v2/a"), Ok((vec![], vec![])));
 }
