@@ -125,6 +125,7 @@ impl Settings {
             )
         };
         let mut notes: Vec<_> = config.rules.tunnels().map(unread).collect();
+        notes.extend_from_slice(&config.notes);
         for (one, feed) in chosen
             .iter()
             .zip(&credentials)
@@ -181,7 +182,8 @@ impl Settings {
             credentials: Vec::new(),
             proxy_token,
         };
-        let mut tenancy = Tenancy { setup, rules, ports, notes: Vec::new(), leases: Vec::new() };
+        let notes = self.config.notes.clone();
+        let mut tenancy = Tenancy { setup, rules, ports, notes, leases: Vec::new() };
         let job = Job { sandbox: name.clone(), repository: flags.repository.clone() };
         for (credential, feed) in chosen {
             if flags.leaves_out(credential) {

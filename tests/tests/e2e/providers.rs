@@ -1,8 +1,8 @@
 //! The built-in providers, and the places where a key can go.
 
-use crate::{VERDICT, credentials::lab_with_token, expect_verdicts, not_run};
+use crate::{VERDICT, credentials::lab_with_token, expect_verdicts, not_run, python};
 use base64::prelude::*;
-use egress_lab::{CANARY, Lab, address};
+use egress_lab::{Answer, CANARY, Command, Lab, address, answer};
 
 #[test]
 fn each_providers_key_is_found_and_goes_to_its_hosts_only() {
@@ -125,4 +125,105 @@ fn a_header_is_added_with_no_placeholder_at_all() {
         format!("Basic {}", BASE64_STANDARD.encode(format!("bot:{CANARY}")))
     );
     assert_eq!((seen[1].header("x-ci"), seen[1].header("authorization")), (None, None));
+}
+
+#[test]
+fn a_key_beside_a_base_url_goes_to_that_server_and_no_other() {
+    let lab = Lab::new();
+    for (variable, base_url, own_host) in [
+        ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "api.anthropic.com"),
+        ("DEEPSEEK_API_KEY", "DEEPSEEK_API_BASE", "api.deepseek.com"),
+        ("GH_TOKEN", "GITHUB_API_URL", "api.github.com"),
+        ("GOOGLE_API_KEY", "GOOGLE_GEMINI_BASE_URL", "generativelanguage.googleapis.com"),
+        ("GROQ_API_KEY", "GROQ_BASE_URL", "api.groq.com"),
+        ("MISTRAL_API_KEY", "MISTRAL_API_BASE", "api.mistral.ai"),
+        ("NOUS_API_KEY", "NOUS_INFERENCE_BASE_URL", "inference.nousresearch.com"),
+        ("OPENAI_API_KEY", "OPENAI_BASE_URL", "api.openai.com"),
+        ("OPENROUTER_API_KEY", "OPENROUTER_BASE_URL", "openrouter.ai"),
+        ("TOGETHER_API_KEY", "TOGETHER_BASE_URL", "api.together.xyz"),
+        ("XAI_API_KEY", "XAI_API_BASE", "api.x.ai"),
+    ] {
+        lab.resolver.point(own_host, address::ORIGIN);
+        let get = format!(r#"{VERDICT} -H "Authorization: ${variable}""#);
+        let script = format!("{get} ${base_url}/models; {get} https://{own_host}/");
+        (lab.run("--read '*'", &script).env(variable, CANARY))
+            .env(base_url, "https://gateway.test:8443/v1")
+            .prints("200\n200");
+        let seen = lab.origin.take();
+        let keyed = seen.iter().filter(|seen| seen.header("authorization") == Some(CANARY));
+        assert_eq!(keyed.map(|seen| &seen.host).collect::<Vec<_>>(), ["gateway.test:8443"]);
+    }
+}
+
+#[test]
+fn the_sdks_reach_a_gateway_and_the_key_keeps_to_its_path() {
+    let lab = Lab::new();
+    lab.origin.on("/team/openai/models", |_| json_answer());
+    lab.origin.on("/team/anthropic/v1/models", |_| json_answer());
+    let with_gateway = |command: Command| {
+        (command.env("OPENAI_API_KEY", CANARY).env("ANTHROPIC_API_KEY", CANARY))
+            .env("OPENAI_BASE_URL", "https://gateway.test/team/openai")
+            .env("ANTHROPIC_BASE_URL", "https://gateway.test/team/anthropic/")
+    };
+    let script = "import anthropic, openai\n\
+                  print(openai.OpenAI().models.list().data, anthropic.Anthropic().models.list().data)";
+    with_gateway(python(&lab, "", script)).prints("[] []");
+    let seen = lab.origin.take();
+    assert_eq!(seen[0].header("authorization").unwrap(), format!("Bearer {CANARY}"));
+    assert_eq!(seen[1].header("authorization"), seen[0].header("authorization"));
+
+    let post = format!(r#"{VERDICT} -d x -H "Authorization: $OPENAI_API_KEY""#);
+    let script = format!(
+        "for url in $OPENAI_BASE_URL/responses $OPENAI_BASE_URL/realtime/client_secrets \
+         $OPENAI_BASE_URL/key/generate https://gateway.test/other/openai https://api.openai.com/
+         do {post} $url; done"
+    );
+    with_gateway(lab.run("", &script)).prints(
+        "200\n403 token-minting\n403 token-minting\n403 write-not-allowed\n403 host-not-listed",
+    );
+}
+
+fn json_answer() -> Answer {
+    let mut answer = answer(200, r#"{"data": []}"#);
+    answer.headers_mut().insert("content-type", "application/json".parse().unwrap());
+    answer
+}
+
+#[test]
+fn a_key_whose_base_url_cannot_be_used_goes_nowhere() {
+    let lab = Lab::new();
+    lab.resolver.point("api.openai.com", address::ORIGIN);
+    let script = format!("echo ${{OPENAI_API_KEY:+set}}; {VERDICT} https://api.openai.com/");
+    let run = |url| lab.run("", &script).env("OPENAI_API_KEY", CANARY).env("OPENAI_BASE_URL", url);
+    run("").prints("set\n200");
+    run("https://api.openai.com/v1").prints("set\n200");
+    let local = run("http://localhost:11434/v1").succeeds();
+    assert_eq!(local.stdout.trim(), "403 host-not-listed");
+    assert!(local.stderr.contains("OPENAI_API_KEY is left out: $OPENAI_BASE_URL"), "{local:?}");
+
+    lab.configure("[credentials.OPENAI_API_KEY]");
+    not_run(run("https://me:word@gateway.test/"), &["$OPENAI_BASE_URL", "no user"]);
+    lab.configure("[credentials.OPENAI_API_KEY]\nhosts = ['api.openai.com', 'gateway.test']");
+    not_run(run("https://other.test/v1"), &["$OPENAI_BASE_URL", "add \"other.test\""]);
+    run("https://gateway.test/v1").prints("set\n403 host-not-listed");
+}
+
+#[test]
+fn a_base_url_counts_only_for_the_key_that_was_set_with_it() {
+    let lab = Lab::new();
+    lab.resolver.point("api.openai.com", address::ORIGIN);
+    let script =
+        r#"curl -s -H "Authorization: $OPENAI_API_KEY" ${OPENAI_BASE_URL-https://api.openai.com}/"#;
+    (lab.sh("egress setup").env("OPENAI_API_KEY", CANARY))
+        .env("OPENAI_BASE_URL", "https://nodes.test")
+        .succeeds();
+    lab.run("", script).prints("hello from nodes.test");
+    lab.run("", script).env("OPENAI_BASE_URL", "https://mine.test").prints("hello from nodes.test");
+    lab.run("", script).env("OPENAI_API_KEY", "sk-my-own").prints("hello from api.openai.com");
+
+    lab.write("/etc/egress/key", CANARY);
+    lab.configure("[credentials.OPENAI_API_KEY]\nsource.file = 'key'");
+    let output = lab.run("", script).succeeds();
+    assert_eq!(output.stdout, "hello from api.openai.com\n");
+    assert!(output.stderr.contains("$OPENAI_BASE_URL is ignored"), "{output:?}");
 }

@@ -109,7 +109,7 @@ pub fn read_config(locations: &Locations) -> Result<(Config, Environment)> {
     let is_usable = locations.state_dir.exists() && rustix::process::geteuid().is_root();
     let stored =
         is_usable.then(|| StateDir::open(&locations.state_dir)?.environment()).transpose()?;
-    let environment = Environment::own().or(&stored.unwrap_or_default());
+    let environment = crate::config::with_stored(&Environment::own(), &stored.unwrap_or_default());
     Ok((locations.read_config(&environment)?, environment))
 }
 

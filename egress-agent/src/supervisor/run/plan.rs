@@ -43,7 +43,7 @@ pub fn prepare(job: Job, client: Ids, board: &Arc<Board>) -> Result<Plan> {
     single_use::check(&state)?;
     // Without a config, only the caller's own keys count.
     let stored = job.locations.has_config().then(|| state.environment()).transpose()?;
-    let with_stored = job.environment.or(&stored.unwrap_or_default());
+    let with_stored = crate::config::with_stored(&job.environment, &stored.unwrap_or_default());
     let config = job.locations.read_config(&with_stored)?;
     paths::check_commands(&job, &config)?;
     let key_variables = config.all_credentials().flat_map(|one| {
