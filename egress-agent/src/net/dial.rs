@@ -68,6 +68,12 @@ pub struct Target {
     pub tls: Option<Alpn>,
 }
 
+/// Has the last word on each address, just before the first packet goes there. The ranges may have
+/// been reloaded since the dial began.
+pub trait Approval: Fn(SocketAddr) -> Result<(), Refusal> {}
+
+impl<F: Fn(SocketAddr) -> Result<(), Refusal>> Approval for F {}
+
 /// Why a request got no answer from its origin.
 #[derive(Debug)]
 pub enum Failure {
@@ -129,8 +135,17 @@ impl Dialler {
         self.proxy.as_ref().is_some_and(|proxy| proxy.login.is_some())
     }
 
+    /// For egress's own requests.
     pub async fn dial(&self, target: &Target) -> Result<Stream, Failure> {
-        let wire = self.open(target, true).await?;
+        self.dial_approved(target, &|_| Ok(())).await
+    }
+
+    pub async fn dial_approved(
+        &self,
+        target: &Target,
+        approve: &impl Approval,
+    ) -> Result<Stream, Failure> {
+        let wire = self.open(target, true, approve).await?;
         match target.tls {
             Some(alpn) => Ok(self.tls.connect(&target.host, alpn, wire).await?),
             None => Ok(Stream::Plain(wire)),
@@ -142,28 +157,35 @@ impl Dialler {
     pub async fn dial_for_http(
         &self,
         target: &Target,
+        approve: &impl Approval,
     ) -> Result<(Stream, Option<&UpstreamProxy>), Failure> {
         let Some(proxy) = self
             .proxy
             .as_ref()
             .filter(|proxy| proxy.target == ProxyTarget::Name && target.tls.is_none())
         else {
-            return Ok((self.dial(target).await?, None));
+            return Ok((self.dial_approved(target, approve).await?, None));
         };
-        let stream = Stream::Plain(self.open(target, false).await?);
+        let stream = Stream::Plain(self.open(target, false, approve).await?);
         let proxy = stream.is_relayed().then_some(proxy);
         Ok((stream, proxy))
     }
 
-    async fn open(&self, target: &Target, tunnels: bool) -> Result<Wire, Failure> {
+    async fn open(
+        &self,
+        target: &Target,
+        tunnels: bool,
+        approve: &impl Approval,
+    ) -> Result<Wire, Failure> {
         let addresses: Vec<_> =
             self.vetted(target).await?.into_iter().map(VettedAddr::get).collect();
         let Some(proxy) = self.proxy.as_ref().filter(|_| !DenyRanges::is_inner(addresses[0].ip()))
         else {
-            return self.connect(&addresses).await;
+            return self.connect(&addresses, approve).await;
         };
         let mut failure = TroubleKind::Unreachable.because("it has no address");
         for checked in addresses {
+            approve(checked)?;
             let mut wire = self.reach(proxy).await.map_err(|failure| match failure {
                 Failure::Trouble(Trouble { kind, cause }) => {
                     kind.because(format_args!("the upstream proxy: {cause}")).into()
@@ -188,12 +210,16 @@ impl Dialler {
         let port = proxy.address.port.unwrap_or(80);
         let addresses =
             self.resolve(&proxy.address.host).await?.into_iter().map(|ip| (ip, port).into());
-        self.connect(&addresses.take(MAX_ADDRESSES_TRIED).collect::<Vec<_>>()).await
+        self.connect(&addresses.take(MAX_ADDRESSES_TRIED).collect::<Vec<_>>(), &|_| Ok(())).await
     }
 
-    async fn connect(&self, addresses: &[SocketAddr]) -> Result<Wire, Failure> {
+    async fn connect(
+        &self,
+        addresses: &[SocketAddr],
+        approve: &impl Approval,
+    ) -> Result<Wire, Failure> {
         let counted = self.descriptor()?;
-        let mut wire = connect(addresses).await?;
+        let mut wire = connect(addresses, approve).await?;
         wire.counted = counted;
         Ok(wire)
     }
@@ -241,9 +267,10 @@ pub fn keep_alive(socket: impl std::os::fd::AsFd) -> io::Result<()> {
     Ok(sockopt::set_tcp_keepidle(&socket, KEEPALIVE_TIME)?)
 }
 
-async fn connect(addresses: &[SocketAddr]) -> io::Result<Wire> {
-    let mut failure = io::ErrorKind::AddrNotAvailable.into();
+async fn connect(addresses: &[SocketAddr], approve: &impl Approval) -> Result<Wire, Failure> {
+    let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
     for address in addresses {
+        approve(*address)?;
         let attempt = tokio::time::timeout(
             CONNECT_TIME / addresses.len() as u32,
             TcpStream::connect(address),
@@ -251,12 +278,12 @@ async fn connect(addresses: &[SocketAddr]) -> io::Result<Wire> {
         match attempt.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
             Ok(stream) => {
                 keep_alive(&stream)?;
-                return Wire::new(stream);
+                return Ok(Wire::new(stream)?);
             }
             Err(error) => failure = error,
         }
     }
-    Err(failure)
+    Err(failure.into())
 }
 
 impl From<Refusal> for Failure {

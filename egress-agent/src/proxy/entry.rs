@@ -14,7 +14,9 @@ use egress_scan::{Room, Scanner};
 use http::{Method, StatusCode, Uri};
 use std::{
     cell::{Cell, OnceCell},
+    future::poll_fn,
     net::SocketAddr,
+    pin::Pin,
     rc::Rc,
     sync::Arc,
     task::{Context, Poll, Waker},
@@ -26,13 +28,14 @@ pub struct Entry {
     pub host: OnceCell<Host>,
     pub port: Cell<u16>,
     pub credential: Cell<Option<CredentialId>>,
-    /// The origin's, once there is a connection.
-    pub address: Cell<Option<SocketAddr>>,
     pub status: Cell<Option<StatusCode>>,
     pub bytes_out: Cell<u64>,
     pub bytes_in: Cell<u64>,
     pub error: Cell<Option<&'static str>>,
     pub masked: Cell<bool>,
+    /// The origin's, from when it is dialled.
+    address: Cell<Option<SocketAddr>>,
+    is_connected: Cell<bool>,
     /// What it was admitted as, so that a reload can judge it again.
     admitted: Cell<Option<Admission>>,
     class: Cell<Option<Class>>,
@@ -79,6 +82,7 @@ impl Entry {
                 port: client.channel.port.unwrap_or(80).into(),
                 credential: Cell::default(),
                 address: Cell::default(),
+                is_connected: Cell::default(),
                 status: Cell::default(),
                 bytes_out: Cell::default(),
                 bytes_in: Cell::default(),
@@ -107,6 +111,24 @@ impl Entry {
         let needed_credential = !permit.needs_one_of.is_empty();
         self.admitted.set(Some(Admission { needed_credential, would_deny: permit.would_deny }));
         Ok(permit)
+    }
+
+    /// Call it before anything is sent to `address`. A reload that has come since the request began
+    /// is applied now, and a later one will find the address here.
+    pub fn approach(&self, address: SocketAddr) -> Result<(), Refusal> {
+        self.address.set(Some(address));
+        let current = self.client.tenant.outfit();
+        if !Rc::ptr_eq(&current, &self.outfit) {
+            self.review(&current.terms);
+        }
+        self.revocation().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The same for a connection that stands, which an earlier request may have dialled.
+    pub fn connected(&self, address: SocketAddr) -> Result<(), Refusal> {
+        self.approach(address)?;
+        self.is_connected.set(true);
+        Ok(())
     }
 
     /// Adds the bytes that it has moved since the last time, so that a long flow shows while it lasts.
@@ -182,11 +204,28 @@ impl Entry {
         polled
     }
 
+    /// Gives up `work` as soon as the request loses its permission.
+    pub async fn unless_revoked<T>(
+        &self,
+        mut work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
+    ) -> Result<T, Failure> {
+        poll_fn(|cx| {
+            // The work itself revokes the request when it finds a secret in the body.
+            let polled =
+                if self.revocation().is_none() { work.as_mut().poll(cx) } else { Poll::Pending };
+            match self.revocation() {
+                Some(refusal) => Poll::Ready(Err(refusal.clone().into())),
+                None => self.wake_if_revoked(Side::Response, cx, polled),
+            }
+        })
+        .await
+    }
+
     pub fn failed(&self, failure: &Failure) {
         match failure {
             Failure::Refused(refusal) => {
                 self.note(refusal);
-                self.credential.update(|used| used.filter(|_| self.address.get().is_some()));
+                self.credential.update(|used| used.filter(|_| self.is_connected.get()));
             }
             Failure::Trouble(trouble) => self.error.set(Some(trouble.kind.code())),
         }

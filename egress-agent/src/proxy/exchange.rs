@@ -4,7 +4,7 @@ use super::{
     admission::{self, Admission},
     body::Reply,
     connection::Client,
-    entry::{Entry, Side, Subject},
+    entry::{Entry, Subject},
     guard, head, reply,
     response::{self, Watch},
     upload::{self, Upload},
@@ -18,14 +18,7 @@ use crate::{
 };
 use http::{HeaderValue, Method, Request, Response, Version, header, request::Parts};
 use hyper::body::{Body, Incoming};
-use std::{
-    convert::Infallible,
-    future::poll_fn,
-    pin::{Pin, pin},
-    rc::Rc,
-    task::Poll,
-    time::SystemTime,
-};
+use std::{convert::Infallible, pin::pin, rc::Rc, time::SystemTime};
 
 /// Bedrock takes 25 MB.
 const MAX_SIGNED_BYTES: usize = 32 << 20;
@@ -64,7 +57,7 @@ async fn answer(client: Rc<Client>, request: Request<Incoming>) -> Response<Repl
     }
     let entry = Entry::new(client, outfit, Subject::Request(head.method.clone(), head.uri.clone()));
     let mut upload = Upload::new(body, &head.headers, &entry);
-    let answer = unless_revoked(&entry, pin!(forward(head, &mut upload, &entry))).await;
+    let answer = entry.unless_revoked(pin!(forward(head, &mut upload, &entry))).await;
     let response = answer.unwrap_or_else(|failure| {
         entry.failed(&failure);
         reply::explain(&failure, entry.host.get(), &entry.scanner())
@@ -116,7 +109,7 @@ async fn forward(
     if admitted.is_websocket {
         return Box::pin(websocket::open(&admitted, head, entry)).await;
     }
-    let mut response = entry.outfit.pool.send(&admitted, head, upload, &entry.address).await?;
+    let mut response = entry.outfit.pool.send(&admitted, head, upload, entry).await?;
     // The upload holds the only other reference, until it has ended.
     if Rc::strong_count(entry) > 1 {
         response.body_mut().run_by_itself();
@@ -206,20 +199,4 @@ async fn sign(
         false => Default::default(),
     };
     signing.sign(head, &admitted.host_header, &body, SystemTime::now())
-}
-
-async fn unless_revoked<T>(
-    entry: &Entry,
-    mut work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
-) -> Result<T, Failure> {
-    poll_fn(|cx| {
-        // The work itself revokes the request when it finds a secret in the body.
-        let polled =
-            if entry.revocation().is_none() { work.as_mut().poll(cx) } else { Poll::Pending };
-        match entry.revocation() {
-            Some(refusal) => Poll::Ready(Err(refusal.clone().into())),
-            None => entry.wake_if_revoked(Side::Response, cx, polled),
-        }
-    })
-    .await
 }

@@ -3,6 +3,7 @@
 
 use super::{
     body::Download,
+    entry::Entry,
     exchange::Admitted,
     head,
     link::{self, Http1, Http2, Link, MAX_STREAMS},
@@ -15,7 +16,6 @@ use hyper::body::Body;
 use std::{
     cell::{Cell, RefCell},
     future::poll_fn,
-    net::SocketAddr,
     rc::Rc,
     sync::Arc,
     task::Poll,
@@ -83,13 +83,13 @@ impl Pool {
         pool
     }
 
-    /// If no connection comes about, `upload` is left as it was. If one does, `address` is its peer.
+    /// If no connection comes about, `upload` is left as it was.
     pub async fn send(
         &self,
         admitted: &Admitted,
         mut head: Parts,
         upload: &mut Upload,
-        address: &Cell<Option<SocketAddr>>,
+        entry: &Entry,
     ) -> Result<Response<Download>, Failure> {
         let origin = self.origin(&admitted.target);
         let (mut pooled, mut attempts) = (origin.take(), 0);
@@ -98,9 +98,9 @@ impl Pool {
             let is_safe_to_repeat = pooled.is_some() && admitted.is_read;
             let mut link = match pooled.take() {
                 Some(link) => link,
-                None => Box::pin(self.dial(&origin, &admitted.target)).await?,
+                None => Box::pin(self.dial(&origin, &admitted.target, entry)).await?,
             };
-            address.set(Some(link.address()));
+            entry.connected(link.address())?;
             match link {
                 Link::Http1(_) => head::for_http1(
                     &mut head,
@@ -136,8 +136,11 @@ impl Pool {
     }
 
     /// A connection that is not shared or kept.
-    pub async fn dial_apart(&self, target: &Target) -> Result<Stream, Failure> {
-        in_time(self.dialler.dial(target)).await
+    pub async fn dial_apart(&self, target: &Target, entry: &Entry) -> Result<Stream, Failure> {
+        let approve = |address| entry.approach(address);
+        let stream = in_time(self.dialler.dial_approved(target, &approve)).await?;
+        entry.connected(stream.peer()?)?;
+        Ok(stream)
     }
 
     fn origin(&self, target: &Target) -> Rc<Origin> {
@@ -160,20 +163,20 @@ impl Pool {
         origin
     }
 
-    async fn dial(&self, origin: &Origin, target: &Target) -> Result<Link, Failure> {
+    async fn dial(&self, origin: &Origin, target: &Target, entry: &Entry) -> Result<Link, Failure> {
+        let approve = |address| entry.approach(address);
         let dial = async {
             let turn = origin.turn.lock().await;
             if let Some(link) = origin.share() {
                 return Ok(link);
             }
             let _turn = origin.may_multiplex.get().then_some(turn);
-            let dialled = match self.dialler.dial_for_http(target).await {
+            let dialled = match self.dialler.dial_for_http(target, &approve).await {
                 Err(Failure::Trouble(Trouble { kind: TroubleKind::Alpn, .. }))
                     if target.tls == Some(Alpn::Http1) =>
                 {
-                    self.dialler
-                        .dial_for_http(&Target { tls: Some(Alpn::Either), ..target.clone() })
-                        .await
+                    let target = Target { tls: Some(Alpn::Either), ..target.clone() };
+                    self.dialler.dial_for_http(&target, &approve).await
                 }
                 dialled => dialled,
             };

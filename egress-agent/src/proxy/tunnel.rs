@@ -18,7 +18,9 @@ pub async fn relay(client: Rc<Client>, kind: Tunnel, host: Host, mut worker: Wir
     let owes_answer = kind == Tunnel::Tcp && client.channel.connected_to.is_some();
     let outfit = client.tenant.outfit();
     let entry = Entry::new(client, outfit, Subject::Tunnel(kind));
-    let mut origin = match open(&entry, entry.host.get_or_init(|| host.clone())).await {
+    let opening = open(&entry, entry.host.get_or_init(|| host.clone()));
+    let opened = entry.unless_revoked(Box::pin(opening).as_mut()).await;
+    let mut origin = match opened {
         Ok(origin) => origin,
         Err(failure) => {
             entry.failed(&failure);
@@ -72,11 +74,6 @@ async fn open(entry: &Entry, host: &Host) -> Result<Stream, Failure> {
     }
     entry.check_load()?;
     entry.judge(host, Class::Write)?;
-    let stream = entry
-        .outfit
-        .pool
-        .dial_apart(&Target { host: host.clone(), port: entry.port.get(), tls: None })
-        .await?;
-    entry.address.set(Some(stream.peer()?));
-    Ok(stream)
+    let target = Target { host: host.clone(), port: entry.port.get(), tls: None };
+    entry.outfit.pool.dial_apart(&target, entry).await
 }

@@ -44,8 +44,7 @@ pub async fn open(
     // Compression, above all, would hide messages from the guards. Every client does without.
     head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
     state_upgrade(&mut head.headers);
-    let stream = entry.outfit.pool.dial_apart(&admitted.target).await?;
-    entry.address.set(Some(stream.peer()?));
+    let stream = entry.outfit.pool.dial_apart(&admitted.target, entry).await?;
     let (mut sender, connection) = link::http1_client().handshake(TokioIo::new(stream)).await?;
     tokio::task::spawn_local(connection.with_upgrades());
     let mut response = sender.send_request(Request::from_parts(head, Upload::default())).await?;

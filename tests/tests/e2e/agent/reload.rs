@@ -63,6 +63,70 @@ fn a_flow_that_lost_its_permission_is_closed_and_its_neighbours_go_on() {
     lab.record(json!({"host": "lost.test", "path": "/events", "verdict": "deny", "reason": "host-not-listed"}));
 }
 
+const DIALS: &str = "[http]\nwrite = ['moved.test']\n[network]\ntcp = ['moved.test:8443']\n";
+
+/// An agent whose sandbox `job` may reach `moved.test`, which is at the stranger's address.
+fn node_with_stranger() -> Lab {
+    let lab = node(DIALS);
+    lab.resolver.point("moved.test", address::STRANGER);
+    attach_cgroup(&lab, "job", "");
+    lab
+}
+
+fn deny_stranger(lab: &Lab) {
+    lab.configure(&format!("{DIALS}deny_cidrs = ['{}']", address::STRANGER));
+    egress(lab, "reload");
+}
+
+#[test]
+fn a_dial_in_progress_is_given_up_when_a_reload_denies_its_address() {
+    let lab = node_with_stranger();
+    let hold_up =
+        "nft 'add table ip slow; add chain ip slow in { type filter hook input priority 0; }
+                        add rule ip slow in tcp dport { 80, 8443 } drop'";
+    lab.world.sh(hold_up).succeeds();
+    let upgrade = "-H 'Connection: Upgrade' -H 'Upgrade: websocket' http://moved.test/";
+    let jobs = ["http://moved.test/", upgrade, "-k https://moved.test:8443/"]
+        .map(|request| worker(&lab, "job", &format!("{VERDICT} {request}")).start());
+    egress_lab::eventually("all three are being dialled", || {
+        lab.sh("ss -Htn state syn-sent").succeeds().stdout.lines().count() == 3
+    });
+    deny_stranger(&lab);
+    egress_lab::eventually("none is", || {
+        lab.sh("ss -Htn state syn-sent").succeeds().stdout.is_empty()
+    });
+    lab.world.sh("nft delete table ip slow").succeeds();
+    let verdicts = jobs.map(|job| job.finish().stdout.trim().to_owned());
+    assert_eq!(verdicts, ["403 denied-address", "403 denied-address", "000"]);
+    assert_eq!(lab.origin.connections(), 0);
+    egress(&lab, "stop");
+    lab.record(json!({"kind": "connect", "port": 8443, "reason": "denied-address"}));
+}
+
+#[test]
+fn a_request_that_a_reload_overtakes_gets_no_connection_to_an_address_that_it_denies() {
+    // After the first, the old pool has a connection. After the second, one has to be dialled.
+    for (earlier, verdict) in [("moved.test", "200"), ("other.test", "403 host-not-listed")] {
+        let lab = node_with_stranger();
+        let script = format!(
+            r#"
+stream = tcp("moved.test", 80)
+ask(stream, "HEAD / HTTP/1.1\r\nHost: {earlier}\r\n\r\n")
+stream.sendall(b"POST /late HTTP/1.1\r\nHost: moved.test\r\nContent-Length: 2\r\n\r\nx")
+input()
+ask(stream, "x")"#
+        );
+        let job = python_worker(&lab, "job", &script).start();
+        assert_eq!(job.line(), verdict);
+        deny_stranger(&lab);
+        let connections = lab.origin.connections();
+        job.say("");
+        assert_eq!(job.line(), "403 denied-address");
+        assert_eq!(lab.origin.connections(), connections);
+        assert!(lab.origin.take().iter().all(|seen| seen.target != "/late"));
+    }
+}
+
 #[test]
 fn a_bad_config_leaves_the_old_policy_in_force() {
     let lab = node("[presets]\nmine = ['a.test']");
