@@ -15,8 +15,16 @@ pub struct Log {
     directory: Arc<Directory>,
     file: File,
     /// Where this process left the file.
-    end: u64,
+    end: Option<u64>,
+    place: Place,
     pub rotation: Rotation,
+}
+
+/// A point in the log, which stays the same when its file is rotated.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Place {
+    pub inode: u64,
+    pub offset: u64,
 }
 
 /// 0 is the current file, and each rotation makes a file one older.
@@ -26,42 +34,56 @@ pub(super) fn name(age: u32) -> String {
 
 impl Log {
     pub fn open(directory: Arc<Directory>, rotation: Rotation) -> io::Result<Self> {
-        Ok(Self { file: directory.create(LOG_NAME, true)?, directory, end: 0, rotation })
+        let file = directory.create(LOG_NAME, true)?;
+        let place =
+            file.metadata().map(|found| Place { inode: found.ino(), offset: found.len() })?;
+        Ok(Self { file, directory, end: None, place, rotation })
     }
 
-    /// Appends all of `lines` or, as on a full disk, none.
-    pub fn append(&mut self, lines: &[u8]) -> io::Result<()> {
-        loop {
+    /// Whatever this process appends from now on comes after it.
+    pub(super) fn place(&self) -> Place {
+        self.place
+    }
+
+    /// Takes out of `lines` what it has appended. That is whole lines, even on a full disk.
+    pub fn append(&mut self, lines: &mut Vec<u8>) -> io::Result<()> {
+        while !lines.is_empty() {
             self.file.lock()?;
-            let appended = self.append_if_current(lines);
-            if self.file.unlock().and(appended)? {
-                return Ok(());
+            let appended = self.append_what_fits(lines);
+            match self.file.unlock().and(appended)? {
+                0 => (self.file, self.end) = (self.directory.create(LOG_NAME, true)?, None),
+                length => drop(lines.drain(..length)),
             }
-            (self.file, self.end) = (self.directory.create(LOG_NAME, true)?, 0);
         }
+        Ok(())
     }
 
-    /// False if the file has been rotated away, by this call or by anyone else.
-    fn append_if_current(&mut self, lines: &[u8]) -> io::Result<bool> {
+    /// Returns zero if the file has been rotated away, by this call or by anyone else.
+    fn append_what_fits(&mut self, lines: &[u8]) -> io::Result<usize> {
         let current = if_found(self.directory.path(LOG_NAME).symlink_metadata())?;
         let own = self.file.metadata()?;
         if current.is_none_or(|current| current.ino() != own.ino()) {
-            return Ok(false);
+            return Ok(0);
         }
         let size = own.len();
-        if size > 0 && size + lines.len() as u64 > u64::from(self.rotation.max_mib) << 20 {
-            return self.rotate().map(|()| false);
-        }
-        // A power cut can leave a torn line, which must not spoil the next one too.
+        // A kill or a power cut can leave a torn line, which must not spoil the next one too.
         let mut last = [b'\n'];
-        if size > 0 && size != self.end {
+        if size > 0 && Some(size) != self.end {
             self.file.read_exact_at(&mut last, size - 1)?;
         }
         let start: &[u8] = if last == [b'\n'] { b"" } else { b"\n" };
+        let room =
+            (u64::from(self.rotation.max_mib) << 20).saturating_sub(size + start.len() as u64);
+        let lines = match lines.get(..room as usize).map(|part| memchr::memrchr(b'\n', part)) {
+            Some(Some(end)) => &lines[..=end],
+            Some(None) if size > 0 => return self.rotate().map(|()| 0),
+            _ => lines,
+        };
         let written = self.file.write_all(start).and_then(|()| self.file.write_all(lines));
         written.or_else(|error| self.file.set_len(size).and(Err(error)))?;
-        self.end = size + (start.len() + lines.len()) as u64;
-        Ok(true)
+        let offset = size + (start.len() + lines.len()) as u64;
+        (self.end, self.place) = (Some(offset), Place { inode: own.ino(), offset });
+        Ok(lines.len())
     }
 
     /// The oldest go first, so that a reader who opens the newest first misses none.

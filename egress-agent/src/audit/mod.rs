@@ -1,14 +1,20 @@
-//! The audit log and the counters: the proxy commits records to shared memory, and the supervisor
-//! stores them.
+//! The audit log and the counters: the proxy commits records to a journal that it has mapped, and
+//! the supervisor stores them.
 
+mod batch;
+mod checkpoint;
 mod directory;
 mod flow;
 mod frame;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod held;
+mod journal;
+mod journals;
 mod ledger;
 mod log;
 mod logged;
+mod memory;
 mod reader;
 mod record;
 mod repeats;
@@ -16,25 +22,41 @@ mod ring;
 mod store;
 
 pub use self::log::{LOG_NAME, Log};
-pub use directory::Directory;
 pub use flow::{Counts, Flow, Protocol, Verdict};
+pub use frame::Ticket;
+pub use journals::{JOURNAL_PREFIX, Journals};
 pub use ledger::{LEDGERS_NAME, Ledgers, Rows, SANDBOX_ENDING, read_all_rows, read_rows};
 pub use logged::Logged;
 pub use reader::Reader;
 pub use record::{Actor, Kind, Record};
 pub use ring::{Drain, Ring};
-pub use store::Store;
+pub use store::{RECORDS_LOST, Store};
 
-use self::{frame::Frame, repeats::Repeats, ring::Turn};
-use crate::policy::Host;
+use self::{
+    directory::Directory,
+    frame::{Frame, Standing},
+    repeats::Repeats,
+    ring::{Priority, Turn},
+};
+use crate::{
+    net::{Failure, TroubleKind},
+    policy::Host,
+};
 use arc_swap::ArcSwap;
 use egress_scan::Scanner;
-use std::{borrow::Cow, cell::RefCell, sync::Arc};
+use std::{
+    borrow::Cow,
+    cell::{Cell, RefCell},
+    sync::Arc,
+};
 
 /// Cuts a path that a worker made long, so that a record has a bounded size.
 const MAX_TEXT_BYTES: usize = 2048;
 
 const REDACTED: &str = "[secret]";
+
+/// The error of a request whose end nobody was left to record.
+const INTERRUPTED: &str = "interrupted";
 
 /// Knows the node's secrets as they are now.
 pub type SharedScanner = Arc<ArcSwap<Scanner>>;
@@ -54,6 +76,9 @@ pub struct Audit {
     turn: Turn,
 }
 
+/// The log cannot be written, so nothing may leave.
+pub struct Stalled;
+
 thread_local! {
     static FRAME: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
@@ -69,10 +94,27 @@ impl Format {
 
     /// Appends its [`Frame`].
     pub fn write(&self, record: &Record, out: &mut Vec<u8>) {
-        self.write_frame(record, true, out);
+        self.write_final(record, None, out);
     }
 
-    fn write_frame(&self, record: &Record, has_line: bool, out: &mut Vec<u8>) {
+    fn write_final(&self, record: &Record, ticket: Option<Ticket>, out: &mut Vec<u8>) {
+        let standing = if record.denied.is_some() { Standing::Denied } else { Standing::Passed };
+        self.write_frame(record, standing, ticket, true, out);
+    }
+
+    fn write_provisional(&self, record: Record, ticket: Ticket, out: &mut Vec<u8>) {
+        let record = Record { error: Some(INTERRUPTED), duration: None, ..record };
+        self.write_frame(&record, Standing::Provisional, Some(ticket), true, out);
+    }
+
+    fn write_frame(
+        &self,
+        record: &Record,
+        standing: Standing,
+        ticket: Option<Ticket>,
+        has_line: bool,
+        out: &mut Vec<u8>,
+    ) {
         let (secrets, sandbox) = (self.secrets.load(), self.sandbox.as_deref());
         let host = record.host.map(|host| match host {
             Host::Name(name) => clean(name.as_str(), &secrets),
@@ -91,7 +133,7 @@ impl Format {
                 record.write_line(now, sandbox, host.as_deref(), |text| clean(text, &secrets), out);
             }
         };
-        Frame::write(out, record.verdict(), record.counts, row, line);
+        Frame::write(out, standing, ticket, record.counts, row, line);
     }
 }
 
@@ -119,29 +161,64 @@ impl Audit {
 
     /// Waits while the log is behind, which holds up the requests that would add to it.
     pub fn record(&self, record: &Record) {
-        self.commit(record, true);
+        self.end(None, record);
     }
 
-    /// Adds to the counters alone, for a flow that is still open.
-    pub fn count(&self, record: &Record) {
-        self.commit(record, false);
+    /// Call it before anything of a request leaves. Unless [`Self::end`] follows with the ticket that
+    /// this fills in, `record` is logged as interrupted, whichever processes are killed.
+    pub fn begin(&self, ticket: &Cell<Option<Ticket>>, record: Record) -> Result<(), Stalled> {
+        if self.ring.is_stalled() {
+            return Err(Stalled);
+        }
+        let own = ticket.get().unwrap_or_else(|| self.ring.new_ticket());
+        if !self.commit(Priority::Normal, |out| self.format.write_provisional(record, own, out)) {
+            return Err(Stalled);
+        }
+        ticket.set(Some(own));
+        // Whoever adopts a journal stalls it before reading it. So either that reader finds this
+        // frame, or the stall shows here.
+        if self.ring.is_stalled() { Err(Stalled) } else { Ok(()) }
     }
 
-    fn commit(&self, record: &Record, has_line: bool) {
-        FRAME.with_borrow_mut(|frame| {
-            frame.clear();
-            self.format.write_frame(record, has_line, frame);
-            self.ring.push(frame, record.denied.is_some(), &self.turn);
-        });
+    /// Adds `done` to the counters, and has `record` replace the one that would be logged if the
+    /// request were interrupted. During a stall it does neither, and returns false.
+    pub fn update(&self, ticket: Ticket, done: Counts, record: Record) -> bool {
+        !self.ring.is_stalled()
+            && self.commit(Priority::Normal, |out| {
+                let counted = Record { counts: done, ..record };
+                self.format.write_frame(&counted, Standing::Passed, None, false, out);
+                self.format.write_provisional(record, ticket, out);
+            })
+    }
+
+    /// A request that has no ticket was never forwarded.
+    pub fn end(&self, ticket: Option<Ticket>, record: &Record) {
+        let priority = match (ticket, record.denied) {
+            (Some(_), _) => Priority::Ending,
+            (None, None) => Priority::Normal,
+            (None, Some(_)) => Priority::Denial,
+        };
+        if !self.commit(priority, |out| self.format.write_final(record, ticket, out)) {
+            self.ring.count_lost();
+        }
     }
 
     pub fn sandbox(&self) -> &str {
         self.format.sandbox.as_deref().unwrap_or_default()
     }
 
-    /// While this is false, nothing may be forwarded, because it would go unrecorded.
-    pub fn is_working(&self) -> bool {
-        !self.ring.is_stalled()
+    fn commit(&self, priority: Priority, write: impl FnOnce(&mut Vec<u8>)) -> bool {
+        FRAME.with_borrow_mut(|frames| {
+            frames.clear();
+            write(frames);
+            self.ring.push(frames, priority, &self.turn)
+        })
+    }
+}
+
+impl From<Stalled> for Failure {
+    fn from(_: Stalled) -> Self {
+        TroubleKind::Unrecorded.because("the audit log cannot be written").into()
     }
 }
 

@@ -38,6 +38,16 @@ impl Reader {
         Ok(())
     }
 
+    /// Passes over all that comes before `place`, if its file is still there.
+    pub(super) fn skip_to(&mut self, place: log::Place) -> io::Result<()> {
+        self.find_newer()?;
+        if let Some(index) = self.files.iter().position(|(inode, _)| *inode == place.inode) {
+            self.files.drain(..index);
+            self.offset = place.offset;
+        }
+        Ok(())
+    }
+
     /// Hands `each` every line that is new, without its line break.
     pub fn read(&mut self, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
         // First, so that a file has all its lines by the time that it is left for a newer one.
@@ -107,7 +117,7 @@ mod tests {
             let directory = Directory::open(state.path()).unwrap().into();
             let mut log = Log::open(directory, Rotation { max_mib: 1, keep: 50 }).unwrap();
             (0..10_000)
-                .for_each(|n| log.append(format!("{writer} {n:0>999}\n").as_bytes()).unwrap());
+                .for_each(|n| log.append(&mut format!("{writer} {n:0>999}\n").into()).unwrap());
         };
         let (mut reader, mut next) = (Reader::new(state.path()), [0, 0]);
         std::thread::scope(|scope| {

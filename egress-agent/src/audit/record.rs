@@ -28,7 +28,7 @@ pub enum Actor {
     Machine(IpAddr),
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Record<'a> {
     /// `None` for an event of egress's own.
     pub protocol: Option<Protocol>,

@@ -19,15 +19,20 @@ const OVERHEAD_BYTES: usize = 128;
 #[derive(Default)]
 pub struct Repeats {
     /// By the part of a line that repeats have in common.
-    held: HashMap<Box<[u8]>, Held>,
+    held: HashMap<Box<[u8]>, Merged>,
     bytes: usize,
     due: Option<Instant>,
+    numbered: usize,
+    has_changed: bool,
 }
 
 #[derive(Default)]
-struct Held {
+struct Merged {
     count: u64,
     latest: Vec<u8>,
+    /// Tells it from the others, from its first repeat until the next release.
+    number: Option<usize>,
+    has_changed: bool,
 }
 
 impl Repeats {
@@ -36,11 +41,12 @@ impl Repeats {
         let key = &line[common_part(line)];
         if let Some(held) = self.held.get_mut(key) {
             held.count = held.count.saturating_add(count);
+            (held.has_changed, self.has_changed) = (true, true);
             return line.clone_into(&mut held.latest);
         }
         if self.bytes < MAX_BYTES {
             self.bytes += size(key);
-            self.held.insert(key.into(), Held::default());
+            self.held.insert(key.into(), Merged::default());
             self.due.get_or_insert(now + WINDOW);
         }
         write_counted(line, count, out);
@@ -48,6 +54,22 @@ impl Repeats {
 
     pub fn due(&self) -> Option<Instant> {
         self.due
+    }
+
+    /// Hands `each` the line that a release would write, for each denial that has repeated since the
+    /// last call. The number tells which earlier line it replaces.
+    pub fn take_changes(&mut self, mut each: impl FnMut(usize, &[u8])) {
+        if !std::mem::take(&mut self.has_changed) {
+            return;
+        }
+        let mut line = Vec::new();
+        for held in self.held.values_mut().filter(|held| held.has_changed) {
+            self.numbered += usize::from(held.number.is_none());
+            held.has_changed = false;
+            line.clear();
+            write_counted(&held.latest, held.count, &mut line);
+            each(*held.number.get_or_insert(self.numbered), &line);
+        }
     }
 
     /// Writes what is held. A denial that is still repeating goes on being merged.

@@ -1,55 +1,48 @@
-//! A queue of frames in memory that the proxy and the supervisor share.
+//! The queue of frames from the proxy to the supervisor, which lies in a journal.
 //!
-//! A record costs the proxy no system call, and outlives it once committed. The supervisor trusts
-//! nothing in this memory: a wrong position can garble the log, but not reach outside the mapping.
+//! A record costs the proxy no system call, and outlives both processes once it is committed.
 
-#![expect(unsafe_code, reason = "another process writes to this memory")]
-
-use crate::sys::Bell;
-use memmap2::MmapRaw;
-use rustix::fs::{MemfdFlags, SealFlags};
+use super::{
+    frame::Ticket,
+    memory::{Memory, Queue},
+};
+use crate::sys::{self, Bell};
 use std::{
+    collections::VecDeque,
+    fs::File,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{
-        Mutex,
+        Arc, Mutex,
         atomic::{
-            AtomicU8, AtomicU64,
+            AtomicBool, AtomicU64,
             Ordering::{Relaxed, SeqCst},
         },
     },
     time::Duration,
 };
 
-/// Some 4,000 records: many times what one core commits between two drains, and small enough to
-/// stay in its cache.
-const CAPACITY: usize = 1 << 20;
+const CAPACITY: usize = Queue::Proxy.capacity();
 /// Of one sandbox between two drains, after which it leaves the last quarter to the others.
-const FAIR_BYTES: u64 = 32 << 10;
-const HEADER_BYTES: usize = 4096;
+const FAIR_BYTES: u64 = 64 << 10;
 
-#[repr(C)]
-struct Header {
-    /// Bytes ever committed.
-    written: AtomicU64,
-    /// Bytes ever taken.
-    drained: AtomicU64,
-    /// Records that found no room while the log was stalled.
-    lost: AtomicU64,
-    /// The supervisor is waiting for the doorbell.
-    asleep: AtomicU8,
-    /// The log cannot be written.
-    stalled: AtomicU8,
-    /// Someone is asking the proxy for metrics, which only the supervisor has.
-    wants_report: AtomicU8,
+/// The proxy's end.
+pub struct Ring {
+    memory: Memory,
+    doorbell: Bell,
+    /// Holding it makes a thread the one writer. It has the [`Priority::Ending`] frames that found
+    /// no room during a stall. Since nothing is forwarded then, they are bounded by what was open.
+    writing: Mutex<VecDeque<Box<[u8]>>>,
+    is_abandoned: AtomicBool,
 }
 
-pub struct Ring {
-    memory: MmapRaw,
-    file: OwnedFd,
-    doorbell: Bell,
-    /// Holding it makes a thread the one writer.
-    writing: Mutex<()>,
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Priority {
+    /// It ends a request that has left.
+    Ending,
+    Normal,
+    /// A flood of denials gets only half of the ring.
+    Denial,
 }
 
 /// What one sandbox has written since the last drain. Only the one writer touches it.
@@ -61,197 +54,215 @@ pub(super) struct Turn {
 
 /// The supervisor's end. It reads as readable when records have come since [`Drain::sleep`].
 pub struct Drain {
-    ring: Ring,
-    frames: Vec<u8>,
+    file: File,
+    memory: Arc<Memory>,
+    doorbell: Bell,
 }
 
 impl Ring {
-    /// From [`Drain::descriptors`].
+    /// From [`Drain::descriptors`]. The file is closed, so that the proxy cannot make it grow.
     pub fn open([file, doorbell]: [OwnedFd; 2]) -> io::Result<Self> {
-        let memory = memmap2::MmapOptions::new().len(HEADER_BYTES + CAPACITY).map_raw(&file)?;
-        Ok(Self { memory, file, doorbell: doorbell.into(), writing: Mutex::default() })
+        let memory = Memory::map(&file.into())?;
+        Ok(Self {
+            memory,
+            doorbell: doorbell.into(),
+            writing: Mutex::default(),
+            is_abandoned: false.into(),
+        })
     }
 
-    /// It waits for room, unless the log is stalled.
-    ///
-    /// Denials get only half of the ring, so that a flood of them during a stall cannot crowd out
-    /// the records of requests that were forwarded before it.
-    pub(super) fn push(&self, frame: &[u8], is_denial: bool, turn: &Turn) {
-        let (header, length) = (self.header(), frame.len() as u64);
-        let (writing, written) = loop {
-            let writing = crate::sys::lock(&self.writing);
-            let (written, drained) = (header.written.load(SeqCst), header.drained.load(SeqCst));
+    pub(super) fn new_ticket(&self) -> Ticket {
+        Ticket::after(self.memory.header().tickets.fetch_add(1, Relaxed))
+    }
+
+    /// It waits for room, unless the log is stalled. False if there is none then.
+    #[must_use]
+    pub(super) fn push(&self, frames: &[u8], priority: Priority, turn: &Turn) -> bool {
+        // A run's job dies with its supervisor, which must not pass for the end of its requests.
+        if priority == Priority::Ending && self.is_abandoned.load(Relaxed) {
+            return true;
+        }
+        loop {
+            let mut overdue = sys::lock(&self.writing);
+            self.append_overdue(&mut overdue);
+            let drained = self.memory.header().drained.load(SeqCst);
             if turn.drained.swap(drained, Relaxed) != drained {
                 turn.bytes.store(0, Relaxed);
             }
             let is_stalled = self.is_stalled();
-            let room = match turn.bytes.load(Relaxed) {
-                _ if is_denial && is_stalled => CAPACITY / 2,
-                FAIR_BYTES.. if is_denial => CAPACITY / 2,
-                FAIR_BYTES.. if !is_stalled => CAPACITY / 4 * 3,
+            let room = match (priority, turn.bytes.load(Relaxed)) {
+                (Priority::Ending, _) if is_stalled => CAPACITY,
+                _ if is_stalled => CAPACITY / 2,
+                (Priority::Denial, FAIR_BYTES..) => CAPACITY / 2,
+                (_, FAIR_BYTES..) => CAPACITY / 4 * 3,
                 _ => CAPACITY,
             };
-            if written - drained + length <= room as u64 {
-                break (writing, written);
+            if self.append(frames, room) {
+                turn.bytes.fetch_add(frames.len() as u64, Relaxed);
+                break;
             }
-            drop(writing);
             if is_stalled {
-                header.lost.fetch_add(1, SeqCst);
-                return;
+                overdue.extend((priority == Priority::Ending).then(|| frames.into()));
+                return priority == Priority::Ending;
             }
+            drop(overdue);
             std::thread::sleep(Duration::from_millis(1));
-        };
-        turn.bytes.fetch_add(length, Relaxed);
-        for (shared, offset, length) in self.spans(written, frame.len()) {
-            // SAFETY: the span is inside the mapping, and not read until `written` moves past it.
-            unsafe { shared.copy_from_nonoverlapping(frame[offset..].as_ptr(), length) };
         }
-        header.written.store(written + length, SeqCst);
-        drop(writing);
-        if header.asleep.load(SeqCst) != 0 && header.asleep.swap(0, SeqCst) != 0 {
-            self.doorbell.ring();
+        self.wake_supervisor();
+        true
+    }
+
+    /// Commits what a stall has kept out, even if no other record comes. It waits like a push.
+    pub fn catch_up(&self) {
+        while !self.is_stalled() && !sys::lock(&self.writing).is_empty() {
+            self.append_overdue(&mut sys::lock(&self.writing));
+            self.wake_supervisor();
+            std::thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    pub(super) fn count_lost(&self) {
+        self.memory.header().lost.fetch_add(1, SeqCst);
     }
 
     pub fn ask_for_report(&self) {
-        self.header().wants_report.store(1, SeqCst);
+        self.memory.header().wants_report.store(1, SeqCst);
         self.doorbell.ring();
     }
 
+    /// The supervisor has died, so nothing may be forwarded, and nobody need wait for room.
+    pub fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
+        self.memory.header().stalled.store(1, SeqCst);
+    }
+
     pub(super) fn is_stalled(&self) -> bool {
-        self.header().stalled.load(SeqCst) != 0
+        self.memory.header().stalled.load(SeqCst) != 0
     }
 
-    fn header(&self) -> &Header {
-        // SAFETY: the mapping is page-aligned and cannot shrink, and any bits are valid atomics.
-        unsafe { &*self.memory.as_ptr().cast() }
+    fn append_overdue(&self, overdue: &mut VecDeque<Box<[u8]>>) {
+        while overdue.pop_front_if(|frame| self.append(frame, CAPACITY)).is_some() {}
     }
 
-    /// Where `length` bytes at `position` lie: the address, offset and length of two pieces.
-    fn spans(&self, position: u64, length: usize) -> [(*mut u8, usize, usize); 2] {
-        assert!(length <= CAPACITY);
-        let start = position as usize % CAPACITY;
-        let first = length.min(CAPACITY - start);
-        let data = self.memory.as_mut_ptr().wrapping_add(HEADER_BYTES);
-        [(data.wrapping_add(start), 0, first), (data, first, length - first)]
+    /// False if the ring would then hold more than `room`.
+    fn append(&self, frames: &[u8], room: usize) -> bool {
+        let used = self.memory.written(Queue::Proxy) - self.memory.header().drained.load(SeqCst);
+        let fits = used as usize + frames.len() <= room;
+        if fits {
+            self.memory.append(Queue::Proxy, frames);
+        }
+        fits
+    }
+
+    fn wake_supervisor(&self) {
+        let asleep = &self.memory.header().asleep;
+        if asleep.load(SeqCst) != 0 && asleep.swap(0, SeqCst) != 0 {
+            self.doorbell.ring();
+        }
     }
 }
 
 impl Drain {
-    pub fn new() -> io::Result<Self> {
-        let file = rustix::fs::memfd_create(
-            "egress-audit",
-            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-        )?;
-        rustix::fs::ftruncate(&file, (HEADER_BYTES + CAPACITY) as u64)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let doorbell = Bell::new()?.as_fd().try_clone_to_owned()?;
-        Ok(Self { ring: Ring::open([file, doorbell])?, frames: Vec::new() })
+    pub(super) fn new(file: File, memory: Arc<Memory>) -> io::Result<Self> {
+        Ok(Self { file, memory, doorbell: Bell::new()? })
     }
 
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.ring.file.as_fd(), self.ring.doorbell.as_fd()]
-    }
-
-    /// What has been committed since the last call.
-    pub fn take(&mut self) -> &[u8] {
-        let header = self.ring.header();
-        let drained = header.drained.load(SeqCst);
-        let length =
-            header.written.load(SeqCst).wrapping_sub(drained).min(CAPACITY as u64) as usize;
-        self.frames.resize(length, 0);
-        for (shared, offset, length) in self.ring.spans(drained, length) {
-            // SAFETY: the span is inside the mapping, and `frames` has room for both pieces.
-            unsafe { shared.copy_to_nonoverlapping(self.frames[offset..].as_mut_ptr(), length) };
-        }
-        header.drained.store(drained.wrapping_add(length as u64), SeqCst);
-        &self.frames
+        [self.file.as_fd(), self.doorbell.as_fd()]
     }
 
     /// Tells the proxy whether the log can be written.
     pub fn set_stalled(&self, is_stalled: bool) {
-        self.ring.header().stalled.store(is_stalled.into(), SeqCst);
+        self.memory.header().stalled.store(is_stalled.into(), SeqCst);
     }
 
     pub fn is_report_wanted(&self) -> bool {
-        self.ring.header().wants_report.swap(0, SeqCst) != 0
+        self.memory.header().wants_report.swap(0, SeqCst) != 0
     }
 
     /// Asks for the doorbell. False if frames are waiting already, so that it may not ring.
     pub fn sleep(&self) -> bool {
-        let header = self.ring.header();
-        header.asleep.store(1, SeqCst);
-        header.written.load(SeqCst) == header.drained.load(SeqCst)
-    }
-
-    /// How many records were lost since the last call.
-    pub fn take_lost(&self) -> u64 {
-        self.ring.header().lost.swap(0, SeqCst)
+        self.memory.header().asleep.store(1, SeqCst);
+        self.memory.written(Queue::Proxy) == self.memory.header().drained.load(SeqCst)
     }
 
     pub fn silence_doorbell(&self) {
-        self.ring.doorbell.silence();
+        self.doorbell.silence();
     }
 }
 
 impl AsFd for Drain {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.ring.doorbell.as_fd()
+        self.doorbell.as_fd()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::audit::{journal::Journal, log::Place};
 
-    fn pair() -> (Ring, Drain) {
-        let drain = Drain::new().unwrap();
-        (Ring::open(drain.descriptors().map(|fd| fd.try_clone_to_owned().unwrap())).unwrap(), drain)
+    fn ends() -> (Ring, Drain, Journal) {
+        let directory = tempfile::tempdir().unwrap();
+        let journal = Journal::create(directory.path(), "", Place::default()).unwrap();
+        let drain = journal.drain().unwrap();
+        let ring = Ring::open(drain.descriptors().map(|fd| fd.try_clone_to_owned().unwrap()));
+        (ring.unwrap(), drain, journal)
+    }
+
+    fn take(journal: &mut Journal) -> Vec<u8> {
+        let mut frames = Vec::new();
+        journal.take(Queue::Proxy, &mut frames);
+        journal.commit(Place::default());
+        frames
     }
 
     #[test]
     fn a_writer_that_outruns_the_drain_waits_and_loses_nothing() {
-        let (ring, mut drain) = pair();
+        let (ring, drain, mut journal) = ends();
         let lines: Vec<_> = (0..5000).map(|n| format!("{n:0>999}\n")).collect();
         let (expected, mut got) = (lines.concat(), Vec::<u8>::new());
         let writer = std::thread::spawn(move || {
-            lines.iter().for_each(|line| ring.push(line.as_bytes(), false, &Turn::default()))
+            lines.iter().all(|line| ring.push(line.as_bytes(), Priority::Normal, &Turn::default()))
         });
         while got.len() < expected.len() {
             if drain.sleep() {
-                let rang =
-                    crate::sys::wait_readable([drain.as_fd()], Some(Duration::from_secs(30)));
+                let rang = sys::wait_readable([drain.as_fd()], Some(Duration::from_secs(30)));
                 assert_eq!(rang.unwrap(), [true]);
                 drain.silence_doorbell();
             }
-            got.extend(drain.take());
+            got.extend(take(&mut journal));
         }
-        writer.join().unwrap();
-        assert!(got == expected.as_bytes());
+        assert!(writer.join().unwrap() && got == expected.as_bytes());
     }
 
     #[test]
     fn a_sandbox_that_floods_waits_and_another_does_not() {
-        let ((ring, mut drain), [flood, quiet]) = (pair(), <[Turn; 2]>::default());
+        let ((ring, _, mut journal), [flood, quiet]) = (ends(), <[Turn; 2]>::default());
+        let push = |frame: &[u8], turn| assert!(ring.push(frame, Priority::Normal, turn));
         std::thread::scope(|scope| {
-            scope.spawn(|| (0..1024).for_each(|_| ring.push(&[b'-'; 1024], false, &flood)));
+            scope.spawn(|| (0..CAPACITY / 1024).for_each(|_| push(&[b'-'; 1024], &flood)));
             while flood.bytes.load(Relaxed) < CAPACITY as u64 / 4 * 3 {
                 std::thread::yield_now();
             }
-            ring.push(b"quiet", false, &quiet);
-            let got = drain.take();
+            push(b"quiet", &quiet);
+            let got = take(&mut journal);
             assert_eq!((got.len(), got.ends_with(b"quiet")), (CAPACITY / 4 * 3 + 5, true));
         });
     }
 
     #[test]
-    fn denials_during_a_stall_are_counted_and_leave_room_for_what_was_forwarded() {
-        let (ring, mut drain) = pair();
+    fn a_stall_turns_denials_away_and_keeps_the_end_of_all_that_was_forwarded() {
+        let (ring, drain, mut journal) = ends();
         drain.set_stalled(true);
-        (0..2000).for_each(|_| ring.push(&[b'-'; 1024], true, &Turn::default()));
-        ring.push(b"forwarded", false, &Turn::default());
-        let got = drain.take().to_vec();
-        assert!(got.ends_with(b"forwarded"));
-        assert_eq!(drain.take_lost() as usize, 2000 - got.len() / 1024);
+        let pushed = |byte, priority| {
+            (0..3000).filter(|_| ring.push(&[byte; 1024], priority, &Turn::default())).count()
+        };
+        assert_eq!([pushed(b'-', Priority::Denial), pushed(b'+', Priority::Ending)], [1024, 3000]);
+        let mut got = take(&mut journal);
+        drain.set_stalled(false);
+        ring.catch_up();
+        got.extend(take(&mut journal));
+        assert!(got == [vec![b'-'; 1024 * 1024], vec![b'+'; 3000 * 1024]].concat());
     }
 }

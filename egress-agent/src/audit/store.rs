@@ -1,69 +1,180 @@
-//! Takes frames apart, into the log and the counters.
+//! Moves records from a journal into the log and the counters.
+//!
+//! A batch is committed in the journal only once it is in both. So whoever adopts the journal after
+//! a kill makes the same lines again, and leaves out those that the log has already.
 
-use super::{Counts, Directory, Flow, Frame, Ledgers, Log, Repeats};
-use crate::config::{Rotation, SandboxName};
-use foldhash::HashMap;
+use super::{
+    Counts, Directory, Drain, Flow, Ledgers, Log, Logged, Reader, Record,
+    batch::{Batch, parse_row},
+    frame::{Frame, Ticket},
+    journal::Journal,
+    memory::Queue,
+};
+use crate::config::SandboxName;
+use foldhash::{HashMap, HashSet};
 use std::{io, sync::Arc, time::Instant};
+
+pub const RECORDS_LOST: &str = "records-lost";
 
 pub struct Store {
     pub log: Log,
     pub ledgers: Ledgers,
-    repeats: Repeats,
-    /// These two hold what has been taken in, until it is saved.
-    lines: Vec<u8>,
-    counts: HashMap<Box<[u8]>, Counts>,
+    directory: Arc<Directory>,
+    journal: Journal,
+    batch: Batch,
+    frames: Vec<u8>,
+    /// The requests before this one were those of a proxy that has ended.
+    first_live_ticket: Ticket,
+    /// The journal is another's, and the log has not been searched for its lines yet.
+    may_repeat_lines: bool,
+    is_last_batch: bool,
 }
 
+/// Hears of each addition to the counters, once.
+pub trait Tally: FnMut(Option<&SandboxName>, &Flow, Counts) {}
+
+impl<F: FnMut(Option<&SandboxName>, &Flow, Counts)> Tally for F {}
+
 impl Store {
-    pub fn open(directory: Directory, rotation: Rotation) -> io::Result<Self> {
-        let directory = Arc::new(directory);
-        let (log, ledgers) = (Log::open(directory.clone(), rotation)?, Ledgers::new(directory));
-        Ok(Self {
+    pub(super) fn new(directory: Arc<Directory>, log: Log, journal: Journal) -> Self {
+        Self {
             log,
-            ledgers,
-            repeats: Repeats::default(),
-            lines: Vec::new(),
-            counts: HashMap::default(),
-        })
-    }
-
-    pub fn take_in(&mut self, frames: &[u8], now: Instant) {
-        for Frame { is_allowed, counts, row, line } in Frame::all_in(frames) {
-            match self.counts.get_mut(row) {
-                Some(sum) => *sum += counts,
-                None => drop(self.counts.insert(row.into(), counts)),
-            }
-            match is_allowed || line.is_empty() {
-                true => self.lines.extend_from_slice(line),
-                false => self.repeats.add(line, counts.attempts().max(1), now, &mut self.lines),
-            }
-        }
-        if self.due().is_some_and(|due| due <= now) {
-            self.repeats.release(now, &mut self.lines);
+            ledgers: Ledgers::new(directory.clone()),
+            directory,
+            journal,
+            batch: Batch::default(),
+            frames: Vec::new(),
+            first_live_ticket: Ticket::after(0),
+            may_repeat_lines: false,
+            is_last_batch: false,
         }
     }
 
-    /// When it has more to save, even if nothing more is taken in.
+    /// With a journal that has been left behind. All that remains is to [`Self::finish`] it.
+    pub(super) fn adopt(directory: Arc<Directory>, log: Log, journal: Journal) -> io::Result<Self> {
+        let held = journal.read_held()?;
+        let mut store = Self::new(directory, log, journal);
+        store.batch.held = held;
+        store.take_everything();
+        store.may_repeat_lines = true;
+        Ok(store)
+    }
+
+    pub fn drain(&self) -> io::Result<Drain> {
+        self.journal.drain()
+    }
+
+    /// Commits a frame of the supervisor's own. False if there is no room for it before a write.
+    #[must_use]
+    pub fn push(&self, frame: &[u8]) -> bool {
+        self.journal.push(frame)
+    }
+
+    pub fn has_own_frames(&self) -> bool {
+        self.journal.has_own_frames()
+    }
+
+    pub fn count_lost(&self) {
+        self.journal.count_lost();
+    }
+
+    /// Has the next write log what the proxy had open as interrupted. No other may have started yet.
+    pub fn proxy_ended(&mut self) {
+        self.first_live_ticket = Ticket::after(self.journal.last_ticket());
+    }
+
+    /// When it has more to write, even if no more records come.
     pub fn due(&self) -> Option<Instant> {
-        self.repeats.due()
+        self.batch.repeats.due()
     }
 
-    /// Has the next save include the repeats that are being held back.
-    pub fn hold_nothing_back(&mut self, now: Instant) {
-        self.repeats.end(now, &mut self.lines);
+    /// What fails is tried again next time, before more is taken in, so that memory stays bounded.
+    pub fn write(&mut self, with_repeats: bool, mut tally: impl Tally) -> io::Result<()> {
+        let now = Instant::now();
+        self.save(&mut tally)?;
+        self.take(Queue::Proxy, now);
+        self.batch.settle(..self.first_live_ticket, now);
+        self.save(&mut tally)?;
+        self.release_repeats(with_repeats, now)?;
+        self.take_lost();
+        self.take(Queue::Own, now);
+        self.save(&mut tally)?;
+        self.release_repeats(with_repeats, now)
     }
 
-    /// `counted` hears of each addition to the counters, once. What fails is tried again next time.
-    pub fn save(
-        &mut self,
-        mut counted: impl FnMut(Option<&SandboxName>, &Flow, Counts),
-    ) -> io::Result<()> {
-        if !self.lines.is_empty() {
-            self.log.append(&self.lines)?;
-            self.lines.clear();
+    /// How many lost records the log has been told of.
+    pub fn logged_as_lost(&self) -> u64 {
+        self.journal.lost().1
+    }
+
+    /// Says how much the log lacks, after a write has failed.
+    pub fn describe_backlog(&self) -> String {
+        let mut waiting = memchr::memchr_iter(b'\n', &self.batch.lines).count();
+        let (mut tickets, mut frames) = (HashSet::from_iter(self.batch.held.tickets()), Vec::new());
+        for queue in [Queue::Proxy, Queue::Own] {
+            self.journal.peek(queue, &mut frames);
+            for frame in Frame::all_in(&frames).filter(|frame| !frame.line.is_empty()) {
+                waiting += usize::from(frame.ticket.is_none());
+                tickets.extend(frame.ticket);
+            }
         }
+        let (waiting, (lost, logged)) = (waiting + tickets.len(), self.journal.lost());
+        format!("records waiting for it: {waiting}; records lost: {}", lost.saturating_sub(logged))
+    }
+
+    /// Writes the last batch and removes the journal. If that fails, it stays for another to adopt.
+    pub(super) fn finish(&mut self) -> io::Result<()> {
+        self.save(&mut |_, _, _| {})?;
+        self.journal.remove()
+    }
+
+    fn take(&mut self, queue: Queue, now: Instant) {
+        self.journal.take(queue, &mut self.frames);
+        self.batch.take_in(&self.frames, now);
+    }
+
+    fn take_lost(&mut self) {
+        if let lost @ 1.. = self.journal.take_lost() {
+            let record = Record { count: Some(lost), ..Record::event(RECORDS_LOST) };
+            let now = jiff::Timestamp::now();
+            record.write_line(now, None, None, |text| text.into(), &mut self.batch.lines);
+        }
+    }
+
+    /// It makes one batch, so that it gives the same lines again if this process is killed too.
+    fn take_everything(&mut self) {
+        let now = Instant::now();
+        self.is_last_batch = true;
+        self.journal.shut_out_proxy();
+        // The repeats that this process has merged are among the held frames too.
+        self.batch.repeats = Default::default();
+        self.take(Queue::Proxy, now);
+        self.batch.settle(.., now);
+        self.batch.release_repeats(true, now);
+        self.take_lost();
+        self.take(Queue::Own, now);
+        self.batch.release_repeats(true, now);
+    }
+
+    /// It is a batch of its own, so that its lines are the very ones that the journal holds.
+    fn release_repeats(&mut self, for_good: bool, now: Instant) -> io::Result<()> {
+        if self.due().is_some_and(|due| for_good || due <= now) {
+            self.batch.release_repeats(for_good, now);
+            self.save(&mut |_, _, _| {})?;
+        }
+        Ok(())
+    }
+
+    fn save(&mut self, tally: &mut impl Tally) -> io::Result<()> {
+        if self.may_repeat_lines {
+            self.batch.lines = self.lines_not_in_log()?;
+            self.may_repeat_lines = false;
+        }
+        self.batch.hold_repeats();
+        self.journal.write_held(&mut self.batch.held)?;
+        self.log.append(&mut self.batch.lines)?;
         let mut outcome = Ok(());
-        self.counts.retain(|row, counts| {
+        self.batch.counts.retain(|row, counts| {
             let Some((sandbox, flow)) = parse_row(row) else { return false };
             if let Some(Err(error)) =
                 sandbox.as_ref().map(|name| self.ledgers.add(name, &flow, *counts))
@@ -71,15 +182,45 @@ impl Store {
                 outcome = Err(error);
                 return true;
             }
-            counted(sandbox.as_ref(), &flow, *counts);
+            tally(sandbox.as_ref(), &flow, *counts);
             false
         });
-        outcome.and(self.ledgers.save())
+        outcome.and(self.ledgers.save())?;
+        self.journal.commit(self.log.place());
+        Ok(())
+    }
+
+    /// It also leaves out what is no record, which a journal can hold after a power cut.
+    fn lines_not_in_log(&self) -> io::Result<Vec<u8>> {
+        let lines = self.batch.lines.split(|byte| *byte == b'\n');
+        let mut lines: Vec<_> = lines.filter(|line| Logged::parse(line).is_some()).collect();
+        let mut times_logged: HashMap<_, usize> = lines.iter().map(|line| (*line, 0)).collect();
+        if !lines.is_empty() {
+            let mut reader = Reader::new(&self.directory.path(""));
+            reader.skip_to(self.journal.log_place())?;
+            reader.read(|line| {
+                times_logged.get_mut(line).into_iter().for_each(|times| *times += 1);
+                Ok(())
+            })?;
+        }
+        // Two requests can have the same line, so each in the log stands for only one.
+        lines.retain(|line| match times_logged.get_mut(line) {
+            Some(times @ 1..) => {
+                *times -= 1;
+                false
+            }
+            _ => true,
+        });
+        Ok(lines.into_iter().flat_map(|line| [line, b"\n"]).collect::<Vec<_>>().concat())
     }
 }
 
-/// `None` for an event, which has no row.
-pub(super) fn parse_row(row: &[u8]) -> Option<(Option<SandboxName>, Flow)> {
-    let (sandbox, flow) = str::from_utf8(row).ok()?.split_once(' ')?;
-    Some((sandbox.parse().ok(), flow.parse().ok()?))
+impl Drop for Store {
+    fn drop(&mut self) {
+        // The last write has reported any failure here.
+        if !self.is_last_batch && self.save(&mut |_, _, _| {}).is_ok() {
+            self.take_everything();
+            let _ = self.finish();
+        }
+    }
 }

@@ -1,11 +1,16 @@
 //! `egress flows`.
 
-use super::{flags::Output, paint, print, records::unreadable, say, watch};
+use super::{
+    flags::Output,
+    paint, print,
+    records::{catch_up, unreadable},
+    say, watch,
+};
 use crate::{
     audit::{self, Rows},
     config::SandboxName,
     report::{self, Row},
-    supervisor::{Locations, agent::Connection},
+    supervisor::Locations,
 };
 use anyhow::Result;
 use clap::Args;
@@ -39,7 +44,7 @@ impl Flows {
         if self.watch && !self.output.json {
             return watch::show(state_dir, self.sandbox);
         }
-        Connection::nudge();
+        catch_up(state_dir);
         loop {
             let sample = Sample::read(state_dir, self.sandbox.as_ref())?;
             match &sample.rows()[..] {

@@ -3,7 +3,7 @@
 use crate::{
     audit::{Logged, Reader, Verdict},
     config::SandboxName,
-    supervisor::agent::Connection,
+    supervisor::{agent::Connection, recover_records},
 };
 use anyhow::{Error, Result};
 use memchr::memmem::Finder;
@@ -23,7 +23,7 @@ pub struct Records {
 
 impl Records {
     pub fn new(state_dir: &Path, sandbox: Option<SandboxName>, only_denied: bool) -> Self {
-        Connection::nudge();
+        catch_up(state_dir);
         Self {
             reader: Reader::new(state_dir),
             state_dir: state_dir.into(),
@@ -73,6 +73,12 @@ impl Records {
             );
         }
     }
+}
+
+/// Has the log and the counters brought up to date, by the agent and from what was left by a kill.
+pub fn catch_up(state_dir: &Path) {
+    Connection::nudge();
+    recover_records(state_dir);
 }
 
 pub fn unreadable(state_dir: &Path, error: io::Error) -> Error {

@@ -5,7 +5,7 @@ use super::{
     plan::{Plan, is_searched, plan},
 };
 use crate::{
-    audit::{Actor, Audit, Record},
+    audit::{Actor, Audit, Record, Ticket},
     kernel::{Issued, SyntheticMap},
     net::{Answer, Failure, Held},
     policy::{Host, HostName, Limit, List, Reason},
@@ -18,6 +18,7 @@ use hickory_proto::{
     serialize::binary::{BinEncodable, BinEncoder},
 };
 use std::{
+    cell::Cell,
     net::{IpAddr, Ipv4Addr},
     sync::Mutex,
 };
@@ -118,9 +119,6 @@ impl Responder {
             return ResponseCode::NXDomain;
         };
         let terms = self.terms.load_full();
-        if !terms.audit.is_working() {
-            return ResponseCode::ServFail;
-        }
         let (host, kind) = (Host::Name(name.clone()), query.query_type);
         let mut entry = Entry {
             audit: &terms.audit,
@@ -131,6 +129,7 @@ impl Responder {
             would_deny: None,
             limit: None,
             error: None,
+            ticket: Cell::default(),
         };
         match self.carry_out(&terms, &name, &mut entry).await {
             Ok(Answer::Records { data, ttl }) => {
@@ -169,8 +168,13 @@ impl Responder {
             listed.err().filter(|_| is_learnt && matches!(plan, Plan::Resolve | Plan::Empty(None)));
         let answer;
         (answer, entry.denied) = match plan {
-            Plan::Resolve if kind == RecordType::A => self.resolve_addresses(terms, name).await?,
-            Plan::Resolve => (terms.dialler.lookup(name, kind).await?, None),
+            Plan::Resolve => {
+                let answer = terms.dialler.lookup(name, kind, || entry.begin()).await?;
+                match kind {
+                    RecordType::A => self.screen_addresses(terms, name, answer)?,
+                    _ => (answer, None),
+                }
+            }
             Plan::Synthesise(reason) => (self.synthesise(name)?, Some(reason)),
             Plan::Own => (self.synthesise(name)?, None),
             Plan::Loopback(has_address) => {
@@ -191,12 +195,12 @@ impl Responder {
     }
 
     /// The real addresses that the kernel would let through, or else a synthetic one.
-    async fn resolve_addresses(
+    fn screen_addresses(
         &self,
         terms: &Terms,
         name: &HostName,
+        answer: Answer,
     ) -> Result<(Answer, Option<Reason>), Failure> {
-        let answer = terms.dialler.lookup(name, RecordType::A).await?;
         let (Answer::Records { ttl, .. }, real @ [_, ..]) = (&answer, &answer.addresses()[..])
         else {
             return Ok((answer, None));
@@ -241,11 +245,17 @@ struct Entry<'a> {
     would_deny: Option<Reason>,
     limit: Option<Limit>,
     error: Option<&'static str>,
+    ticket: Cell<Option<Ticket>>,
 }
 
-impl Drop for Entry<'_> {
-    fn drop(&mut self) {
-        self.audit.record(&Record {
+impl Entry<'_> {
+    /// Call it before the name goes to a resolver.
+    fn begin(&self) -> Result<(), Failure> {
+        Ok(self.audit.begin(&self.ticket, self.record())?)
+    }
+
+    fn record(&self) -> Record<'_> {
+        Record {
             denied: self.denied,
             host: Some(&self.host),
             query: Some(self.kind.into()),
@@ -259,7 +269,13 @@ impl Drop for Entry<'_> {
             actor: self.actor,
             error: self.error,
             ..Record::query()
-        });
+        }
+    }
+}
+
+impl Drop for Entry<'_> {
+    fn drop(&mut self) {
+        self.audit.end(self.ticket.get(), &self.record());
     }
 }
 

@@ -114,7 +114,13 @@ impl Dialler {
         self.allowance.as_ref().map(|allowance| allowance.descriptors.take()).transpose()
     }
 
-    pub async fn lookup(&self, name: &HostName, kind: RecordType) -> Result<Answer, Failure> {
+    /// `before_asking` is called only if a query is about to leave, and can prevent that.
+    pub async fn lookup(
+        &self,
+        name: &HostName,
+        kind: RecordType,
+        before_asking: impl FnOnce() -> Result<(), Failure>,
+    ) -> Result<Answer, Failure> {
         let mut lookup = pin!(self.resolver.lookup(name, kind));
         // What the cache has is ready at once. For the rest, no packet has left by then.
         if let Some(cached) = lookup.as_mut().now_or_never() {
@@ -128,6 +134,7 @@ impl Dialler {
         }
         // A query that goes unanswered is sent up to twice more, each time from a new socket.
         let _sockets = [self.descriptor()?, self.descriptor()?, self.descriptor()?];
+        before_asking()?;
         Ok(lookup.await?)
     }
 
@@ -227,7 +234,7 @@ impl Dialler {
     async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Failure> {
         match host {
             Host::Ip(ip) => Ok(vec![*ip]),
-            Host::Name(name) => match self.lookup(name, RecordType::A).await? {
+            Host::Name(name) => match self.lookup(name, RecordType::A, || Ok(())).await? {
                 Answer::NoSuchName => {
                     Err(TroubleKind::Dns.because("the name does not exist").into())
                 }

@@ -21,6 +21,8 @@ pub enum TroubleKind {
     Alpn,
     Terminated,
     Http,
+    /// It was not sent, because it could not be put on record first.
+    Unrecorded,
 }
 
 impl TroubleKind {
@@ -36,6 +38,7 @@ impl TroubleKind {
             Self::Tls | Self::Alpn => "tls_protocol_error",
             Self::Terminated => "connection_terminated",
             Self::Http => "http_protocol_error",
+            Self::Unrecorded => "proxy_internal_error",
         }
     }
 

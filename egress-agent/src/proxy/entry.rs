@@ -1,9 +1,9 @@
-//! What is known of an open request or tunnel. It is written to the audit log once both of its bodies have
-//! ended, however they do.
+//! What is known of an open request or tunnel. It is in the journal before anything of it leaves, and
+//! is written to the audit log once both of its bodies have ended, however they do.
 
 use super::{connection::Client, tenant::Outfit};
 use crate::{
-    audit::{Counts, Protocol, Record},
+    audit::{Counts, Protocol, Record, Stalled, Ticket},
     net::Failure,
     policy::{
         self, Action, Class, CredentialId, Host, Limit, List, Permit, Reason, Refusal, Tunnel,
@@ -41,6 +41,10 @@ pub struct Entry {
     class: Cell<Option<Class>>,
     /// What its row of counters has had from it. `None` once it is on record.
     counted: Cell<Option<Counts>>,
+    /// Of its provisional record.
+    ticket: Cell<Option<Ticket>>,
+    /// The status that this has.
+    noted_status: Cell<Option<StatusCode>>,
     /// A connection counts for the first request on it.
     is_first: bool,
     revoked: OnceCell<Refusal>,
@@ -91,6 +95,8 @@ impl Entry {
                 admitted: Cell::default(),
                 class: Cell::default(),
                 counted: Some(Counts::default()).into(),
+                ticket: Cell::default(),
+                noted_status: Cell::default(),
                 is_first: !client.is_counted.replace(true),
                 revoked: OnceCell::new(),
                 waiting: Default::default(),
@@ -131,27 +137,32 @@ impl Entry {
         Ok(())
     }
 
-    /// Adds the bytes that it has moved since the last time, so that a long flow shows while it lasts.
+    /// Call it before anything leaves, even the look-up of its host.
+    pub fn begin(&self) -> Result<(), Stalled> {
+        let counted = self.counted.get().ok_or(Stalled)?;
+        self.outfit.terms.audit.begin(&self.ticket, self.last_record(counted))
+    }
+
+    /// Notes how far it has come, so that a long flow shows while it lasts, and if it is interrupted.
     pub fn count_progress(&self) {
-        let record = self.record();
-        if let Some(counted) = self.counted.get()
-            && record.counts != counted
-            && record.bytes_out.max(record.bytes_in) > Some(0)
-            && record.denied.is_none()
-            && self.outfit.terms.audit.is_working()
+        let (Some(ticket), Some(counted)) = (self.ticket.get(), self.counted.get()) else { return };
+        let (so_far, status) = (self.record().counts, self.status.get());
+        let has_moved = so_far != counted && so_far.bytes_out.max(so_far.bytes_in) > 0;
+        let so_far = if has_moved { so_far } else { counted };
+        if (has_moved || status != self.noted_status.get())
+            && self.denied.get().is_none()
+            && self.outfit.terms.audit.update(ticket, so_far - counted, self.last_record(so_far))
         {
-            self.counted.set(Some(record.counts));
-            self.outfit.terms.audit.count(&Record { counts: record.counts - counted, ..record });
+            self.counted.set(Some(so_far));
+            self.noted_status.set(status);
         }
     }
 
     /// Only the first call does.
     pub fn put_on_record(&self) {
-        let Some(counted) = self.counted.take() else { return };
-        let (mut record, is_request) =
-            (self.record(), matches!(self.subject, Subject::Request(..)));
-        record.counts = Counts { requests: is_request.into(), ..record.counts - counted };
-        self.outfit.terms.audit.record(&record);
+        if let Some(counted) = self.counted.take() {
+            self.outfit.terms.audit.end(self.ticket.get(), &self.last_record(counted));
+        }
     }
 
     /// Ends the request if `terms` would not have let it through.
@@ -288,6 +299,15 @@ impl Entry {
             Subject::Tunnel(kind) => Some(kind.into()),
         };
         list.filter(|_| self.denied.get().is_none_or(Reason::wants_a_rule))
+    }
+
+    /// Its record if it ended now, when the counters have had `counted` from it.
+    fn last_record(&self, counted: Counts) -> Record<'_> {
+        let (record, is_request) = (self.record(), matches!(self.subject, Subject::Request(..)));
+        Record {
+            counts: Counts { requests: is_request.into(), ..record.counts - counted },
+            ..record
+        }
     }
 
     fn record(&self) -> Record<'_> {

@@ -7,7 +7,7 @@ use super::{
     entry::{Entry, Subject},
     guard, head, reply,
     response::{self, Watch},
-    upload::{self, Upload},
+    upload::Upload,
     websocket,
 };
 use crate::{
@@ -51,10 +51,6 @@ pub async fn handle(
 async fn answer(client: Rc<Client>, request: Request<Incoming>) -> Response<Reply> {
     let (head, body) = request.into_parts();
     let outfit = client.tenant.outfit();
-    if !outfit.terms.audit.is_working() {
-        upload::drain(body);
-        return reply::cannot_record();
-    }
     let entry = Entry::new(client, outfit, Subject::Request(head.method.clone(), head.uri.clone()));
     let mut upload = Upload::new(body, &head.headers, &entry);
     let answer = entry.unless_revoked(pin!(forward(head, &mut upload, &entry))).await;

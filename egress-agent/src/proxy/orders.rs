@@ -17,7 +17,7 @@ pub type OrderChannel = Channel<Order, Result<(), String>>;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// The first. It comes with the audit ring and the eBPF maps.
+    /// The first. It comes with the journal and the eBPF maps.
     Start { user: Ids },
     /// The second, and whenever a value changes.
     Keys(Keys),
@@ -35,6 +35,8 @@ pub enum Order {
     Report(Report),
     /// It is answered once all that the sandbox did is on record.
     Remove(u32),
+    /// The last, which gets no answer. The proxy records what is open, and ends.
+    Stop,
 }
 
 /// Sandboxes with the same flags share theirs, which may be large.

@@ -91,6 +91,7 @@ impl Pool {
         upload: &mut Upload,
         entry: &Entry,
     ) -> Result<Response<Download>, Failure> {
+        entry.begin()?;
         let origin = self.origin(&admitted.target);
         let (mut pooled, mut attempts) = (origin.take(), 0);
         loop {
@@ -137,6 +138,7 @@ impl Pool {
 
     /// A connection that is not shared or kept.
     pub async fn dial_apart(&self, target: &Target, entry: &Entry) -> Result<Stream, Failure> {
+        entry.begin()?;
         let approve = |address| entry.approach(address);
         let stream = in_time(self.dialler.dial_approved(target, &approve)).await?;
         entry.connected(stream.peer()?)?;

@@ -1,4 +1,4 @@
-//! The proxy's life: leave root, and serve as it is ordered to until the supervisor hangs up.
+//! The proxy's life: leave root, and serve as it is ordered to until it is stopped or its supervisor dies.
 
 use super::{
     NodeSetup, Order, Port, Rulebook, SandboxSetup,
@@ -30,8 +30,12 @@ use std::{
     rc::Rc,
     sync::Arc,
     thread::{self, JoinHandle},
+    time::Duration,
 };
 use tokio::{net::TcpListener, runtime::LocalRuntime, sync::mpsc, task::JoinSet};
+
+/// How soon the records that a full disk has kept back follow, if no other record brings them along.
+const CATCH_UP_INTERVAL: Duration = Duration::from_secs(5);
 
 type Supervisor = Channel<Result<(), String>, Order>;
 
@@ -116,31 +120,42 @@ impl Proxy {
 
     async fn serve(mut self, supervisor: Arc<Supervisor>) -> Result<()> {
         let ((sender, mut orders), reader) = (mpsc::unbounded_channel(), supervisor.clone());
+        let ring = self.ring.clone();
         thread::Builder::new().spawn(move || {
             while let Ok(Some(order)) = reader.receive()
                 && sender.send(order).is_ok()
             {}
+            ring.abandon();
         })?;
-        loop {
+        let mut catching_up = tokio::time::interval(CATCH_UP_INTERVAL);
+        let is_stopped = loop {
             tokio::select! {
                 // Until then, it could not tell whose they are.
                 denials = self.denials.next(), if self.inherited.is_none() => self.record(denials?),
-                order = orders.recv() => {
-                    let Some((order, descriptors)) = order else { break };
-                    answer(&supervisor, &self.obey(order, descriptors).await)?;
-                }
+                order = orders.recv() => match order {
+                    None => break false,
+                    Some((Order::Stop, _)) => break true,
+                    Some((order, descriptors)) => {
+                        answer(&supervisor, &self.obey(order, descriptors).await)?
+                    }
+                },
+                _ = catching_up.tick() => self.ring.catch_up(),
             }
-        }
+        };
         let last = self.denials.last(|_| true);
         self.record(last);
-        self.sandboxes.values().for_each(|served| served.lanes.close());
-        self.sandboxes.into_values().for_each(|served| drop(served.thread.join()));
+        // Otherwise what is open stays so in the journal, and is logged as interrupted.
+        if is_stopped {
+            self.sandboxes.values().for_each(|served| served.lanes.close());
+            self.sandboxes.into_values().for_each(|served| drop(served.thread.join()));
+            self.ring.catch_up();
+        }
         Ok(())
     }
 
     async fn obey(&mut self, order: Order, descriptors: Vec<OwnedFd>) -> Result<()> {
         match order {
-            Order::Start { .. } => bail!("the proxy has started already"),
+            Order::Start { .. } | Order::Stop => bail!("the proxy is running"),
             Order::Keys(keys) => {
                 self.vault.update(keys);
                 Ok(())

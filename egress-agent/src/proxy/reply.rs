@@ -37,6 +37,7 @@ pub fn explain(failure: &Failure, host: Option<&Host>, secrets: &Scanner) -> Res
             response.headers_mut().insert(EGRESS_REASON, HeaderValue::from_static(code));
             response
         }
+        Failure::Trouble(trouble) if trouble.kind == TroubleKind::Unrecorded => cannot_record(),
         Failure::Trouble(trouble) => {
             let status = match trouble.kind {
                 TroubleKind::Timeout | TroubleKind::DnsTimeout => StatusCode::GATEWAY_TIMEOUT,
@@ -70,10 +71,10 @@ pub fn greet(sandbox: &str) -> Response<Reply> {
     Response::new(Reply::Own(format!("{sandbox}\n").into()))
 }
 
-pub fn cannot_record() -> Response<Reply> {
+fn cannot_record() -> Response<Reply> {
     let text =
         "egress forwards nothing while its audit log cannot be written. Free some disk space.\n";
-    respond(StatusCode::SERVICE_UNAVAILABLE, "proxy_internal_error", text.into())
+    respond(StatusCode::SERVICE_UNAVAILABLE, TroubleKind::Unrecorded.code(), text.into())
 }
 
 fn respond(status: StatusCode, error: &str, text: Vec<u8>) -> Response<Reply> {

@@ -8,7 +8,7 @@ use super::{
     reply,
 };
 use crate::{
-    net::{Failure, Stream, Target, TroubleKind, Wire},
+    net::{Failure, Stream, Target, Wire},
     policy::{Class, Host, Tunnel},
     terms::Terms,
 };
@@ -66,9 +66,6 @@ pub async fn turn_away(
 }
 
 async fn open(entry: &Entry, host: &Host) -> Result<Stream, Failure> {
-    if !entry.outfit.terms.audit.is_working() {
-        return Err(TroubleKind::Unreachable.because("the audit log cannot be written").into());
-    }
     if matches!(host, Host::Name(name) if entry.scanner().finds_in_name(name.as_str())) {
         return Err(super::guard::leak("host name").into());
     }

@@ -222,7 +222,7 @@ impl Drop for Source {
 }
 
 /// It does nothing while the lane is shutting down.
-pub fn drain(mut body: Incoming) {
+fn drain(mut body: Incoming) {
     let read_all = async move { while let Some(Ok(_)) = body.frame().await {} };
     if tokio::runtime::Handle::try_current().is_ok() {
         tokio::task::spawn_local(async { tokio::time::timeout(LINGER_TIME, read_all).await });

@@ -1,7 +1,7 @@
 //! The agent's Prometheus metrics. No label holds text that a worker chose, or the name of a run.
 
 use crate::{
-    audit::{Counts, Flow, Protocol, Verdict},
+    audit::{Counts, Flow, Protocol, RECORDS_LOST, Verdict},
     config::SandboxName,
     policy::Reason,
 };
@@ -28,7 +28,7 @@ const TROUBLES: [&str; 6] = [
     "credential-not-revoked",
     "firewall-restored",
     "proxy-restart",
-    "records-lost",
+    RECORDS_LOST,
 ];
 
 /// The `sandbox` of all runs together. No sandbox can have this name.

@@ -24,6 +24,7 @@ mod steps;
 mod trust;
 
 pub use locations::Locations;
+pub use recorder::recover_records;
 pub use settings::{Settings, rules_of};
 pub use state::DEFAULT_PATH as DEFAULT_STATE_DIR;
 pub use trust::JAVA_OPTIONS;

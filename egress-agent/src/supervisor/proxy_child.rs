@@ -71,8 +71,11 @@ impl ProxyChild {
 
     /// Lets it record what was still open.
     pub fn stop(&self, recorder: &mut Recorder) -> Result<()> {
-        self.channel.hang_up();
-        self.wait_on(self.as_fd(), recorder)
+        // This fails only if it has ended already.
+        let _ = self.channel.send(&Order::Stop, &[]);
+        self.wait_on(self.as_fd(), recorder)?;
+        recorder.store.proxy_ended();
+        Ok(())
     }
 
     /// The proxy may itself be waiting for room in the ring.

@@ -1,26 +1,25 @@
 //! Moves the proxy's records, and the supervisor's own, into the audit log and the counters.
 
-use super::metrics::Metrics;
+use super::{RUN_DIR, metrics::Metrics};
 use crate::{
-    audit::{Actor, Counts, Drain, Format, Protocol, Record, Store},
+    audit::{Actor, Counts, Drain, Format, Journals, Protocol, RECORDS_LOST, Record, Store},
     config::SandboxName,
     credentials::Guarded,
     kernel::RefusedSocket,
     policy::Reason,
 };
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use arc_swap::ArcSwap;
 use egress_scan::Scanner;
 use std::{
     io,
+    path::Path,
     time::{Duration, Instant},
 };
 
 /// Records gather for this long, so that a busy proxy costs a hundred writes a second.
 const BATCH_TIME: Duration = Duration::from_millis(10);
 const RETRY_TIME: Duration = Duration::from_millis(200);
-/// Of the supervisor's own records, while the log cannot be written.
-const MAX_WAITING_BYTES: usize = 1 << 20;
 
 pub struct Recorder {
     pub drain: Drain,
@@ -28,7 +27,6 @@ pub struct Recorder {
     /// Only the agent keeps any.
     pub metrics: Option<Metrics>,
     format: Format,
-    own_frames: Vec<u8>,
     due: Option<Instant>,
     is_failing: bool,
 }
@@ -36,11 +34,10 @@ pub struct Recorder {
 impl Recorder {
     pub fn new(store: Store) -> Result<Self> {
         Ok(Self {
-            drain: Drain::new()?,
+            drain: store.drain()?,
             store,
             metrics: None,
             format: format_hiding(&[]),
-            own_frames: Vec::new(),
             due: None,
             is_failing: false,
         })
@@ -100,7 +97,7 @@ impl Recorder {
             }
             self.is_failing = written.is_err();
         }
-        if self.due.is_none() && (!self.drain.sleep() || !self.own_frames.is_empty()) {
+        if self.due.is_none() && (!self.drain.sleep() || self.store.has_own_frames()) {
             self.due = Some(now + BATCH_TIME);
         }
         self.next_write().map(|due| due.saturating_duration_since(now))
@@ -112,8 +109,13 @@ impl Recorder {
 
     /// Writes all that there is, repeats included.
     pub fn flush(&mut self) -> Result<()> {
-        self.write(true)
-            .context("cannot write the audit log; free some space in the state directory")
+        self.write(true).map_err(|error| {
+            anyhow!(
+                "cannot write the audit log: {error}; {}; free some space in the state directory, \
+                 and `egress logs` or the next run adds those that are waiting",
+                self.store.describe_backlog()
+            )
+        })
     }
 
     /// For a sandbox that has ended.
@@ -133,36 +135,42 @@ impl Recorder {
             .iter()
             .zip(record.event)
             .for_each(|(metrics, event)| metrics.count_event(event));
-        if self.own_frames.len() < MAX_WAITING_BYTES {
-            let named = sandbox.map(|name| self.format.named(name.as_str()));
-            named.as_ref().unwrap_or(&self.format).write(record, &mut self.own_frames);
+        let (named, mut frame) = (sandbox.map(|name| self.format.named(name.as_str())), Vec::new());
+        named.as_ref().unwrap_or(&self.format).write(record, &mut frame);
+        let is_kept = self.store.push(&frame)
+            || !self.is_failing && self.write(false).is_ok() && self.store.push(&frame);
+        if !is_kept {
+            self.store.count_lost();
         }
     }
 
     /// A failure is tried again, and reported, by a later tick.
     pub fn write(&mut self, with_repeats: bool) -> io::Result<()> {
-        // Nothing more is taken in until what failed before is saved, so that what waits stays bounded.
-        let written = self.save().and_then(|()| {
-            if let lost @ 1.. = self.drain.take_lost() {
-                self.add(None, &Record { count: Some(lost), ..Record::event("records-lost") });
-            }
-            let now = Instant::now();
-            self.store.take_in(self.drain.take(), now);
-            with_repeats.then(|| self.store.hold_nothing_back(now));
-            self.store.take_in(&std::mem::take(&mut self.own_frames), now);
-            with_repeats.then(|| self.store.hold_nothing_back(now));
-            self.save()
+        let lost = self.store.logged_as_lost();
+        let written = self.store.write(with_repeats, |sandbox, flow, counts| {
+            self.metrics.iter().for_each(|metrics| metrics.count(sandbox, flow, counts))
         });
+        if let Some(metrics) = self.metrics.as_ref().filter(|_| self.store.logged_as_lost() > lost)
+        {
+            metrics.count_event(RECORDS_LOST);
+        }
         self.drain.set_stalled(written.is_err());
         self.is_failing &= written.is_err();
         self.due = written.is_err().then(|| Instant::now() + RETRY_TIME);
         written
     }
+}
 
-    fn save(&mut self) -> io::Result<()> {
-        self.store.save(|sandbox, flow, counts| {
-            self.metrics.iter().for_each(|metrics| metrics.count(sandbox, flow, counts))
-        })
+/// Logs what is left in the journals of supervisors that were killed, or that ended on a full disk.
+pub fn recover_records(state_dir: &Path) {
+    // Whoever goes on to read the directory says what is wrong with it.
+    if let Ok(journals) = Journals::new(state_dir, RUN_DIR.as_ref())
+        && let Err(error) = journals.recover()
+    {
+        crate::sys::warn(format_args!(
+            "cannot add what an earlier egress left to the audit log in {}: {error:#}",
+            state_dir.display()
+        ));
     }
 }
 

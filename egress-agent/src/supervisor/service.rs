@@ -37,7 +37,7 @@ pub struct Service {
     /// Of the current CA.
     pub ca_expiry: jiff::Timestamp,
     proxy: ProxyChild,
-    /// The audit ring and the eBPF maps.
+    /// The journal, its doorbell and the eBPF maps.
     shared: Vec<OwnedFd>,
     node: NodeSetup,
     sandboxes: BTreeMap<u32, Tenancy>,
@@ -314,6 +314,7 @@ impl Service {
         for _ in 0..MAX_STARTS_IN_A_ROW {
             std::thread::sleep(MIN_LIFE.saturating_sub(self.proxy.started.elapsed()));
             self.proxy = ProxyChild::spawn()?;
+            self.recorder.store.proxy_ended();
             if let Ok(answer) = self.brief() {
                 return answer;
             }

@@ -1,7 +1,8 @@
 //! The state directory, which several runs may share at once.
 
+use super::{RUN_DIR, recover_records};
 use crate::{
-    audit::{Directory, LEDGERS_NAME, LOG_NAME, SANDBOX_ENDING, Store},
+    audit::{JOURNAL_PREFIX, Journals, LEDGERS_NAME, LOG_NAME, SANDBOX_ENDING, Store},
     config::{Rotation, VariableName},
     credentials::Secret,
     sys::{self, Environment},
@@ -45,8 +46,10 @@ pub struct StateDir {
 
 impl StateDir {
     pub fn open(path: &Path) -> Result<Self> {
-        Self::open_checked(path)
-            .with_context(|| format!("cannot use the state directory {}", path.display()))
+        let state = Self::open_checked(path)
+            .with_context(|| format!("cannot use the state directory {}", path.display()))?;
+        recover_records(path);
+        Ok(state)
     }
 
     pub fn shown(&self) -> &Path {
@@ -54,9 +57,11 @@ impl StateDir {
     }
 
     pub fn audit_store(&self, rotation: Rotation) -> Result<Store> {
-        self.open_file(LOG_NAME, File::options().append(true).create(true), PRIVATE)
-            .and_then(|_checked| Store::open(Directory::open(&self.path(""))?, rotation))
-            .with_context(|| format!("cannot open {}", self.shown.join(LOG_NAME).display()))
+        let open = || {
+            self.open_file(LOG_NAME, File::options().append(true).create(true), PRIVATE)?;
+            Journals::new(&self.path(""), RUN_DIR.as_ref())?.open_store(rotation)
+        };
+        open().with_context(|| format!("cannot open {}", self.shown.join(LOG_NAME).display()))
     }
 
     /// The keys that `setup` found in its environment.
@@ -226,7 +231,7 @@ impl StateDir {
 fn is_ours(name: &str) -> bool {
     [CA_CERTIFICATE, CA_KEY, OLD_CA, "format", USED, LEDGERS_NAME, KEYS, UNCOVERED, REFRESH_LOCK]
         .contains(&name)
-        || name.starts_with(LOG_NAME)
+        || [LOG_NAME, JOURNAL_PREFIX].iter().any(|start| name.starts_with(start))
         || [SANDBOX_ENDING, SPARE_ENDING, DOCKER_DATA, REFRESH_ENDING]
             .iter()
             .any(|ending| name.ends_with(ending))

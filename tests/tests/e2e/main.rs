@@ -20,6 +20,7 @@ mod identity;
 mod inquiries;
 mod jail;
 mod job;
+mod journal;
 mod kernel;
 mod leaks;
 mod learning;

@@ -10,6 +10,7 @@ mod explicit;
 mod fail_closed;
 mod faults;
 mod interfaces;
+mod journal;
 mod limits;
 mod metrics;
 mod reload;
