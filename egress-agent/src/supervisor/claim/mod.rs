@@ -33,6 +33,7 @@ use std::{
 
 const EXTENSION: &str = "run";
 const AFTERCARE_EXTENSION: &str = "aftercare";
+const STATE_EXTENSION: &str = "state";
 const SOCKET_EXTENSION: &str = "teardown";
 
 pub struct Claim {
@@ -68,6 +69,12 @@ impl Claim {
         self.locked.iter_mut().try_for_each(|file| {
             file.write_all(&[b"\0", directory.as_os_str().as_bytes()].concat())
         })
+    }
+
+    /// Has the records that it leaves there logged, should the run be killed.
+    pub fn note_state_dir(&self, state_dir: &Path) -> io::Result<()> {
+        let link = self.record.with_extension(STATE_EXTENSION);
+        std::os::unix::fs::symlink(std::path::absolute(state_dir)?, link)
     }
 
     /// Where to note an [`Aftercare`].
@@ -144,6 +151,10 @@ fn paths_in(record: &Path) -> io::Result<Vec<PathBuf>> {
 fn release(record: &Path) -> Result<()> {
     // There is none if the run was killed before it had one.
     let _ = fs::remove_file(record.with_extension(SOCKET_EXTENSION));
+    if let Ok(state_dir) = fs::read_link(record.with_extension(STATE_EXTENSION)) {
+        super::recover_records(&state_dir);
+        fs::remove_file(record.with_extension(STATE_EXTENSION))?;
+    }
     let paths = paths_in(record)?;
     let stays = |path: &Path| {
         format!("cannot remove {}, so the next run or teardown tries again", path.display())

@@ -68,6 +68,7 @@ impl Boundary {
         drop(state);
         let claim = Claim::new(&name)?;
         let state_dir = job.locations.state_dir.clone();
+        claim.note_state_dir(&state_dir)?;
         ensure!(!is_attached, "a sandbox called {name} is attached; pass another --name");
         store.ledgers.start_anew(&name).context("cannot reset the counters")?;
         let (cgroup, network) = (Cgroup::create(&claim.cgroup)?, Network::create()?);
