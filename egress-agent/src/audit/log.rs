@@ -1,12 +1,13 @@
 //! The log's files, which several supervisors may share.
 
-use super::directory::Directory;
+use super::{Directory, archive::Archive, thinning::Thinner};
 use crate::{config::Rotation, sys::if_found};
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, Write},
     os::unix::fs::{FileExt, MetadataExt},
     sync::Arc,
+    thread::{self, JoinHandle},
 };
 
 pub const LOG_NAME: &str = "audit.log";
@@ -18,6 +19,8 @@ pub struct Log {
     end: Option<u64>,
     place: Place,
     pub rotation: Rotation,
+    /// It makes room after a rotation, so that no request waits for that.
+    thinning: Option<JoinHandle<Thinner>>,
 }
 
 /// A point in the log, which stays the same when its file is rotated.
@@ -37,7 +40,7 @@ impl Log {
         let file = directory.create(LOG_NAME, true)?;
         let place =
             file.metadata().map(|found| Place { inode: found.ino(), offset: found.len() })?;
-        Ok(Self { file, directory, end: None, place, rotation })
+        Ok(Self { file, directory, end: None, place, rotation, thinning: None })
     }
 
     /// Whatever this process appends from now on comes after it.
@@ -72,13 +75,11 @@ impl Log {
             self.file.read_exact_at(&mut last, size - 1)?;
         }
         let start: &[u8] = if last == [b'\n'] { b"" } else { b"\n" };
-        let room =
-            (u64::from(self.rotation.max_mib) << 20).saturating_sub(size + start.len() as u64);
-        let lines = match lines.get(..room as usize).map(|part| memchr::memrchr(b'\n', part)) {
-            Some(Some(end)) => &lines[..=end],
-            Some(None) if size > 0 => return self.rotate().map(|()| 0),
-            _ => lines,
-        };
+        let max_bytes = u64::from(self.rotation.max_mib) << 20;
+        let lines = lines_that_fit(lines, size + start.len() as u64, max_bytes);
+        if lines.is_empty() {
+            return self.rotate().map(|()| 0);
+        }
         let written = self.file.write_all(start).and_then(|()| self.file.write_all(lines));
         written.or_else(|error| self.file.set_len(size).and(Err(error)))?;
         let offset = size + (start.len() + lines.len()) as u64;
@@ -86,15 +87,42 @@ impl Log {
         Ok(lines.len())
     }
 
-    /// The oldest go first, so that a reader who opens the newest first misses none.
-    fn rotate(&self) -> io::Result<()> {
-        let path = |age| self.directory.path(&name(age));
-        (0..=Rotation::MAX_KEPT).rev().try_for_each(|age| {
-            if_found(match age < self.rotation.keep {
-                true => fs::rename(path(age), path(age + 1)),
-                false => fs::remove_file(path(age)),
-            })
-            .map(drop)
-        })
+    fn rotate(&mut self) -> io::Result<()> {
+        let (mut thinner, rotation) = (self.wait_for_thinning(), self.rotation);
+        let archive = Archive::lock(self.directory.clone())?;
+        // This has work to do only if the last thinning failed or was killed, or the config changed.
+        thinner.make_room(&archive, rotation)?;
+        archive.take_in_current()?;
+        let thin = move || {
+            if let Err(error) = thinner.make_room(&archive, rotation) {
+                crate::sys::warn(format_args!(
+                    "cannot make room in the audit log: {error}; the next rotation tries again"
+                ));
+            }
+            thinner
+        };
+        // Without a thread, it is left to the next rotation too.
+        self.thinning = thread::Builder::new().name("egress-thin".into()).spawn(thin).ok();
+        Ok(())
+    }
+
+    fn wait_for_thinning(&mut self) -> Thinner {
+        self.thinning.take().and_then(|thread| thread.join().ok()).unwrap_or_default()
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.wait_for_thinning();
+    }
+}
+
+/// The first of `lines` that a file of `size` bytes has room for. An empty file takes at least one.
+pub(super) fn lines_that_fit(lines: &[u8], size: u64, max_bytes: u64) -> &[u8] {
+    let Some(part) = lines.get(..max_bytes.saturating_sub(size) as usize) else { return lines };
+    match memchr::memrchr(b'\n', part) {
+        Some(end) => &lines[..=end],
+        None if size == 0 => lines.split_inclusive(|byte| *byte == b'\n').next().unwrap_or(lines),
+        None => &[],
     }
 }

@@ -1,6 +1,7 @@
 //! The audit log and the counters: the proxy commits records to a journal that it has mapped, and
 //! the supervisor stores them.
 
+mod archive;
 mod batch;
 mod checkpoint;
 mod directory;
@@ -20,8 +21,10 @@ mod record;
 mod repeats;
 mod ring;
 mod store;
+mod thinning;
 
 pub use self::log::{LOG_NAME, Log};
+pub use archive::ROTATION_NAME;
 pub use flow::{Counts, Flow, Protocol, Verdict};
 pub use frame::Ticket;
 pub use journals::{JOURNAL_PREFIX, Journals};
@@ -31,6 +34,7 @@ pub use reader::Reader;
 pub use record::{Actor, Kind, Record};
 pub use ring::{Drain, Ring};
 pub use store::{RECORDS_LOST, Store};
+pub use thinning::RECORDS_DROPPED;
 
 use self::{
     directory::Directory,

@@ -1,17 +1,25 @@
 //! Reads the log from its oldest file on, and keeps its place across rotations.
 
-use super::{directory::Directory, log};
-use crate::{config::Rotation, sys::if_found};
+use super::{
+    Directory,
+    archive::{self, Archive, MAX_AGE},
+    log,
+};
+use crate::sys::if_found;
 use std::{
     collections::VecDeque,
     fs::File,
     io,
     os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 /// Many times the longest line that egress writes.
 const CHUNK_BYTES: usize = 256 << 10;
+
+/// Rotations are never so frequent that they spoil this many listings in a row.
+const MAX_LISTINGS: usize = 100;
 
 pub struct Reader {
     state_dir: PathBuf,
@@ -19,7 +27,7 @@ pub struct Reader {
     files: VecDeque<(u64, File)>,
     offset: u64,
     chunk: Vec<u8>,
-    /// Rotation has removed files before they could be read.
+    /// Files were thinned before they could be read, so lines may be missing or come again.
     pub has_gap: bool,
 }
 
@@ -83,32 +91,67 @@ impl Reader {
 
     fn find_newer(&mut self) -> io::Result<()> {
         let Some(directory) = if_found(Directory::open(&self.state_dir))? else { return Ok(()) };
-        let (known, mut newer) = (self.files.back().map(|(inode, _)| *inode), VecDeque::new());
-        let mut has_found_place = known.is_none();
-        for age in 0..=Rotation::MAX_KEPT {
-            let Some(file) = if_found(File::open(directory.path(&log::name(age))))? else {
-                continue;
-            };
-            let inode = file.metadata()?.ino();
-            if Some(inode) == known {
-                has_found_place = true;
-                break;
-            }
-            // A rotation meanwhile shows the same file again under its next name.
-            if newer.iter().all(|(other, _)| *other != inode) {
-                newer.push_front((inode, file));
+        let current = if_found(directory.path(log::LOG_NAME).metadata())?.map(|found| found.ino());
+        let Some((known, known_file)) = self.files.back() else {
+            return open_settled(directory.into()).map(|files| self.files.extend(files));
+        };
+        if current == Some(*known) {
+            return Ok(());
+        }
+        let mut files = open_settled(directory.into())?;
+        if let Some(place) = files.iter().position(|(inode, _)| inode == known) {
+            self.files.extend(files.drain(place + 1..));
+            return Ok(());
+        }
+        // Its file has been thinned or removed. One that took its lines has its time.
+        let known_time = known_file.metadata()?.modified()?;
+        let newest = files.pop_if(|(inode, _)| Some(*inode) == current);
+        for (inode, file) in files {
+            if file.metadata()?.modified()? > known_time {
+                self.files.push_back((inode, file));
+                self.has_gap = true;
             }
         }
-        self.has_gap |= !has_found_place && !newer.is_empty();
-        self.files.extend(newer);
+        self.files.extend(newest);
         Ok(())
     }
+}
+
+/// All the files, as they were at one moment. It holds no lock, with which it could stall the writers.
+fn open_settled(directory: Arc<Directory>) -> io::Result<Vec<(u64, File)>> {
+    let mut files = open_all(&directory)?;
+    for _ in 0..MAX_LISTINGS {
+        let is_settled = !archive::is_being_replaced(&directory);
+        if !is_settled {
+            // This waits for the replacement, or finishes it if its process was killed.
+            Archive::lock(directory.clone())?;
+        }
+        let earlier = std::mem::replace(&mut files, open_all(&directory)?);
+        if is_settled && earlier.iter().map(|file| file.0).eq(files.iter().map(|file| file.0)) {
+            break;
+        }
+    }
+    Ok(files)
+}
+
+/// Each with its inode, the oldest first.
+fn open_all(directory: &Directory) -> io::Result<Vec<(u64, File)>> {
+    let mut files = Vec::new();
+    for age in 0..=MAX_AGE {
+        let Some(file) = if_found(File::open(directory.path(&log::name(age))))? else { continue };
+        let inode = file.metadata()?.ino();
+        // A rotation meanwhile shows the same file again under its next name.
+        if files.iter().all(|(other, _)| *other != inode) {
+            files.insert(0, (inode, file));
+        }
+    }
+    Ok(files)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::audit::Log;
+    use crate::{audit::Log, config::Rotation};
 
     #[test]
     fn a_reader_gets_each_line_of_two_writers_once_and_in_order_across_rotations() {
@@ -135,6 +178,6 @@ mod tests {
             }
         });
         assert_eq!((next, reader.has_gap), ([10_000; 2], false));
-        assert_eq!(state.path().read_dir().unwrap().count(), 20);
+        assert_eq!(state.path().read_dir().unwrap().count(), 21);
     }
 }

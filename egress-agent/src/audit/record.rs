@@ -6,7 +6,7 @@ use jiff::{Timestamp, fmt::temporal::DateTimePrinter};
 use serde::{Deserialize, Serialize};
 use std::{borrow::Cow, io, net::IpAddr, sync::Arc, time::Duration};
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Agent,
@@ -201,10 +201,15 @@ impl<'a> Record<'a> {
             duration_ms: self.duration.map(|duration| duration.as_micros() as f64 / 1000.0),
             pid,
         };
-        (line.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, PrintableAscii)))
-            .expect("strings and numbers serialise into memory");
-        out.push(b'\n');
+        write_json(&line, out);
     }
+}
+
+/// As one line of the log.
+pub(super) fn write_json(line: &impl Serialize, out: &mut Vec<u8>) {
+    (line.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, PrintableAscii)))
+        .expect("strings and numbers serialise into memory");
+    out.push(b'\n');
 }
 
 /// JSON may hold DEL, C1 controls and direction overrides as they are, and terminals act on them.

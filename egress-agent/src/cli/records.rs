@@ -69,7 +69,7 @@ impl Records {
         }
         if std::mem::take(&mut self.reader.has_gap) {
             super::say(
-                "the log was rotated faster than it was read, so records may be missing here",
+                "the log filled faster than it was read, so records may be missing or repeated here",
             );
         }
     }

@@ -64,6 +64,7 @@ pub fn details(record: &Logged, out: &mut String) {
     text(out, ": ", &record.field);
     text(out, ": ", &record.limit);
     text(out, "  error: ", &record.error);
+    text(out, "  ", if record.kind == Some(Kind::Agent) { "" } else { &record.event });
     number(out, "  x", record.count, "");
     for (direction, bytes) in [("out", record.bytes_out), ("in", record.bytes_in)] {
         (bytes > 0).then(|| write!(out, "  {} {direction}", Size(bytes)));

@@ -4,7 +4,7 @@
 
 use super::counted;
 use crate::{
-    audit::{Kind, Logged, Verdict},
+    audit::{Kind, Logged, RECORDS_DROPPED, Verdict},
     config::Credential,
     policy::{Entry, Host, HostPattern, List, Presets, Reason, Rule, proof},
 };
@@ -63,6 +63,9 @@ impl Suggestion {
             (record.reason.parse::<Reason>().ok(), record.verdict == Verdict::Deny);
         let is_lookup = record.kind == Some(Kind::Dns);
         let is_aside = reason == Some(Reason::SearchDomain) || record.error == "search_domain";
+        self.is_cut_short |= record.event == RECORDS_DROPPED
+            && record.host.is_empty()
+            && (is_lookup || record.kind == Some(Kind::Http));
         if is_aside || record.host.is_empty() {
             return;
         }

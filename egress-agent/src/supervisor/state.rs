@@ -2,7 +2,9 @@
 
 use super::{RUN_DIR, recover_records};
 use crate::{
-    audit::{JOURNAL_PREFIX, Journals, LEDGERS_NAME, LOG_NAME, SANDBOX_ENDING, Store},
+    audit::{
+        JOURNAL_PREFIX, Journals, LEDGERS_NAME, LOG_NAME, ROTATION_NAME, SANDBOX_ENDING, Store,
+    },
     config::{Rotation, VariableName},
     credentials::Secret,
     sys::{self, Environment},
@@ -231,6 +233,7 @@ impl StateDir {
 fn is_ours(name: &str) -> bool {
     [CA_CERTIFICATE, CA_KEY, OLD_CA, "format", USED, LEDGERS_NAME, KEYS, UNCOVERED, REFRESH_LOCK]
         .contains(&name)
+        || name == ROTATION_NAME
         || [LOG_NAME, JOURNAL_PREFIX].iter().any(|start| name.starts_with(start))
         || [SANDBOX_ENDING, SPARE_ENDING, DOCKER_DATA, REFRESH_ENDING]
             .iter()

@@ -40,7 +40,7 @@ for n in range(300):
 }
 
 #[test]
-fn following_misses_nothing_across_rotation_and_old_files_go() {
+fn following_misses_nothing_across_rotation_and_the_log_keeps_its_size() {
     let lab = Lab::new();
     lab.configure("[http]\nread = ['a.test']\n[audit]\nmax_mib = 1\nkeep = 2");
     let follower = lab.sh("exec egress logs --follow --json").start();
@@ -58,6 +58,75 @@ fn following_misses_nothing_across_rotation_and_old_files_go() {
         .prints("audit.log 600\naudit.log.1 600\naudit.log.2 600");
     lab.sh("cd /var/lib/egress; egress logs --json > /tmp/all; cat audit.log.2 audit.log.1 audit.log | cmp - /tmp/all").succeeds();
     assert_eq!(lab.counted("requests", json!({"protocol": "http"})), 2000);
+}
+
+#[test]
+fn a_flood_erases_neither_a_neighbours_records_nor_its_own_first_and_leaves_its_counts() {
+    let lab = Lab::new();
+    lab.configure(
+        "[credentials.TOKEN]\nhosts = ['api.test']\nwrite = true\n[audit]\nmax_mib = 1\nkeep = 2",
+    );
+    let run = |flags, script| lab.run(flags, script).env("TOKEN", egress_lab::CANARY).succeeds();
+    run("--name neighbour", r#"curl -s -d x -H "Authorization: $TOKEN" https://api.test/pay"#);
+    let flood = format!(
+        "curl -s http://first.test/; curl -s 'http://b.test/{}/[1-2000]'; curl -s -d x http://c.test/
+         curl -s 'http://b.test/{0}/[2001-5000]'",
+        "a".repeat(2000)
+    );
+    run("--name loud", &format!("({flood}) >/dev/null"));
+    let log = lab.sh("egress logs --json").succeeds();
+    let records: Vec<Value> = log.stdout.lines().map(|line| line.parse().unwrap()).collect();
+    let decisions = |fields: Value| -> u64 {
+        let fields = fields.as_object().unwrap();
+        let wanted = records.iter().filter(|one| fields.iter().all(|(key, is)| one[key] == *is));
+        wanted.map(|record| record["count"].as_u64().unwrap_or(1)).sum()
+    };
+    assert_eq!(
+        decisions(json!({"sandbox": "neighbour", "path": "/pay", "credential": "TOKEN"})),
+        1
+    );
+    assert_eq!(decisions(json!({"host": "first.test", "path": "/"})), 1);
+    assert_eq!(decisions(json!({"host": "b.test", "method": "GET", "verdict": "deny"})), 5000);
+    assert_eq!(
+        decisions(json!({"host": "c.test", "method": "POST", "event": "records-dropped"})),
+        1
+    );
+    assert!(log.stdout.len() <= 3 << 20 && log.stderr.is_empty(), "{}", log.stderr);
+    lab.sh("egress logs --denied | grep -o 'POST c.test.*'")
+        .prints("POST c.test:80  host-not-listed  records-dropped  x1");
+    assert!(lab.sh("egress suggest --sandbox loud").succeeds().stdout.contains("POST c.test"));
+}
+
+#[test]
+fn a_kill_at_any_step_of_making_room_loses_no_count_and_repeats_none() {
+    let lab = Lab::new();
+    lab.configure("[audit]\nmax_mib = 1\nkeep = 3");
+    lab.run("", "true").succeeds();
+    // Each has 1 KiB, so the next record finds the log full.
+    let line = |sandbox: &str| {
+        let start = format!(r#"{{"time":"2027","sandbox":"{sandbox}","kind":"http","path":""#);
+        format!("{start:a<1021}\"}}\n")
+    };
+    let decisions = r#"egress logs --json | python3 -c 'import json, sys
+print(sum(one.get("count", 1) for one in map(json.loads, sys.stdin) if one["kind"] == "http"))'"#;
+    for call in ["/^rename", "/^link", "fsync", "/^unlink"] {
+        let was_killed = |nth: &u32| {
+            for (ending, sandbox) in [(".3", "quiet"), (".2", "loud"), (".1", "loud"), ("", "loud")]
+            {
+                lab.write(&format!("/tmp/audit.log{ending}"), line(sandbox).repeat(1024));
+            }
+            let strace = format!(
+                "strace -f -o /dev/null -e trace={call} -e inject={call}:signal=KILL:when={nth}"
+            );
+            let restore =
+                "rm /var/lib/egress/audit.log*; install -m 600 /tmp/audit.log* /var/lib/egress";
+            let run = lab.sh(&format!("{restore}; {strace} egress run -- true")).output();
+            lab.sh(decisions).prints("4096");
+            !run.status.success()
+        };
+        let kills = (1..=40).take_while(was_killed).count();
+        assert!((1..40).contains(&kills), "{kills} kills at {call}");
+    }
 }
 
 #[test]
