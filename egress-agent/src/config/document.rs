@@ -23,7 +23,7 @@ impl Document {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        let text = sys::read_text(path, MAX_BYTES)
+        let text = sys::read_text_or_stream(path, MAX_BYTES)
             .with_context(|| format!("cannot read {}", path.display()))?;
         Ok(Self::new(path.into(), text))
     }

@@ -1,12 +1,12 @@
 //! Reading and writing files.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::{
     fs::{File, Permissions},
     io::{self, Read, Write},
     os::{
         fd::{AsFd, AsRawFd},
-        unix::fs::PermissionsExt,
+        unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt},
     },
     path::{Path, PathBuf},
 };
@@ -15,15 +15,47 @@ use zeroize::Zeroizing;
 /// Of a file that [`write_atomically`] has not yet put in its place.
 pub const UNFINISHED_ENDING: &str = ".egress-unfinished";
 
+/// The file system of the pipes that have no name.
+const PIPEFS_MAGIC: rustix::fs::FsWord = 0x5049_5045;
+
 pub fn allow_many_files() -> io::Result<()> {
     let mut files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     files.current = files.maximum;
     Ok(rustix::process::setrlimit(rustix::process::Resource::Nofile, files)?)
 }
 
-/// A text file that a person saved, without its byte order mark.
+/// A text file that a person saved, without its byte order mark. Anything but a regular file is
+/// refused, since reading a FIFO or a device may never end.
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
-    let file = File::open(path)?;
+    let file = open_at_once(path)?;
+    ensure!(file.metadata()?.is_file(), "it is not a regular file; put the text in one");
+    text_of(file, max_bytes)
+}
+
+/// The same, but it may also be a stream that the caller provides, such as `<(command)` or
+/// `/dev/stdin`. A FIFO with a name is refused, since nothing may ever write to it.
+pub fn read_text_or_stream(path: &Path, max_bytes: u64) -> Result<String> {
+    let file = open_at_once(path)?;
+    ensure!(
+        !file.metadata()?.file_type().is_fifo()
+            || rustix::fs::fstatfs(&file)?.f_type == PIPEFS_MAGIC,
+        "it is a FIFO; put the text in a regular file"
+    );
+    rustix::io::ioctl_fionbio(&file, false)?;
+    text_of(file, max_bytes)
+}
+
+/// A plain `open` of a FIFO waits for a writer.
+fn open_at_once(path: &Path) -> Result<File> {
+    match File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path) {
+        Err(error) if error.raw_os_error() == Some(libc::ENXIO) => {
+            bail!("it is not a regular file; put the text in one")
+        }
+        file => Ok(file?),
+    }
+}
+
+fn text_of(file: File, max_bytes: u64) -> Result<String> {
     // With room for all of it, no copy of a key is left behind as the buffer grows.
     let room = file.metadata()?.len().min(max_bytes) as usize + 1;
     let mut bytes = Zeroizing::new(Vec::with_capacity(room));

@@ -14,8 +14,8 @@ mod wiped;
 pub use channel::{Channel, take};
 pub use environment::{DEFAULT_SEARCH_PATH, Environment};
 pub use files::{
-    UNFINISHED_ENDING, allow_many_files, if_found, path_of, read_text, write_atomically,
-    write_public,
+    UNFINISHED_ENDING, allow_many_files, if_found, path_of, read_text, read_text_or_stream,
+    write_atomically, write_public,
 };
 pub use heap::{Account, Metered};
 pub use privileges::{Ids, become_user, forbid_dumps, leave_root};

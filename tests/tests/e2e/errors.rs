@@ -169,3 +169,45 @@ fn state_that_cannot_be_trusted_is_named_and_left_as_it_is() {
         lab.sh(contents).prints(&before);
     }
 }
+
+#[test]
+fn a_fifo_or_its_like_in_place_of_a_file_is_named_and_nothing_waits_for_it() {
+    let lab = Lab::new();
+    lab.configure("");
+    let make = "cd /etc/egress; mkfifo fifo; ln -s /dev/ptmx terminal; mkdir directory
+        python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind(\"socket\")'";
+    lab.sh(make).succeeds();
+    let refused = |command: Command, name: &str| {
+        let output = command.output();
+        let said = output.stdout + &output.stderr;
+        assert!(!output.status.success() && said.contains(name), "{said}");
+        assert!(said.contains("regular file"), "{said}");
+    };
+    for (name, config) in [
+        ("fifo", "credentials.K = { hosts = ['a.test'], source.file = 'NAME' }"),
+        ("terminal", "credentials.K = { hosts = ['a.test'], source.file = 'NAME' }"),
+        ("socket", "credentials.K = { hosts = ['a.test'], source.file = 'NAME' }"),
+        (
+            "fifo",
+            "credentials.GH_TOKEN.source.github_app = { app_id = 1, private_key.file = 'NAME' }",
+        ),
+        ("fifo", "upstream.ca_files = ['NAME']"),
+        ("directory", "upstream.ca_files = ['NAME']"),
+        ("fifo", "upstream = { proxy = 'http://a.test:3128', proxy_login.file = 'NAME' }"),
+    ] {
+        lab.configure(&config.replace("NAME", name));
+        for command in ["run -- true", "config check", "start"] {
+            refused(lab.sh(&format!("egress {command}")), name);
+        }
+    }
+    lab.configure("");
+    refused(lab.run("--config /etc/egress/fifo", "true"), "fifo");
+    refused(lab.run("--policy /etc/egress/fifo", "true"), "fifo");
+    refused(lab.run("", "true").env("SSL_CERT_FILE", "/etc/egress/fifo"), "fifo");
+    egress_lab::eventually("no process is left", || {
+        lab.node.processes().iter().all(|(_, name)| !name.starts_with("egress"))
+    });
+    // A stream that the caller provides still serves as a policy.
+    lab.sh(r#"echo "http.read = ['a.test']" | egress run --policy /dev/stdin -- curl -s https://a.test/"#)
+        .prints("hello from a.test");
+}
