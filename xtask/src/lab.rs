@@ -34,7 +34,11 @@ const TESTS: &[Need] = &[
     ("/usr/lib/python3/dist-packages/pip", "python3-pip"),
     ("/usr/lib/python3/dist-packages/yaml", "python3-yaml"),
     ("brotli", "brotli"),
+    ("bzip2", "bzip2"),
+    ("xz", "xz-utils"),
     ("zstd", "zstd"),
+    ("/usr/lib/python3/dist-packages/snappy", "python3-snappy"),
+    ("nginx", "nginx-light"),
     ("chromium", "chromium"),
     ("git-lfs", "git-lfs"),
     ("go", "golang-go"),
@@ -58,7 +62,6 @@ const BENCH: &[Need] = &[
     ("haproxy", "haproxy"),
     ("mitmdump", "mitmproxy"),
     ("h2load", "nghttp2-client"),
-    ("nginx", "nginx-light"),
     ("time", "time"),
 ];
 
