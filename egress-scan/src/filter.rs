@@ -16,9 +16,11 @@ pub struct Format {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
     Plain,
-    /// Plain, or a gzip or zstd file. That is searched too, as far as it can be read.
+    /// Plain, with any compressed files in it. Those are searched too, as far as they can be read.
     Unstated,
     Coded(Coding),
+    /// Said to be coded. It may be cut short or mislabelled, and is searched as far as it can be read.
+    Claimed(Coding),
 }
 
 /// Give it a chunk, and take pieces from it until it has no more. Clean bytes come out as they went in.
@@ -28,12 +30,15 @@ pub struct Filter {
     unpacker: Option<Box<Inflater>>,
     stage: Stage,
     output: Pieces,
+    budget: Budget,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Open,
     HasLastChunk,
+    /// The stage has had all of its input.
+    Finishing,
     Ended,
     Stopped(Stop),
 }
@@ -47,8 +52,10 @@ impl Filter {
     pub fn new(Format { framing, content }: Format, on_match: OnMatch, room: &Room) -> Self {
         let budget = Budget::new(room);
         let stage = match framing {
-            Some(framing) => Stage::Framed(Framed::new(framing, content, on_match, budget).into()),
-            None => Stage::Whole(Gate::new(content, on_match, budget)),
+            Some(framing) => {
+                Stage::Framed(Framed::new(framing, content, on_match, budget.clone()).into())
+            }
+            None => Stage::Whole(Gate::new(content, on_match, budget.clone())),
         };
         Self {
             input: Bytes::new(),
@@ -56,6 +63,7 @@ impl Filter {
             unpacker: None,
             stage,
             output: Pieces::new(),
+            budget,
         }
     }
 
@@ -73,6 +81,7 @@ impl Filter {
         }
     }
 
+    /// An empty piece means that it has worked for long: let other tasks run, and then call again.
     /// After an error, it gives only that error.
     pub fn next(&mut self, scanner: &Scanner) -> Result<Option<Bytes>, Stop> {
         loop {
@@ -82,6 +91,10 @@ impl Filter {
             match self.output.pop_front() {
                 Some(piece) if piece.is_empty() => {}
                 Some(piece) => return Ok(Some(piece)),
+                None if self.budget.is_spent() && self.state != State::Ended => {
+                    self.budget.start_turn();
+                    return Ok(Some(Bytes::new()));
+                }
                 None => match self.advance(scanner) {
                     Ok(true) => {}
                     Ok(false) => return Ok(None),
@@ -98,7 +111,7 @@ impl Filter {
 
     pub fn has_masked(&self) -> bool {
         match &self.stage {
-            Stage::Whole(gate) => gate.window.has_masked,
+            Stage::Whole(gate) => gate.has_masked(),
             Stage::Framed(framed) => framed.has_masked,
         }
     }
@@ -108,17 +121,21 @@ impl Filter {
         matches!(&self.stage, Stage::Framed(framed) if framed.is_between_frames())
     }
 
+    /// Whether it is within compressed bytes, where a secret would stop it.
+    pub fn is_unpacking(&self) -> bool {
+        matches!(&self.stage, Stage::Whole(gate) if gate.is_unpacking())
+    }
+
     /// Whether [`Self::let_go`] could make a difference.
     pub fn is_holding(&self) -> bool {
-        matches!(&self.stage, Stage::Whole(gate) if gate.holds_plain_text())
+        matches!(&self.stage, Stage::Whole(gate) if gate.is_holding())
     }
 
     /// For a stream that has paused, and that marks no ends of its events: passes on a line that
     /// has ended, or a word that is at most a third as long as any secret.
     pub fn let_go(&mut self, scanner: &Scanner) {
         if let Stage::Whole(gate) = &mut self.stage
-            && gate.holds_plain_text()
-            && let Err(stop) = gate.window.let_go(scanner, &mut self.output)
+            && let Err(stop) = gate.let_go(scanner, &mut self.output)
         {
             self.state = State::Stopped(stop);
         }
@@ -126,25 +143,49 @@ impl Filter {
 
     /// Returns false if it needs more input.
     fn advance(&mut self, scanner: &Scanner) -> Result<bool, Stop> {
-        let is_last = self.state == State::HasLastChunk;
-        let (chunk, is_last) = match &mut self.unpacker {
-            None => (std::mem::take(&mut self.input), is_last),
-            Some(unpacker) => match unpacker.next(&mut self.input)? {
-                Some(text) => (text, false),
-                None if is_last => (unpacker.end().map(|()| Bytes::new())?, true),
-                None => return Ok(false),
-            },
-        };
-        if chunk.is_empty() && !is_last {
-            return Ok(false);
+        if self.stage.is_busy() {
+            match &mut self.stage {
+                Stage::Whole(gate) => gate.resume(scanner, &mut self.output),
+                Stage::Framed(framed) => framed.resume(scanner, &mut self.output),
+            }?;
+        } else {
+            let Some((chunk, is_last)) = self.next_chunk()? else { return Ok(false) };
+            match &mut self.stage {
+                Stage::Whole(gate) => gate.push(scanner, chunk, is_last, &mut self.output),
+                Stage::Framed(framed) => framed.push(scanner, chunk, is_last, &mut self.output),
+            }?;
+            if is_last {
+                self.state = State::Finishing;
+            }
         }
-        match &mut self.stage {
-            Stage::Whole(gate) => gate.push(scanner, chunk, is_last, &mut self.output),
-            Stage::Framed(framed) => framed.push(scanner, chunk, is_last, &mut self.output),
-        }?;
-        if is_last {
+        if self.state == State::Finishing && !self.stage.is_busy() {
             self.state = State::Ended;
         }
         Ok(true)
+    }
+
+    /// For the stage, and whether it is the last.
+    fn next_chunk(&mut self) -> Result<Option<(Bytes, bool)>, Stop> {
+        if self.state == State::Ended {
+            return Ok(None);
+        }
+        let is_last = self.state == State::HasLastChunk;
+        let (chunk, is_last) = match &mut self.unpacker {
+            None => (std::mem::take(&mut self.input), is_last),
+            Some(unpacker) => match unpacker.next(&mut self.input, is_last)? {
+                Some(text) => (text, false),
+                None => (Bytes::new(), is_last),
+            },
+        };
+        Ok((is_last || !chunk.is_empty()).then_some((chunk, is_last)))
+    }
+}
+
+impl Stage {
+    fn is_busy(&self) -> bool {
+        match self {
+            Self::Whole(gate) => gate.is_busy(),
+            Self::Framed(framed) => framed.is_busy(),
+        }
     }
 }

@@ -15,6 +15,10 @@ pub struct Framed {
     content: Content,
     on_match: OnMatch,
     budget: Budget,
+    /// What is left of the last chunk, if the turn ended first.
+    input: Bytes,
+    is_last: bool,
+    is_busy: bool,
     header: Vec<u8>,
     /// The frame that is being read, with what is left of its length.
     frame: Option<Frame>,
@@ -41,6 +45,9 @@ impl Framed {
             content,
             on_match,
             budget,
+            input: Bytes::new(),
+            is_last: false,
+            is_busy: false,
             header: Vec::new(),
             frame: None,
             gate: None,
@@ -55,35 +62,51 @@ impl Framed {
         self.waiting.is_empty()
     }
 
+    /// Whether it ran out of its turn, and must be resumed before it is given more.
+    pub fn is_busy(&self) -> bool {
+        self.is_busy
+    }
+
     pub fn push(
         &mut self,
         scanner: &Scanner,
-        mut chunk: Bytes,
+        chunk: Bytes,
         is_last: bool,
         out: &mut Pieces,
     ) -> Result<(), Stop> {
-        loop {
-            match self.frame.take() {
-                Some(frame) if frame.length == 0 || !chunk.is_empty() => {
-                    self.read_payload(scanner, frame, &mut chunk)?;
-                    self.pass_on(out);
-                }
-                None if !chunk.is_empty() => self.read_header(scanner, chunk.get_u8())?,
-                frame => {
-                    self.frame = frame;
-                    break;
-                }
-            }
-        }
-        if is_last {
-            if let Some(cut) = self.frame.take_if(|frame| frame.stands_apart) {
+        (self.input, self.is_last) = (chunk, is_last);
+        self.resume(scanner, out)
+    }
+
+    pub fn resume(&mut self, scanner: &Scanner, out: &mut Pieces) -> Result<(), Stop> {
+        self.is_busy = true;
+        while !self.budget.is_spent() {
+            if let Some(gate) = self.gate.as_mut().filter(|gate| gate.is_busy()) {
+                gate.resume(scanner, &mut self.clean)?;
+                self.check_gate();
+            } else if let Some(frame) =
+                self.frame.take_if(|frame| frame.length == 0 || !self.input.is_empty())
+            {
+                self.read_payload(scanner, frame)?;
+            } else if !self.input.is_empty() {
+                let byte = self.input.get_u8();
+                self.read_header(scanner, byte)?;
+                continue;
+            } else if !self.is_last {
+                self.is_busy = false;
+                break;
+            } else if let Some(cut) = self.frame.take_if(|frame| frame.stands_apart) {
                 self.finish_apart(scanner, cut.key)?;
+            } else if self.gate.is_some() {
+                self.search(scanner, None, Bytes::new(), true)?;
+            } else {
+                self.pass_on(out);
+                // The stream broke off in a header. That is for its reader to complain of.
+                out.push_back(self.checked_header(scanner)?);
+                self.is_busy = false;
+                break;
             }
-            self.search(scanner, None, Bytes::new(), true)?;
             self.pass_on(out);
-            // The stream broke off in a header. That is for its reader to complain of.
-            let rest = self.checked_header(scanner)?;
-            out.push_back(rest);
         }
         Ok(())
     }
@@ -110,13 +133,8 @@ impl Framed {
         Ok(())
     }
 
-    fn read_payload(
-        &mut self,
-        scanner: &Scanner,
-        mut frame: Frame,
-        chunk: &mut Bytes,
-    ) -> Result<(), Stop> {
-        let piece = chunk.split_to(frame.length.min(chunk.len() as u64) as usize);
+    fn read_payload(&mut self, scanner: &Scanner, mut frame: Frame) -> Result<(), Stop> {
+        let piece = self.input.split_to(frame.length.min(self.input.len() as u64) as usize);
         frame.length -= piece.len() as u64;
         if !frame.stands_apart {
             let is_last = frame.length == 0 && frame.ends_message;
@@ -161,9 +179,13 @@ impl Framed {
             || Gate::new(content.unwrap_or(self.content), self.on_match, self.budget.clone());
         let gate = self.gate.get_or_insert_with(start);
         gate.push(scanner, piece, is_last, &mut self.clean)?;
-        self.has_masked |= gate.window.has_masked;
-        self.gate.take_if(|_| is_last);
+        self.check_gate();
         Ok(())
+    }
+
+    fn check_gate(&mut self) {
+        self.has_masked |= self.gate.as_ref().is_some_and(Gate::has_masked);
+        self.gate.take_if(|gate| gate.has_ended());
     }
 
     fn pass_on(&mut self, out: &mut Pieces) {

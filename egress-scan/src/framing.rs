@@ -45,12 +45,7 @@ const WHOLE_MESSAGE: Frame = Frame {
 impl Framing {
     /// `None` until `header` is complete. It must be asked again with each further byte.
     pub(crate) fn parse(self, header: &[u8]) -> Result<Option<Frame>, Stop> {
-        let plain = |length| Frame {
-            length,
-            header_is_text: true,
-            content: Some(Content::Plain),
-            ..WHOLE_MESSAGE
-        };
+        let plain = |length| Frame { length, header_is_text: true, ..WHOLE_MESSAGE };
         match (self, header) {
             _ if header.len() > MAX_HEADER_BYTES => Err(Stop::Framing),
             (Self::AwsChunks, [line @ .., b'\r', b'\n']) if !line.is_empty() => {

@@ -1,45 +1,65 @@
-//! One message, which may be compressed, on its way past the scanner. Its bytes pass unchanged.
+//! One message, which may be compressed or hold compressed files, on its way past the scanner.
 
 use crate::{
-    Coding, Content, OnMatch, Pieces, Scanner, Stop, inflate::Inflater, room::Budget,
+    Content, OnMatch, Pieces, Scanner, Stop,
+    coding::FileFinder,
+    packed::{Outcome, Packed},
+    room::Budget,
     window::Window,
 };
-use bytes::{Bytes, BytesMut};
-use std::collections::VecDeque;
-
-/// zstd yields nothing until it has a whole block, of up to 128 KiB.
-const MAX_WAITING_BYTES: usize = 1 << 20;
-const PIECE_BYTES: usize = 32 << 10;
+use bytes::Bytes;
 
 pub struct Gate {
     /// The bytes as they are. A compressed stream has room for plain text too.
-    pub window: Window,
+    window: Window,
     content: Content,
+    /// Whether the window passes bytes at once, and only stops the rest of a match.
+    holds_nothing: bool,
+    /// What has passed the window, and has not yet been unpacked or searched for files.
+    input: Pieces,
+    is_last: bool,
+    is_busy: bool,
+    finder: FileFinder,
     packed: Option<Box<Packed>>,
-    budget: Budget,
-}
-
-/// Compressed bytes wait here until all the text that they bear on has been found clean.
-struct Packed {
-    inflater: Inflater,
-    text: Window,
-    waiting: BytesMut,
-    /// Each is a number of waiting bytes, which may go once this much text is clean.
-    marks: VecDeque<(usize, u64)>,
-    unmarked: usize,
-    inflated: u64,
-    clean: u64,
     budget: Budget,
 }
 
 impl Gate {
     pub fn new(content: Content, on_match: OnMatch, budget: Budget) -> Self {
-        let on_match = if let Content::Coded(_) = content { OnMatch::Stop } else { on_match };
-        Self { window: Window::new(on_match), content, packed: None, budget }
+        let is_coded = matches!(content, Content::Coded(_) | Content::Claimed(_));
+        Self {
+            window: Window::new(if is_coded { OnMatch::Stop } else { on_match }),
+            content,
+            // An event of a compressed response may end in any byte, and must not wait for the next.
+            holds_nothing: is_coded && on_match == OnMatch::Mask,
+            input: Pieces::new(),
+            is_last: false,
+            is_busy: false,
+            finder: FileFinder::default(),
+            packed: None,
+            budget,
+        }
     }
 
-    pub fn holds_plain_text(&self) -> bool {
-        self.packed.is_none() && self.window.is_holding()
+    pub fn has_masked(&self) -> bool {
+        self.window.has_masked
+    }
+
+    /// Whether it ran out of its turn, and must be resumed before it is given more.
+    pub fn is_busy(&self) -> bool {
+        self.is_busy
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.is_last && !self.is_busy
+    }
+
+    pub fn is_unpacking(&self) -> bool {
+        self.packed.is_some()
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.window.is_holding() || self.packed.as_ref().is_some_and(|one| one.text.is_holding())
     }
 
     pub fn push(
@@ -49,98 +69,53 @@ impl Gate {
         is_last: bool,
         out: &mut Pieces,
     ) -> Result<(), Stop> {
-        if let (None, Some(first)) = (&self.packed, chunk.first()) {
-            match self.content.coding(*first) {
-                Some(coding) => self.packed = Some(Packed::new(coding, self.budget.clone()).into()),
-                None => self.content = Content::Plain,
-            }
+        self.is_last = is_last;
+        self.window.push(scanner, chunk, is_last, &mut self.input)?;
+        if self.holds_nothing {
+            self.window.let_all_go(scanner, &mut self.input)?;
         }
-        let Some(packed) = &mut self.packed else {
-            return self.window.push(scanner, chunk, is_last, out);
-        };
-        let mut passed = Pieces::new();
-        self.window.push(scanner, chunk, is_last, &mut passed)?;
-        match packed.push(scanner, &mut passed, is_last, out) {
-            Err(Stop::Corrupt | Stop::Inflation) if self.content == Content::Unstated => {
-                // It only looked compressed, or is a part of a file. Nobody said that it was readable.
-                packed.text.push(scanner, Bytes::new(), true, &mut Pieces::new())?;
-                out.push_back(packed.waiting.split().freeze());
-                out.append(&mut passed);
-                (self.content, self.packed) = (Content::Plain, None);
-                Ok(())
-            }
-            outcome => outcome,
-        }
-    }
-}
-
-impl Content {
-    fn coding(self, first: u8) -> Option<Coding> {
-        match self {
-            Self::Coded(coding) => Some(coding),
-            Self::Unstated => Coding::suggested_by(first),
-            Self::Plain => None,
-        }
-    }
-}
-
-impl Packed {
-    fn new(coding: Coding, budget: Budget) -> Self {
-        Self {
-            inflater: Inflater::new(coding, &budget.room),
-            text: Window::new(OnMatch::Stop),
-            waiting: BytesMut::new(),
-            marks: VecDeque::new(),
-            unmarked: 0,
-            inflated: 0,
-            clean: 0,
-            budget,
-        }
+        self.resume(scanner, out)
     }
 
-    /// After a failure, each byte is either waiting or still in `input`.
-    fn push(
-        &mut self,
-        scanner: &Scanner,
-        input: &mut Pieces,
-        is_last: bool,
-        out: &mut Pieces,
-    ) -> Result<(), Stop> {
-        while let Some(chunk) = input.front_mut() {
-            let piece = chunk.split_to(chunk.len().min(PIECE_BYTES));
-            input.pop_front_if(|chunk| chunk.is_empty());
-            self.inflate(scanner, piece)?;
-            while let Some((length, _)) = self.marks.pop_front_if(|(_, needs)| *needs <= self.clean)
-            {
-                out.push_back(self.waiting.split_to(length).freeze());
-            }
-            if self.waiting.len() > MAX_WAITING_BYTES {
-                return Err(Stop::Corrupt);
-            }
+    /// See [`Window::let_go`].
+    pub fn let_go(&mut self, scanner: &Scanner, out: &mut Pieces) -> Result<(), Stop> {
+        self.window.let_go(scanner, &mut self.input)?;
+        if let Some(packed) = &mut self.packed {
+            packed.let_go(scanner)?;
         }
-        if is_last {
-            self.text.push(scanner, Bytes::new(), true, &mut Pieces::new())?;
-            self.inflater.end()?;
-            out.push_back(self.waiting.split().freeze());
-        }
-        Ok(())
+        self.resume(scanner, out)
     }
 
-    fn inflate(&mut self, scanner: &Scanner, mut piece: Bytes) -> Result<(), Stop> {
-        let (length, before, mut clean) = (piece.len(), self.inflated, Pieces::new());
-        self.waiting.extend_from_slice(&piece);
-        self.budget.earn(length);
-        while let Some(text) = self.inflater.next(&mut piece)? {
-            self.budget.spend(text.len())?;
-            self.inflated += text.len() as u64;
-            self.text.push(scanner, text, false, &mut clean)?;
-            self.clean += clean.drain(..).map(|text| text.len() as u64).sum::<u64>();
+    pub fn resume(&mut self, scanner: &Scanner, out: &mut Pieces) -> Result<(), Stop> {
+        self.is_busy = false;
+        loop {
+            if let Some(packed) = &mut self.packed {
+                match packed.run(scanner, &mut self.input, self.is_last, out)? {
+                    Outcome::Ended => {
+                        (self.packed, self.content) = (None, Content::Unstated);
+                        self.holds_nothing = false;
+                    }
+                    outcome => {
+                        self.is_busy = outcome == Outcome::OutOfTurn;
+                        return Ok(());
+                    }
+                }
+            }
+            let Some(mut piece) = self.input.pop_front() else { return Ok(()) };
+            let (coding, magic) = match self.content {
+                Content::Coded(coding) | Content::Claimed(coding) => (coding, &[][..]),
+                Content::Unstated if let Some(start) = self.finder.find(&piece) => {
+                    out.push_back(piece.split_to(start.end));
+                    (start.coding, start.magic)
+                }
+                Content::Unstated | Content::Plain => {
+                    out.push_back(piece);
+                    continue;
+                }
+            };
+            self.input.push_front(piece);
+            let must_be_valid = matches!(self.content, Content::Coded(_));
+            self.packed = Some(Packed::new(coding, magic, must_be_valid, &self.budget).into());
         }
-        // New text shows that the decoder is done with the earlier pieces, but not with this one.
-        if self.inflated > before && self.unmarked > 0 {
-            self.marks.push_back((std::mem::take(&mut self.unmarked), self.inflated));
-        }
-        self.unmarked += length;
-        Ok(())
     }
 }

@@ -9,6 +9,8 @@
 #![forbid(unsafe_code)]
 
 mod alphabet;
+mod coding;
+mod decoder;
 mod escapes;
 mod filter;
 mod forms;
@@ -16,14 +18,16 @@ mod framed;
 mod framing;
 mod gate;
 mod inflate;
+mod packed;
 mod room;
 mod scanner;
 mod sieve;
+mod snappy;
 mod window;
 
+pub use coding::Coding;
 pub use filter::{Content, Filter, Format};
 pub use framing::Framing;
-pub use inflate::Coding;
 pub use room::{Room, Share};
 pub use scanner::{MIN_SECRET_BYTES, Scanner};
 
@@ -42,8 +46,6 @@ pub enum Stop {
     Secret,
     #[error("it is not valid in the compression that it names")]
     Corrupt,
-    #[error("it inflates to over {} times its size", room::MAX_RATIO)]
-    Inflation,
     #[error("it breaks the framing that it names, or uses an extension of it")]
     Framing,
     #[error("too many other bodies are being unpacked or read whole")]

@@ -10,11 +10,13 @@ use std::{
     },
 };
 
-/// Text seldom inflates beyond 20 times, and deflate cannot beyond 1,032.
-pub const MAX_RATIO: usize = 250;
-/// How far a stream may run ahead of that ratio. No more can be saved up, so this also bounds the
-/// work for one piece.
-const MAX_CREDIT: usize = 64 << 20;
+/// The bytes that one stream may unpack before its thread gets to do other work. There is no limit
+/// on the whole, since a disk image or a log may be thousands of times its compressed size.
+const TURN_BYTES: usize = 1 << 20;
+/// What starting a decoder counts as.
+const START_BYTES: usize = 16 << 10;
+/// As in a jar in a tar.gz with a `Content-Encoding`. Some zip files hold themselves.
+const MAX_LAYERS: u8 = 3;
 
 /// Memory that many streams share. A few bytes can fill a decoder's window of 16 MiB.
 #[derive(Clone)]
@@ -30,7 +32,9 @@ pub struct Share {
 #[derive(Clone)]
 pub(crate) struct Budget {
     pub room: Room,
-    credit: Rc<Cell<usize>>,
+    turn: Rc<Cell<usize>>,
+    /// Of compression, around the text that this is for.
+    layers: u8,
 }
 
 impl Room {
@@ -61,16 +65,25 @@ impl Drop for Share {
 
 impl Budget {
     pub fn new(room: &Room) -> Self {
-        Self { room: room.clone(), credit: Rc::new(MAX_CREDIT.into()) }
+        Self { room: room.clone(), turn: Rc::new(TURN_BYTES.into()), layers: 0 }
     }
 
-    pub fn earn(&self, packed_bytes: usize) {
-        self.credit.update(|credit| MAX_CREDIT.min(credit + packed_bytes * MAX_RATIO));
+    /// For the text of a decoder that starts now, and whether files in that text are unpacked too.
+    pub fn for_text(&self) -> (Self, bool) {
+        self.spend(START_BYTES);
+        let layers = self.layers + 1;
+        (Self { layers, ..self.clone() }, layers < MAX_LAYERS)
     }
 
-    pub fn spend(&self, text_bytes: usize) -> Result<(), Stop> {
-        let left = self.credit.get().checked_sub(text_bytes);
-        self.credit.set(left.unwrap_or(0));
-        left.map(drop).ok_or(Stop::Inflation)
+    pub fn spend(&self, bytes: usize) {
+        self.turn.update(|left| left.saturating_sub(bytes));
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.turn.get() == 0
+    }
+
+    pub fn start_turn(&self) {
+        self.turn.set(TURN_BYTES);
     }
 }

@@ -43,6 +43,11 @@ impl Scanner {
         self.sieves.is_empty()
     }
 
+    /// No match that a stream is held back for is longer.
+    pub fn reach(&self) -> usize {
+        self.reach
+    }
+
     pub fn finds(&self, text: &[u8]) -> bool {
         !self.matches(text).is_empty()
     }

@@ -58,9 +58,15 @@ impl Window {
     /// For a stream that has paused: passes on a line that has ended, or a run that is at most a
     /// third of any secret.
     pub fn let_go(&mut self, scanner: &Scanner, out: &mut Pieces) -> Result<(), Stop> {
-        if self.is_holding()
-            && (self.held.ends_with(b"\n") || self.held.len() <= scanner.shortest / 3)
-        {
+        match self.held.ends_with(b"\n") || self.held.len() <= scanner.shortest / 3 {
+            true => self.let_all_go(scanner, out),
+            false => Ok(()),
+        }
+    }
+
+    /// If that was the start of a secret, the rest of it is still found.
+    pub fn let_all_go(&mut self, scanner: &Scanner, out: &mut Pieces) -> Result<(), Stop> {
+        if self.is_holding() {
             self.search(scanner)?;
             out.push_back(Bytes::copy_from_slice(&self.held[self.sent..]));
             self.sent = self.held.len();

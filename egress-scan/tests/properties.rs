@@ -5,10 +5,14 @@ use bytes::Bytes;
 use egress_scan::{Coding, Content, Filter, Format, Framing, OnMatch, Room, Scanner, Stop};
 use fastrand::Rng;
 use flate2::{Compression, write as flate};
-use std::io::Write;
+use std::io::{Read, Write};
 
 const PLAIN: Format = Format { framing: None, content: Content::Plain };
-const CODINGS: [Coding; 4] = [Coding::Brotli, Coding::Deflate, Coding::Gzip, Coding::Zstd];
+const UNSTATED: Format = Format { framing: None, content: Content::Unstated };
+const CODINGS: [Coding; 5] =
+    [Coding::Brotli, Coding::Deflate, Coding::Gzip, Coding::Snappy, Coding::Zstd];
+const FILES: [Coding; 5] =
+    [Coding::Bzip2, Coding::Gzip, Coding::Xz, Coding::ZipEntry, Coding::Zstd];
 
 const TOKEN: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_/+=.~";
 
@@ -134,6 +138,10 @@ fn run(filter: Filter, scanner: &Scanner, chunks: &[Bytes]) -> (Vec<u8>, Result<
     (steps.concat(), outcome)
 }
 
+fn drain(filter: &mut Filter, scanner: &Scanner) -> Result<Vec<Bytes>, Stop> {
+    std::iter::from_fn(|| filter.next(scanner).transpose()).collect()
+}
+
 fn stopping(format: Format) -> Filter {
     Filter::new(format, OnMatch::Stop, &room())
 }
@@ -154,6 +162,19 @@ fn compress(random: &mut Rng, coding: Coding, text: &[u8]) -> Vec<u8> {
     let (mut out, level, is_raw) = (Vec::new(), random.u32(0..7), random.bool());
     let mut encoder: Box<dyn Write> = match coding {
         Coding::Brotli => Box::new(brotli::CompressorWriter::new(&mut out, 4096, level, 20)),
+        Coding::Bzip2 => {
+            Box::new(bzip2::write::BzEncoder::new(&mut out, bzip2::Compression::fast()))
+        }
+        Coding::Snappy if is_raw => return snap::raw::Encoder::new().compress_vec(text).unwrap(),
+        Coding::Snappy => Box::new(snap::write::FrameEncoder::new(&mut out)),
+        Coding::Xz => {
+            let options = lzma_rust2::XzOptions::with_preset(0);
+            Box::new(lzma_rust2::XzWriter::new(&mut out, options).unwrap().auto_finish())
+        }
+        Coding::ZipEntry => {
+            out.extend([&b"PK\x03\x04\x14\0\x08\0\x08\0"[..], &[0; 16], b"\x03\0\0\0log"].concat());
+            Box::new(flate::DeflateEncoder::new(&mut out, Compression::new(level)))
+        }
         Coding::Deflate if is_raw => {
             Box::new(flate::DeflateEncoder::new(&mut out, Compression::new(level)))
         }
@@ -215,23 +236,26 @@ fn no_place_of_one_split_lets_a_byte_of_a_match_through() {
 
 #[test]
 fn clean_bodies_pass_byte_for_byte() {
-    for seed in 0..1500 {
+    for seed in 0..1000 {
         let random = &mut Rng::with_seed(seed);
         let secret = secret(random);
         let scanner = scanner(random, &secret);
         let mut near = secret.clone().into_bytes();
         near[random.usize(..secret.len())] = 0x7f;
         let text = [filler(random, 50_000), near, filler(random, 50_000)].concat();
-        let coding = CODINGS[seed as usize % 4];
+        let coding = CODINGS[seed as usize % 5];
         let packed = compress(random, coding, &text);
-        let unstated = Format { framing: None, content: Content::Unstated };
+        let file = compress(random, FILES[seed as usize / 5 % 5], &text);
+        let form = [&text, &file[..], &text, &file[..file.len() / 2]].concat();
         let cut_short = packed[..packed.len() / 2].to_vec();
         for (format, body) in [
             (PLAIN, &text),
-            (unstated, &text),
+            (UNSTATED, &text),
             (coded(coding), &packed),
-            (unstated, &packed),
-            (unstated, &cut_short),
+            (UNSTATED, &packed),
+            (UNSTATED, &cut_short),
+            (UNSTATED, &form),
+            (Format { framing: None, content: Content::Claimed(coding) }, &cut_short),
         ] {
             let (passed, outcome) = run(stopping(format), &scanner, &split(random, body));
             assert!(outcome.is_ok() && passed == *body, "seed {seed}: {format:?} {outcome:?}");
@@ -243,9 +267,9 @@ fn clean_bodies_pass_byte_for_byte() {
 fn a_compressed_secret_is_stopped_before_any_of_it_can_be_read() {
     for seed in 0..1200 {
         let random = &mut Rng::with_seed(seed);
-        let (secret, coding) = (secret(random), CODINGS[seed as usize % 4]);
+        let (secret, coding) = (secret(random), CODINGS[seed as usize % 5]);
         let scanner = scanner(random, &secret);
-        let planted = plant(random, &secret, seed as usize / 4 % ENCODINGS, 300_000);
+        let planted = plant(random, &secret, seed as usize / 5 % ENCODINGS, 300_000);
         let packed = compress(random, coding, &planted.body);
         let chunks = split(random, &packed);
         let (passed, outcome) = run(stopping(coded(coding)), &scanner, &chunks);
@@ -259,10 +283,71 @@ fn a_compressed_secret_is_stopped_before_any_of_it_can_be_read() {
         assert!(readable.len() <= planted.secret.start, "seed {seed}");
         let unpacking = masking(PLAIN).unpacking(coding, &room());
         assert_masked(seed, &run(unpacking, &scanner, &chunks).0, &planted);
-        if matches!(coding, Coding::Gzip | Coding::Zstd) {
-            let unstated = stopping(Format { framing: None, content: Content::Unstated });
-            assert_eq!(run(unstated, &scanner, &chunks).1, Err(Stop::Secret), "seed {seed}");
+        // A response is passed on sooner than a request, which is slow a byte at a time.
+        if chunks.len() < 2000 {
+            let claimed = masking(Format { framing: None, content: Content::Claimed(coding) });
+            assert_eq!(run(claimed, &scanner, &chunks).1, outcome, "seed {seed}");
         }
+    }
+}
+
+#[test]
+fn a_secret_in_a_compressed_file_is_stopped_wherever_that_starts_and_three_layers_deep() {
+    for seed in 0..600 {
+        let random = &mut Rng::with_seed(seed);
+        let secret = secret(random);
+        let scanner = scanner(random, &secret);
+        let mut body = plant(random, &secret, seed as usize % ENCODINGS, 100_000).body;
+        for _ in 0..=seed % 3 {
+            let [neighbour, own] = [(); 2].map(|()| FILES[random.usize(..5)]);
+            let before = [compress(random, neighbour, b"clean"), b"\r\n".into()].concat();
+            body = [before, compress(random, own, &body), filler(random, 100)].concat();
+        }
+        let outcome = run(stopping(UNSTATED), &scanner, &split(random, &body)).1;
+        assert_eq!(outcome, Err(Stop::Secret), "seed {seed}");
+    }
+}
+
+#[test]
+fn neither_a_wrong_checksum_nor_padding_ends_the_search_of_a_file() {
+    let scanner = Scanner::new(["sk-0123456789"]);
+    let mut encoder = flate::GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(&b"key sk-0123456789 ".repeat(9)).unwrap();
+    let mut damaged = encoder.finish().unwrap();
+    let checksum = damaged.len() - 8;
+    damaged[checksum] ^= 1;
+    let frame = |text: &[u8]| zstd::bulk::compress(&text.repeat(9), 3).unwrap();
+    let skipped = [&b"\x50\x2a\x4d\x18\0\0\x40\0"[..], &[0; 4 << 20]].concat();
+    let padded = [frame(b"text "), skipped, frame(b"key sk-0123456789 ")].concat();
+    for file in [damaged, padded] {
+        let chunks = file.chunks(1 << 16).map(Bytes::copy_from_slice).collect::<Vec<_>>();
+        assert_eq!(run(stopping(UNSTATED), &scanner, &chunks).1, Err(Stop::Secret));
+    }
+}
+
+#[test]
+fn a_compressed_event_passes_as_soon_as_it_is_flushed() {
+    for seed in 0..300 {
+        let random = &mut Rng::with_seed(seed);
+        let (coding, (mut sent, sink)) = (
+            [Coding::Brotli, Coding::Gzip, Coding::Zstd][seed as usize % 3],
+            std::io::pipe().unwrap(),
+        );
+        let mut encoder: Box<dyn Write> = match coding {
+            Coding::Brotli => Box::new(brotli::CompressorWriter::new(sink, 4096, 5, 20)),
+            Coding::Gzip => Box::new(flate::GzEncoder::new(sink, Compression::default())),
+            _ => Box::new(zstd::Encoder::new(sink, 3).unwrap()),
+        };
+        let flush = |_| {
+            let event = format!("data: {}\n\n", "some words ".repeat(random.usize(..50)));
+            encoder.write_all(event.as_bytes()).and_then(|()| encoder.flush()).unwrap();
+            let mut packed = [0; 4096];
+            let length = sent.read(&mut packed).unwrap();
+            Bytes::copy_from_slice(&packed[..length])
+        };
+        let chunks: Vec<_> = (0..10).map(flush).collect();
+        let (steps, _) = trace(masking(coded(coding)), &Scanner::new(["sk-0123456789"]), &chunks);
+        assert_eq!(steps[..10], chunks, "seed {seed}");
     }
 }
 
@@ -325,18 +410,16 @@ fn what_cannot_be_read_is_stopped() {
             "{coding:?}"
         );
     }
-    let bomb = zstd::bulk::compress(&vec![0; 8 << 20], 3).unwrap();
-    assert_eq!(outcome(Coding::Zstd, &bomb), Ok(()));
-    assert_eq!(outcome(Coding::Zstd, &bomb.repeat(1000)), Err(Stop::Inflation));
+    assert_eq!(outcome(Coding::Snappy, b"\xff\xff\xff\xff\x0f\0x"), Err(Stop::Corrupt));
     let members = ["sk-01234", "56789"].map(|part| compress(random, Coding::Gzip, part.as_bytes()));
     assert_eq!(outcome(Coding::Gzip, &members.concat()), Err(Stop::Secret));
     let named =
         flate2::GzBuilder::new().filename("sk-0123456789").write(Vec::new(), Compression::fast());
     assert_eq!(outcome(Coding::Gzip, &named.finish().unwrap()), Err(Stop::Secret));
-    let endless_name = [&[0x1f, 0x8b, 8, 8, 0, 0, 0, 0, 0, 0][..], &vec![b' '; 2 << 20]].concat();
-    let mut filter = stopping(coded(Coding::Gzip));
-    filter.feed(endless_name.into(), false);
-    assert_eq!(filter.next(&scanner), Err(Stop::Corrupt));
+    let endless_padding = [&b"\x50\x2a\x4d\x18\xff\xff\xff\xff"[..], &[0; 3 << 20]].concat();
+    let mut filter = stopping(coded(Coding::Zstd));
+    filter.feed(endless_padding.into(), false);
+    assert_eq!(drain(&mut filter, &scanner), Err(Stop::Corrupt));
 }
 
 /// One message, with no part of it held back once it has ended.
@@ -460,19 +543,24 @@ fn noise_in_any_format_causes_no_panic() {
 }
 
 #[test]
-fn many_small_bombs_are_bounded_together() {
+fn a_bomb_is_unpacked_in_turns_and_within_the_room() {
     let (scanner, bomb) =
         (Scanner::new(["sk-0123456789"]), zstd::bulk::compress(&vec![0; 8 << 20], 3).unwrap());
-    let messages = [&[1], &(bomb.len() as u32).to_be_bytes()[..], &bomb].concat().repeat(10_000);
-    let format =
-        Format { framing: Some(Framing::Grpc(Some(Coding::Zstd))), content: Content::Plain };
-    assert_eq!(run(stopping(format), &scanner, &[messages.into()]).1, Err(Stop::Inflation));
+    let message = [&[1], &(bomb.len() as u32).to_be_bytes()[..], &bomb].concat();
+    let grpc = Format { framing: Some(Framing::Grpc(Some(Coding::Zstd))), content: Content::Plain };
+    for (format, part) in [(grpc, &message), (coded(Coding::Zstd), &bomb), (UNSTATED, &bomb)] {
+        let mut filter = stopping(format);
+        filter.feed(part.repeat(10).into(), true);
+        let pieces = drain(&mut filter, &scanner).unwrap();
+        assert_eq!(pieces.concat(), part.repeat(10));
+        assert!(pieces.iter().filter(|piece| piece.is_empty()).count() >= 75, "{format:?}");
+    }
 
-    let room = Room::new(20 << 20);
+    let room = Room::new(6 << 20);
     let stall = || {
         let mut filter = Filter::new(coded(Coding::Zstd), OnMatch::Stop, &room);
         filter.feed(bomb[..bomb.len() - 1].to_vec().into(), false);
-        filter.next(&scanner).map(|_| filter)
+        drain(&mut filter, &scanner).map(|_| filter)
     };
     let stalled = [stall(), stall(), stall()];
     assert_eq!(stalled.each_ref().map(|one| one.as_ref().err()), [None, None, Some(&Stop::NoRoom)]);

@@ -11,7 +11,8 @@ static SCANNER: LazyLock<Scanner> = LazyLock::new(|| Scanner::new([SECRET]));
 /// The first bytes choose the framing, the coding and the size of the pieces.
 pub fn scanner(input: &[u8]) {
     let Some(([framing, content, size], stream)) = input.split_first_chunk() else { return };
-    let codings = [Coding::Gzip, Coding::Deflate, Coding::Brotli, Coding::Zstd].map(Content::Coded);
+    let codings = [Coding::Gzip, Coding::Deflate, Coding::Brotli, Coding::Zstd, Coding::Snappy]
+        .map(Content::Coded);
     let contents = [&[Content::Plain, Content::Unstated], &codings[..]].concat();
     let framings = [
         Framing::AwsChunks,

@@ -7,10 +7,10 @@ use super::{
 };
 use crate::policy::Limit;
 use bytes::Bytes;
-use http::HeaderMap;
-use http_body_util::{BodyExt, Full};
+use http_body_util::Full;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use std::{
+    collections::VecDeque,
     pin::Pin,
     rc::Rc,
     task::{Context, Poll, Waker, ready},
@@ -24,8 +24,14 @@ pub struct Download {
     body: Incoming,
     /// Until the body has ended.
     lease: Option<Lease>,
-    /// What is left to pass on, if it was read whole.
-    whole: Option<Box<(Bytes, Option<HeaderMap>)>>,
+    /// What was read once, and is to be read again.
+    unread: VecDeque<Frame<Bytes>>,
+}
+
+/// A download that is being read, and can go back to its start.
+pub struct Rewindable<'d> {
+    download: &'d mut Download,
+    read: VecDeque<Frame<Bytes>>,
 }
 
 pub enum Reply {
@@ -35,7 +41,7 @@ pub enum Reply {
 
 impl Download {
     pub fn new(body: Incoming, lease: Option<Lease>) -> Self {
-        let mut download = Self { body, lease, whole: None };
+        let mut download = Self { body, lease, unread: VecDeque::new() };
         if download.body.is_end_stream() {
             download.finish();
         }
@@ -55,16 +61,8 @@ impl Download {
         self.body.size_hint().exact()
     }
 
-    /// It stays to be passed on. Call this only on a body whose length is known to be small.
-    pub async fn read_whole(&mut self) -> hyper::Result<Bytes> {
-        let collected = self.collect().await?;
-        let (trailers, data) = (collected.trailers().cloned(), collected.to_bytes());
-        self.whole = Some((data.clone(), trailers).into());
-        Ok(data)
-    }
-
-    pub fn has_trailers(&self) -> bool {
-        self.whole.as_ref().is_some_and(|whole| whole.1.is_some())
+    pub fn rewindable(&mut self) -> Rewindable<'_> {
+        Rewindable { download: self, read: VecDeque::new() }
     }
 
     fn poll_origin(&mut self, cx: &mut Context) -> Polled<hyper::Error> {
@@ -101,20 +99,38 @@ impl Body for Download {
     type Error = hyper::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled<hyper::Error> {
-        match self.whole.as_deref_mut() {
+        match self.unread.pop_front() {
+            Some(frame) => Poll::Ready(Some(Ok(frame))),
             None => self.poll_origin(cx),
-            Some((data, _)) if !data.is_empty() => {
-                Poll::Ready(Some(Ok(Frame::data(std::mem::take(data)))))
-            }
-            Some((_, trailers)) => Poll::Ready(trailers.take().map(Frame::trailers).map(Ok)),
         }
     }
 
     fn is_end_stream(&self) -> bool {
-        match self.whole.as_deref() {
-            None => self.body.is_end_stream(),
-            Some((data, trailers)) => data.is_empty() && trailers.is_none(),
+        self.unread.is_empty() && self.body.is_end_stream()
+    }
+}
+
+impl Rewindable<'_> {
+    pub fn rewind(self) {
+        self.download.unread = self.read;
+    }
+}
+
+impl Body for Rewindable<'_> {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled<hyper::Error> {
+        let frame = ready!(self.download.poll_origin(cx));
+        if let Some(Ok(frame)) = &frame {
+            let data = frame.data_ref().cloned().map(Frame::data);
+            self.read.extend(data.or_else(|| frame.trailers_ref().cloned().map(Frame::trailers)));
         }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.download.is_end_stream()
     }
 }
 

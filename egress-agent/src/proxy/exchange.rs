@@ -2,10 +2,12 @@
 
 use super::{
     admission::{self, Admission},
-    body::Reply,
+    body::{Download, Reply},
     connection::Client,
     entry::{Entry, Subject},
-    guard, head, reply,
+    guard, head,
+    range::{Asked, Widened},
+    reply,
     response::{self, Watch},
     upload::Upload,
     websocket,
@@ -99,18 +101,47 @@ async fn forward(
     if !permit.needs_one_of.is_empty() || admitted.is_read {
         upload.drop_trailers();
     }
-    if let Some(signing) = injected.signing {
-        Box::pin(sign(&signing, &mut head, &admitted, upload)).await?;
+    if let Some(signing) = &injected.signing {
+        Box::pin(sign(signing, &mut head, &admitted, upload)).await?;
     }
     if admitted.is_websocket {
         return Box::pin(websocket::open(&admitted, head, entry)).await;
     }
-    let mut response = entry.outfit.pool.send(&admitted, head, upload, entry).await?;
+    let mut response = match admitted.watch.map(|watch| watch.range) {
+        Some(Asked::Bytes(range)) if admitted.is_read => {
+            let signing = injected.signing.as_deref();
+            Box::pin(fetch_range(range, &admitted, head, upload, signing, entry)).await?
+        }
+        _ => entry.outfit.pool.send(&admitted, head, upload, entry).await?,
+    };
     // The upload holds the only other reference, until it has ended.
     if Rc::strong_count(entry) > 1 {
         response.body_mut().run_by_itself();
     }
     response::pass_on(response, admitted.watch, entry).await
+}
+
+/// Only the answer tells whether the file is compressed, and so must be fetched from its start.
+async fn fetch_range(
+    range: Widened,
+    admitted: &Admitted,
+    head: Parts,
+    upload: &mut Upload,
+    signing: Option<&Signing>,
+    entry: &Rc<Entry>,
+) -> Result<Response<Download>, Failure> {
+    let (mut spare_head, spare_upload) = (head.clone(), upload.spare());
+    let response = entry.outfit.pool.send(admitted, head, upload, entry).await?;
+    let Some(mut upload) =
+        spare_upload.filter(|_| range.ask_from_start(response.headers(), &mut spare_head.headers))
+    else {
+        return Ok(response);
+    };
+    drop(response);
+    if let Some(signing) = signing {
+        sign(signing, &mut spare_head, admitted, &mut upload).await?;
+    }
+    entry.outfit.pool.send(admitted, spare_head, &mut upload, entry).await
 }
 
 fn admit(head: &mut Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, Permit), Refusal> {
@@ -128,8 +159,7 @@ fn admit(head: &mut Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, P
     let shows_login = admitted.target.tls.is_none() && entry.outfit.terms.dialler.has_proxy_login();
     if permit.has_key || shows_login {
         guard::accept_only_readable(&mut head.headers);
-        admitted.watch =
-            Some(Watch { accepts_compression: guard::accepts_compression(&head.headers) });
+        admitted.watch = Some(Watch { range: Asked::widen(head, secrets.reach()) });
     }
     Ok((admitted, permit))
 }

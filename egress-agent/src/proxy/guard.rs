@@ -155,11 +155,6 @@ pub fn accept_only_readable(headers: &mut HeaderMap) {
     }
 }
 
-/// Whether the client has offered to undo a coding, and so does not count on the bytes as stored.
-pub fn accepts_compression(headers: &HeaderMap) -> bool {
-    headers.get(header::ACCEPT_ENCODING).is_some_and(|offers| offers != "identity")
-}
-
 fn message_framing(headers: &HeaderMap) -> Option<Framing> {
     let kind = media_type(headers).strip_prefix("application/")?;
     let coding = |name| Coding::named(headers.get(name)?.to_str().ok()?);

@@ -22,6 +22,7 @@ mod metrics;
 mod orders;
 mod pool;
 mod process;
+mod range;
 mod rehearsal;
 mod relay;
 mod reply;

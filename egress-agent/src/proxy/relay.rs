@@ -2,7 +2,7 @@
 
 use super::{
     entry::{Entry, Side},
-    guard,
+    guard, screen,
 };
 use bytes::{Bytes, BytesMut};
 use egress_scan::Filter;
@@ -33,7 +33,7 @@ impl Pump<'_> {
             let mut buffer = BytesMut::with_capacity(size);
             let length = from.read_buf(&mut buffer).await?;
             size = (2 * length).clamp(MIN_READ_BYTES, MAX_READ_BYTES);
-            let clean = self.screen(buffer.freeze())?;
+            let clean = self.screen(buffer.freeze()).await?;
             self.is_between_frames.set(false);
             to.write_all(&clean).await?;
             to.flush().await?;
@@ -46,15 +46,20 @@ impl Pump<'_> {
     }
 
     /// In one piece, so that a frame and its header share a packet.
-    fn screen(&mut self, chunk: Bytes) -> io::Result<Bytes> {
+    async fn screen(&mut self, chunk: Bytes) -> io::Result<Bytes> {
         let Some(filter) = &mut self.filter else { return Ok(chunk) };
-        let (secrets, is_last) = (self.entry.scanner(), chunk.is_empty());
+        let is_last = chunk.is_empty();
         filter.feed(chunk, is_last);
-        let pieces: Result<Vec<_>, _> =
-            std::iter::from_fn(|| filter.next(&secrets).transpose()).collect();
-        self.entry.masked.update(|masked| masked || filter.has_masked());
-        let pieces = pieces.inspect_err(|stop| self.entry.revoke(guard::refusal(*stop)));
-        Ok(pieces.map_err(io::Error::other)?.concat().into())
+        let mut pieces: Vec<Bytes> = Vec::new();
+        loop {
+            let next = poll_fn(|cx| screen::poll_piece(filter, &self.entry.scanner(), cx)).await;
+            self.entry.masked.update(|masked| masked || filter.has_masked());
+            let next = next.inspect_err(|stop| self.entry.revoke(guard::refusal(*stop)));
+            let Some(piece) = next.map_err(io::Error::other)? else {
+                return Ok(pieces.concat().into());
+            };
+            pieces.push(piece);
+        }
     }
 }
 

@@ -3,23 +3,32 @@
 use super::{
     body::{Download, Reply},
     entry::Entry,
-    guard, head, reply,
-    screen::Screen,
+    guard, head,
+    range::{self, Asked, Cut},
+    reply,
+    screen::{Broken, Screen},
 };
-use crate::net::{Failure, Trouble, TroubleKind};
-use bytes::Bytes;
-use egress_scan::{Content, Filter, Format, OnMatch, Scanner};
+use crate::{
+    inquiry::media_type,
+    net::{Failure, TroubleKind},
+};
+use egress_scan::{Content, Filter, Format, OnMatch, Stop};
 use http::{Response, StatusCode, Version, header, response::Parts};
 use hyper::body::Body;
-use std::rc::Rc;
+use std::{rc::Rc, time::Duration};
 
-/// A compressed body up to this size is read first, and passes unchanged if it is clean.
-const SMALL_BODY_BYTES: u64 = 1 << 20;
+/// This much of a compressed body is searched before its head goes out, while there is still a
+/// choice of how to answer.
+const AHEAD_BYTES: usize = 4 << 20;
+/// The longest that the head waits for that. Clients give up on silence after 10 s or more.
+const AHEAD_TIME: Duration = Duration::from_secs(5);
+/// The same for a body of no stated length, which may be a live stream.
+const STREAM_AHEAD_TIME: Duration = Duration::from_secs(1);
 
 /// What the response guard needs to know of the request.
 #[derive(Clone, Copy)]
 pub struct Watch {
-    pub accepts_compression: bool,
+    pub range: Asked,
 }
 
 pub async fn pass_on(
@@ -41,10 +50,18 @@ pub async fn pass_on(
     {
         *stated = length.into();
     }
-    let screen = match watch.filter(|_| !download.is_end_stream()) {
-        Some(watch) => screen(&mut head, &mut download, watch, entry).await?,
-        None => None,
-    };
+    let mut screen = None;
+    if let Some(watch) = watch.filter(|_| !download.is_end_stream()) {
+        let is_from_start = range::is_from_start(&head);
+        let cut = watch.range.narrow(&mut head, download.length())?;
+        if cut == Cut::Drop {
+            return Ok(Response::from_parts(head, Reply::Own(Default::default())));
+        }
+        let made = screen.insert(screen_for(&mut head, &mut download, is_from_start, entry).await?);
+        if let Cut::Trim(part) = cut {
+            made.trim(part);
+        }
+    }
     Ok(Response::from_parts(head, Reply::Origin { download, screen, entry: entry.clone() }))
 }
 
@@ -57,46 +74,60 @@ pub fn clean_head(head: &mut Parts, watch: Option<Watch>, entry: &Entry) {
     entry.masked.set(watch.is_some() && guard::mask_head(&entry.scanner(), head));
 }
 
-/// A secret cannot be masked within compressed bytes, so those are unpacked for the worker wherever
-/// it has no need of them as they are.
-async fn screen(
+/// A clean body passes as it was sent. A secret cannot be masked within compressed bytes, so a body
+/// that is seen to hold one in time is unpacked for the worker, and any other is broken off.
+async fn screen_for(
     head: &mut Parts,
     download: &mut Download,
-    watch: Watch,
+    is_from_start: bool,
     entry: &Entry,
-) -> Result<Option<Box<Screen>>, Trouble> {
-    let format = guard::format(&head.headers, Content::Plain).ok_or_else(|| {
+) -> Result<Box<Screen>, Failure> {
+    let format = guard::format(&head.headers, Content::Unstated).ok_or_else(|| {
         TroubleKind::Http.because("its Content-Encoding cannot be searched for secrets")
     })?;
+    let content = match format.content {
+        Content::Coded(coding) if is_from_start => Content::Claimed(coding),
+        Content::Coded(_) => Content::Unstated,
+        content => content,
+    };
     let length = download.length();
     let lets_go = length.is_none() && !guard::marks_its_events(&head.headers);
-    let masking = |filter| Ok(Some(Screen::new(filter, OnMatch::Mask, lets_go)));
-    let as_it_is = |content| Filter::new(Format { content, ..format }, OnMatch::Mask, entry.room());
-    let Content::Coded(coding) = format.content else { return masking(as_it_is(Content::Plain)) };
-    match length {
-        // A part of a compressed file can be read only if it is the first.
-        _ if head.status == StatusCode::PARTIAL_CONTENT => {
-            return masking(as_it_is(Content::Unstated));
+    let masking = |format| Filter::new(format, OnMatch::Mask, entry.room());
+    let mut screen = Screen::new(masking(Format { content, ..format }), OnMatch::Mask, lets_go);
+    let Some(patience) = time_to_search_ahead(head, content, length) else { return Ok(screen) };
+    let mut body = download.rewindable();
+    let search = tokio::time::timeout(patience, screen.search_ahead(&mut body, AHEAD_BYTES, entry));
+    let stop = match Box::pin(search).await {
+        Ok(Ok(())) | Err(_) => return Ok(screen),
+        Ok(Err(Broken::Source(error))) => return Err(error.into()),
+        Ok(Err(Broken::Stopped(stop))) => stop,
+    };
+    entry.masked.update(|masked| masked || stop == Stop::Secret);
+    match (stop, content) {
+        (Stop::Secret, Content::Claimed(coding)) if head.status != StatusCode::PARTIAL_CONTENT => {
+            body.rewind();
+            head.headers.remove(header::CONTENT_ENCODING);
+            head.headers.remove(header::CONTENT_LENGTH);
+            let plain = guard::format(&head.headers, Content::Unstated).unwrap_or(format);
+            Ok(Screen::new(masking(plain).unpacking(coding, entry.room()), OnMatch::Mask, lets_go))
         }
-        Some(..=SMALL_BODY_BYTES) => {
-            let whole = Box::pin(download.read_whole()).await?;
-            if is_clean(as_it_is(format.content), whole, &entry.scanner())
-                && !download.has_trailers()
-            {
-                return Ok(None);
-            }
-        }
-        // A stored object, whose checksum the client may know. A secret in it breaks it off.
-        Some(_) if !watch.accepts_compression => return masking(as_it_is(format.content)),
-        _ => {}
+        (Stop::Secret, _) => Err(TroubleKind::Http
+            .because("its body holds a secret within compressed bytes, where it cannot be masked")
+            .into()),
+        (Stop::NoRoom, _) => Err(guard::refusal(stop).into()),
+        (other, _) => Err(TroubleKind::Http
+            .because(format!("its body cannot be searched for secrets, since {other}"))
+            .into()),
     }
-    head.headers.remove(header::CONTENT_ENCODING);
-    head.headers.remove(header::CONTENT_LENGTH);
-    let plain = guard::format(&head.headers, Content::Plain).unwrap_or(format);
-    masking(Filter::new(plain, OnMatch::Mask, entry.room()).unpacking(coding, entry.room()))
 }
 
-fn is_clean(mut filter: Filter, whole: Bytes, secrets: &Scanner) -> bool {
-    filter.feed(whole, true);
-    std::iter::from_fn(|| filter.next(secrets).transpose()).all(|piece| piece.is_ok())
+/// `None` for a body whose head must not wait, or that is unlikely to be compressed.
+fn time_to_search_ahead(head: &Parts, content: Content, length: Option<u64>) -> Option<Duration> {
+    let kind = media_type(&head.headers);
+    match (content, length) {
+        (Content::Unstated, _) if kind.starts_with("text/") || kind.contains("json") => None,
+        (_, Some(_)) => Some(AHEAD_TIME),
+        (Content::Unstated, None) => None,
+        (_, None) => (kind != "text/event-stream").then_some(STREAM_AHEAD_TIME),
+    }
 }

@@ -1,11 +1,15 @@
 //! A body that is searched for secrets as it passes.
 
 use super::{entry::Entry, guard};
+use crate::sys::Account;
 use bytes::Bytes;
-use egress_scan::{Filter, OnMatch, Stop};
+use egress_scan::{Filter, OnMatch, Scanner, Stop};
 use http::HeaderMap;
 use hyper::body::{Body, Frame};
 use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    ops::Range,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -21,6 +25,18 @@ pub struct Screen {
     trailers: Option<HeaderMap>,
     /// For a stream that marks no ends of its events.
     pause: Option<Pause>,
+    trim: Option<Trim>,
+    /// What has been searched ahead of its reader.
+    ahead: VecDeque<Frame<Bytes>>,
+}
+
+/// Cuts a searched body down to a part of it.
+struct Trim {
+    part: Range<u64>,
+    position: u64,
+    /// The part's last piece waits for the body's end, since nobody reads on after it, and the
+    /// connection to the origin would be lost.
+    last: Option<Bytes>,
 }
 
 enum Pause {
@@ -43,14 +59,64 @@ impl Screen {
             on_match,
             trailers: None,
             pause: lets_go_at_pauses.then_some(Pause::Awaited),
+            trim: None,
+            ahead: VecDeque::new(),
         })
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.filter.has_ended() && self.trailers.is_none()
+    /// Has only this part of the body passed on, and no trailers.
+    pub fn trim(&mut self, part: Range<u64>) {
+        self.trim = Some(Trim { part, position: 0, last: None });
     }
 
-    pub fn poll_frame(
+    pub fn has_ended(&self) -> bool {
+        self.filter.has_ended()
+            && self.trailers.is_none()
+            && self.ahead.is_empty()
+            && self.trim.as_ref().is_none_or(|trim| trim.last.is_none())
+    }
+
+    /// Searches the body for as long as it is compressed, up to `limit` bytes, and keeps what is clean.
+    pub async fn search_ahead(
+        &mut self,
+        body: &mut (impl Body<Data = Bytes, Error = hyper::Error> + Unpin),
+        limit: usize,
+        entry: &Entry,
+    ) -> Result<(), Broken> {
+        let (mut memory, mut bytes) = (entry.room().share(), 0);
+        while let Some(frame) = poll_fn(|cx| self.poll_search(cx, body, entry)).await.transpose()? {
+            bytes += frame.data_ref().map_or(0, Bytes::len);
+            self.ahead.push_back(frame);
+            // The caller keeps a copy of what was read.
+            if !self.filter.is_unpacking() || bytes > limit || memory.grow_to(2 * bytes).is_err() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn poll_frame(
+        &mut self,
+        cx: &mut Context,
+        body: &mut (impl Body<Data = Bytes, Error = hyper::Error> + Unpin),
+        entry: &Entry,
+    ) -> Screened {
+        loop {
+            let frame = match self.ahead.pop_front() {
+                Some(frame) => Some(frame),
+                None => ready!(self.poll_search(cx, body, entry)).transpose()?,
+            };
+            let Some(trim) = &mut self.trim else { return Poll::Ready(frame.map(Ok)) };
+            let Some(frame) = frame else {
+                return Poll::Ready(trim.last.take().map(Frame::data).map(Ok));
+            };
+            if let Some(piece) = frame.into_data().ok().and_then(|piece| trim.cut(&piece)) {
+                return Poll::Ready(Some(Ok(Frame::data(piece))));
+            }
+        }
+    }
+
+    fn poll_search(
         &mut self,
         cx: &mut Context,
         body: &mut (impl Body<Data = Bytes, Error = hyper::Error> + Unpin),
@@ -58,7 +124,9 @@ impl Screen {
     ) -> Screened {
         let secrets = entry.scanner();
         loop {
-            if let Some(piece) = self.filter.next(&secrets).map_err(Broken::Stopped)? {
+            if let Some(piece) =
+                ready!(poll_piece(&mut self.filter, &secrets, cx)).map_err(Broken::Stopped)?
+            {
                 entry.masked.update(|masked| masked || self.filter.has_masked());
                 return Poll::Ready(Some(Ok(Frame::data(piece))));
             }
@@ -99,6 +167,40 @@ impl Screen {
         }
         let Pause::Timing(timer) = pause else { return Poll::Pending };
         timer.as_mut().poll(cx).map(|()| *pause = Pause::Over)
+    }
+}
+
+impl Trim {
+    /// What may be passed on now of the body's next piece.
+    fn cut(&mut self, piece: &Bytes) -> Option<Bytes> {
+        let start = self.position;
+        self.position += piece.len() as u64;
+        let within = |at: u64| (at.clamp(start, self.position) - start) as usize;
+        let own = piece.slice(within(self.part.start)..within(self.part.end));
+        if !own.is_empty() && self.position >= self.part.end {
+            self.last = Some(own);
+            return None;
+        }
+        Some(own).filter(|own| !own.is_empty())
+    }
+}
+
+/// The filter's next piece. Between the turns of a long job, the thread serves its other requests.
+pub fn poll_piece(
+    filter: &mut Filter,
+    secrets: &Scanner,
+    cx: &mut Context,
+) -> Poll<Result<Option<Bytes>, Stop>> {
+    match filter.next(secrets)? {
+        Some(piece) if piece.is_empty() => {
+            // A decoder may keep a note of each block, and a few bytes can inflate to any number.
+            if !Account::of_this_thread().admits_input() {
+                return Poll::Ready(Err(Stop::NoRoom));
+            }
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        }
+        piece => Poll::Ready(Ok(piece)),
     }
 }
 

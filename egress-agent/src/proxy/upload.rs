@@ -76,7 +76,7 @@ impl Upload {
         let format = guard::format(headers, Content::Unstated).ok_or_else(|| {
             Reason::UnreadableBody.because(
                 "The body cannot be searched for secrets in its Content-Encoding. Use one of \
-                 gzip, deflate, br and zstd, or none.",
+                 gzip, deflate, br, zstd and snappy, or none.",
             )
         })?;
         source.screen = Some(Screen::new(

@@ -86,9 +86,9 @@ async fn converse(
 ) {
     let ((mut from_worker, mut to_worker), (from_origin, to_origin)) =
         (tokio::io::split(worker), tokio::io::split(origin));
-    let filter = |content, on_match| {
+    let filter = |on_match| {
         Some(Filter::new(
-            Format { framing: Some(Framing::WebSocket), content },
+            Format { framing: Some(Framing::WebSocket), content: Content::Unstated },
             on_match,
             entry.room(),
         ))
@@ -97,10 +97,10 @@ async fn converse(
     let out = Pump {
         entry,
         side: Side::Request,
-        filter: filter(Content::Unstated, OnMatch::Stop),
+        filter: filter(OnMatch::Stop),
         is_between_frames: &unused,
     };
-    let back = filter(Content::Plain, OnMatch::Mask);
+    let back = filter(OnMatch::Mask);
     let back = Pump { entry, side: Side::Response, filter: back, is_between_frames: &can_close };
     relay::both_ways(
         entry,

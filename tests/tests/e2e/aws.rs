@@ -106,6 +106,8 @@ odd = "a b/../c+d//é%20~"
 s3.put_object(Bucket="b", Key=odd, Body=small, Metadata={"note": "two  spaces"})
 s3.upload_fileobj(io.BytesIO(large), "b", "large")
 print(s3.get_object(Bucket="b", Key=odd)["Body"].read() == small)
+# The proxy widens the range, which the signature covers.
+assert s3.get_object(Bucket="b", Key=odd, Range="bytes=5-9")["Body"].read() == small
 print(urllib.request.urlopen(s3.generate_presigned_url("get_object", {"Bucket": "b", "Key": "large", "ResponseContentType": "a/b; c=d"})).read() == large)
 print(client("sts").get_caller_identity()["Account"], client("dynamodb").list_tables()["TableNames"])
 print(client("lambda").invoke(FunctionName="arn:aws:lambda:eu-west-1:123456789012:function:f", Payload=b"x" * 200000)["StatusCode"])

@@ -124,7 +124,7 @@ for name in ["h1.test", "h2.test"]:
 #[test]
 fn a_body_that_cannot_be_read_is_refused() {
     let lab = lab_with_known_key();
-    lab.sh("echo text | gzip | gzip > twice; head -c 200M /dev/zero | zstd > bomb").succeeds();
+    lab.sh("echo text | gzip | gzip > twice").succeeds();
     let cases = [
         ("-d x -H 'Content-Encoding: compress' https://a.test/", "403 unreadable-body"),
         ("-d x -H 'Content-Encoding: gzip' https://a.test/", "403 unreadable-body"),
@@ -132,12 +132,75 @@ fn a_body_that_cannot_be_read_is_refused() {
             "--data-binary @twice -H 'Content-Encoding: gzip, gzip' https://a.test/",
             "403 unreadable-body",
         ),
-        ("--data-binary @bomb -H 'Content-Encoding: zstd' https://a.test/", "403 unreadable-body"),
+        ("-d x -H 'Content-Encoding: snappy' https://a.test/", "403 unreadable-body"),
         ("-d x -H 'Content-Encoding: UTF-8' https://a.test/passes", "200"),
-        ("--data-binary @bomb https://a.test/passes", "200"),
     ];
     expect_verdicts(&lab, "--write a.test", &cases);
-    assert_eq!(lab.origin.take_lines(), ["POST a.test/passes"; 2]);
+    assert_eq!(lab.origin.take_lines(), ["POST a.test/passes"]);
+}
+
+#[test]
+fn a_very_compressible_upload_passes_and_is_searched_to_its_end() {
+    let lab = lab_with_known_key();
+    let script = r#"head -c 100M /dev/zero | gzip -1 > clean.gz; yes 'GET /health 200' | head -c 200M | zstd --long > clean.zst
+        head -c 100M /dev/zero | cat - known known | gzip > leak.gz; cat known known | zstd | cat clean.zst - > leak.zst"#;
+    lab.sh(script).succeeds();
+    let cases = [
+        ("--data-binary @leak.gz https://a.test/", LEAK),
+        ("--data-binary @leak.zst https://a.test/", LEAK),
+        ("--data-binary @leak.gz -H 'Content-Encoding: gzip' https://a.test/", LEAK),
+        ("--data-binary @clean.gz https://a.test/", "200"),
+        ("--data-binary @clean.zst -H 'Content-Encoding: zstd' https://a.test/", "200"),
+    ];
+    expect_verdicts(&lab, "--write a.test", &cases);
+    let sent = ["clean.gz", "clean.zst"].map(|name| std::fs::read(lab.path(name)).unwrap());
+    assert!(lab.origin.take().into_iter().map(|seen| seen.body).eq(sent));
+}
+
+#[test]
+fn a_compressed_file_is_searched_in_a_form_and_in_an_archive() {
+    let lab = lab_with_known_key();
+    let script = format!(
+        r#"set -e; for word in "$(cat known)" nothing; do
+            echo "$(seq 999) key $word" > log; for program in gzip zstd xz bzip2; do $program < log > log.$program; done
+            python3 -m zipfile -c log.zip log; tar czf log.tgz log.zip
+            for file in log.*; do {VERDICT} -F note=text -F file=@$file https://a.test/; done
+        done"#
+    );
+    lab.run("--write a.test", &script)
+        .prints(&(format!("{LEAK}\n").repeat(6) + &"200\n".repeat(6)));
+}
+
+#[test]
+fn snappy_passes_as_a_block_and_in_grpc_messages_and_is_searched() {
+    let lab = lab_with_known_key();
+    let script = format!(
+        r#"set -e; for word in "$(cat known)" nothing; do
+            python3 -c "$SNAPPY" "$word"
+            {VERDICT} --data-binary @block -H 'Content-Encoding: snappy' https://a.test/
+            {VERDICT} --data-binary @message -H 'Content-Type: application/grpc' -H 'Grpc-Encoding: snappy' https://a.test/
+        done"#
+    );
+    // Half of the word stands earlier, so that the compressed bytes do not hold it whole.
+    let snappy = r#"
+import snappy, struct, sys
+text = f"{sys.argv[1][:20]} {sys.argv[1]} {'sample ' * 99}".encode()
+open("block", "wb").write(snappy.compress(text))
+# Debian's library cannot write the framed format, with its masked CRC-32C.
+crc = 0xFFFFFFFF
+for byte in text:
+    crc ^= byte
+    for _ in range(8):
+        crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+crc ^= 0xFFFFFFFF
+chunk = struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32) + snappy.compress(text)
+framed = b"\xff\x06\0\0sNaPpY" + struct.pack("<I", len(chunk) << 8) + chunk
+open("message", "wb").write(struct.pack(">BI", 1, len(framed)) + framed)
+"#;
+    (lab.run("--write a.test --env SNAPPY", &script).env("SNAPPY", snappy))
+        .prints(&format!("{LEAK}\n{LEAK}\n200\n200"));
+    let sent = ["block", "message"].map(|name| std::fs::read(lab.path(name)).unwrap());
+    assert!(lab.origin.take().into_iter().map(|seen| seen.body).eq(sent));
 }
 
 #[test]

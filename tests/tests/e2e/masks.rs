@@ -3,7 +3,7 @@
 use crate::{credentials::lab_with_token, python};
 use base64::prelude::*;
 use bytes::Bytes;
-use egress_lab::{Answer, CANARY, Lab, answer};
+use egress_lab::{Answer, CANARY, Lab, Running, WORKSPACE, address, answer, eventually};
 use http::{HeaderMap, Response};
 use serde_json::json;
 
@@ -75,8 +75,8 @@ fn an_echoed_key_is_masked_in_headers_bodies_and_trailers() {
 #[test]
 fn a_compressed_echo_is_masked_and_a_clean_body_is_unchanged() {
     let lab = lab_with_token(HOSTS);
-    let noise = lab.sh("head -c 2M /dev/urandom | base64").succeeds().stdout;
-    for (coding, program) in [("gzip", "gzip"), ("br", "brotli -q 3"), ("zstd", "zstd")] {
+    let noise = lab.sh("head -c 5M /dev/urandom | base64").succeeds().stdout;
+    for (coding, program) in [("gzip", "gzip -1"), ("br", "brotli -q 1"), ("zstd", "zstd")] {
         for (size, before) in [("small", ""), ("large", &noise)] {
             for (path, word) in [("echo", CANARY), ("clean", "nothing")] {
                 let body = packed(&lab, program, &format!("{before}key {word}\n"));
@@ -92,12 +92,14 @@ fn a_compressed_echo_is_masked_and_a_clean_body_is_unchanged() {
             }
         }
         let script = format!(
-            "for path in small large small?stream large?stream; do {CURL} --compressed https://h1.test/echo/$path | tail -n 1; done
-            for size in small large; do {CURL} https://h2.test/clean/$size | cmp - clean.$size && echo same; done
+            "for path in small small?stream; do {CURL} --compressed https://h1.test/echo/$path; done
+            for path in small large small?stream large?stream; do for offer in identity {coding}; do
+                {CURL} -H \"Accept-Encoding: $offer\" https://h2.test/clean/$path | cmp - clean.${{path%\\?*}}
+            done; done
             {CURL} https://h2.test/echo/large -o cut || echo broken off"
         );
-        lab.run("", &script)
-            .prints(&(format!("key {}\n", mask()).repeat(4) + "same\nsame\nbroken off"));
+        lab.run("", &format!("set -e; {script}"))
+            .prints(&(format!("key {}\n", mask()).repeat(2) + "broken off"));
         lab.sh(&format!("{} -d < cut | tail -n 1; true", program.split(' ').next().unwrap()))
             .succeeds();
     }
@@ -134,4 +136,90 @@ for word in [b"ping", b"pong"]:
     print(word.decode())
 "#;
     python(&lab, "", script).prints("ping\npong");
+}
+
+/// nginx with its defaults, serving the workspace's `www` as the credential's host `files.test`.
+fn lab_with_nginx(files: &str) -> (Lab, Running) {
+    let lab = lab_with_token("hosts = ['files.test']");
+    lab.certify("files.test");
+    let config = format!(
+        "daemon off; master_process off; pid /tmp/nginx.pid; events {{}}
+        http {{ access_log off; default_type application/octet-stream; root {WORKSPACE}/www;
+            client_body_temp_path /tmp/nginx; proxy_temp_path /tmp/nginx; fastcgi_temp_path /tmp/nginx;
+            uwsgi_temp_path /tmp/nginx; scgi_temp_path /tmp/nginx;
+            server {{ listen {}:443 ssl http2;
+                ssl_certificate /srv/pki/files.test.pem; ssl_certificate_key /srv/pki/files.test.pem;
+                location /stored {{ add_header Content-Encoding gzip; }} }} }}",
+        address::SPARE
+    );
+    lab.write("nginx.conf", config);
+    lab.sh(&format!("set -e; mkdir -p www/stored; cd www; {files}")).env("KEY", CANARY).succeeds();
+    let nginx = lab.world.sh(&format!("exec nginx -e stderr -c {WORKSPACE}/nginx.conf")).start();
+    eventually("nginx answers", || lab.sh("curl -s https://files.test/").output().status.success());
+    (lab, nginx)
+}
+
+#[test]
+fn no_range_shows_a_part_of_a_key() {
+    let (lab, _nginx) = lab_with_nginx(r#"printf "%100000s$KEY%100000s" > log"#);
+    let end = 100_000 + CANARY.len();
+    let script = format!(
+        "set -e; get() {{ curl -sSf \"$@\" https://files.test/log | tr -d ' '; }}
+        for version in --http1.1 --http2; do
+            get $version -r 0-100019; get $version -r 100020-; echo
+            get $version -r 99999-100003; get $version -r -{}; echo
+        done
+        for at in $(seq 100000 {}); do get -r $at-$at; done; echo
+        get -r 100000-100019,100020-{end}; echo; get -H 'Range: bytes= 100000 - 100019'",
+        100_000 + CANARY.len() - 4,
+        end - 1
+    );
+    lab.run("", &script).prints(&(format!("{}\n", mask()).repeat(6) + &"*".repeat(20)));
+}
+
+#[test]
+fn a_range_of_a_clean_file_is_what_it_is_unconfined() {
+    let (lab, _nginx) = lab_with_nginx(
+        "head -c 9M /dev/urandom > big; gzip -1 < big > big.gz; cp big.gz stored/big; seq 9 > small",
+    );
+    let script = r"for file in big big.gz stored/big small; do
+        for range in 0-0 1-8 17- 18- 70000-300000 8500000-8500009 9437000- 9437184- 99999999- -1 -200000; do
+            curl -s -o got -r $range -w $file' %{http_code} %header{content-range} %{exitcode} ' -f https://files.test/$file
+            touch got; cksum < got; rm got
+        done; done";
+    let unconfined = lab.sh(script).succeeds().stdout;
+    assert!(unconfined.contains("206 bytes 1-8/18 0") && unconfined.contains("416 bytes */18"));
+    let confined = lab.run("", script).succeeds().stdout;
+    let difference = confined.lines().zip(unconfined.lines()).find(|(one, other)| one != other);
+    assert_eq!((difference, confined.len()), (None, unconfined.len()));
+}
+
+#[test]
+fn a_key_in_a_compressed_file_is_not_shown_whole_or_in_ranges() {
+    let (lab, _nginx) = lab_with_nginx(
+        r#"{ head -c 200K /dev/urandom | od; echo "key $KEY"; seq 99; } > ../log
+        gzip < ../log > log.gz; zstd < ../log > log.zst; xz < ../log > log.xz; bzip2 < ../log > log.bz2
+        (cd ..; python3 -m zipfile -c www/log.zip log); tar cf logs.tar log.gz; cp log.gz stored/log
+        tail -n 100 ../log | gzip > blob; rm ../log"#,
+    );
+    let script = r"for file in log.gz log.zst log.xz log.bz2 log.zip logs.tar; do
+            curl -sf -o got https://files.test/$file || echo failed
+        done
+        for file in log.gz log.zst stored/log blob; do for range in 1- -300; do
+            curl -sf -o got -r $range https://files.test/$file || echo failed
+        done; done
+        curl -s https://files.test/log.gz | grep -c 'secret within compressed bytes'";
+    lab.run("", script).prints(&("failed\n".repeat(14) + "1"));
+    lab.record(json!({"path": "/log.gz", "masked": true, "status": 502}));
+}
+
+#[test]
+fn a_very_compressible_or_mislabelled_download_arrives_as_it_was_sent() {
+    let (lab, _nginx) = lab_with_nginx(
+        "head -c 128M /dev/zero | gzip -1 > stored/small; cp stored/small image.gz
+        for part in 1 2 3 4 5 6 7 8; do cat image.gz; done > stored/large; seq 99 > stored/plain",
+    );
+    let script = "for file in stored/small stored/large image.gz stored/plain; do
+        curl -sS https://files.test/$file | cmp - www/$file && echo same; done";
+    lab.run("", script).prints(&"same\n".repeat(4));
 }
