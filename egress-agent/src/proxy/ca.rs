@@ -1,5 +1,6 @@
 //! A CA of the node's.
 
+use super::ca_key::{CaKey, Signer};
 use crate::sys;
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
@@ -23,9 +24,9 @@ const RENEWAL_TIME: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Ca {
-    /// In PEM, as is the key.
+    /// In PEM.
     pub certificate: String,
-    pub key: String,
+    pub key: CaKey,
     pub id: CaId,
     /// In seconds since 1970.
     validity: Range<i64>,
@@ -37,19 +38,25 @@ pub struct CaId(String);
 
 impl Ca {
     pub fn generate(now: SystemTime) -> Result<Self> {
-        let key = new_key()?;
+        let key = Signer::from(new_key()?);
         let start = (now - DAY).min(SystemTime::UNIX_EPOCH + LATEST_START);
         // Two CAs in one trust store must not share a name.
         let mut params =
             params(&format!("egress CA {}", sys::random_hex::<4>()?), start..now + LIFE)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Self::parse(params.self_signed(&key)?.pem(), key.serialize_pem())
+        Self::check(params.self_signed(&key)?.pem(), CaKey::from(&key))
+    }
+
+    /// Both are in PEM.
+    pub fn parse(certificate: String, key: &str) -> Result<Self> {
+        Self::check(certificate, CaKey::from_pem(key))
     }
 
     /// Finds what would otherwise show only as a handshake failure in every client.
-    pub fn parse(certificate: String, key: String) -> Result<Self> {
-        let pair = KeyPair::from_pem(&key).context("its key is damaged")?;
+    fn check(certificate: String, key: CaKey) -> Result<Self> {
+        // The cause could quote the key.
+        let pair = key.signer().ok().context("its key is damaged")?;
         let pem = x509_parser::pem::parse_x509_pem(certificate.as_bytes()).ok();
         let parsed = pem.as_ref().and_then(|(_, pem)| pem.parse_x509().ok());
         let parsed = parsed.context("its certificate is damaged")?;
@@ -95,7 +102,7 @@ mod tests {
     #[test]
     fn one_with_anothers_key_is_refused() {
         let [one, other] = [(); 2].map(|()| Ca::generate(SystemTime::now()).unwrap());
-        let mixed = Ca::parse(one.certificate, other.key);
+        let mixed = Ca::check(one.certificate, other.key);
         assert!(mixed.is_err_and(|error| error.to_string().contains("do not match")));
     }
 

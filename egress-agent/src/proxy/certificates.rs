@@ -1,6 +1,9 @@
 //! The certificates that one sandbox is shown.
 
-use super::ca::{self, Ca, CaId, DAY};
+use super::{
+    ca::{self, Ca, CaId, DAY},
+    ca_key::Signer,
+};
 use crate::{
     net,
     policy::{Amount, Host},
@@ -32,7 +35,7 @@ const MAX_LEAVES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 pub struct Certificates {
     made_for: (CaId, Amount),
     minting: DefaultDirectRateLimiter,
-    issuer: Issuer<'static, KeyPair>,
+    issuer: Issuer<'static, Signer>,
     /// One key serves every leaf, and ends with the sandbox.
     leaf_key: KeyPair,
     signer: Arc<dyn SigningKey>,
@@ -50,7 +53,7 @@ impl Certificates {
         Ok(Self {
             made_for: (ca.id.clone(), rate),
             minting: RateLimiter::direct(rate.per_second()),
-            issuer: Issuer::from_ca_cert_pem(&ca.certificate, KeyPair::from_pem(&ca.key)?)?,
+            issuer: Issuer::from_ca_cert_pem(&ca.certificate, ca.key.signer()?)?,
             signer: any_ecdsa_type(&PrivatePkcs8KeyDer::from(leaf_key.serialize_der()).into())?,
             leaf_key,
             builder: (ServerConfig::builder_with_provider(provider)

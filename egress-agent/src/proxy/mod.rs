@@ -3,6 +3,7 @@
 mod admission;
 mod body;
 mod ca;
+mod ca_key;
 mod certificates;
 mod connection;
 mod denials;

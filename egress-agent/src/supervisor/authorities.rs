@@ -8,6 +8,7 @@ use crate::proxy::{Ca, CaId};
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use std::time::SystemTime;
+use zeroize::Zeroizing;
 
 #[derive(Clone, PartialEq)]
 pub struct Authorities {
@@ -37,7 +38,8 @@ impl Authorities {
         // The certificate is written last, so a key without one has never signed anything.
         let Some(certificate) = state.read_public(CA_CERTIFICATE)? else { return Ok(None) };
         let place = state.shown().display();
-        let current = Ca::parse(certificate, state.read_private(CA_KEY)?.unwrap_or_default());
+        let key = Zeroizing::new(state.read_private(CA_KEY)?.unwrap_or_default());
+        let current = Ca::parse(certificate, &key);
         let current = current.with_context(|| {
             format!(
                 "cannot use the CA in {place}; restore it, or remove ca.crt to have a new one made"
@@ -48,9 +50,9 @@ impl Authorities {
             "the CA in {place} is valid only from {}; set the clock, or remove ca.crt to have a new one made",
             current.start()
         );
-        let old = state.read_private(OLD_CA)?.map(|both| {
+        let old = state.read_private(OLD_CA)?.map(Zeroizing::new).map(|both| {
             let (certificate, key) = both.split_once("\n\n").unwrap_or_default();
-            Ca::parse(format!("{certificate}\n"), key.into())
+            Ca::parse(format!("{certificate}\n"), key)
         });
         let old = old.transpose().with_context(|| {
             format!("cannot use {place}/{OLD_CA}; restore it, or run `egress setup --retire-ca`")
@@ -92,14 +94,15 @@ impl Authorities {
     /// A kill at any point leaves this CA as the current one, or as the old one with none after it.
     fn succeed(self, state: &StateDir) -> Result<Self> {
         let Ca { certificate, key, .. } = &self.current;
-        state.write_private(OLD_CA, &format!("{}\n\n{key}", certificate.trim()))?;
+        let both = Zeroizing::new([certificate.trim(), "\n\n", key.to_pem()?.expose()].concat());
+        state.write_private(OLD_CA, &both)?;
         state.remove(CA_CERTIFICATE)?;
         Self::make(state)
     }
 
     fn make(state: &StateDir) -> Result<Self> {
         let ca = Ca::generate(SystemTime::now())?;
-        state.write_private(CA_KEY, &ca.key)?;
+        state.write_private(CA_KEY, ca.key.to_pem()?.expose())?;
         state.write_public(CA_CERTIFICATE, &ca.certificate)?;
         Self::read(state)?.context("the new CA has gone")
     }

@@ -92,3 +92,37 @@ fn a_leaf_is_renewed_before_it_expires() {
     let [first, same_day, next_month] = [0, 0, 30].map(serial_after);
     assert!(first == same_day && first != next_month);
 }
+
+#[test]
+fn no_process_keeps_a_copy_of_a_retired_key() {
+    let lab = Lab::new();
+    lab.configure("");
+    let attach = format!("egress attach job --cgroup {}/job", lab.node.cgroup.display());
+    lab.sh(&format!("egress setup && egress start && {attach} && egress verify job")).succeeds();
+    lab.sh("cp /var/lib/egress/ca.key first.key").succeeds();
+    // The second line of the PEM holds the end of the private number, and so does this part of the DER.
+    let script = r#"
+import base64
+lines = open("first.key").read().split("\n")[1:-2]
+forms = [lines[1].encode(), base64.b64decode("".join(lines))[36:76]]
+for process in sys.argv[1:]:
+    memory, copies = open(f"/proc/{process}/mem", "rb", 0), 0
+    for region in open(f"/proc/{process}/smaps").read().split("VmFlags")[:-1]:
+        place, mode = region.strip().split("\n")[region.startswith(":")].split()[:2]
+        if mode == "rw-p" and int(region.split("Rss:")[1].split()[0]) > 0:
+            start, end = (int(number, 16) for number in place.split("-"))
+            # The allocator reserves far more than it uses.
+            data = os.pread(memory.fileno(), min(end - start, 128 << 20), start)
+            copies += sum(map(data.count, forms))
+    print(copies > 0)
+"#;
+    let search = || {
+        let ours = lab.node.processes().into_iter().filter(|(_, name)| name.starts_with("egress"));
+        let command =
+            lab.sh(r#"exec python3 -c "$@""#).argument(&format!("import os, sys{script}"));
+        ours.fold(command, |command, (pid, _)| command.argument(&pid.to_string()))
+    };
+    search().prints("True\nTrue");
+    lab.sh("egress setup --rotate-ca && egress setup --retire-ca && egress verify job").succeeds();
+    search().prints("False\nFalse");
+}
