@@ -210,7 +210,7 @@ impl Credential {
     pub fn scope(&self, repository: Option<&Repository>) -> CredentialScope {
         let repository = repository.filter(|_| self.usage.scheme == Scheme::Github).cloned();
         let limit = repository
-            .map(|repository| RepositoryLimit { repository, allows_graphql: self.is_minted() });
+            .map(|repository| RepositoryLimit { repository, is_minted: self.is_minted() });
         CredentialScope {
             hosts: self.hosts.clone(),
             write: self.write,

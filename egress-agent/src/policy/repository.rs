@@ -19,8 +19,9 @@ pub struct Repository {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RepositoryLimit {
     pub repository: Repository,
-    /// A GraphQL query can name any repository, so it gets only a token that GitHub limits itself.
-    pub allows_graphql: bool,
+    /// A GraphQL query can name any repository, and so can the IDs in the links that page a list. So
+    /// those get only a token that GitHub itself keeps to this one.
+    pub is_minted: bool,
 }
 
 pub(super) struct RepositoryPaths {
@@ -35,18 +36,22 @@ impl Repository {
 }
 
 impl RepositoryPaths {
-    pub fn new(RepositoryLimit { repository, allows_graphql }: &RepositoryLimit) -> Self {
-        let parse = |paths: Vec<String>, graphql: &str| {
-            let all = paths.iter().map(String::as_str).chain(allows_graphql.then_some(graphql));
+    pub fn new(RepositoryLimit { repository, is_minted }: &RepositoryLimit) -> Self {
+        let parse = |paths: Vec<String>, unnamed: [&str; 2]| {
+            let unnamed = unnamed.into_iter().filter(|_| *is_minted);
+            let all = paths.iter().map(String::as_str).chain(unnamed);
             all.map(|path| path.parse().expect("a repository's name is a plain path")).collect()
         };
         // An enterprise server has its API on the same host, under /api.
         let web = [("", ""), ("", ".git"), ("api/v3/repos/", "")];
         Self {
-            on_api_host: parse(vec![format!("repos/{repository}/**")], "graphql"),
+            on_api_host: parse(
+                vec![format!("repos/{repository}/**")],
+                ["graphql", "repositories/*/**"],
+            ),
             on_web_host: parse(
                 web.map(|(before, after)| format!("{before}{repository}{after}/**")).into(),
-                "api/graphql",
+                ["api/graphql", "api/v3/repositories/*/**"],
             ),
         }
     }

@@ -113,6 +113,9 @@ fn an_app_mints_a_token_for_the_one_repository_and_revokes_it_at_the_end() {
             "DELETE /installation/token"
         ]
     );
+    let page = format!("{VERDICT} {BEARER} https://api.github.com/repositories/9/pulls?page=2");
+    lab.run("--repo acme/app", &page).prints("200");
+    assert_eq!(lab.origin.take()[2].header("authorization").unwrap(), format!("Bearer {CANARY}"));
     let proof = seen[1].header("authorization").unwrap().strip_prefix("Bearer ").unwrap();
     let claims = verified_claims(&lab, proof, "/etc/egress/app.pem");
     assert_eq!(

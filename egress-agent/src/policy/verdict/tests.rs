@@ -35,7 +35,7 @@ fn policy_in(mode: Mode) -> Policy {
                 refuse: Vec::new(),
                 limit: Some(RepositoryLimit {
                     repository: "Acme/app".parse().unwrap(),
-                    allows_graphql: false,
+                    is_minted: false,
                 }),
             },
         ],
@@ -182,6 +182,7 @@ fn a_token_that_is_kept_to_a_repository_goes_only_to_its_paths() {
         "hub.example/repos/acme/app",
         "api.hub.example/acme/app",
         "api.hub.example/graphql",
+        "api.hub.example/repositories/7/pulls",
     ] {
         assert_eq!(decide(&format!("GET https://{path}")), Ok((vec![], vec![])), "{path}");
         assert_eq!(decide(&format!("POST https://{path}")), Err(WriteNotAllowed), "{path}");
