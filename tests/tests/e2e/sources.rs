@@ -279,3 +279,20 @@ fn a_google_service_account_signs_for_its_token() {
         ["job@project.example", "https://scope.test/all", "https://id.test/token"]
     );
 }
+
+#[test]
+fn a_revocation_that_fails_is_tried_again() {
+    let lab = lab_with_source("{ service = { url = 'https://keys.test/v1' } }");
+    let mut statuses = [200, 503].into_iter();
+    let issued = json!({"value": CANARY, "lease": "L1"}).to_string();
+    lab.origin.on("/v1", move |_| answer(statuses.next().unwrap_or(200), issued.clone()));
+    lab.run("", "true").succeeds();
+    let action = |seen: egress_lab::Seen| {
+        serde_json::from_slice::<Value>(&seen.body).unwrap()["action"].take()
+    };
+    assert_eq!(
+        lab.origin.take().into_iter().map(action).collect::<Vec<_>>(),
+        ["issue", "revoke", "revoke"]
+    );
+    lab.record(json!({"event": "credential-revoked"}));
+}

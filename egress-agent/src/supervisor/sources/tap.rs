@@ -1,6 +1,6 @@
 //! One credential's source: asks it for a value, and gives back what was only lent.
 
-use super::{Surroundings, bitwarden, command, remote, stored};
+use super::{Surroundings, bitwarden, command, remote, schedule, stored};
 use crate::{
     config::{
         Access, Credential, GithubApp, HttpsUrl, SandboxName, Scheme, Service, SourceKind, Stored,
@@ -14,11 +14,13 @@ use crate::{
 use anyhow::{Context, Result, anyhow};
 use std::{
     sync::Arc,
-    time::{Instant, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 /// Of values that have not expired. Past it, the oldest is revoked.
 const MAX_LOANS: usize = 16;
+/// A revocation that fails is tried again for this long. The end of a run waits for it.
+const REVOKING_TIME: Duration = Duration::from_secs(5);
 
 /// Whom a leased value is for.
 #[derive(Clone, PartialEq)]
@@ -66,9 +68,10 @@ impl Tap {
 
     /// Returns whether there was anything to revoke. A failure does not spare the rest.
     pub fn revoke(&mut self) -> Result<bool, Failure> {
+        let deadline = Instant::now() + REVOKING_TIME;
         let loans = std::mem::take(&mut self.loans);
         let valid = loans.into_iter().filter(|loan| loan.value.is_valid(SystemTime::now));
-        let outcomes: Vec<_> = valid.map(|loan| self.give_back(loan)).collect();
+        let outcomes: Vec<_> = valid.map(|loan| self.give_back_by(deadline, &loan)).collect();
         outcomes.into_iter().try_fold(false, |any, one| Ok(any | one?))
     }
 
@@ -106,6 +109,19 @@ impl Tap {
         let kind = &self.credential.source.kind;
         self.job.is_some()
             || matches!(kind, SourceKind::Oauth2(grant) if grant.refresh_token.is_some())
+    }
+
+    fn give_back_by(&self, deadline: Instant, loan: &Fetched) -> Result<bool, Failure> {
+        let mut failures = 0;
+        loop {
+            let outcome = self.give_back(loan.clone());
+            failures += 1;
+            let wait = schedule::after_failure(failures);
+            if outcome.is_ok() || Instant::now() + wait > deadline {
+                return outcome;
+            }
+            std::thread::sleep(wait);
+        }
     }
 
     fn give_back(&self, loan: Fetched) -> Result<bool, Failure> {
