@@ -7,6 +7,7 @@ mod case;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod judge;
+mod reporter;
 mod routes;
 pub mod runc;
 mod schema;
@@ -15,6 +16,7 @@ mod shape;
 mod storage;
 mod wiring;
 
+pub use reporter::send_receipt;
 pub use server::main;
 pub use wiring::bridge_of;
 
@@ -66,7 +68,7 @@ pub struct Shared {
 pub enum Report {
     /// A run's own daemon has answered.
     Ready,
-    /// It is sent before the request goes on.
+    /// The request goes on only once this has a receipt.
     Request { method: String, path: String, refused_field: Option<String> },
 }
 

@@ -5,6 +5,7 @@ use super::{
     LABEL, Report, Scope, Setup,
     case::{Case, Judged, Question, Stop, gist, refuse},
     judge::{Approved, Call},
+    reporter::Reporter,
     routes::{Body, Role},
 };
 use crate::{
@@ -50,7 +51,7 @@ type Message = Either<Full<Bytes>, Incoming>;
 
 struct Filter {
     setup: Setup,
-    supervisor: Channel<Report, Setup>,
+    supervisor: Reporter,
     judging: Semaphore,
 }
 
@@ -68,6 +69,7 @@ pub fn main() -> Result<()> {
     listener.set_nonblocking(true)?;
     let runtime = sys::runtime()?;
     runtime.block_on(async {
+        let supervisor = Reporter::new(supervisor)?;
         Rc::new(Filter { setup, supervisor, judging: Semaphore::new(MAX_JUDGED) })
             .serve(UnixListener::from_std(listener)?)
             .await
@@ -80,7 +82,7 @@ impl Filter {
             while self.fetch(Method::GET, "/version", None).await.is_err() {
                 tokio::time::sleep(PING_INTERVAL).await;
             }
-            self.supervisor.send(&Report::Ready, &[])?;
+            self.supervisor.report(&Report::Ready).await?;
         }
         let mut connections = JoinSet::new();
         loop {
@@ -141,7 +143,7 @@ impl Filter {
                 None
             };
             let (method, path) = (head.method.to_string(), head.uri.path().into());
-            self.supervisor.send(&Report::Request { method, path, refused_field }, &[])?;
+            self.supervisor.report(&Report::Request { method, path, refused_field }).await?;
             let mut parameters =
                 form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
             if judged.is_err()

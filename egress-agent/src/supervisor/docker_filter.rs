@@ -3,7 +3,7 @@
 use super::recorder::Recorder;
 use crate::{
     config::SandboxName,
-    docker::{FilterChannel, Report, Setup},
+    docker::{self, FilterChannel, Report, Setup},
     sys::{self, Helper},
 };
 use anyhow::{Context, Result};
@@ -55,6 +55,7 @@ impl DockerFilter {
         let report = self.channel.receive().ok().flatten();
         if let Some((Report::Request { method, path, refused_field }, _)) = &report {
             recorder.docker_request(sandbox, method, path, refused_field.as_deref());
+            docker::send_receipt(&self.channel);
         }
         report.is_some()
     }

@@ -51,3 +51,37 @@ fn a_proxy_that_outlives_its_agent_adds_no_second_record() {
     egress(&lab, "start");
     expect_interrupted(&lab);
 }
+
+#[test]
+fn a_request_reaches_docker_only_once_the_agent_has_put_it_on_record() {
+    let lab = node("");
+    // Like a rootless daemon, it has a user namespace of its own.
+    let script = r#"
+setdefaulttimeout(None)
+daemon = socket(AF_UNIX); daemon.bind("/tmp/docker.sock"); daemon.listen()
+print("up", flush=True)
+while True:
+    client = daemon.accept()[0]
+    if b"/_ping" in client.recv(4096):
+        print("pinged", file=open("/tmp/seen", "a"), flush=True)
+        client.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nOK")
+    client.close()"#;
+    let daemon = worker(&lab, "job", r#"exec unshare --user --net python3 -c "$1""#);
+    let daemon = daemon.argument(&format!("{PRELUDE}{script}")).start();
+    assert_eq!(daemon.line(), "up");
+    attach_cgroup(&lab, "job", "--docker-socket /tmp/docker.sock");
+    let ping =
+        || worker(&lab, "job", "curl -s --unix-socket /run/egress/job.docker http://docker/_ping");
+    ping().prints("OK");
+
+    let agent = agent(&lab);
+    kill_process(agent, Signal::STOP).unwrap();
+    let second = ping().start();
+    let has_unread = format!("ss -Hxp | awk '$3 > 0' | grep -q pid={agent},");
+    eventually("the report waits for the agent", || lab.sh(&has_unread).output().status.success());
+    kill_process(agent, Signal::KILL).unwrap();
+    second.finish();
+    egress(&lab, "start");
+    assert_eq!(lab.read("/tmp/seen"), "pinged\n");
+    assert_eq!(lab.records(json!({"kind": "docker"})).len(), 1);
+}
