@@ -176,11 +176,18 @@ impl Journal {
     /// All that has been taken is in the log, which now ends at `log`, or else is held.
     pub fn commit(&mut self, log: Place) {
         self.next.log = log;
-        if self.next != self.committed {
-            self.committed = self.next;
-            let header = self.memory.header();
-            header.checkpoints.store(self.committed);
-            header.drained.store(self.committed.drained[Queue::Proxy as usize], SeqCst);
+        if self.next == self.committed {
+            return;
+        }
+        let has_shrunk =
+            self.committed.held[1] > HELD_SLACK_BYTES && self.next.held[1] <= HELD_SLACK_BYTES;
+        self.committed = self.next;
+        let header = self.memory.header();
+        header.checkpoints.store(self.committed);
+        header.drained.store(self.committed.drained[Queue::Proxy as usize], SeqCst);
+        if has_shrunk {
+            // If this fails, the file only stays larger than it need be.
+            let _ = self.file.set_len(RESERVED_BYTES);
         }
     }
 
@@ -209,4 +216,33 @@ fn create_locked(directory: &Path, prefix: &str) -> io::Result<(File, PathBuf)> 
         }
     }
     Err(io::ErrorKind::AlreadyExists.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::audit::frame::{Frame, Standing, Ticket};
+
+    #[test]
+    fn what_was_committed_can_be_read_back_at_any_moment_and_the_file_shrinks_again() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut journal = Journal::create(directory.path(), "", Place::default()).unwrap();
+        let (mut held, mut longest) = (Held::default(), 0);
+        for round in 0..600 {
+            let committed = held.snapshot();
+            // The first request lasts, and for a while each of the others lasts for 50 rounds.
+            let (ticket, mut frame) = (Ticket::after(round), Vec::new());
+            Frame::write_line(&mut frame, Standing::Provisional, Some(ticket), &[b'-'; 8000]);
+            held.insert(ticket, &frame);
+            let ended = if round < 400 { round.saturating_sub(50) } else { round };
+            held.remove_all(Ticket::after(1)..Ticket::after(ended.max(1)));
+            journal.write_held(&mut held).unwrap();
+            assert!(journal.read_held().unwrap().snapshot() == committed);
+            journal.commit(Place::default());
+            assert!(journal.read_held().unwrap().snapshot() == held.snapshot());
+            longest = longest.max(journal.file.metadata().unwrap().len() - RESERVED_BYTES);
+        }
+        assert!((1..3 << 20).contains(&longest), "{longest}");
+        assert!(journal.file.metadata().unwrap().len() < RESERVED_BYTES + HELD_SLACK_BYTES);
+    }
 }
