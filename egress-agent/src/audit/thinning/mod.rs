@@ -18,6 +18,7 @@ use super::{
 use crate::config::Rotation;
 use foldhash::HashMap;
 use std::{
+    collections::hash_map::Entry,
     fs::File,
     io::{self, BufRead, BufReader, Read, Write},
     os::unix::fs::MetadataExt,
@@ -110,13 +111,13 @@ impl Thinner {
         let found = file.metadata()?;
         let version =
             Version { inode: found.ino(), bytes: found.len(), modified: found.modified()? };
-        if !self.0.contains_key(&version) {
+        if let Entry::Vacant(unknown) = self.0.entry(version) {
             let mut census = Census::default();
             each_line(&file, |line| {
                 census.add(line);
                 Ok(())
             })?;
-            self.0.insert(version, census);
+            unknown.insert(census);
         }
         Ok(version)
     }

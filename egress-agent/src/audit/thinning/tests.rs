@@ -33,7 +33,11 @@ impl State {
 
 fn read_new(reader: &mut Reader) -> Vec<Value> {
     let mut records = Vec::new();
-    reader.read(|line| Ok(records.push(serde_json::from_slice(line)?))).unwrap();
+    let add = |line: &[u8]| {
+        records.push(serde_json::from_slice(line)?);
+        Ok(())
+    };
+    reader.read(add).unwrap();
     records
 }
 
@@ -135,7 +139,7 @@ fn when_only_first_records_are_left_the_sandboxes_that_have_been_silent_longest_
         let lines: Vec<_> = start(&name).into_iter().chain(reads(&name, 0..20)).collect();
         lines
             .into_iter()
-            .chain(reads("lasting", number..number + 1).filter(move |_| number % 10 == 0))
+            .chain(reads("lasting", number..number + 1).filter(move |_| number.is_multiple_of(10)))
     };
     state.write((0..400).flat_map(job));
     let records = state.read();
