@@ -142,7 +142,7 @@ fn a_body_that_cannot_be_read_is_refused() {
 #[test]
 fn a_very_compressible_upload_passes_and_is_searched_to_its_end() {
     let lab = lab_with_known_key();
-    let script = r#"head -c 100M /dev/zero | gzip -1 > clean.gz; yes 'GET /health 200' | head -c 200M | zstd --long > clean.zst
+    let script = r#"head -c 100M /dev/zero | gzip > clean.gz; yes 'GET /health 200' | head -c 200M | zstd --long > clean.zst
         head -c 100M /dev/zero | cat - known known | gzip > leak.gz; cat known known | zstd | cat clean.zst - > leak.zst"#;
     lab.sh(script).succeeds();
     let cases = [

@@ -216,7 +216,7 @@ fn a_key_in_a_compressed_file_is_not_shown_whole_or_in_ranges() {
 #[test]
 fn a_very_compressible_or_mislabelled_download_arrives_as_it_was_sent() {
     let (lab, _nginx) = lab_with_nginx(
-        "head -c 128M /dev/zero | gzip -1 > stored/small; cp stored/small image.gz
+        "head -c 128M /dev/zero | gzip > stored/small; cp stored/small image.gz
         for part in 1 2 3 4 5 6 7 8; do cat image.gz; done > stored/large; seq 99 > stored/plain",
     );
     let script = "for file in stored/small stored/large image.gz stored/plain; do
