@@ -135,3 +135,31 @@ fn a_key_pasted_into_the_config_stays_out_of_the_error() {
         assert!(!error.contains("canary"), "{error}");
     }
 }
+
+#[test]
+fn a_base_url_narrows_a_keys_hosts_unless_it_spells_out_the_default() {
+    for (text, variable, url, hosts) in [
+        ("GH_TOKEN = {}", "GITHUB_API_URL", "https://api.github.com", "api.github.com github.com"),
+        ("GH_TOKEN = {}", "GITHUB_API_URL", "https://git.example/api/v3", "git.example/api/**"),
+        ("XAI_API_KEY = {}", "XAI_API_BASE", " https://GW.example:443/v1/ ", "gw.example"),
+        (
+            "AWS_ACCESS_KEY_ID.hosts = ['*.store.example:9000/logs/**', 'other.example']",
+            "AWS_ENDPOINT_URL",
+            "https://eu.store.example:9000",
+            "eu.store.example:9000/logs/**",
+        ),
+        (
+            "AZURE_OPENAI_API_KEY = {}",
+            "AZURE_OPENAI_ENDPOINT",
+            "https://a.example:8443/",
+            "a.example:8443",
+        ),
+    ] {
+        let environment = Environment(vec![(variable.into(), url.into())]);
+        let config =
+            Config::parse(&document(&format!("credentials.{text}")), &environment).unwrap();
+        let credential = &config.credentials[0].value;
+        assert_eq!(texts(&credential.hosts).join(" "), hosts);
+        assert_eq!(credential.endpoints[0].0.as_str(), variable);
+    }
+}
