@@ -567,3 +567,20 @@ fn a_bomb_is_unpacked_in_turns_and_within_the_room() {
     drop(stalled);
     assert!(stall().is_ok());
 }
+
+#[test]
+fn a_damaged_file_causes_no_panic_and_passes_unchanged() {
+    let (scanner, random) = (Scanner::new(["sk-0123456789"]), &mut Rng::with_seed(0));
+    let text = [filler(random, 2000), b"some text ".repeat(50)].concat();
+    let files = FILES.map(|coding| compress(random, coding, &text));
+    for seed in 0..20_000 {
+        let random = &mut Rng::with_seed(seed);
+        let mut file = files[seed as usize % 5].clone();
+        for _ in 0..random.usize(1..4) {
+            let at = random.usize(..file.len()) >> random.usize(..3);
+            file[at] = random.u8(..);
+        }
+        let (passed, outcome) = run(stopping(UNSTATED), &scanner, &split(random, &file));
+        assert!(outcome.is_ok() && passed == file, "seed {seed}");
+    }
+}
