@@ -14,6 +14,7 @@ use std::{
         unix::{fs::PermissionsExt, net::UnixListener},
     },
     path::Path,
+    task::Poll,
 };
 
 /// Reads as readable when it has something to report, or has ended.
@@ -50,14 +51,19 @@ impl DockerFilter {
         Ok(Self { setup, channel, _process: process })
     }
 
-    /// Takes one report. False if it has ended.
+    /// Takes one report, or as much of it as has come. False if it has ended.
+    ///
+    /// It may run as the worker's user, who can stop it at any point. So this never waits.
     pub fn attend(&self, sandbox: &SandboxName, recorder: &mut Recorder) -> bool {
-        let report = self.channel.receive().ok().flatten();
-        if let Some((Report::Request { method, path, refused_field }, _)) = &report {
-            recorder.docker_request(sandbox, method, path, refused_field.as_deref());
-            docker::send_receipt(&self.channel);
+        match self.channel.try_receive() {
+            Ok(Poll::Ready(Some(Report::Request { method, path, refused_field }))) => {
+                recorder.docker_request(sandbox, &method, &path, refused_field.as_deref());
+                docker::send_receipt(&self.channel);
+                true
+            }
+            Ok(Poll::Ready(Some(Report::Ready)) | Poll::Pending) => true,
+            Ok(Poll::Ready(None)) | Err(_) => false,
         }
-        report.is_some()
     }
 
     /// Ends it, and records what it had still to report.

@@ -15,6 +15,9 @@ use std::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
     },
+    sync::Mutex,
+    task::Poll,
+    time::Duration,
 };
 
 const MAX_DESCRIPTORS: usize = 32;
@@ -23,6 +26,8 @@ const MAX_BYTES: u32 = 64 << 20;
 /// One end of a socket that sends `Out` and receives `In`, each as a length and JSON.
 pub struct Channel<Out, In> {
     socket: UnixStream,
+    /// What [`Self::try_receive`] has read of the next message.
+    unfinished: Mutex<Vec<u8>>,
     messages: PhantomData<fn(Out) -> In>,
 }
 
@@ -81,11 +86,38 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
                 descriptors.extend(received);
             }
         }
-        let length = u32::from_le_bytes(length);
-        ensure!(length <= MAX_BYTES, "a message of {length} bytes is too long");
-        let mut body = zeroize::Zeroizing::new(vec![0; length as usize]);
+        let mut body = zeroize::Zeroizing::new(vec![0; body_length(length)?]);
         (&self.socket).read_exact(&mut body)?;
         Ok(Some((serde_json::from_slice(&body)?, descriptors)))
+    }
+
+    /// Never waits, so a peer that is stopped in mid-message holds nobody up. It is for a peer that
+    /// sends neither descriptors nor keys, and must not be mixed with [`Self::receive`].
+    pub fn try_receive(&self) -> Result<Poll<Option<In>>> {
+        let (mut unfinished, mut chunk) = (super::lock(&self.unfinished), [0; 16 << 10]);
+        loop {
+            let missing = match unfinished.split_first_chunk() {
+                Some((length, body)) => body_length(*length)? - body.len(),
+                None => size_of::<u32>() - unfinished.len(),
+            };
+            if missing == 0 {
+                let whole = std::mem::take(&mut *unfinished);
+                return Ok(Poll::Ready(Some(serde_json::from_slice(&whole[size_of::<u32>()..])?)));
+            }
+            let room = missing.min(chunk.len());
+            match rustix::net::recv(&self.socket, &mut chunk[..room], RecvFlags::DONTWAIT) {
+                Ok((0, _)) | Err(rustix::io::Errno::CONNRESET) => return Ok(Poll::Ready(None)),
+                Ok((length, _)) => unfinished.extend(&chunk[..length]),
+                Err(rustix::io::Errno::AGAIN) => return Ok(Poll::Pending),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// Makes [`Self::send`] and [`Self::receive`] fail once the peer has stalled for this long.
+    pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
+        self.socket.set_read_timeout(Some(timeout))?;
+        self.socket.set_write_timeout(Some(timeout))
     }
 
     /// The next message, which `peer` owes.
@@ -108,7 +140,7 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
 
 impl<Out, In> From<OwnedFd> for Channel<Out, In> {
     fn from(socket: OwnedFd) -> Self {
-        Self { socket: socket.into(), messages: PhantomData }
+        Self { socket: socket.into(), unfinished: Mutex::default(), messages: PhantomData }
     }
 }
 
@@ -116,6 +148,12 @@ impl<Out, In> AsFd for Channel<Out, In> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+}
+
+fn body_length(header: [u8; 4]) -> Result<usize> {
+    let length = u32::from_le_bytes(header);
+    ensure!(length <= MAX_BYTES, "a message of {length} bytes is too long");
+    Ok(length as usize)
 }
 
 /// The next `N` of the descriptors that came with a message.

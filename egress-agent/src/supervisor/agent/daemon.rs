@@ -255,12 +255,10 @@ impl Agent {
     }
 
     fn answer(&mut self, socket: UnixStream) -> Result<()> {
-        socket
-            .set_read_timeout(Some(CALLER_TIME))
-            .and(socket.set_write_timeout(Some(CALLER_TIME)))?;
         let peer = sockopt::socket_peercred(&socket)?;
         ensure!(peer.uid.is_root(), "only root may ask");
         let caller = Caller::from(OwnedFd::from(socket));
+        caller.set_timeout(CALLER_TIME)?;
         // A worker may be root too. Nothing that it sends is read, so it cannot keep the agent waiting.
         let cgroup = self.node.enforcer.hierarchy.directory_of(peer.pid.as_raw_nonzero())?;
         if self.node.enforcer.holds(&cgroup) {

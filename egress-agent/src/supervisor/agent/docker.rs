@@ -13,10 +13,14 @@ use crate::{
 };
 use anyhow::{Context, Result, bail, ensure};
 use procfs_core::{FromRead, process::Stat};
+use rustix::{
+    io::Errno,
+    net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType},
+};
 use serde_json::Value;
 use std::{
     fs,
-    os::unix::{fs::MetadataExt, net::UnixStream},
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -63,7 +67,7 @@ pub fn remove_containers(sandbox: &SandboxName, targets: &Targets) -> Result<()>
     let socket = targets.docker_socket.as_deref();
     // A daemon that was in the sandbox has taken its containers with it.
     if targets.docker_networks.is_empty()
-        && socket.is_none_or(|socket| UnixStream::connect(socket).is_err())
+        && socket.is_none_or(|socket| connect(socket).is_err_and(|error| error != Errno::AGAIN))
     {
         return Ok(());
     }
@@ -98,12 +102,21 @@ pub fn remove_containers(sandbox: &SandboxName, targets: &Targets) -> Result<()>
     containers.chain(others).map(remove).fold(Ok(()), Result::and)
 }
 
+/// It never waits, since a job can stop a daemon of its own and fill its queue.
+fn connect(daemon: &Path) -> Result<OwnedFd, Errno> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    net::connect(&socket, &SocketAddrUnix::new(daemon)?).map(|()| socket)
+}
+
 /// A filter checks where containers run, but not what the daemon itself fetches for them.
 fn unconfined_daemon(targets: &Targets, hierarchy: &Hierarchy) -> Option<String> {
     let socket = targets.docker_socket.as_ref()?;
-    let peer = rustix::net::sockopt::socket_peercred(UnixStream::connect(socket).ok()?).ok()?;
+    let peer = net::sockopt::socket_peercred(connect(socket).ok()?).ok()?;
     let pid = peer.pid.as_raw_nonzero();
-    let is_on_host = sys::namespace_of(pid, "net") == sys::namespace_of("self", "net");
+    // From Docker 29.5 on, a rootless daemon is in the host's network namespace, with no power over it.
+    let shares = |kind| sys::namespace_of(pid, kind) == sys::namespace_of("self", kind);
+    let is_on_host = shares("net") && shares("user");
     let is_held = hierarchy
         .directory_of(pid)
         .is_ok_and(|cgroup| targets.cgroups.iter().any(|own| cgroup.starts_with(own)));
