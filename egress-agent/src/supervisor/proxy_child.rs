@@ -42,6 +42,7 @@ pub fn user() -> Result<Ids> {
 impl ProxyChild {
     pub fn spawn() -> Result<Self> {
         let (channel, theirs) = OrderChannel::pair()?;
+        channel.set_timeout(ANSWER_TIME)?;
         let process = Helper::spawn("proxy", theirs).context("cannot start the proxy")?;
         Ok(Self { process, channel, started: Instant::now() })
     }
