@@ -74,7 +74,8 @@ pub const NETWORK: Shape = Object(&[&[
     ("Attachable", Any),
     ("CheckDuplicate", Any),
     ("EnableIPv4", Any),
-    ("EnableIPv6", Any),
+    // The daemon would turn on IPv6 forwarding for its whole network namespace.
+    ("EnableIPv6", Checked(&Any, wiring::unless_on_host)),
     ("Internal", Any),
     ("Labels", Any),
     ("Driver", Word(&["bridge"])),

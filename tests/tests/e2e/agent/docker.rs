@@ -244,6 +244,11 @@ fn a_filter_keeps_an_attached_sandbox_to_its_own_on_the_hosts_daemon_until_teard
         !lab.sh(". ./job.env; docker ps").as_bob().directory("/srv/job").output().status.success()
     );
 
+    // From Docker 27 on, such a network needs no subnet, and turns on forwarding for the whole host.
+    egress(&lab, "attach job --interface 'br-*'");
+    let create = "docker network create --ipv6 six 2>&1 | grep -o 'egress refused [A-Za-z0-9]*'; docker network create four >/dev/null";
+    worker(&lab, "job", create).prints("egress refused EnableIPv6");
+
     egress(&lab, "stop && egress start");
     worker(&lab, "job", "docker ps -q | wc -l").prints("1");
     egress(&lab, "teardown job");
