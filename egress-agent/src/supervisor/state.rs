@@ -35,6 +35,8 @@ const PUBLIC: u32 = 0o644;
 
 /// Of the second copy of a sandbox's file.
 pub const SPARE_ENDING: &str = ".sandbox-copy";
+/// The ending of the file that lists what a sandbox holds.
+pub const SEAL_ENDING: &str = ".seal";
 /// The ending of the directory that a run's Docker daemon has.
 pub const DOCKER_DATA: &str = ".docker";
 /// It names the one job that a single-use node has taken.
@@ -235,7 +237,7 @@ fn is_ours(name: &str) -> bool {
         .contains(&name)
         || name == ROTATION_NAME
         || [LOG_NAME, JOURNAL_PREFIX].iter().any(|start| name.starts_with(start))
-        || [SANDBOX_ENDING, SPARE_ENDING, DOCKER_DATA, REFRESH_ENDING]
+        || [SANDBOX_ENDING, SPARE_ENDING, SEAL_ENDING, DOCKER_DATA, REFRESH_ENDING]
             .iter()
             .any(|ending| name.ends_with(ending))
 }
