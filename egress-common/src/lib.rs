@@ -5,8 +5,10 @@
 
 mod address;
 mod maps;
+mod names;
 mod verdict;
 
 pub use address::{Endpoint, Ip, Ipv4};
 pub use maps::*;
+pub use names::*;
 pub use verdict::{Protocol, Reason, Tables, Verdict, decide};

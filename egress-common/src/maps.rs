@@ -41,11 +41,11 @@ pub enum Role {
 
 /// Where one sandbox's traffic goes. Stored on each cgroup that the programs are attached to.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sandbox {
     /// The cookie of the network namespace that the listeners are in.
     pub namespace: u64,
-    /// Zero until user space has filled in the rest; nothing is sent until then.
+    /// Zero where user space has stored none. The programs there go by the names of cgroups.
     pub id: u32,
     /// The one address besides loopback that is the worker's own, or 0.0.0.0.
     pub own_address: Ipv4,
@@ -178,6 +178,9 @@ mod plain_data {
         StoredName = 256,
         Denial = 52,
         Note = 52,
-        Process = 24
+        Process = 24,
+        crate::CgroupName = 264,
+        crate::NamedCgroup = 32,
+        crate::Naming = 64
     );
 }

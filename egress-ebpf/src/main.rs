@@ -10,13 +10,14 @@ mod address;
 mod interface;
 mod loopback;
 mod maps;
+mod names;
 mod packet;
 mod socket;
 
 use address::Family::{V4, V6};
 use aya_ebpf::{
-    macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr, sk_lookup},
-    programs::{SkBuffContext, SkLookupContext, SockAddrContext, SockContext},
+    macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr},
+    programs::{SkBuffContext, SockAddrContext, SockContext},
 };
 
 /// The call fails with `EPERM`, or the packet is dropped.
@@ -106,9 +107,9 @@ fn getsockname6(ctx: SockAddrContext) -> i32 {
     1
 }
 
-#[sk_lookup]
-fn host_ports(ctx: SkLookupContext) -> u32 {
-    action(interface::check(&ctx)) as u32
+#[cgroup_skb(ingress)]
+fn host_ingress(ctx: SkBuffContext) -> i32 {
+    action(interface::check(&ctx))
 }
 
 #[unsafe(link_section = "license")]

@@ -1,19 +1,20 @@
 //! The maps, and safe ways into them. User space finds them by these names.
 
-use crate::Refused;
+use crate::{Refused, names};
 use aya_ebpf::{
     bindings::{
         BPF_F_CLONE, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_SK_STORAGE_GET_F_CREATE,
         bpf_map_type::BPF_MAP_TYPE_SK_STORAGE, bpf_sock,
     },
-    btf_maps::{HashMap, LpmTrie, LruHashMap, RingBuf, lpm_trie::Key},
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, RingBuf, lpm_trie::Key},
     helpers::generated::bpf_sk_storage_get,
     macros::btf_map,
 };
 use core::ptr;
 use egress_common::{
-    ANY_PORT, AddressKey, ClientKey, Denial, Endpoint, Ipv4, Note, Origin, PortKey, Process,
-    Protocol, Reason, Sandbox, StoredName, Tables,
+    ANY_PORT, AddressKey, CgroupName, ClientKey, Denial, Endpoint, InterfaceName, Ipv4,
+    NamedCgroup, Naming, Note, Origin, PortKey, Process, Protocol, Reason, Sandbox, StoredName,
+    Tables,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -54,59 +55,90 @@ static LAST_RESORT: Counts = HashMap::new();
 
 type Counts = HashMap<Denial, u64, 1024, ON_DEMAND>;
 
-/// The sandbox of each guarded interface, by the interface's index.
+/// The starts of the names of guarded interfaces.
 #[btf_map]
-pub static INTERFACES: HashMap<u32, u32, 16_384, ON_DEMAND> = HashMap::new();
+pub static PATTERNS: LpmTrie<InterfaceName, u8, 16_384> = LpmTrie::new();
 
 #[btf_map]
-static NOTES: Notes = Notes {
-    r#type: ptr::null(),
-    key: ptr::null(),
-    value: ptr::null(),
-    max_entries: ptr::null(),
-    map_flags: ptr::null(),
-};
+pub static NAMING: Array<Naming, 1> = Array::new();
 
-/// Socket storage that an accepted socket inherits from its listener; aya's own has no such flag.
-/// The loader reads a map's definition from these types.
+/// The paths of attached cgroups, as a tree. User space sizes it.
+#[btf_map]
+pub static CGROUP_NAMES: HashMap<CgroupName, u64, 1, ON_DEMAND> = HashMap::new();
+
+/// The ends of those paths, by their numbers. User space sizes it.
+#[btf_map]
+pub static NAMED_CGROUPS: HashMap<u64, NamedCgroup, 1, ON_DEMAND> = HashMap::new();
+
+/// What each socket's path came to, so that it is followed only once.
+#[btf_map]
+pub static FOLLOWED: SocketStorage<u64, ON_DEMAND> = SocketStorage::new();
+
+/// An accepted socket inherits its listener's.
+#[btf_map]
+static NOTES: SocketStorage<Note, { ON_DEMAND | BPF_F_CLONE as usize }> = SocketStorage::new();
+
+/// aya's own takes no flags, and serves only one kind of hook. The loader reads a map's definition
+/// from these types.
 #[repr(C)]
-struct Notes {
+pub struct SocketStorage<T, const FLAGS: usize> {
     r#type: *const [i32; BPF_MAP_TYPE_SK_STORAGE as usize],
     key: *const i32,
-    value: *const Note,
+    value: *const T,
     max_entries: *const [i32; 0],
-    map_flags: *const [i32; ON_DEMAND | BPF_F_CLONE as usize],
+    map_flags: *const [i32; FLAGS],
 }
 
 // SAFETY: the pointers are never followed.
-unsafe impl Sync for Notes {}
+unsafe impl<T, const FLAGS: usize> Sync for SocketStorage<T, FLAGS> {}
 
-/// The sandbox whose cgroup the running program is attached to.
+impl<T, const FLAGS: usize> SocketStorage<T, FLAGS> {
+    const fn new() -> Self {
+        Self {
+            r#type: ptr::null(),
+            key: ptr::null(),
+            value: ptr::null(),
+            max_entries: ptr::null(),
+            map_flags: ptr::null(),
+        }
+    }
+
+    /// A new one is all zeros.
+    #[inline(always)]
+    pub fn get_or_new(&self, socket: *mut bpf_sock) -> Option<&'static mut T> {
+        self.get(socket, BPF_SK_STORAGE_GET_F_CREATE.into())
+    }
+
+    #[inline(always)]
+    fn get(&self, socket: *mut bpf_sock, flags: u64) -> Option<&'static mut T> {
+        let map = ptr::from_ref(self).cast_mut().cast();
+        // SAFETY: the verifier checks `socket`, and the result is null or outlives this run. Two
+        // threads on one socket can race on its note, which garbles only what that socket is shown.
+        unsafe {
+            bpf_sk_storage_get(map, socket.cast(), ptr::null_mut(), flags).cast::<T>().as_mut()
+        }
+    }
+}
+
+/// The sandbox for which the running program is to judge `socket`.
+///
+/// That is the one stored on the cgroup that the program is attached to. On the agent's anchor,
+/// which is above all sandboxes and holds the host's own processes too, none is stored.
 #[inline(always)]
-pub fn sandbox() -> Result<&'static Sandbox, Refused> {
+pub fn sandbox(socket: *mut bpf_sock) -> Option<&'static Sandbox> {
     // SAFETY: cgroup storage exists from the attach on, and the programs only read it.
-    let sandbox = unsafe { &*SANDBOXES.get_ptr_mut() };
-    if sandbox.id == 0 { Err(Refused) } else { Ok(sandbox) }
+    let stored = unsafe { &*SANDBOXES.get_ptr_mut() };
+    if stored.id != 0 { Some(stored) } else { names::sandbox_of(socket) }
 }
 
 #[inline(always)]
 pub fn note(socket: *mut bpf_sock) -> Option<&'static mut Note> {
-    note_with(socket, 0)
+    NOTES.get(socket, 0)
 }
 
 #[inline(always)]
 pub fn note_or_new(socket: *mut bpf_sock) -> Option<&'static mut Note> {
-    note_with(socket, BPF_SK_STORAGE_GET_F_CREATE.into())
-}
-
-#[inline(always)]
-fn note_with(socket: *mut bpf_sock, flags: u64) -> Option<&'static mut Note> {
-    let map = ptr::from_ref(&NOTES).cast_mut().cast();
-    // SAFETY: the verifier checks `socket`, and the result is null or outlives this run. Two
-    // threads on one socket can race on its note, which garbles only what that socket is shown.
-    unsafe {
-        bpf_sk_storage_get(map, socket.cast(), ptr::null_mut(), flags).cast::<Note>().as_mut()
-    }
+    NOTES.get_or_new(socket)
 }
 
 #[inline(always)]

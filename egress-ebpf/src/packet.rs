@@ -41,15 +41,15 @@ struct Packet {
 
 #[inline(always)]
 pub fn check(ctx: &SkBuffContext) -> Result<(), Refused> {
-    let sandbox = maps::sandbox()?;
-    let note = note(ctx).map(|note| &*note);
+    // SAFETY: the kernel passes a valid context, whose socket is null or valid.
+    let socket = unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk.as_mut() }.ok_or(Refused)?;
+    let Some(sandbox) = maps::sandbox(socket) else { return Ok(()) };
+    let note = maps::note(socket).map(|note| &*note);
     if note.is_some_and(|note| note.exempt != 0) {
         return Ok(());
     }
     let packet = parse(ctx)?;
-    // SAFETY: the kernel passes a valid context, whose socket is null or valid.
-    let state = unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk.as_ref() }.map(|socket| socket.state);
-    let is_syn = packet.protocol == Protocol::Tcp && state == Some(BPF_TCP_SYN_SENT);
+    let is_syn = packet.protocol == Protocol::Tcp && socket.state == BPF_TCP_SYN_SENT;
     let opens_flow = is_syn || packet.protocol == Protocol::Udp;
     if packet.to.ip.ipv4().is_some_and(|ip| sandbox.slot_of(ip).is_some()) {
         // A server of the host's that listens on every address is at this one too.
@@ -138,11 +138,4 @@ fn parse(ctx: &SkBuffContext) -> Result<Packet, Refused> {
         from: Endpoint { ip: source, port: source_port },
         to: Endpoint { ip, port },
     })
-}
-
-#[inline(always)]
-fn note(ctx: &SkBuffContext) -> Option<&'static mut Note> {
-    // SAFETY: the kernel passes a valid context, and this union has no other member.
-    let socket = unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk };
-    if socket.is_null() { None } else { maps::note(socket) }
 }

@@ -32,8 +32,7 @@ pub enum Call {
 /// Admits only the kinds of socket that the other hooks understand.
 #[inline(always)]
 pub fn create(ctx: &SockContext) -> Result<(), Refused> {
-    // While the programs are being attached. The supervisor tags it next, and the packet hook holds.
-    let Ok(sandbox) = maps::sandbox() else { return Ok(()) };
+    let Some(sandbox) = maps::sandbox(ctx.sock) else { return Ok(()) };
     if tag(ctx, ctx.sock, sandbox)? {
         return Ok(());
     }
@@ -55,7 +54,7 @@ pub fn create(ctx: &SockContext) -> Result<(), Refused> {
 /// Sends a `connect` or an addressed `sendmsg` to the sandbox's listeners, or refuses it.
 #[inline(always)]
 pub fn steer(ctx: &SockAddrContext, family: Family, call: Call) -> Result<(), Refused> {
-    let sandbox = maps::sandbox()?;
+    let Some(sandbox) = maps::sandbox(socket(ctx)) else { return Ok(()) };
     if is_exempt(ctx) {
         return Ok(());
     }
@@ -97,17 +96,19 @@ pub fn steer(ctx: &SockAddrContext, family: Family, call: Call) -> Result<(), Re
 /// While no proxy runs, a worker must not take its place.
 #[inline(always)]
 pub fn bind(ctx: &SockAddrContext, family: Family) -> Result<(), Refused> {
-    // Each program must use the storage, or its hook has none for user space to fill in.
-    let _ = maps::sandbox();
     let port = address::read(ctx, family).port as u16;
-    if (port == PROXY_PORT || port == DNS_PORT) && !is_exempt(ctx) { Err(Refused) } else { Ok(()) }
+    let is_reserved = port == PROXY_PORT || port == DNS_PORT;
+    if is_reserved && maps::sandbox(socket(ctx)).is_some() && !is_exempt(ctx) {
+        return Err(Refused);
+    }
+    Ok(())
 }
 
 /// Tags a socket that is older than the programs. The supervisor calls `getsockname` to have that
 /// done, and learns from a tag that stays missing that the socket belongs to another cgroup.
 #[inline(always)]
 pub fn adopt(ctx: &SockAddrContext) {
-    if let Ok(sandbox) = maps::sandbox()
+    if let Some(sandbox) = maps::sandbox(socket(ctx))
         && maps::note(socket(ctx)).is_none()
     {
         // Without a tag it is treated as strictly as can be.
@@ -146,7 +147,7 @@ fn is_exempt(ctx: &SockAddrContext) -> bool {
 /// Undoes a redirect in what `getpeername` or `recvmsg` reports.
 #[inline(always)]
 pub fn show_asked_address(ctx: &SockAddrContext, family: Family) {
-    if let Ok(sandbox) = maps::sandbox()
+    if let Some(sandbox) = maps::sandbox(socket(ctx))
         && let Some(peer) = address::read(ctx, family).ip.ipv4()
         && let Some(slot) = sandbox.slot_of(peer)
         && let Some(note) = maps::note(socket(ctx))

@@ -5,14 +5,13 @@ use anyhow::{Context, Result, bail};
 use aya::{
     Ebpf, EbpfLoader, Pod,
     maps::{HashMap, LpmTrie, Map, MapData, SkStorage, lpm_trie::Key},
-    programs::{CgroupAttachMode, CgroupSkbAttachType, Program, SkLookup, links::FdLink},
+    programs::{CgroupAttachMode, CgroupSkbAttachType, Program, links::FdLink},
 };
 use aya_log::EbpfLogger;
-use egress_common::{Ipv4, Note, PortKey, Sandbox};
+use egress_common::{Note, PortKey, Sandbox};
 use ipnet::Ipv4Net;
 use std::{
     collections::{BTreeMap, HashSet},
-    fs::File,
     hash::Hash,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
@@ -39,6 +38,11 @@ const PROGRAMS: [(&str, u32); 14] = [
     ("getsockname6", 32),
 ];
 
+const HOST_INGRESS: &str = "host_ingress";
+
+/// Room for the paths of attached cgroups, and for the names in them.
+const MAX_CGROUP_NAMES: u32 = 16_384;
+
 const NEEDS: &str = "egress needs Linux 6.1 or later with CONFIG_BPF_SYSCALL and CONFIG_CGROUP_BPF, \
                      and real root: a container must be privileged";
 
@@ -54,26 +58,13 @@ pub struct Links(pub(super) Vec<FdLink>);
 impl Programs {
     /// For up to `sandboxes` at once.
     pub fn load(sandboxes: u32) -> Result<Self> {
-        Self::load_object(sandboxes)
+        Self::load_object(sandboxes, false)
             .with_context(|| format!("cannot load the eBPF programs ({NEEDS})"))
     }
 
-    /// Adds before it removes, so a range that stays is never open.
     pub fn set_denied(&mut self, denied: &[Ipv4Net]) -> Result<()> {
-        let mut trie = LpmTrie::<_, Ipv4, u8>::try_from(self.map("DENIED")?)?;
-        for range in denied {
-            let key = Key::new(range.prefix_len().into(), Ipv4(range.network().octets()));
-            trie.insert(&key, 1, 0)
-                .with_context(|| format!("cannot deny {range} in the kernel"))?;
-        }
-        let wanted: HashSet<_> = denied
-            .iter()
-            .map(|range| (range.prefix_len().into(), range.network().octets()))
-            .collect();
-        let keys: Vec<_> = trie.keys().collect::<Result<_, _>>()?;
-        let mut stale =
-            keys.iter().filter(|key| !wanted.contains(&(key.prefix_len(), key.data().0)));
-        Ok(stale.try_for_each(|key| trie.remove(key))?)
+        let key = |range: &Ipv4Net| Key::new(range.prefix_len().into(), range.network().octets());
+        self.replace_prefixes("DENIED", denied.iter().map(key).collect())
     }
 
     /// The ports that go to the proxy for each sandbox, besides 80 and 443.
@@ -86,36 +77,25 @@ impl Programs {
         )
     }
 
-    /// The sandbox of each interface, by its index.
-    pub fn set_interfaces(
-        &mut self,
-        interfaces: impl IntoIterator<Item = (u32, u32)>,
-    ) -> Result<()> {
-        self.replace("INTERFACES", interfaces)
-    }
-
     /// Confines `cgroup` and all beneath it.
     pub fn attach(&mut self, cgroup: &Cgroup, sandbox: Sandbox) -> Result<Links> {
         let mut links = Links::default();
         for (name, hook) in PROGRAMS {
-            let link = self.attach_program(name, cgroup);
-            links.0.push(
-                link.with_context(|| format!("cannot attach the eBPF program {name} ({NEEDS})"))?,
-            );
+            links.0.push(self.attach_program(name, cgroup)?);
             self.store(cgroup, hook, sandbox)?;
         }
         Ok(links)
     }
 
-    /// Closes the ports of this network namespace to what comes in at the interfaces that are set.
-    pub fn guard_host_ports(&mut self) -> Result<Links> {
-        let program: &mut SkLookup = self
-            .object
-            .program_mut("host_ports")
-            .context("the object has no host_ports")?
-            .try_into()?;
-        let link = program.attach(File::open("/proc/self/ns/net")?)?;
-        Ok(Links(vec![program.take_link(link)?.into()]))
+    /// Confines what is beneath `cgroup` at a path that [`super::Names`] has, and leaves the rest alone.
+    pub fn attach_anchor(&mut self, cgroup: &Cgroup) -> Result<Links> {
+        let links = PROGRAMS.iter().map(|(name, _)| self.attach_program(name, cgroup));
+        Ok(Links(links.collect::<Result<_>>()?))
+    }
+
+    /// Keeps from the sockets in `cgroup` what comes in, not vouched for, at an interface that [`super::Names`] has.
+    pub fn guard_host_sockets(&mut self, cgroup: &Cgroup) -> Result<Links> {
+        Ok(Links(vec![self.attach_program(HOST_INGRESS, cgroup)?]))
     }
 
     /// Whether the programs see this socket's traffic. They do if it was made in one of their cgroups.
@@ -175,13 +155,17 @@ impl Programs {
         ProxyMaps::NAMES.into_iter().map(descriptor).collect()
     }
 
-    fn load_object(sandboxes: u32) -> Result<Self> {
+    pub(super) fn load_object(sandboxes: u32, reads_names: bool) -> Result<Self> {
+        let (names, reads_names) = if reads_names { (MAX_CGROUP_NAMES, 1u8) } else { (1, 0) };
         // The verifier skips log statements below this level as dead code.
         let level = log::max_level() as u8;
         let mut object = loader()?
             .btf(None)
             // Room for every sandbox's whole pool would cost more than they ever use together.
             .map_max_entries("SYNTHETIC", sandboxes.min(64) * 4096)
+            .map_max_entries("CGROUP_NAMES", names)
+            .map_max_entries("NAMED_CGROUPS", names)
+            .override_global("READS_NAMES", &reads_names, true)
             .override_global(aya_log::LEVEL, &level, true)
             .load(OBJECT)?;
         let waiting = std::sync::Mutex::new(Vec::from_iter(object.programs_mut()));
@@ -192,7 +176,6 @@ impl Programs {
                     Program::CgroupSkb(program) => program.load(),
                     Program::CgroupSock(program) => program.load(),
                     Program::CgroupSockAddr(program) => program.load(),
-                    Program::SkLookup(program) => program.load(),
                     _ => bail!("{name} has an unexpected type"),
                 }
                 .with_context(|| format!("the kernel refused {name}"))
@@ -211,11 +194,20 @@ impl Programs {
     }
 
     fn attach_program(&mut self, name: &str, cgroup: &Cgroup) -> Result<FdLink> {
+        self.link(name, cgroup)
+            .with_context(|| format!("cannot attach the eBPF program {name} ({NEEDS})"))
+    }
+
+    fn link(&mut self, name: &str, cgroup: &Cgroup) -> Result<FdLink> {
         // The mode for links: they share a hook with other programs, and a child cannot override them.
         let mode = CgroupAttachMode::Single;
         Ok(match self.object.program_mut(name) {
             Some(Program::CgroupSkb(program)) => {
-                let link = program.attach(cgroup, CgroupSkbAttachType::Egress, mode)?;
+                let hook = match name {
+                    HOST_INGRESS => CgroupSkbAttachType::Ingress,
+                    _ => CgroupSkbAttachType::Egress,
+                };
+                let link = program.attach(cgroup, hook, mode)?;
                 program.take_link(link)?.try_into()?
             }
             Some(Program::CgroupSock(program)) => {
@@ -230,19 +222,35 @@ impl Programs {
         })
     }
 
-    fn replace<K: Pod + Eq + Hash, V: Pod>(
+    /// An entry that stays as it is is not written, since a program may be reading it.
+    pub(super) fn replace<K: Pod + Eq + Hash, V: Pod + PartialEq>(
         &mut self,
         name: &str,
         entries: impl IntoIterator<Item = (K, V)>,
     ) -> Result<()> {
         let mut map = HashMap::<_, K, V>::try_from(self.map(name)?)?;
-        let mut stale: HashSet<K> = map.keys().collect::<Result<_, _>>()?;
+        let mut stale: std::collections::HashMap<K, V> = map.iter().collect::<Result<_, _>>()?;
         for (key, value) in entries {
-            stale.remove(&key);
-            map.insert(key, value, 0)
-                .with_context(|| format!("the kernel's table {name} is full; name fewer ports and interfaces, or detach a sandbox"))?;
+            if stale.remove(&key) != Some(value) {
+                map.insert(key, value, 0).with_context(|| full(name))?;
+            }
         }
-        Ok(stale.iter().try_for_each(|key| map.remove(key))?)
+        Ok(stale.keys().try_for_each(|key| map.remove(key))?)
+    }
+
+    /// Adds before it removes, so a prefix that stays is never missing.
+    pub(super) fn replace_prefixes<const BYTES: usize>(
+        &mut self,
+        name: &str,
+        prefixes: Vec<Key<[u8; BYTES]>>,
+    ) -> Result<()> {
+        let mut trie = LpmTrie::<_, [u8; BYTES], u8>::try_from(self.map(name)?)?;
+        prefixes.iter().try_for_each(|key| trie.insert(key, 1, 0)).with_context(|| full(name))?;
+        let wanted: HashSet<_> =
+            prefixes.iter().map(|key| (key.prefix_len(), key.data())).collect();
+        let keys: Vec<_> = trie.keys().collect::<Result<_, _>>()?;
+        let mut stale = keys.iter().filter(|key| !wanted.contains(&(key.prefix_len(), key.data())));
+        Ok(stale.try_for_each(|key| trie.remove(key))?)
     }
 
     #[expect(deprecated, reason = "the successor of this map type needs Linux 6.2")]
@@ -252,9 +260,15 @@ impl Programs {
         Ok(storage.insert(CgroupStorageKey::new(cgroup.id()?, hook), sandbox, 0)?)
     }
 
-    fn map(&mut self, name: &str) -> Result<&mut Map> {
+    pub(super) fn map(&mut self, name: &str) -> Result<&mut Map> {
         self.object.map_mut(name).with_context(|| format!("the eBPF object has no map {name}"))
     }
+}
+
+fn full(map: &str) -> String {
+    format!(
+        "the kernel's table {map} is full; name fewer ports, ranges and targets, or detach a sandbox"
+    )
 }
 
 /// aya's loader parses the kernel's 6 MB of type information, which takes longer than all the rest

@@ -1,5 +1,6 @@
 //! A sandbox's cgroup, in the v2 hierarchy wherever that is mounted.
 
+use crate::sys;
 use anyhow::{Context, Result, ensure};
 use procfs_core::{FromRead, ProcessCGroups, process::MountInfos};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -46,6 +47,28 @@ impl Hierarchy {
         cgroup_of(&process)
             .and_then(|cgroup| self.directory(&cgroup))
             .with_context(|| format!("cannot find the cgroup of process {process}"))
+    }
+
+    pub fn top(&self) -> &Path {
+        &self.mount_point
+    }
+
+    /// The smallest cgroup that holds this process and, if it is on this network, process 1. On a
+    /// whole machine that is the root, and in a container or a lab it is no more than their own.
+    pub fn of_host(&self) -> Result<PathBuf> {
+        let own = self.directory_of("self")?;
+        if sys::namespace_of(1, "net") != sys::namespace_of("self", "net") {
+            return Ok(own);
+        }
+        // From within a cgroup namespace, a cgroup outside it has `..` in its path.
+        let first = self.directory_of(1).ok().filter(|path| path.iter().all(|name| name != ".."));
+        Ok(Self::common_ancestor(&own, &[first.as_deref().unwrap_or(self.top())]))
+    }
+
+    /// The smallest cgroup that holds `one` and all `others`.
+    pub fn common_ancestor(one: &Path, others: &[&Path]) -> PathBuf {
+        let holds_all = |above: &&Path| others.iter().all(|other| other.starts_with(above));
+        one.ancestors().find(holds_all).unwrap_or(one).into()
     }
 
     /// The directory for what a user wrote: the directory itself, or a path as `/proc/PID/cgroup` has it.

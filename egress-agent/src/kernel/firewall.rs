@@ -1,4 +1,4 @@
-//! Our one nftables table, as the kernel has it.
+//! Our nftables table, as the kernel has it. It has a twin of one rule for ARP, which goes with it.
 
 use super::ruleset;
 use anyhow::{Context, Result, anyhow};
@@ -8,12 +8,9 @@ use serde_json::{Value, json};
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
 pub const TABLE: &str = "egress";
+const FAMILIES: [&str; 2] = ["inet", "arp"];
 pub const GATEWAYS: Ipv4Net =
     Ipv4Net::new_assert(Ipv4Addr::from_octets(egress_common::gateway(0).0), 22);
-
-/// The bit of the packet mark that lets a packet past our routing rule. Neither Kubernetes, Calico
-/// nor Cilium uses it.
-pub(super) const MAY_BE_ROUTED: u32 = 0x1000;
 
 /// The agent has no PATH.
 const PROGRAMS: [&str; 4] = ["/usr/sbin/nft", "/sbin/nft", "/usr/bin/nft", "/usr/local/sbin/nft"];
@@ -25,37 +22,52 @@ pub struct Guarded<'a> {
     pub ports: &'a [u16],
 }
 
+/// The interfaces that the routing rules have by name, with their indexes. It is empty unless a
+/// pattern ends in `*`, since only then do those rules hold back what comes from any other.
+pub type Known = BTreeMap<String, u32>;
+
 /// Replaces the table in one transaction, or removes it if nothing is guarded.
-pub fn apply(guarded: &[Guarded], denied: &[Ipv4Net]) -> Result<()> {
-    submit(guarded, denied, &[])
+pub fn apply(guarded: &[Guarded], denied: &[Ipv4Net], known: &Known) -> Result<()> {
+    submit(replacement(guarded, denied, known), &[])
+}
+
+/// Changes only that part of the table.
+pub fn set_known(known: &Known) -> Result<()> {
+    submit(ruleset::fill_known(known), &[])
 }
 
 /// Whether `nft` and the kernel have all that the table needs. Nothing changes.
 pub fn check_support() -> Result<()> {
-    submit(&[Guarded { sandbox: 1, interfaces: vec!["example0"], ports: &[] }], &[], &["--check"])?;
+    let example = Guarded { sandbox: 1, interfaces: vec!["example*"], ports: &[] };
+    submit(replacement(&[example], &[], &Known::new()), &["--check"])?;
     super::rejections::subscribe(0).map(drop)
 }
 
-fn submit(guarded: &[Guarded], denied: &[Ipv4Net], arguments: &[&str]) -> Result<()> {
-    let table = json!({"table": {"family": "inet", "name": TABLE}});
-    let mut commands = vec![json!({"add": table}), json!({"delete": table})];
+fn replacement(guarded: &[Guarded], denied: &[Ipv4Net], known: &Known) -> Vec<Value> {
+    let tables = FAMILIES.map(|family| json!({"table": {"family": family, "name": TABLE}}));
+    let remove = |table| [json!({"add": table}), json!({"delete": table})];
+    let mut commands: Vec<_> = tables.iter().flat_map(remove).collect();
     if !guarded.is_empty() {
-        commands.extend(
-            [table]
-                .into_iter()
-                .chain(ruleset::contents(guarded, denied))
-                .map(|object| json!({"add": object})),
-        );
+        let contents =
+            ruleset::contents(guarded, denied).into_iter().chain(ruleset::arp_contents());
+        commands.extend(tables.into_iter().chain(contents).map(|object| json!({"add": object})));
+        commands.extend(ruleset::fill_known(known));
     }
+    commands
+}
+
+fn submit(commands: Vec<Value>, arguments: &[&str]) -> Result<()> {
     let ruleset = json!({"nftables": commands}).to_string();
     helper::apply_ruleset_raw(&ruleset, program(), arguments).map(drop).map_err(explain)
 }
 
-/// The table as it stands, without its counts. `None` if it is missing.
+/// The table as it stands, without its counts and its known interfaces. `None` if it is missing.
 pub fn snapshot() -> Option<Vec<Value>> {
-    let mut objects = list(&["list", "table", "inet", TABLE]).ok()?;
-    objects.retain(|object| object.get("counter").is_none());
-    Some(objects)
+    let tables = FAMILIES.map(|family| list(&["list", "table", family, TABLE]));
+    let mut objects: Vec<_> = tables.into_iter().flatten().flatten().collect();
+    let is_known = |set: &Value| ruleset::KNOWN_SETS.iter().any(|name| set["name"] == *name);
+    objects.retain(|object| object.get("counter").is_none() && !is_known(&object["set"]));
+    (!objects.is_empty()).then_some(objects)
 }
 
 /// The packets that each sandbox has had rejected since the table was applied.

@@ -1,30 +1,20 @@
-//! Links and routing rules, and word of changes to them.
+//! Links, and word of changes to the network.
 
-use super::firewall::{GATEWAYS, MAY_BE_ROUTED};
 use anyhow::Result;
 use futures_util::TryStreamExt;
 use rtnetlink::{
-    Handle, IpVersion, RouteMessageBuilder,
-    packet_route::{
-        AddressFamily as Family,
-        link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
-        route::{RouteProtocol, RouteScope, RouteType},
-        rule::{RuleAction, RuleAttribute, RuleMessage},
+    Handle,
+    packet_route::link::{
+        LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, XdpAttached,
     },
 };
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SocketFlags, SocketType, netlink};
 use std::{
-    collections::BTreeSet,
     io,
-    net::Ipv4Addr,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    path::Path,
 };
 
 pub(super) const LOOPBACK_INDEX: u32 = 1;
-const LOCAL_TABLE: u32 = 255;
-/// Right after the rule for local addresses.
-const RULE_PRIORITY: u32 = 1;
 
 pub struct Link {
     pub index: u32,
@@ -39,6 +29,9 @@ pub struct Link {
     pub controller: Option<u32>,
     /// The index of its other end or its parent, if that is in another namespace.
     pub foreign_peer: Option<u32>,
+    /// The same, if that is in this namespace.
+    pub local_peer: Option<u32>,
+    pub has_xdp: bool,
 }
 
 /// Reads as readable when something has changed.
@@ -59,61 +52,6 @@ pub fn links() -> Result<Vec<Link>> {
     })
 }
 
-/// Makes these the interfaces from which nothing is routed unless our nftables table has marked it.
-/// With the table gone, nothing is. While there is any, the gateway addresses are local.
-pub fn prohibit_forwarding(interfaces: &BTreeSet<String>, has_gateways: bool) -> Result<()> {
-    with(async |netlink| {
-        let has_ipv6 = Path::new("/proc/sys/net/ipv6").exists();
-        let families = [(IpVersion::V4, Family::Inet), (IpVersion::V6, Family::Inet6)];
-        for (version, family) in families.into_iter().take(1 + usize::from(has_ipv6)) {
-            let rules: Vec<_> = netlink.rule().get(version).execute().try_collect().await?;
-            let present: BTreeSet<_> = rules.iter().filter_map(our_interface).cloned().collect();
-            for interface in interfaces.difference(&present) {
-                let add =
-                    netlink.rule().add().input_interface(interface.clone()).priority(RULE_PRIORITY);
-                let mut add = add.action(RuleAction::Prohibit).table_id(0).v4();
-                let rule = add.message_mut();
-                rule.header.family = family;
-                rule.attributes
-                    .extend([RuleAttribute::FwMark(0), RuleAttribute::FwMask(MAY_BE_ROUTED)]);
-                // systemd-networkd removes the rules of everyone but the kernel.
-                rule.attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
-                add.execute().await?;
-            }
-            for rule in rules
-                .into_iter()
-                .filter(|rule| our_interface(rule).is_some_and(|name| !interfaces.contains(name)))
-            {
-                netlink.rule().del(rule).execute().await?;
-            }
-        }
-        let route = RouteMessageBuilder::<Ipv4Addr>::new()
-            .destination_prefix(GATEWAYS.network(), GATEWAYS.prefix_len());
-        let route = route
-            .output_interface(LOOPBACK_INDEX)
-            .table_id(LOCAL_TABLE)
-            .kind(RouteType::Local)
-            .scope(RouteScope::Host)
-            .build();
-        match has_gateways {
-            true => netlink.route().add(route).replace().execute().await?,
-            // It fails if there is none.
-            false => _ = netlink.route().del(route).execute().await,
-        }
-        Ok(())
-    })
-}
-
-fn our_interface(rule: &RuleMessage) -> Option<&String> {
-    let ours = [RuleAttribute::Priority(RULE_PRIORITY), RuleAttribute::FwMask(MAY_BE_ROUTED)];
-    let is_ours = rule.header.action == RuleAction::Prohibit
-        && ours.iter().all(|attribute| rule.attributes.contains(attribute));
-    rule.attributes.iter().find_map(|attribute| match attribute {
-        RuleAttribute::Iifname(name) if is_ours => Some(name),
-        _ => None,
-    })
-}
-
 impl From<LinkMessage> for Link {
     fn from(message: LinkMessage) -> Self {
         let is_loopback = message.header.link_layer_type == LinkLayerType::Loopback;
@@ -127,6 +65,8 @@ impl From<LinkMessage> for Link {
             hardware_address: Vec::new(),
             controller: None,
             foreign_peer: None,
+            local_peer: None,
+            has_xdp: false,
         };
         let is_foreign = message
             .attributes
@@ -139,6 +79,12 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::Address(address) => link.hardware_address = address,
                 LinkAttribute::Controller(index) => link.controller = Some(index),
                 LinkAttribute::Link(index) if is_foreign => link.foreign_peer = Some(index),
+                LinkAttribute::Link(index) => link.local_peer = Some(index),
+                LinkAttribute::Xdp(xdp) => {
+                    link.has_xdp = xdp.iter().any(
+                        |one| matches!(one, LinkXdp::Attached(how) if *how != XdpAttached::None),
+                    );
+                }
                 LinkAttribute::LinkInfo(infos) => {
                     link.kind = infos.iter().find_map(|info| {
                         if let LinkInfo::Kind(kind) = info { Some(kind.to_string()) } else { None }

@@ -20,6 +20,11 @@ impl Pins {
         Self(Path::new(ROOT).join(sandbox.to_string()))
     }
 
+    /// Those of the programs that know cgroups by their paths.
+    pub fn of_anchor() -> Self {
+        Self(Path::new(ROOT).join("anchor"))
+    }
+
     /// The sandboxes that have any.
     pub fn all() -> Vec<u32> {
         let entries = fs::read_dir(ROOT).into_iter().flatten().flatten();
@@ -78,7 +83,8 @@ impl Pins {
 
     /// Removes the file system, if no pin is left in it.
     pub fn tidy() -> io::Result<()> {
-        if Self::have_a_place() && Self::all().is_empty() && !Self::of(0).0.exists() {
+        let is_empty = Self::all().is_empty() && !Self::of(0).exist() && !Self::of_anchor().exist();
+        if Self::have_a_place() && is_empty {
             mount::unmount(ROOT, UnmountFlags::DETACH)?;
             fs::remove_dir(ROOT)?;
         }

@@ -2,8 +2,8 @@
 //!
 //! A set in a rule costs nft far more to apply and to list than another rule does, so there are few.
 
-use super::firewall::{GATEWAYS, Guarded, MAY_BE_ROUTED, TABLE};
-use egress_common::{ANY_PORT, DNS_PORT, PROXY_PORT, gateway};
+use super::firewall::{GATEWAYS, Guarded, Known, TABLE};
+use egress_common::{ANY_PORT, DNS_PORT, PROXY_PORT, VOUCHED_FOR, gateway};
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 use std::net::Ipv4Addr;
@@ -13,6 +13,9 @@ pub const SYNTHETIC: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0),
 /// Before Docker's NAT, which is at -100, and then after all NAT.
 const STEER_PRIORITY: i32 = -110;
 const GUARD_PRIORITY: i32 = -90;
+
+/// The names and the indexes of the [`Known`] interfaces.
+pub const KNOWN_SETS: [&str; 2] = ["known_names", "known_indexes"];
 
 pub fn contents(guarded: &[Guarded], denied: &[Ipv4Net]) -> Vec<Value> {
     let ranges: Vec<_> = Ipv4Net::aggregate(&denied.to_vec()).into_iter().map(prefix).collect();
@@ -28,32 +31,68 @@ pub fn contents(guarded: &[Guarded], denied: &[Ipv4Net]) -> Vec<Value> {
     };
     let mut objects = vec![
         object("set", set),
+        object("set", json!({"name": KNOWN_SETS[0], "type": "ifname"})),
+        object("set", json!({"name": KNOWN_SETS[1], "type": "iface_index"})),
         base("steer", "nat", "prerouting", STEER_PRIORITY),
         base("guard", "filter", "prerouting", GUARD_PRIORITY),
         base("to_host", "filter", "input", GUARD_PRIORITY),
         base("from_host", "filter", "output", 0),
         // What any sandbox may send: to its neighbours, from a published port, and in answer to the host.
         object("chain", json!({"name": "harmless"})),
-        rule("harmless", [ipv4(), stays_on_link(), may_be_routed(), verdict("accept")]),
+        rule("harmless", [ipv4(), stays_on_link(), vouch(), verdict("accept")]),
+        rule(
+            "harmless",
+            [ipv4(), direction("reply"), conntrack("status", "dnat"), vouch(), verdict("accept")],
+        ),
         rule(
             "harmless",
             [
                 ipv4(),
                 direction("reply"),
-                conntrack("status", "dnat"),
-                may_be_routed(),
+                is(fib("type", &["daddr"]), "local"),
+                vouch(),
                 verdict("accept"),
             ],
-        ),
-        rule(
-            "harmless",
-            [ipv4(), direction("reply"), is(fib("type", &["daddr"]), "local"), verdict("accept")],
         ),
     ];
     objects.extend(guarded.iter().flat_map(sandbox));
     // Only its own sandbox's chain, above, lets a packet reach a gateway.
     objects.push(rule("guard", [is(destination(), prefix(GATEWAYS)), verdict("drop")]));
+    if guarded.iter().flat_map(|one| &one.interfaces).any(|name| name.ends_with('*')) {
+        objects.extend(for_unknown_interfaces());
+    }
     objects
+}
+
+/// The kernel answers an ARP request only if the routing rules pass it, and no `inet` chain sees one.
+pub fn arp_contents() -> [Value; 2] {
+    let chain = json!({"name": "to_host", "type": "filter", "hook": "input", "prio": 0});
+    let mut objects = [object("chain", chain), rule("to_host", [vouch()])];
+    objects[0]["chain"]["family"] = "arp".into();
+    objects[1]["rule"]["family"] = "arp".into();
+    objects
+}
+
+/// The commands that put these interfaces in their sets.
+pub fn fill_known(known: &Known) -> Vec<Value> {
+    let elements = [json!(Vec::from_iter(known.keys())), json!(Vec::from_iter(known.values()))];
+    let fill = |(name, elements)| {
+        let add = json!({"add": object("element", json!({"name": name, "elem": elements}))});
+        let flush = json!({"flush": object("set", json!({"name": name}))});
+        [flush].into_iter().chain((!known.is_empty()).then_some(add))
+    };
+    KNOWN_SETS.into_iter().zip(elements).flat_map(fill).collect()
+}
+
+/// The routing rules hold back an interface that the agent has yet to see, in case it is a
+/// sandbox's. What gets this far is no sandbox's. The second rule is for the reverse-path check.
+fn for_unknown_interfaces() -> [Value; 2] {
+    let [names, indexes] = KNOWN_SETS.map(|set| format!("@{set}"));
+    let is_forwarded = is(fib("type", &["daddr"]), "unicast");
+    [
+        rule("guard", [is_not(meta("iifname"), names), vouch()]),
+        rule("guard", [is_forwarded, is_not(fib("oif", &["daddr"]), indexes), vouch()]),
+    ]
 }
 
 fn sandbox(guarded: &Guarded) -> Vec<Value> {
@@ -87,12 +126,15 @@ fn sandbox(guarded: &Guarded) -> Vec<Value> {
         redirect("tcp", 443.into(), PROXY_PORT),
         redirect("tcp", 80.into(), PROXY_PORT),
         object("chain", json!({"name": guard})),
+        // An answer to a forged source, be it only a rejection, would carry the worker's bytes there.
+        rule(&guard, [is(fib("oif", &["saddr", "iif"]), false), count(), log(), verdict("drop")]),
         rule(
             &guard,
             [
                 conntrack("status", "dnat"),
                 is(destination(), gateway.as_str()),
                 to_listener,
+                vouch(),
                 verdict("accept"),
             ],
         ),
@@ -122,10 +164,7 @@ fn sandbox(guarded: &Guarded) -> Vec<Value> {
                 [from(), is_not(fib("type", &["daddr"]), "local"), count(), log(), verdict("drop")],
             ),
             // The reverse-path check of a packet for a published port meets our routing rule too.
-            rule(
-                "guard",
-                [conntrack("status", "dnat"), direction("original"), towards, may_be_routed()],
-            ),
+            rule("guard", [conntrack("status", "dnat"), direction("original"), towards, vouch()]),
             // Tracked from the host's side, a connection from before the attach would pass for the host's.
             rule(
                 "from_host",
@@ -146,8 +185,9 @@ fn stays_on_link() -> Value {
     is(fib("oif", &["daddr", "iif"]), true)
 }
 
-fn may_be_routed() -> Value {
-    json!({"mangle": {"key": meta("mark"), "value": {"|": [meta("mark"), MAY_BE_ROUTED]}}})
+/// Lets the packet past the routing rules, and in to a socket of the host's.
+fn vouch() -> Value {
+    json!({"mangle": {"key": meta("mark"), "value": {"|": [meta("mark"), VOUCHED_FOR]}}})
 }
 
 fn ipv4() -> Value {

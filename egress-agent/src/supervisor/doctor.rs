@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     config::{Config, VariableName},
-    kernel::{Cgroup, Hierarchy, Network, Programs, firewall, jail},
+    kernel::{Cgroup, Hierarchy, Names, Network, Programs, firewall, jail},
     net::{HostDns, Resolver},
     report::Finding,
     sys,
@@ -91,7 +91,20 @@ fn kernel() -> Vec<Finding> {
         .chain(more)
         .map(|(check, outcome)| Finding::of("kernel", check, outcome))
         .chain([landlock])
+        .chain(names())
         .collect()
+}
+
+/// `None` without cgroup v2, which another check reports.
+fn names() -> Option<Finding> {
+    Some(match Names::load(1, &Hierarchy::find().ok()?, 0) {
+        Ok(_) => Finding::passed("kernel", "BTF", ""),
+        Err(error) => Finding::warning(
+            "kernel",
+            "BTF",
+            format!("{error} (this matters only for `attach --cgroup` and patterns of interfaces)"),
+        ),
+    })
 }
 
 fn version() -> Result<String> {

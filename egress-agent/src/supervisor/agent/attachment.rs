@@ -157,6 +157,10 @@ impl Targets {
         self.interfaces.iter().chain(self.docker_networks.values())
     }
 
+    pub fn need_sealing(&self) -> bool {
+        self.all_cgroups().next().is_some() || self.has_interfaces()
+    }
+
     pub fn has_interfaces(&self) -> bool {
         self.all_interfaces().next().is_some()
     }

@@ -30,7 +30,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// For what gives no word when it comes undone: a cgroup that is made anew, and a repair that failed.
+/// For what gives no word of itself: a cgroup that is removed, and a repair that failed.
 const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
 const CALLER_TIME: Duration = Duration::from_secs(5);
 
@@ -264,7 +264,7 @@ impl Agent {
         if self.node.enforcer.holds(&cgroup) {
             // A confined unit calls before each start, when its slice may be a new one.
             let _ = self.restore_cgroups();
-            let is_sealed = self.node.enforcer.is_enforced(&cgroup);
+            let is_sealed = self.node.enforcer.cgroups.is_enforced(&cgroup);
             return caller.send(
                 &is_sealed.then_some(Reply::Confined).ok_or("its cgroup cannot be sealed".into()),
                 &[],

@@ -1,27 +1,29 @@
 //! Makes the kernel match what is attached. Nothing that it puts there needs a process to last.
 
 use super::{
+    Targets,
     attachment::{Attachment, Attachments},
+    cgroups::Cgroups,
     lock::Lock,
-    sockets,
+    seals,
 };
 use crate::{
-    config::SandboxName,
+    config::{InterfacePattern, SandboxName},
     kernel::{
         Cgroup, Hierarchy, Pins, Programs,
-        firewall::{self, Guarded},
-        netlink,
+        firewall::{self, Guarded, Known},
+        netlink::{self, Link},
+        routing,
     },
     supervisor::state::StateDir,
 };
 use anyhow::{Context, Result, bail, ensure};
-use egress_common::{Ipv4, MAX_SANDBOX_ID, Role, Sandbox};
 use ipnet::Ipv4Net;
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    os::unix::{fs::MetadataExt, net::UnixDatagram},
-    path::{Path, PathBuf},
+    os::unix::net::UnixDatagram,
+    path::Path,
 };
 
 /// Makes the reverse-path check see the mark that lets a published port's packets past our routing rule.
@@ -31,13 +33,15 @@ pub struct Enforcer {
     pub programs: Programs,
     pub hierarchy: Hierarchy,
     pub attachments: Attachments,
-    /// For each cgroup that these programs are on: its sandbox, its ID, and its set of pins.
-    pinned: BTreeMap<PathBuf, (u32, u64, String)>,
+    /// What the sandboxes hold whose own files are damaged or missing, by ID. They stay sealed.
+    pub lost: BTreeMap<u32, Targets>,
+    pub cgroups: Cgroups,
+    known: Known,
     denied: Vec<Ipv4Net>,
     ports: BTreeMap<u32, Vec<u16>>,
     /// The nftables table as it was applied, if there is one.
     table: Option<Vec<serde_json::Value>>,
-    guards_host_ports: bool,
+    guards_host_sockets: bool,
     namespace: u64,
     _lock: Lock,
 }
@@ -46,20 +50,34 @@ impl Enforcer {
     /// Enforces all that is stored. Each of an earlier agent's pins goes only once its successor holds.
     pub fn seal(lock: Lock, state_dir: &Path) -> Result<Self> {
         crate::sys::allow_many_files()?;
-        let (attachments, damage) = Attachment::load_readable(&StateDir::open(state_dir)?)?;
+        let state = StateDir::open(state_dir)?;
+        let (attachments, damage) = Attachment::load_readable(&state)?;
         if let Err(error) = check_ownership(&lock, &state_dir.canonicalize()?, &attachments) {
             return Err(damage.unwrap_or(error));
         }
+        let mut lost = seals::load(&state)?;
+        for one in attachments.values() {
+            lost.remove(&one.id);
+            // On a full disk it must be sealed all the same, and the next start tries again.
+            let _ = seals::store(&state, one.id, &one.targets);
+        }
+        drop(state);
+        let hierarchy = Hierarchy::find()?;
+        let namespace = crate::sys::namespace_cookie(UnixDatagram::unbound()?)?;
+        let (mut cgroups, programs) = Cgroups::load(&hierarchy, namespace)?;
+        sealed(&attachments, &lost).for_each(|(id, _)| cgroups.note_change(id));
         let mut enforcer = Self {
             attachments,
-            programs: Programs::load(MAX_SANDBOX_ID)?,
-            hierarchy: Hierarchy::find()?,
-            pinned: BTreeMap::new(),
+            lost,
+            programs,
+            hierarchy,
+            cgroups,
+            known: Known::new(),
             denied: Vec::new(),
             ports: BTreeMap::new(),
             table: None,
-            guards_host_ports: false,
-            namespace: crate::sys::namespace_cookie(UnixDatagram::unbound()?)?,
+            guards_host_sockets: false,
+            namespace,
             _lock: lock,
         };
         // One that fails must not leave the others open.
@@ -71,10 +89,11 @@ impl Enforcer {
     /// Removes all enforcement, whatever is stored.
     pub fn release_all(_: &Lock) -> Result<()> {
         if firewall::snapshot().is_some() {
-            firewall::apply(&[], &[])?;
+            firewall::apply(&[], &[], &Known::new())?;
         }
-        netlink::prohibit_forwarding(&BTreeSet::new(), false)?;
-        Pins::all().into_iter().chain([0]).try_for_each(|id| Pins::of(id).keep_only(&[]))?;
+        routing::guard(&BTreeSet::new(), None)?;
+        let pins = Pins::all().into_iter().chain([0]).map(Pins::of).chain([Pins::of_anchor()]);
+        pins.into_iter().try_for_each(|pins| pins.keep_only(&[]))?;
         Ok(Pins::tidy()?)
     }
 
@@ -89,20 +108,27 @@ impl Enforcer {
     ) -> Result<()> {
         let old = match &new {
             Some(new) => {
-                Attachment::store(&StateDir::open(state_dir)?, name, Some(new))?;
-                self.attachments.insert(name.clone(), new.clone())
+                let state = StateDir::open(state_dir)?;
+                Attachment::store(&state, name, Some(new))?;
+                let old = self.attachments.insert(name.clone(), new.clone());
+                seals::store(&state, new.id, &new.targets)?;
+                old
             }
             None => self.attachments.remove(name),
         };
         let has_interfaces = old.iter().chain(&new).any(|one| one.targets.has_interfaces());
         if let Some(id) = new.as_ref().or(old.as_ref()).map(|one| one.id) {
-            self.enforce_cgroups(id, new.as_ref())?;
+            let targets = new.as_ref().map(|new| new.targets.clone()).unwrap_or_default();
+            self.cgroups.note_change(id);
+            self.cgroups.enforce(&mut self.programs, [(id, &targets)])?;
         }
         if has_interfaces {
             self.enforce_interfaces()?;
         }
         if new.is_none() {
-            Attachment::store(&StateDir::open(state_dir)?, name, None)?;
+            let state = StateDir::open(state_dir)?;
+            old.iter().try_for_each(|old| seals::forget(&state, old.id))?;
+            Attachment::store(&state, name, None)?;
             Pins::tidy()?;
         }
         Ok(())
@@ -127,21 +153,11 @@ impl Enforcer {
     }
 
     pub fn holds(&self, cgroup: &Path) -> bool {
-        self.attachments.values().any(|one| one.targets.holds(cgroup))
-    }
-
-    /// Whether these programs are on `cgroup` or above it right now.
-    pub fn is_enforced(&self, cgroup: &Path) -> bool {
-        let is_pinned = |path: &Path| {
-            self.pinned
-                .get(path)
-                .is_some_and(|(_, id, _)| path.metadata().is_ok_and(|found| found.ino() == *id))
-        };
-        cgroup.ancestors().any(is_pinned)
+        sealed(&self.attachments, &self.lost).any(|(_, targets)| targets.holds(cgroup))
     }
 
     pub fn has_interfaces(&self) -> bool {
-        self.attachments.values().any(|one| one.targets.has_interfaces())
+        self.patterns().next().is_some()
     }
 
     /// Returns whether it had to.
@@ -151,37 +167,36 @@ impl Enforcer {
         is_damaged.then(|| self.enforce_table()).transpose().map(|_| is_damaged)
     }
 
-    /// Returns the sandboxes that had a cgroup without these programs, as one is that was made anew.
+    /// Returns the sandboxes that have had a cgroup made anew.
     pub fn enforce_all_cgroups(&mut self) -> Result<Vec<SandboxName>> {
-        let is_current =
-            |(path, role): (&Path, Role)| self.is_enforced(path) || has_gone(path, role);
-        let stale =
-            self.attachments.iter().filter(|(_, one)| !one.targets.all_cgroups().all(is_current));
-        let stale: Vec<_> = stale.map(|(name, one)| (name.clone(), one.clone())).collect();
-        let outcomes: Vec<_> = stale
-            .into_iter()
-            .map(|(name, one)| self.enforce_cgroups(one.id, Some(&one)).map(|()| name))
-            .collect();
-        outcomes.into_iter().collect()
+        let sandboxes = sealed(&self.attachments, &self.lost);
+        let renewed = self.cgroups.enforce(&mut self.programs, sandboxes)?;
+        let renewed = self.attachments.iter().filter(|(_, one)| renewed.contains(&one.id));
+        Ok(renewed.map(|(name, _)| name.clone()).collect())
     }
 
     /// Brings the layer beneath nftables up to date with the interfaces that exist.
     pub fn enforce_links(&mut self) -> Result<()> {
-        let patterns = || self.attachments.values().flat_map(|one| one.targets.all_interfaces());
-        let mut names: BTreeSet<_> =
-            patterns().filter_map(|pattern| pattern.exact().map(String::from)).collect();
-        let mut indexes = Vec::new();
-        for link in netlink::links()? {
-            if let Some(one) =
-                self.attachments.values().find(|one| one.targets.has_interface(&link.name))
-            {
-                indexes.push((link.index, one.id));
-                names.insert(link.name);
-            }
+        let links = netlink::links()?;
+        let mut guarded: BTreeSet<_> =
+            self.patterns().filter_map(|pattern| pattern.exact().map(String::from)).collect();
+        let names = links.iter().map(|link| link.name.clone());
+        guarded.extend(names.filter(|name| self.patterns().any(|pattern| pattern.matches(name))));
+        let has_wildcard = self.patterns().any(|pattern| pattern.exact().is_none());
+        let known = if has_wildcard { routed_from(&links) } else { Known::new() };
+        let others = known.keys().filter(|name| !guarded.contains(*name)).cloned().collect();
+        routing::guard(&guarded, has_wildcard.then_some(&others))
+            .context("cannot set the routing rules")?;
+        if known != self.known && self.table.is_some() {
+            // It fails if the table has just been flushed, and the next one is made with these.
+            let _ = firewall::set_known(&known);
         }
-        self.programs.set_interfaces(indexes)?;
-        netlink::prohibit_forwarding(&names, self.has_interfaces())
-            .context("cannot set the routing rules")
+        self.known = known;
+        Ok(())
+    }
+
+    fn patterns(&self) -> impl Iterator<Item = &InterfacePattern> {
+        sealed(&self.attachments, &self.lost).flat_map(|(_, targets)| targets.all_interfaces())
     }
 
     fn enforce_interfaces(&mut self) -> Result<()> {
@@ -190,12 +205,18 @@ impl Enforcer {
             return Ok(());
         }
         self.enforce_links()?;
-        if self.has_interfaces() && !self.guards_host_ports {
+        if let Ok(names) = self.cgroups.names() {
+            let patterns =
+                sealed(&self.attachments, &self.lost).flat_map(|(_, one)| one.all_interfaces());
+            names.set_interfaces(&mut self.programs, patterns.map(InterfacePattern::as_str))?;
+        }
+        if self.has_interfaces() && !self.guards_host_sockets {
             fs::write(SRC_VALID_MARK, "1")
                 .with_context(|| format!("cannot set {SRC_VALID_MARK}"))?;
-            host.keep_only(&[&host.add(self.programs.guard_host_ports()?)?])?;
+            let links = self.programs.guard_host_sockets(&Cgroup::create(self.cgroups.host())?)?;
+            host.keep_only(&[&host.add(links)?])?;
         }
-        self.guards_host_ports = self.has_interfaces();
+        self.guards_host_sockets = self.has_interfaces();
         if !self.has_interfaces() {
             host.keep_only(&[])?;
         }
@@ -207,51 +228,19 @@ impl Enforcer {
     }
 
     fn enforce_table(&mut self) -> Result<()> {
-        let guarded = self.attachments.values().map(|one| Guarded {
-            sandbox: one.id,
-            interfaces: one.targets.all_interfaces().map(|pattern| pattern.as_str()).collect(),
-            ports: self.ports.get(&one.id).map_or(&[], Vec::as_slice),
+        let guarded = sealed(&self.attachments, &self.lost).map(|(sandbox, targets)| Guarded {
+            sandbox,
+            interfaces: targets.all_interfaces().map(|pattern| pattern.as_str()).collect(),
+            ports: self.ports.get(&sandbox).map_or(&[], Vec::as_slice),
         });
         self.table = None;
         firewall::apply(
             &guarded.filter(|one| !one.interfaces.is_empty()).collect::<Vec<_>>(),
             &self.denied,
+            &self.known,
         )?;
         self.table = firewall::snapshot();
         Ok(())
-    }
-
-    fn enforce_cgroups(&mut self, id: u32, attachment: Option<&Attachment>) -> Result<()> {
-        let (pins, was_sealed) = (
-            Pins::of(id),
-            Pins::of(id).exist() && !self.pinned.values().any(|(owner, ..)| *owner == id),
-        );
-        let wanted: Vec<_> = attachment.iter().flat_map(|one| one.targets.all_cgroups()).collect();
-        self.pinned.retain(|path, (owner, ..)| {
-            *owner != id || wanted.iter().any(|(wanted, _)| wanted == path)
-        });
-        for (path, role) in wanted.into_iter().filter(|(path, role)| !has_gone(path, *role)) {
-            let cgroup = Cgroup::create(path)?;
-            if self
-                .pinned
-                .get(path)
-                .is_some_and(|(_, pinned, _)| cgroup.id().is_ok_and(|current| current == *pinned))
-            {
-                continue;
-            }
-            let links = self
-                .programs
-                .attach(&cgroup, Sandbox::new(id, role, self.namespace, Ipv4::default()))?;
-            self.pinned.insert(path.into(), (id, cgroup.id()?, pins.add(links)?));
-            sockets::adopt(path, role, &mut self.programs, self.namespace, !was_sealed)?;
-        }
-        let sets: Vec<_> = self
-            .pinned
-            .values()
-            .filter(|(owner, ..)| *owner == id)
-            .map(|(.., set)| set.as_str())
-            .collect();
-        Ok(pins.keep_only(&sets)?)
     }
 
     pub fn namespace(&self) -> u64 {
@@ -282,9 +271,29 @@ fn check_ownership(lock: &Lock, state_dir: &Path, attachments: &Attachments) -> 
     Ok(lock.note_state_dir(state_dir)?)
 }
 
-/// systemd removes the cgroup that Docker's daemon was found in. Its next one is in a slice that lasts.
-fn has_gone(cgroup: &Path, role: Role) -> bool {
-    role == Role::Daemon
-        && cgroup.extension().is_some_and(|kind| kind == "service")
-        && !cgroup.exists()
+/// What each sandbox holds, with its ID.
+fn sealed<'a>(
+    attachments: &'a Attachments,
+    lost: &'a BTreeMap<u32, Targets>,
+) -> impl Iterator<Item = (u32, &'a Targets)> {
+    let attached = attachments.values().map(|one| (one.id, &one.targets));
+    attached.chain(lost.iter().map(|(id, targets)| (*id, targets)))
+}
+
+/// The links at which packets come in to be routed. That leaves out a container's port on a bridge,
+/// which is an unplugged veth first, so that its coming and going changes no rule.
+fn routed_from(links: &[Link]) -> Known {
+    let is = |link: &Link, kind| link.kind.as_deref() == Some(kind);
+    let is_port = |link: &Link| {
+        links.iter().any(|one| Some(one.index) == link.controller && is(one, "bridge"))
+    };
+    // nft would read some names as something else. Such a link stays unknown, which the table allows for.
+    let is_plain = |link: &Link| {
+        link.name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'))
+    };
+    let is_routed = |link: &&Link| {
+        link.is_loopback
+            || is_plain(link) && !is_port(link) && (link.has_carrier || !is(link, "veth"))
+    };
+    links.iter().filter(is_routed).map(|link| (link.name.clone(), link.index)).collect()
 }

@@ -1,7 +1,7 @@
 //! Ways out that neither the eBPF programs nor nftables can cover. `attach` refuses them, and
 //! `status` reports those that appear later. Each message ends in its fix.
 
-use super::{Targets, docker, enforcer::Enforcer, sockets};
+use super::{Targets, docker, enforcer::Enforcer, sockets, systemd};
 use crate::{
     kernel::{
         Cgroup, Network,
@@ -73,6 +73,7 @@ pub fn of_targets(targets: &Targets, enforcer: &Enforcer) -> Result<Vec<String>>
         }
     }
     found.extend(links.iter().filter_map(|link| of_link(link, &links, targets)));
+    found.extend(of_later_namesakes(targets, enforcer));
     found.extend(docker::hazards(targets, &links, enforcer));
     Ok(found)
 }
@@ -85,6 +86,27 @@ pub fn of_sockets(targets: &Targets, enforcer: &mut Enforcer) -> Vec<String> {
         processes.filter(|pid| sockets::holds_uncovered(*pid, &mut enforcer.programs, namespace));
     let hazard = "holds a packet socket, or a socket that was made in another cgroup; start it inside this one";
     holders.filter_map(Process::read).map(|process| format!("{process} {hazard}")).collect()
+}
+
+/// Where a cgroup or an interface that is made later would not be known by its name.
+fn of_later_namesakes(targets: &Targets, enforcer: &Enforcer) -> Vec<String> {
+    // A unit has its slice sealed before each start.
+    let cgroups = targets.cgroups.iter().filter(|path| !systemd::is_own_slice(path));
+    let cgroups = cgroups.filter_map(|path| {
+        let why = enforcer.cgroups.check(path).err()?;
+        Some(format!("{} would be open if it were made anew: {why:#}", path.display()))
+    });
+    let patterns = targets.all_interfaces().filter(|pattern| pattern.exact().is_none());
+    let patterns = patterns.filter_map(|pattern| {
+        let why = enforcer.cgroups.names().err()?;
+        Some(format!("a new {pattern} could reach the host after a flush of nftables: {why:#}"))
+    });
+    cgroups.chain(patterns).collect()
+}
+
+/// Where the packets that come in at `link` are routed from: its bridge, or else itself.
+fn arrival<'a>(link: &'a Link, links: &'a [Link]) -> &'a Link {
+    links.iter().find(|bridge| Some(bridge.index) == link.controller).unwrap_or(link)
 }
 
 fn of_link(link: &Link, links: &[Link], targets: &Targets) -> Option<String> {
@@ -204,10 +226,7 @@ impl Process {
                     let end = hosts.iter().find(|end| {
                         Some(end.index) == link.foreign_peer && end.foreign_peer == Some(link.index)
                     })?;
-                    let arrival = hosts
-                        .iter()
-                        .find(|bridge| Some(bridge.index) == end.controller)
-                        .unwrap_or(end);
+                    let arrival = arrival(end, hosts);
                     (!is_guarded(arrival)).then(|| {
                         format!(
                             "has a veth that leads to {0}; add `--interface {0}`",

@@ -2,7 +2,7 @@
 
 use super::{
     Connection, Reply, Request, Status, Targets, attachment::Attachment, daemon::StartChannel,
-    enforcer::Enforcer, lock::Lock, node::no_such_sandbox, systemd,
+    enforcer::Enforcer, lock::Lock, node::no_such_sandbox, seals, systemd,
 };
 use crate::{
     config::{PolicyFlags, SandboxName},
@@ -160,7 +160,7 @@ pub fn seal_own_cgroup(locations: &Locations) -> Result<()> {
                 "nothing is sealed yet; run `systemctl restart egress-seal`"
             );
             let enforcer = Enforcer::seal(lock, &locations.state_dir)?;
-            enforcer.is_enforced(&enforcer.hierarchy.directory_of("self")?)
+            enforcer.cgroups.is_enforced(&enforcer.hierarchy.directory_of("self")?)
         }
     };
     ensure!(
@@ -189,9 +189,10 @@ pub fn disable(locations: &Locations) -> Result<()> {
         bail!("the agent was started again meanwhile; try once more")
     };
     Enforcer::release_all(&lock)?;
-    if locations.state_dir.exists() {
-        Attachment::forget_all(&StateDir::open(&locations.state_dir)?)?;
-    }
+    let state =
+        locations.state_dir.exists().then(|| StateDir::open(&locations.state_dir)).transpose()?;
+    seals::forget_all(state.as_ref())?;
+    state.map(|state| Attachment::forget_all(&state)).transpose()?;
     Some(Path::new(trust::DIRECTORY))
         .filter(|trust| trust.exists())
         .map(fs::remove_dir_all)

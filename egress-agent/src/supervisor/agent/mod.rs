@@ -1,6 +1,7 @@
 //! The node's agent: one supervisor and one proxy for any number of sandboxes.
 
 mod attachment;
+mod cgroups;
 mod control;
 mod daemon;
 pub mod docker;
@@ -11,6 +12,7 @@ mod hazards;
 pub mod lifecycle;
 mod lock;
 mod node;
+mod seals;
 pub mod setup;
 mod sockets;
 mod status;

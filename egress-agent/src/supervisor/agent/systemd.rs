@@ -25,6 +25,7 @@ const SEAL: &str = "egress-seal.service";
 const DROP_IN: &str = "zz-egress.conf";
 const RETIRED: &str = "zz-egress-retired.conf";
 const MARK: &str = "# Written by egress for the sandbox ";
+const TOP_SLICE: &str = "egress.slice";
 const INSTALLED: &str = "/usr/local/bin/egress";
 
 /// The host's services, by their directories where they have one.
@@ -92,11 +93,15 @@ pub(super) fn start() -> Result<()> {
 
 /// The cgroup of the slice for a sandbox's units. Unlike a service's own, it outlasts a restart.
 pub fn slice(sandbox: &SandboxName) -> PathBuf {
-    Path::new("/egress.slice").join(format!("egress-{}.slice", escaped(sandbox)))
+    Path::new("/").join(TOP_SLICE).join(format!("egress-{}.slice", escaped(sandbox)))
 }
 
 pub(super) fn daemon_slice(sandbox: &SandboxName) -> PathBuf {
-    Path::new("/egress.slice").join(format!("egress-{}:dockerd.slice", escaped(sandbox)))
+    Path::new("/").join(TOP_SLICE).join(format!("egress-{}:dockerd.slice", escaped(sandbox)))
+}
+
+pub(super) fn is_own_slice(cgroup: &Path) -> bool {
+    cgroup.parent().is_some_and(|parent| parent.ends_with(TOP_SLICE))
 }
 
 /// Fails unless these can be confined for good, before anything is changed.
@@ -108,7 +113,7 @@ pub fn check(units: &[UnitName], cgroups: &[PathBuf], locations: &Locations) -> 
     };
     if let Some(cgroup) = cgroups.iter().find(is_fleeting).filter(|_| is_running()) {
         anyhow::bail!(
-            "systemd makes {} anew at each start, unconfined; use --unit, or attach a slice",
+            "systemd makes and removes {} itself; use --unit, or attach a slice",
             cgroup.display()
         );
     }

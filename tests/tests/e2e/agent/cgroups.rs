@@ -3,6 +3,7 @@
 use super::*;
 use crate::{VERDICT, python_unconfined};
 use egress_lab::{Wire, eventually};
+use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
 #[test]
@@ -152,15 +153,107 @@ fn a_resolver_stub_on_the_host_works_unchanged_and_hears_only_listed_names() {
     assert_eq!(lab.resolver.questions(), ["a.test. A"]);
 }
 
+/// Ten jobs of a launcher that removes `pool/job`, and `pool` too, and makes them again for each.
+fn ten_jobs(lab: &Lab, script: &str) -> String {
+    let remove = format!("find {} -depth -type d -exec rmdir {{}} +", cgroup(lab, "pool"));
+    let run = |below: &str| {
+        lab.sh(&remove).succeeds();
+        worker(lab, &format!("pool/job{below}"), &format!("{script}; true")).succeeds().stdout
+    };
+    ["", &"/deep".repeat(40)].repeat(5).into_iter().map(run).collect()
+}
+
 #[test]
-fn a_cgroup_that_is_made_anew_is_confined_again() {
+fn a_cgroup_that_is_made_anew_is_confined_from_its_first_packet_with_or_without_the_agent() {
+    let lab = node("");
+    let job = cgroup(&lab, "pool/job");
+    egress(&lab, &format!("attach job --cgroup {job} --read a.test && egress env job > pool.env"));
+    let probes = format!(
+        "{VERDICT} http://169.254.77.1/; {VERDICT} https://a.test/; {VERDICT} http://203.0.113.11/"
+    );
+    // Stopped, the agent cannot repair anything, and its proxy serves on.
+    let agent = agent(&lab);
+    kill_process(agent, Signal::STOP).unwrap();
+    assert_eq!(ten_jobs(&lab, &probes), "000 \n200 \n403 host-not-listed\n".repeat(10));
+    assert_eq!(lab.origin.take_lines(), ["GET a.test/"; 10]);
+    kill_process(agent, Signal::CONT).unwrap();
+    egress(&lab, "status");
+    lab.record(json!({"sandbox": "job", "event": "cgroup-restored"}));
+    worker(&lab, "pool/job", "curl -s https://a.test/").prints("hello from a.test");
+    egress(&lab, "verify job");
+
+    egress(&lab, "stop");
+    assert_eq!(
+        lab.decisions(json!({"sandbox": "job", "address": "169.254.77.1", "process": "curl"})),
+        10
+    );
+    eventually("the proxy's own connections have closed", || {
+        lab.sh("ss -Ht state connected exclude time-wait").succeeds().stdout.is_empty()
+    });
+    let wire = Wire::tap(&lab);
+    assert_eq!(ten_jobs(&lab, &probes), "000 \n".repeat(30));
+    assert_eq!(wire.packets(), []);
+
+    // Its neighbours and namesakes are left alone, and so is it once it is detached.
+    let fetch = "curl -s http://169.254.77.1/";
+    for other in ["pool/job2", "pool/jo", "pool/other/job", "job", "other/pool/job"] {
+        worker(&lab, other, fetch).prints("hello from 169.254.77.1");
+    }
+    egress(&lab, "start");
+    worker(&lab, "pool/job", "curl -s https://a.test/").prints("hello from a.test");
+    egress(&lab, &format!("attach other --cgroup {} && egress detach job", cgroup(&lab, "other")));
+    assert_eq!(ten_jobs(&lab, fetch), "hello from 169.254.77.1\n".repeat(10));
+}
+
+#[test]
+fn a_socket_that_outlives_its_cgroup_stays_confined_through_a_restart() {
     let lab = node("");
     attach_cgroup(&lab, "job", "");
-    lab.sh(&format!("rmdir {0}; mkdir -p {0}", cgroup(&lab, "job"))).succeeds();
-    eventually("it is on record", || {
-        !lab.records(json!({"sandbox": "job", "event": "cgroup-restored"})).is_empty()
-    });
-    worker(&lab, "job", &format!("{VERDICT} https://a.test/")).prints("403 host-not-listed");
+    let script = r#"
+datagrams = udp("")
+print(os.getpid(), flush=True); input()
+attempt(lambda: datagrams.sendto(b"x", ("203.0.113.11", 443)))
+"#;
+    let holder = python_worker(&lab, "job", script).start();
+    let (pid, job) = (holder.line(), cgroup(&lab, "job"));
+    egress(
+        &lab,
+        &format!(
+            "stop; set -e; echo {pid} > {job}/../cgroup.procs; rmdir {job}; mkdir {job}; echo {pid} > {job}/cgroup.procs; egress start"
+        ),
+    );
+    let wire = Wire::tap(&lab);
+    holder.say("");
+    assert_eq!((holder.line(), wire.packets()), ("EPERM".into(), vec![]));
+}
+
+#[test]
+fn nothing_is_attached_above_the_cgroup_that_holds_the_whole_node() {
+    let lab = node("");
+    attach_cgroup(&lab, "job", "--interface 'br-*'");
+    let script = r#"
+import ctypes, glob
+cgroups = set()
+for pin in glob.glob("/run/egress/bpf/*/*/*"):
+    path = ctypes.create_string_buffer(pin.encode())
+    link = ctypes.CDLL(None).syscall(321, 7, struct.pack("QQ", ctypes.addressof(path), 0), 16)
+    cgroups.update(line.split()[1] for line in open(f"/proc/self/fdinfo/{link}") if line.startswith("cgroup_id"))
+print(*sorted(cgroups, key=int), sep="\n")
+"#;
+    let own = lab.sh(&format!("stat -c %i {0} {0}/job", cgroup(&lab, ""))).succeeds().stdout;
+    python_unconfined(&lab, script).prints(&own);
+}
+
+#[test]
+fn a_path_that_cannot_be_known_by_its_name_is_refused() {
+    let lab = node("");
+    let attach = |path: &str| lab.sh(&format!("egress attach job --cgroup {}", cgroup(&lab, path)));
+    for path in ["a/".repeat(25), "a".repeat(255)] {
+        refused(attach(&path), &["would be open if it were made anew", "use a path of up to"]);
+    }
+    lab.sh("egress stop; mount -t tmpfs none /sys/kernel/btf; egress start").succeeds();
+    refused(attach("job"), &["would be open if it were made anew", "CONFIG_DEBUG_INFO_BTF"]);
+    lab.run("--read a.test", "curl -s https://a.test/").prints("hello from a.test");
 }
 
 #[test]

@@ -35,6 +35,7 @@ fn each_fault_is_named_with_its_fix() {
             ["failed resolver 203.0.113.20:53", "[dns] resolvers"],
         ),
         ("mount --bind /dev/null /usr/sbin/nft", ["warning nft", "nftables package"]),
+        ("mount -t tmpfs none /sys/kernel/btf", ["warning BTF", "CONFIG_DEBUG_INFO_BTF"]),
         ("mount -t tmpfs none /sys/fs/cgroup", ["failed cgroup v2", "mount -t cgroup2"]),
         (
             "echo '[htp]' > /tmp/c; export EGRESS_CONFIG=/tmp/c",

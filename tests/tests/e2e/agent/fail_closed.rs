@@ -97,12 +97,7 @@ fn after_a_reboot_sandboxes_are_sealed_even_if_the_agent_cannot_start() {
     let past_damage = "cd /var/lib/egress; cp -p format a.sandbox; ! egress start && rm a.sandbox";
     for command in ["egress internal seal", "! egress start", past_damage] {
         let lab = confined_node();
-        egress(&lab, "stop");
-        let reboot = format!(
-            "umount /run/egress/bpf; rm -r /run/egress; rmdir {}; nft delete table inet egress; ip rule del priority 1; ip -6 rule del priority 1",
-            cgroup(&lab, "job")
-        );
-        lab.sh(&reboot).succeeds();
+        reboot(&lab);
         eventually("the node is open", || {
             machine(&lab, "br-one-2", "curl -s http://203.0.113.10/").output().status.success()
         });
@@ -114,6 +109,22 @@ fn after_a_reboot_sandboxes_are_sealed_even_if_the_agent_cannot_start() {
         lab.configure("[http]\nread = ['a.test']");
         egress(&lab, "start");
         expect_everywhere(&lab, "https://a.test/", "200");
+    }
+}
+
+#[test]
+fn a_sandbox_whose_files_are_damaged_or_lost_is_sealed_after_a_reboot_all_the_same() {
+    for damage in ["echo junk | tee", "rm"] {
+        let lab = confined_node();
+        reboot(&lab);
+        lab.sh(&format!("{damage} /var/lib/egress/job.sandbox*; egress internal seal; true"))
+            .succeeds();
+        let wire = Wire::tap(&lab);
+        expect_everywhere(&lab, "http://203.0.113.10/", "000");
+        assert_eq!(wire.packets(), []);
+        refused(lab.sh("egress start"), &["egress disable"]);
+        egress(&lab, "disable && egress start");
+        expect_everywhere(&lab, "http://203.0.113.10/", "200");
     }
 }
 
@@ -135,12 +146,20 @@ fn only_detach_and_disable_open_the_network_and_they_work_without_the_agent() {
 
 #[test]
 fn pins_that_the_state_directory_does_not_know_stay_and_are_reported() {
-    let lab = node("");
-    attach_cgroup(&lab, "job", "--read '*'");
-    egress(&lab, "stop; rm /var/lib/egress/job.sandbox; egress start");
-    attach_cgroup(&lab, "other", "--read '*'");
-    refused(lab.sh("egress status"), &["no record of", "egress disable"]);
-    worker(&lab, "job", &format!("{VERDICT} http://203.0.113.10/; true")).prints("000");
+    for lost in ["/var/lib/egress/job.sandbox", "-r /var/lib/egress"] {
+        let lab = node("");
+        attach_cgroup(&lab, "job", "--read '*'");
+        egress(&lab, &format!("stop; rm {lost}; egress start"));
+        attach_cgroup(&lab, "other", "--read '*'");
+        let job = cgroup(&lab, "job");
+        for command in ["egress status", &format!("egress attach other --cgroup {job}")] {
+            refused(lab.sh(command), &["no record of", "egress disable"]);
+        }
+        let fetch = format!("{VERDICT} http://203.0.113.10/; true");
+        worker(&lab, "job", &fetch).prints("000");
+        lab.sh(&format!("rmdir {job}")).succeeds();
+        worker(&lab, "job", &fetch).prints("000");
+    }
 }
 
 #[test]

@@ -361,11 +361,8 @@ fn a_damaged_file_of_a_sandbox_is_mended_from_its_copy_even_after_a_reboot() {
     let good = lab.read(&files[0]);
     for damage in ["truncate -s 40 $1", ": > $1", "head -c 300 /dev/urandom > $1"] {
         for file in &files {
-            let reboot = format!(
-                "egress stop; umount /run/egress/bpf; rm -r /run/egress; rmdir {}",
-                cgroup(&lab, "job")
-            );
-            lab.sh(&format!("set -e; {reboot}; {damage}")).argument(file).succeeds();
+            reboot(&lab);
+            lab.sh(damage).argument(file).succeeds();
             let said = lab.sh("egress internal seal").succeeds().stderr;
             assert_eq!(said.contains("job.sandbox is damaged"), *file == files[0], "{said}");
             assert!(Path::new(&cgroup(&lab, "job")).exists());

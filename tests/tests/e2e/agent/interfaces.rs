@@ -173,10 +173,7 @@ for host, port in [("172.30.0.1", 22), ("172.30.0.1", 53), ("198.19.252.1", 22),
     attempt(lambda: tcp(host, port))
 "#;
     let outcomes = python_machine(&lab, "br-one-2", probes).succeeds().stdout;
-    assert!(
-        outcomes.starts_with(&"ECONNREFUSED\n".repeat(4)) && !outcomes.contains("ok"),
-        "{outcomes}"
-    );
+    assert!(outcomes.lines().count() == 6 && !outcomes.contains("ok"), "{outcomes}");
     assert_eq!(wire.packets(), []);
     kill_process(agent, Signal::CONT).unwrap();
     let restored = |times| {
@@ -188,6 +185,124 @@ for host, port in [("172.30.0.1", 22), ("172.30.0.1", 53), ("198.19.252.1", 22),
     machine(&lab, "br-one-2", "curl -s https://a.test/").prints("hello from a.test");
     lab.sh("nft flush chain inet egress guard").succeeds();
     restored(2);
+    lab.sh("nft delete table arp egress").succeeds();
+    restored(3);
+    machine(&lab, "br-one-3", "curl -s https://a.test/").prints("hello from a.test");
+}
+
+#[test]
+fn the_host_answers_no_forged_source_with_or_without_the_table() {
+    let lab = node("");
+    add_bridge(&lab, "br0", 0);
+    lab.sh("sysctl -qw net.ipv4.conf.all.rp_filter=2").succeeds();
+    // The last, honest packet is answered after all the others have been dealt with, if at all.
+    let forge = r#"
+for source, hosts in [("203.0.113.11", ["172.30.0.1", "203.0.113.10", "172.30.0.3"]), ("2001:db8::10", ["2001:db8:b0::1", "2001:db8::10"])]:
+    for host in hosts:
+        ping = b"\x80\0\0\0\0\0\0\0" if ":" in host else b"\x08\0\xf7\xff\0\0\0\0"
+        for kind, protocol, port, data in [(SOCK_DGRAM, 0, 9, b"secret"), (SOCK_DGRAM, 0, 53, query("secret.test")), (SOCK_RAW, 58 if ":" in host else 1, 0, ping), (SOCK_STREAM, 0, 9, None)]:
+            forger = socket(family(host), kind, protocol)
+            transparent = (IPPROTO_IPV6, 75) if ":" in host else (SOL_IP, IP_TRANSPARENT)
+            forger.setblocking(False); forger.setsockopt(*transparent, 1); forger.bind((source, 0))
+            forger.sendto(data, (host, port)) if data else forger.connect_ex((host, port))
+setdefaulttimeout(2)
+attempt(lambda: tcp("172.30.0.1", 9))
+"#;
+    // With these it needs no answer from the host before it sends.
+    let neighbours = "mac=$(ip -br link show br0 | awk '{print $3}')
+        for ip in 172.30.0.1 2001:db8:b0::1; do ip -n br0-2 neigh replace $ip lladdr $mac dev eth0; done";
+    lab.sh(neighbours).succeeds();
+    let wire = Wire::tap(&lab);
+    python_machine(&lab, "br0-2", forge).prints("ECONNREFUSED");
+    let mut answered = Vec::new();
+    eventually("the forged sources have been answered", || {
+        answered.extend(wire.packets().into_iter().map(|one| one.protocol));
+        [1, 58].iter().all(|icmp| answered.contains(icmp))
+    });
+
+    egress(&lab, "attach vms --interface br0 --read a.test");
+    let wire = Wire::tap(&lab);
+    python_machine(&lab, "br0-2", forge).prints("ECONNREFUSED");
+    assert_eq!(wire.packets(), []);
+    egress(&lab, "stop; nft flush ruleset");
+    python_machine(&lab, "br0-2", forge).prints("timed out");
+    assert_eq!(wire.packets(), []);
+}
+
+#[test]
+fn it_works_where_the_rule_for_local_addresses_has_been_moved_and_leaves_that_rule_as_it_was() {
+    for change in ["true", "ip rule add priority 100 lookup local; ip rule del priority 0"] {
+        let lab = node("");
+        add_bridge(&lab, "br-one", 0);
+        let rules = "ip rule; ip -6 rule";
+        let before = lab.sh(&format!("{change}; {rules}")).succeeds().stdout;
+        egress(&lab, "attach vms --interface 'br-*' --read a.test");
+        machine(&lab, "br-one-2", "curl -s https://a.test/").prints("hello from a.test");
+        lab.sh(&format!("egress detach vms; {rules}")).prints(&before);
+    }
+}
+
+#[test]
+fn the_routing_rules_of_the_first_release_are_replaced() {
+    let lab = node("");
+    add_bridge(&lab, "br0", 0);
+    egress(&lab, &format!("attach vms --interface br0 --read a.test && egress stop; {UNGUARD}"));
+    let earlier = "ip rule add priority 1 iif br0 fwmark 0/0x1000 prohibit protocol kernel";
+    lab.sh(&format!("{earlier}; egress start; ip rule | grep br0 | grep -o '[a-z]*$'"))
+        .prints("blackhole");
+    machine(&lab, "br0-2", "curl -s https://a.test/").prints("hello from a.test");
+}
+
+#[test]
+fn a_bridge_that_is_made_after_a_flush_with_no_agent_reaches_neither_the_world_nor_the_host() {
+    let lab = node("");
+    add_bridge(&lab, "old", 0);
+    let _services = up(python_unconfined(&lab, SERVICES));
+    egress(&lab, "attach vms --interface 'br-*' --read a.test && egress stop");
+    let fetch = "curl -s http://169.254.77.1/";
+    // While the table is there, an interface of the host's own needs no agent.
+    add_bridge(&lab, "new", 1);
+    machine(&lab, "new-2", fetch).prints("hello from 169.254.77.1");
+
+    lab.sh("nft flush ruleset").succeeds();
+    add_bridge(&lab, "br-two", 2);
+    let listen = "server = udp(''); server.bind(('', 5353)); print('up', flush=True); print(server.recv(9).decode())";
+    let host = up(python_unconfined(&lab, listen));
+    let probes = r#"
+setdefaulttimeout(2)
+sender = udp(""); sender.setsockopt(SOL_SOCKET, SO_BROADCAST, 1)
+for address in ["172.30.2.255", "172.30.2.1"]:
+    sender.sendto(WORD, (address, 5353))
+for host, port in [("172.30.2.1", 22), ("2001:db8::2", 22), ("203.0.113.11", 443), ("10.99.0.10", 80), ("2001:db8::10", 443)]:
+    attempt(lambda: tcp(host, port))
+"#;
+    let probe = |word| python_machine(&lab, "br-two-2", &format!("WORD = b'{word}'{probes}"));
+    let wire = Wire::tap(&lab);
+    let outcomes = probe("confined").succeeds().stdout;
+    assert!(!outcomes.contains("ok"), "{outcomes}");
+    assert_eq!(wire.packets(), []);
+    // The host still answers, routes what it knew, and finds an interface for a multicast group.
+    machine(&lab, "old-2", fetch).prints("hello from 169.254.77.1");
+    python_machine(&lab, "new-2", "attempt(lambda: tcp('172.30.1.1', 22))").prints("ok");
+    let join = "attempt(lambda: udp(':').setsockopt(IPPROTO_IPV6, IPV6_JOIN_GROUP, inet_pton(AF_INET6, 'ff05::7') + bytes(4)))";
+    python_unconfined(&lab, join).prints("ok");
+
+    egress(&lab, "start");
+    machine(&lab, "br-two-2", "curl -s https://a.test/").prints("hello from a.test");
+    egress(&lab, "detach vms");
+    assert!(probe("free").succeeds().stdout.starts_with(&"ok\n".repeat(4)));
+    assert_eq!(host.line(), "free");
+}
+
+#[test]
+fn the_packets_of_an_interface_that_the_agent_has_seen_keep_their_mark() {
+    let lab = node("");
+    egress(&lab, "attach vms --interface 'br-*'");
+    add_bridge(&lab, "other", 0);
+    let drop_marked = "add table inet marks; add chain inet marks early { type filter hook prerouting priority 0; }; add rule inet marks early meta mark != 0 drop";
+    lab.sh("egress status && nft -f -").input(drop_marked).succeeds();
+    machine(&lab, "other-2", "curl -s http://169.254.77.1/").prints("hello from 169.254.77.1");
+    assert!(lab.records(json!({"event": "firewall-restored"})).is_empty());
 }
 
 #[test]

@@ -78,6 +78,22 @@ fn attach_cgroup(lab: &Lab, name: &str, flags: &str) {
     );
 }
 
+/// Takes away all that guards interfaces.
+const UNGUARD: &str =
+    "nft delete table inet egress; nft delete table arp egress; rm /run/egress/bpf/0/*/*
+    for family in -4 -6; do for action in blackhole 'priority 2' 'priority 1' nop; do
+        while ip $family rule del $action; do :; done
+    done; done";
+
+/// Stops the agent, and takes from the node all that a reboot would. The cgroup `job` must be empty.
+fn reboot(lab: &Lab) {
+    let job = cgroup(lab, "job");
+    egress(
+        lab,
+        &format!("stop; {UNGUARD}; umount /run/egress/bpf; rm -r /run/egress; rmdir {job}"),
+    );
+}
+
 /// A script of Bob's in the cgroup `name`.
 fn worker(lab: &Lab, name: &str, script: &str) -> Command {
     launch(lab, name, "setpriv --reuid bob --regid bob --clear-groups", script)

@@ -83,7 +83,7 @@ fn it_fails_when_an_interfaces_rules_are_removed() {
     egress(&lab, "attach vms --interface br0 && egress stop");
     let sealed = failures(&lab, "vms");
     assert!(got_out(&sealed) == 0 && sealed[0].contains("egress start"), "{sealed:#?}");
-    lab.sh("nft delete table inet egress; ip rule del priority 1; ip -6 rule del priority 1; rm /run/egress/bpf/0/*/*").succeeds();
+    lab.sh(UNGUARD).succeeds();
     // A machine's loopback is its own.
     let open = failures(&lab, "vms");
     assert_eq!(got_out(&open), 8, "{open:#?}");

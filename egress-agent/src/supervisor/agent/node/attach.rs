@@ -128,6 +128,11 @@ impl Node {
                 nested.display()
             );
         }
+        if let Some(shared) = self.enforcer.lost.values().find_map(|lost| targets.overlap(lost)) {
+            bail!(
+                "{shared} is sealed for a sandbox that the state directory has no record of; restore it, or run `egress disable`"
+            );
+        }
         for (other, attachment) in
             self.enforcer.attachments.iter().filter(|(other, _)| *other != name)
         {

@@ -54,8 +54,8 @@ impl Node {
             targets: Targets::default(),
             rejected_packets: None,
         }));
-        if Pins::all().iter().any(|id| !self.is_taken(*id)) {
-            problems.push("some cgroups are sealed that this state directory has no record of; restore it, or run `egress disable`".into());
+        if !self.enforcer.lost.is_empty() || Pins::all().iter().any(|id| !self.is_taken(*id)) {
+            problems.push("some sandboxes are sealed that this state directory has no record of; restore it, or run `egress disable`".into());
         }
         if self.service.recorder.is_failing() {
             problems.push("the audit log cannot be written, so requests are refused; free some space in the state directory".into());

@@ -228,7 +228,8 @@ impl Node {
 
     /// They are handed out in turn, so that nothing on its way to an old sandbox reaches a new one.
     fn free_id(&mut self) -> Result<u32> {
-        let pinned = Pins::all();
+        let mut pinned = Pins::all();
+        pinned.extend(self.enforcer.lost.keys());
         let mut ids = (0..MAX_SANDBOX_ID).map(|step| (self.last_id + step) % MAX_SANDBOX_ID + 1);
         let free = ids.find(|id| !self.is_taken(*id) && !pinned.contains(id));
         self.last_id = free.with_context(|| {
