@@ -5,7 +5,7 @@ use anyhow::{Context, Result, anyhow};
 use ipnet::Ipv4Net;
 use nftables::helper::{self, NftablesError};
 use serde_json::{Value, json};
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::Ipv4Addr, process::Command};
 
 pub const TABLE: &str = "egress";
 const FAMILIES: [&str; 2] = ["inet", "arp"];
@@ -117,6 +117,13 @@ pub fn openings_needed() -> Result<Vec<String>> {
         )
     };
     Ok(closed.map(command).map(problem).collect())
+}
+
+/// What `nft list` says of `subject`, as text.
+pub(super) fn describe(subject: &[&str]) -> Result<String> {
+    let mut nft = Command::new(program().unwrap_or("nft"));
+    crate::sys::output(nft.args(["--terse", "list"]).args(subject))
+        .context("attaching an interface needs the nftables package")
 }
 
 fn program() -> Option<&'static str> {

@@ -19,6 +19,7 @@ mod rejections;
 pub mod routing;
 mod ruleset;
 pub mod seccomp;
+mod shortcuts;
 mod socket_requests;
 
 pub use bpf::{Links, Programs};
@@ -32,4 +33,5 @@ pub use network::Network;
 pub use pins::Pins;
 pub use rejections::{Rejected, Rejections};
 pub use ruleset::SYNTHETIC;
+pub use shortcuts::Shortcuts;
 pub use socket_requests::{RefusedSocket, SocketRequests};

@@ -4,7 +4,7 @@
 use super::{Targets, docker, enforcer::Enforcer, sockets, systemd};
 use crate::{
     kernel::{
-        Cgroup, Network,
+        Cgroup, Network, Shortcuts,
         netlink::{self, Link},
     },
     sys,
@@ -51,7 +51,11 @@ struct Process {
 }
 
 /// Those that can be seen before anything is attached.
-pub fn of_targets(targets: &Targets, enforcer: &Enforcer) -> Result<Vec<String>> {
+pub fn of_targets(
+    targets: &Targets,
+    enforcer: &Enforcer,
+    shortcuts: &mut Shortcuts,
+) -> Result<Vec<String>> {
     let (links, mut found) = (netlink::links()?, Vec::new());
     let is_guarded = |link: &Link| {
         targets.has_interface(&link.name)
@@ -73,6 +77,7 @@ pub fn of_targets(targets: &Targets, enforcer: &Enforcer) -> Result<Vec<String>>
         }
     }
     found.extend(links.iter().filter_map(|link| of_link(link, &links, targets)));
+    found.extend(ahead_of_firewall(targets, &links, &is_guarded, shortcuts)?);
     found.extend(of_later_namesakes(targets, enforcer));
     found.extend(docker::hazards(targets, &links, enforcer));
     Ok(found)
@@ -102,6 +107,34 @@ fn of_later_namesakes(targets: &Targets, enforcer: &Enforcer) -> Vec<String> {
         Some(format!("a new {pattern} could reach the host after a flush of nftables: {why:#}"))
     });
     cgroups.chain(patterns).collect()
+}
+
+/// Whatever takes the packets of an attached interface, or of its ports, before our table sees them.
+fn ahead_of_firewall(
+    targets: &Targets,
+    links: &[Link],
+    is_guarded: &impl Fn(&Link) -> bool,
+    shortcuts: &mut Shortcuts,
+) -> Result<Vec<String>> {
+    let mut found = Vec::new();
+    let carrying = links.iter().filter(|link| targets.has_interface(&arrival(link, links).name));
+    for link in carrying {
+        let name = link.name.escape_debug();
+        found.extend(shortcuts.at(link)?.map(|shortcut| {
+            format!("{name} has {shortcut}, which can forward its packets ahead of the firewall; remove that, or give the workers another interface")
+        }));
+        // A VLAN or a macvlan on it, or the other end of a port.
+        let takes_frames = |other: &&Link| {
+            let is_mere_peer = other.kind.as_deref() == Some("veth") && link.controller.is_none();
+            other.local_peer == Some(link.index) && other.has_carrier && !is_mere_peer
+        };
+        let outlets = links.iter().filter(takes_frames).map(|other| arrival(other, links));
+        found.extend(outlets.filter(|outlet| !is_guarded(outlet)).map(|outlet| {
+            let outlet = outlet.name.escape_debug();
+            format!("{outlet} takes frames from {name}; remove it, or add `--interface {outlet}`")
+        }));
+    }
+    Ok(found)
 }
 
 /// Where the packets that come in at `link` are routed from: its bridge, or else itself.

@@ -16,6 +16,7 @@ mod metrics;
 mod reload;
 mod rotation;
 mod sandboxes;
+mod shortcuts;
 mod stalls;
 mod systemd;
 mod teardown;

@@ -3,7 +3,7 @@
 use super::{MAX_PROBLEMS_SHOWN, Node};
 use crate::{
     config::{PolicyFlags, SandboxName},
-    kernel::{Listeners, Way},
+    kernel::{Listeners, Shortcuts, Way},
     supervisor::{
         agent::{Targets, attachment::Attachment, hazards},
         claim, single_use,
@@ -49,14 +49,15 @@ impl Node {
         }
         new.targets.add(added.clone());
         self.check(name, &new.targets)?;
+        let mut shortcuts = Shortcuts::default();
         // What was there before is no reason to refuse more confinement.
         let known = old
             .as_ref()
-            .map(|old| hazards::of_targets(&old.targets, &self.enforcer))
+            .map(|old| hazards::of_targets(&old.targets, &self.enforcer, &mut shortcuts))
             .transpose()?
             .unwrap_or_default();
         refuse(
-            hazards::of_targets(&new.targets, &self.enforcer)?
+            hazards::of_targets(&new.targets, &self.enforcer, &mut shortcuts)?
                 .into_iter()
                 .filter(|hazard| !known.contains(hazard))
                 .collect(),

@@ -2,7 +2,7 @@
 
 use super::{MAX_PROBLEMS_SHOWN, Node};
 use crate::{
-    kernel::{Pins, firewall},
+    kernel::{Pins, Shortcuts, firewall},
     policy::Mode,
     supervisor::{
         agent::{
@@ -26,8 +26,9 @@ impl Node {
             rejected = firewall::rejected().unwrap_or_default();
             problems.extend(firewall::openings_needed().unwrap_or_default());
         }
+        let mut shortcuts = Shortcuts::default();
         for (name, Attachment { id, targets, has_ended, .. }) in self.enforcer.attachments.clone() {
-            let found = hazards::of_targets(&targets, &self.enforcer)?
+            let found = hazards::of_targets(&targets, &self.enforcer, &mut shortcuts)?
                 .into_iter()
                 .chain(hazards::of_sockets(&targets, &mut self.enforcer));
             let units: Vec<_> = targets.units.iter().cloned().collect();
