@@ -19,6 +19,11 @@ report() {
 
 if [ -e /srv/rebooted ]; then
     expect 'after a reboot the runner starts confined' 'host-not-listed closed hidden' "$(report)"
+    seal=$(systemctl show egress-seal --property ActiveEnterTimestampMonotonic --value)
+    for target in basic network-pre; do
+        reached=$(systemctl show $target.target --property ActiveEnterTimestampMonotonic --value)
+        expect "the seal comes before $target.target" 1 $((0 < seal && seal <= reached))
+    done
     egress status
     egress teardown ci
     expect 'teardown stops the unit' 0 "$(systemctl show runner --property MainPID --value)"
@@ -86,6 +91,16 @@ systemctl stop runner 'egress-ci\x2d1.slice' egress-seal
 umount /run/egress/bpf && rm -r /run/egress
 systemctl start runner
 expect 'and so it does after a boot' 'none closed hidden' "$(report)"
+
+# Here the anchor is the root cgroup, which the host's own processes are in too.
+$egress start
+$egress attach job --cgroup /pool/job
+$egress stop
+rmdir /sys/fs/cgroup/pool/job /sys/fs/cgroup/pool && mkdir -p /sys/fs/cgroup/pool/job
+reach='curl -s -o /dev/null http://127.0.0.1:8000/ && echo open || echo closed'
+expect 'a cgroup that is made anew is sealed' closed "$(sh -c "echo 0 > /sys/fs/cgroup/pool/job/cgroup.procs; $reach")"
+expect 'and the host is not' open "$(sh -c "$reach")"
+$egress detach job
 
 $egress start
 $egress detach ci-1

@@ -70,11 +70,14 @@ impl Attach {
             ..Targets::default()
         };
         let daemon = docker::add(&name, &self.docker_network, &mut targets, &hierarchy)?;
-        let has_interfaces = targets.has_interfaces();
+        let (has_interfaces, need_sealing) = (targets.has_interfaces(), targets.need_sealing());
         let reply = Connection::require()?.ask(
             &Request::Attach { name: name.clone(), targets, policy: self.policy.read()? },
             &[],
         )?;
+        if need_sealing {
+            systemd::seal_at_boot(&locations);
+        }
         // Not the agent's job: a unit that restarts asks the agent to seal it.
         if !self.unit.is_empty() || daemon.is_some() {
             systemd::confine(&name, &self.unit, daemon.as_ref(), &locations)?;

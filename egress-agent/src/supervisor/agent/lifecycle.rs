@@ -67,9 +67,16 @@ pub fn start(locations: &Locations) -> Result<bool> {
         );
         return Ok(false);
     }
-    if systemd::manages(locations) {
-        return systemd::start().map(|()| true);
+    if systemd::manages(locations) { systemd::start() } else { start_detached(locations) }?;
+    // They may have been attached by a release that left this to `install`.
+    let attachments = Attachment::load_all(&StateDir::open(&locations.state_dir)?)?;
+    if attachments.values().any(|one| one.targets.need_sealing()) {
+        systemd::seal_at_boot(locations);
     }
+    Ok(true)
+}
+
+fn start_detached(locations: &Locations) -> Result<()> {
     let (channel, theirs) = StartChannel::pair()?;
     let mut agent = sys::spawn_detached("agent", theirs).context("cannot start the agent")?;
     channel.send(&(locations.clone(), Environment::own()), &[])?;
@@ -77,7 +84,7 @@ pub fn start(locations: &Locations) -> Result<bool> {
     if started.is_err() {
         agent.wait()?;
     }
-    started.map(|()| true)
+    started
 }
 
 /// Returns false if it was not running.
@@ -197,5 +204,5 @@ pub fn disable(locations: &Locations) -> Result<()> {
         .filter(|trust| trust.exists())
         .map(fs::remove_dir_all)
         .transpose()?;
-    systemd::release(None)
+    systemd::release(None).and_then(|()| systemd::stop_sealing_at_boot())
 }

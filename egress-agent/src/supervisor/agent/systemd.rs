@@ -54,18 +54,67 @@ pub fn install(locations: &Locations) -> Result<Vec<String>> {
         sys::output(Command::new("useradd").args(flags).arg(ACCOUNT))?;
         said.push(format!("added the user {ACCOUNT}"));
     }
-    let own = std::env::current_exe()?;
-    if !is_roots_alone(&own) {
-        sys::write_atomically(Path::new(INSTALLED), &fs::read(own)?, 0o755)
-            .with_context(|| format!("cannot write {INSTALLED}"))?;
-        said.push(format!("copied the binary to {INSTALLED}, where only root can change it"));
-    }
+    said.extend(install_binary()?);
     write_unit(AGENT, include_str!("egress.service"), locations)?;
     write_unit(SEAL, include_str!("egress-seal.service"), locations)?;
     said.push(format!("enabled {AGENT} and {SEAL}"));
     systemctl(&["enable", "--quiet", AGENT, SEAL])?;
     reload()?;
     Ok(said)
+}
+
+/// Has each boot seal the sandboxes, whether or not the agent is installed. It says what it changes.
+///
+/// A failure is no reason to leave a worker unconfined now, so it is only told, here and by `status`.
+pub fn seal_at_boot(locations: &Locations) {
+    let enable = || {
+        if command_line(locations).is_err() {
+            install_binary()?.into_iter().for_each(sys::warn);
+        }
+        if write_unit(SEAL, include_str!("egress-seal.service"), locations)? {
+            reload()?;
+        }
+        if is_open_after_boot() {
+            systemctl(&["enable", "--quiet", SEAL])?;
+            sys::warn(format_args!("enabled {SEAL}, which seals the sandboxes at each boot"));
+        }
+        anyhow::Ok(())
+    };
+    if is_running()
+        && let Err(error) = enable()
+    {
+        sys::warn(format_args!("cannot set up {SEAL}: {error:#}"));
+    }
+}
+
+/// Whether systemd runs this host and would not seal the sandboxes when it boots.
+pub(super) fn is_open_after_boot() -> bool {
+    is_running() && !Path::new(UNITS).join("multi-user.target.wants").join(SEAL).exists()
+}
+
+/// Undoes [`seal_at_boot`], unless the agent is installed. Docker requires that unit, and would not
+/// start once the binary was removed.
+pub(super) fn stop_sealing_at_boot() -> Result<()> {
+    let unit = Path::new(UNITS).join(SEAL);
+    if !unit.exists() || unit_in_force(AGENT).is_some() {
+        return Ok(());
+    }
+    systemctl(&["disable", "--quiet", SEAL])?;
+    fs::remove_file(unit)?;
+    reload()
+}
+
+/// Copies this binary to a safe place if it is not in one, and then says so.
+fn install_binary() -> Result<Option<String>> {
+    let own = std::env::current_exe()?;
+    if check_roots_alone(&own).is_ok() {
+        return Ok(None);
+    }
+    let installed = Path::new(INSTALLED);
+    installed.parent().map(check_roots_alone).transpose()?;
+    sys::write_atomically(installed, &fs::read(own)?, 0o755)
+        .with_context(|| format!("cannot write {INSTALLED}"))?;
+    Ok(Some(format!("copied the binary to {INSTALLED}, where only root can change it")))
 }
 
 /// Whether the installed unit is the one to start for these locations.
@@ -222,12 +271,12 @@ fn unit_in_force(name: &str) -> Option<String> {
     directories.find_map(|directory| fs::read_to_string(Path::new(directory).join(name)).ok())
 }
 
-/// A package's own stays in force if it is the same, so that an upgrade replaces it.
-fn write_unit(name: &str, template: &str, locations: &Locations) -> Result<()> {
+/// A package's own stays in force if it is the same, so that an upgrade replaces it. Returns whether it wrote.
+fn write_unit(name: &str, template: &str, locations: &Locations) -> Result<bool> {
     let text = template.replace("@EGRESS@", &command_line(locations)?);
     match unit_in_force(name).as_ref() == Some(&text) {
-        true => Ok(()),
-        false => write(&Path::new(UNITS).join(name), &text),
+        true => Ok(false),
+        false => write(&Path::new(UNITS).join(name), &text).map(|()| true),
     }
 }
 
@@ -281,10 +330,12 @@ fn write(path: &Path, text: &str) -> Result<()> {
 
 /// systemd runs it as root, so it must be a binary that nobody else can replace.
 fn command_line(locations: &Locations) -> Result<String> {
-    let binary =
-        [std::env::current_exe()?, INSTALLED.into()].into_iter().find(|path| is_roots_alone(path));
-    let binary =
-        binary.context("others than root can replace this binary; run `egress install` first")?;
+    let own = std::env::current_exe()?;
+    let binary = match check_roots_alone(&own) {
+        Ok(()) => own,
+        Err(_) if check_roots_alone(INSTALLED.as_ref()).is_ok() => INSTALLED.into(),
+        Err(error) => anyhow::bail!("{error}, or `egress install`"),
+    };
     let config = locations.config.iter().flat_map(|config| [Path::new("--config"), config]);
     let words = [binary.as_path(), Path::new("--state-dir"), &locations.state_dir]
         .into_iter()
@@ -295,10 +346,18 @@ fn command_line(locations: &Locations) -> Result<String> {
         .join(" "))
 }
 
-fn is_roots_alone(path: &Path) -> bool {
-    path.ancestors().all(|part| {
-        part.metadata().is_ok_and(|found| found.uid() == 0 && found.mode() & 0o002 == 0)
-    })
+/// A group counts as others, even root's. An ACL that lets anyone write shows in the group's bits.
+fn check_roots_alone(path: &Path) -> Result<()> {
+    let real = path.canonicalize().with_context(|| format!("cannot find {}", path.display()))?;
+    for part in path.ancestors().chain(real.ancestors()) {
+        let found = part.metadata()?;
+        ensure!(
+            found.uid() == 0 && found.mode() & 0o022 == 0,
+            "others than root can change {0}, and systemd would run their binary as root; run `chown root {0}` and `chmod go-w {0}`",
+            part.display()
+        );
+    }
+    Ok(())
 }
 
 /// In a slice's name, a hyphen separates the levels.

@@ -4,7 +4,10 @@ use super::*;
 use crate::{VERDICT, process};
 
 fn with_systemctl(lab: &Lab) {
-    lab.write("/usr/local/bin/systemctl", "#!/bin/sh\necho \"$*\" >> /run/calls");
+    let script = r#"#!/bin/sh
+        echo "$*" >> /run/calls
+        case "$*" in *able*egress-seal*) SYSTEMD_OFFLINE=1 exec /bin/systemctl "$@"; esac"#;
+    lab.write("/usr/local/bin/systemctl", script);
     lab.sh("chmod +x /usr/local/bin/systemctl; mkdir -p /run/systemd/system").succeeds();
 }
 
@@ -32,6 +35,36 @@ fn install_writes_valid_units_that_seal_before_docker_and_gives_the_proxy_a_user
 }
 
 #[test]
+fn no_unit_runs_a_binary_that_a_group_can_replace() {
+    let lab = Lab::new();
+    let install = "/srv/opt/egress install 2>&1 | grep -c copied; grep -o '^ExecStart=[^ ]*' /etc/systemd/system/egress.service";
+    lab.sh("mkdir /srv/opt; cp /usr/local/bin/egress /srv/opt; umount /usr/local/bin/egress; chgrp -R team /srv/opt")
+        .succeeds();
+    for part in ["/srv/opt", "/srv/opt/egress"] {
+        lab.sh(&format!("chmod g+w {part}; {install}; chmod g-w {part}"))
+            .prints("1\nExecStart=/usr/local/bin/egress");
+    }
+    lab.sh(install).prints("0\nExecStart=/srv/opt/egress");
+    refused(lab.sh("chmod g+w /usr/local/bin; egress install"), &["chmod go-w /usr/local/bin"]);
+}
+
+#[test]
+fn an_attach_or_a_start_has_each_boot_seal_the_sandboxes_with_no_install() {
+    let lab = node("");
+    with_systemctl(&lab);
+    attach_cgroup(&lab, "job", "");
+    let link = "/etc/systemd/system/multi-user.target.wants/egress-seal.service";
+    lab.sh(&format!("egress status && rm {link}")).succeeds();
+    refused(lab.sh("egress status"), &["a reboot would open the sandboxes"]);
+    egress(&lab, "stop && egress start && egress status");
+
+    reboot(&lab);
+    lab.sh(&format!("$(sed -n 's/^ExecStart=//p' {link})")).succeeds();
+    worker(&lab, "job", &format!("{VERDICT} http://169.254.77.1/; true")).prints("000");
+    lab.sh("egress disable; find /etc/systemd/system -name 'egress*'").prints("");
+}
+
+#[test]
 fn a_unit_gets_a_drop_in_and_a_slice_that_is_sealed_before_each_start() {
     let lab = Lab::new();
     // The slice is at the top of the hierarchy, which for these commands is a cgroup of the lab's.
@@ -50,7 +83,7 @@ fn a_unit_gets_a_drop_in_and_a_slice_that_is_sealed_before_each_start() {
     refused(inside("egress attach ci-1 --unit runner"), &["needs systemd"]);
     with_systemctl(&lab);
     inside("egress attach ci-1 --unit runner --read a.test && egress attach ci-1 --unit runner.service && cat /run/calls")
-        .prints("daemon-reload\ndaemon-reload");
+        .prints("daemon-reload\nenable --quiet egress-seal.service\ndaemon-reload\ndaemon-reload");
 
     let drop_in = lab.read("/etc/systemd/system/runner.service.d/zz-egress.conf");
     for line in [

@@ -58,6 +58,9 @@ impl Node {
         if !self.enforcer.lost.is_empty() || Pins::all().iter().any(|id| !self.is_taken(*id)) {
             problems.push("some sandboxes are sealed that this state directory has no record of; restore it, or run `egress disable`".into());
         }
+        if sandboxes.iter().any(|one| one.targets.need_sealing()) && systemd::is_open_after_boot() {
+            problems.push("a reboot would open the sandboxes, since egress-seal.service is not enabled; run `egress install`".into());
+        }
         if self.service.recorder.is_failing() {
             problems.push("the audit log cannot be written, so requests are refused; free some space in the state directory".into());
         }
