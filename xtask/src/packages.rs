@@ -7,6 +7,9 @@ use std::{fs, path::Path, process::Command};
 /// A program or file that a task needs, and the package that holds it.
 pub type Need = (&'static str, &'static str);
 
+const UPDATE: &str =
+    "apt-get update -qq || echo 'xtask: some package lists could not be updated' >&2";
+
 /// A package's daemon would listen on the machine's real network, so `policy-rc.d` keeps it stopped.
 const INSTALL: &str = r#"
 policy=/usr/sbin/policy-rc.d
@@ -15,7 +18,6 @@ if [ ! -e $policy ]; then
     trap 'exit 1' HUP INT TERM
     printf '#!/bin/sh\nexit 101\n' > $policy && chmod 755 $policy
 fi
-apt-get update -qq || echo 'xtask: some package lists could not be updated' >&2
 DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-remove --no-install-recommends "$@"
 "#;
 
@@ -43,11 +45,29 @@ pub fn install(needs: &[Need]) -> Result<()> {
         "install your distribution's equivalents of these Debian packages: {names}"
     );
     shell::say(&format!("installing {names}"));
-    shell::run(shell::as_root("sh", "install them").args(["-ec", INSTALL, "sh"]).args(&missing))?;
+    let script = [UPDATE, INSTALL].concat();
+    shell::run(shell::as_root("sh", "install them").args(["-ec", &script, "sh"]).args(&missing))?;
     DAEMONS
         .iter()
         .filter(|(package, _)| missing.contains(package))
         .try_for_each(|(_, service)| disable_at_boot(service))
+}
+
+/// Unpacks `package` into `directory`, with those of its dependencies that the machine lacks.
+pub fn unpack(package: &str, directory: &Path) -> Result<()> {
+    const UNPACK: &str = r#"
+        wanted=$(apt-get install --simulate --no-install-recommends "$1" | awk '$1 == "Inst" { print $2 }')
+        apt-get download -qq ${wanted:?apt cannot install $1}
+        for file in *.deb; do dpkg-deb --extract "$file" . && rm "$file"; done"#;
+    let stamp = directory.join("unpacked");
+    if stamp.exists() {
+        return Ok(());
+    }
+    shell::say(&format!("unpacking {package} in {}, without installing it", directory.display()));
+    shell::run(shell::as_root("sh", "update the package lists").args(["-c", UPDATE]))?;
+    fs::create_dir_all(directory)?;
+    shell::run(Command::new("sh").args(["-ec", UNPACK, "sh", package]).current_dir(directory))?;
+    Ok(fs::write(stamp, "")?)
 }
 
 /// Installs the tests' Python libraries in `directory`, unless these very ones are there.
@@ -74,7 +94,7 @@ fn disable_at_boot(service: &str) -> Result<()> {
 }
 
 /// The lab does not see the user's own PATH. Joining leaves an absolute path as it is.
-fn is_present(file: &str) -> bool {
+pub fn is_present(file: &str) -> bool {
     ["/usr/bin", "/usr/sbin", "/bin", "/sbin"]
         .iter()
         .any(|directory| Path::new(directory).join(file).exists())

@@ -20,7 +20,6 @@ use std::{
 };
 
 const NEEDS: &[Need] = &[
-    ("qemu-system-x86_64", "qemu-system-x86"),
     ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
     ("depmod", "kmod"),
     ("mkfs.ext4", "e2fsprogs"),
@@ -42,12 +41,13 @@ pub fn test(kernel: Option<PathBuf>, kvm: bool, systemd: bool, arguments: &[Stri
     fs::create_dir_all(&dir)?;
     let package = kernel.map_or_else(|| download_kernel(&dir), Ok)?;
     let kernel = Kernel::unpack(&package, &dir)?;
+    let qemu = qemu()?;
     let egress = format!("EGRESS_BIN={}", built.egress.display());
     let run = |under_systemd, command: Vec<String>| {
         make_initramfs(&kernel, &dir, &init_script(under_systemd, &command))?;
         fs::File::create(dir.join("disk"))?.set_len(4 << 30)?;
         shell::run(Command::new("/usr/sbin/mkfs.ext4").args(["-q", "-F"]).arg(dir.join("disk")))?;
-        while boot(&kernel, kvm, &dir)? == End::Reboot {}
+        while boot(&qemu, &kernel, kvm, &dir)? == End::Reboot {}
         anyhow::Ok(())
     };
     if !systemd {
@@ -147,9 +147,32 @@ fn make_initramfs(kernel: &Kernel, dir: &Path, init: &str) -> Result<()> {
     shell::run(Command::new("sh").args(["-c", pack]).current_dir(tree))
 }
 
-fn boot(kernel: &Kernel, kvm: bool, dir: &Path) -> Result<End> {
+/// The words that start QEMU. Where the machine has none, Debian's is unpacked and not installed,
+/// since its package would remove a `qemu-utils` of another version.
+fn qemu() -> Result<Vec<String>> {
+    const PROGRAM: &str = "qemu-system-x86_64";
+    if packages::is_present(PROGRAM) {
+        return Ok(vec![PROGRAM.into()]);
+    }
+    let root = workspace().join("target/tools/qemu");
+    packages::unpack("qemu-system-x86", &root)?;
+    let (root, libraries) = (root.display(), "lib/x86_64-linux-gnu");
+    let mut words = vec![
+        "env".into(),
+        format!("LD_LIBRARY_PATH={root}/usr/{libraries}:{root}/{libraries}"),
+        format!("QEMU_MODULE_DIR={root}/usr/{libraries}/qemu"),
+        format!("{root}/usr/bin/{PROGRAM}"),
+    ];
+    for firmware in ["qemu", "seabios"] {
+        words.extend(["-L".into(), format!("{root}/usr/share/{firmware}")]);
+    }
+    Ok(words)
+}
+
+fn boot(qemu: &[String], kernel: &Kernel, kvm: bool, dir: &Path) -> Result<End> {
     let mut qemu = shell::as_root("timeout", "let the guest read this machine's files")
-        .args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"])
+        .args(["--foreground", TIME_LIMIT])
+        .args(qemu)
         .args(["-accel", if kvm { "kvm" } else { "tcg" }, "-cpu", "max", "-smp", "2", "-m", "3G"])
         .args(["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])
         .args([
