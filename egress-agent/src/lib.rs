@@ -7,6 +7,7 @@ pub mod fuzzing;
 
 mod supervisor;
 
+mod filesystem;
 mod proxy;
 mod publish;
 

@@ -60,6 +60,8 @@ pub fn furnish(scratch: &Path, egress: &Path, pki: &Pki) {
         .map(|(path, target)| (path.filter(|path| path.exists()).as_deref().map(take), target));
     let empty = [
         ("/home", 0o755),
+        ("/mnt", 0o755),
+        ("/opt", 0o755),
         ("/root", 0o700),
         ("/srv", 0o755),
         ("/usr/local/bin", 0o755),

@@ -43,13 +43,15 @@ const WORLD: [Ipv4Addr; 8] = {
 pub struct Host {
     pub(crate) namespaces: Arc<Namespaces>,
     pub cgroup: PathBuf,
+    v1_cgroups: Vec<PathBuf>,
 }
 
 pub(crate) struct Namespaces {
     network: File,
     mounts: File,
     root: File,
-    cgroup_procs: File,
+    /// A process joins the host's cgroups by writing to these.
+    cgroups: Vec<File>,
 }
 
 /// The thread that runs the world's own servers. It ends when this is dropped.
@@ -62,7 +64,7 @@ pub(crate) fn create(site: &Site, egress: &Path, pki: &Pki) -> (Host, Host) {
     let (node, world) = on_new_thread(|| {
         unshare(UnshareFlags::NEWNS);
         files::furnish(&site.scratch, egress, pki);
-        ["node", "world"].map(|role| Host::new(site.cgroup.join(role))).into()
+        ["node", "world"].map(|role| Host::new(site, role)).into()
     });
     let peer = format!("/proc/{}/fd/{}", std::process::id(), world.namespaces.network.as_raw_fd());
     node.ip(&format!("link add wire type veth peer name wire netns {peer}"));
@@ -85,17 +87,50 @@ pub(crate) fn create(site: &Site, egress: &Path, pki: &Pki) -> (Host, Host) {
 
 impl Host {
     /// Moves the calling thread to a new network namespace, which becomes the host's.
-    fn new(cgroup: PathBuf) -> Self {
+    fn new(site: &Site, role: &str) -> Self {
         unshare(UnshareFlags::NEWNET);
-        fs::create_dir(&cgroup).unwrap();
+        let cgroup = site.cgroup.join(role);
+        let v1_cgroups: Vec<_> = site.v1_cgroups.iter().map(|cgroup| cgroup.join(role)).collect();
+        v1_cgroups.iter().chain([&cgroup]).for_each(|cgroup| fs::create_dir(cgroup).unwrap());
+        let entrances = v1_cgroups
+            .iter()
+            .map(|cgroup| cgroup.join("tasks"))
+            .chain([cgroup.join("cgroup.procs")]);
         let open = |path| File::open(path).unwrap();
         let namespaces = Namespaces {
             network: open("/proc/thread-self/ns/net"),
             mounts: open("/proc/thread-self/ns/mnt"),
             root: open("/"),
-            cgroup_procs: File::options().write(true).open(cgroup.join("cgroup.procs")).unwrap(),
+            cgroups: entrances
+                .map(|file| File::options().write(true).open(file).unwrap())
+                .collect(),
         };
-        Self { namespaces: Arc::new(namespaces), cgroup }
+        Self { namespaces: Arc::new(namespaces), cgroup, v1_cgroups }
+    }
+
+    /// Caps the memory and the processes of all that runs on this host, egress included.
+    pub fn cap(&self, memory_mib: u64, processes: u64) {
+        if self.v1_cgroups.is_empty() {
+            // In v2 the cap goes on the whole lab, so that a job's cgroup beside the host's is under it.
+            let lab = self.cgroup.parent().unwrap();
+            for above in [lab.parent().unwrap(), lab] {
+                fs::write(above.join("cgroup.subtree_control"), "+memory +pids").expect(
+                    "the lab's parent cgroup must have the memory and pids controllers to give",
+                );
+            }
+        }
+        let capped = self.v1_cgroups.iter().map(PathBuf::as_path).chain(self.cgroup.parent());
+        let limits = [
+            ("memory.limit_in_bytes", memory_mib << 20),
+            ("memory.max", memory_mib << 20),
+            ("pids.max", processes),
+        ];
+        let files =
+            capped.flat_map(|cgroup| limits.map(|(name, amount)| (cgroup.join(name), amount)));
+        let written = files
+            .filter(|(file, _)| file.exists())
+            .map(|(file, amount)| fs::write(file, amount.to_string()).unwrap());
+        assert_eq!(written.count(), 2, "the lab has no cgroup that could cap it");
     }
 
     pub fn sh(&self, script: &str) -> Command {
@@ -165,7 +200,7 @@ impl Host {
 impl Namespaces {
     /// Moves a new process onto the host. It makes only system calls.
     pub(crate) fn enter(&self) -> io::Result<()> {
-        rustix::io::write(&self.cgroup_procs, b"0")?;
+        self.cgroups.iter().try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))?;
         self.enter_network()?;
         Ok(thread::move_into_link_name_space(self.mounts.as_fd(), Some(LinkNameSpaceType::Mount))?)
     }

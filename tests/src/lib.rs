@@ -37,10 +37,11 @@ use std::{
 
 /// Root's, and where commands start.
 pub const WORKSPACE: &str = "/srv/job";
-/// The clients and servers that Debian does not have. Python's libraries are in `python` there.
-pub const TOOLS: &str = "/srv/tools";
+/// The clients and servers that Debian does not have. Python's libraries are in `python` there,
+/// and Node's programs in `node/node_modules`.
+pub const TOOLS: &str = "/opt/tools";
 /// The toolchain that built the tests.
-pub const RUST: &str = "/srv/rust";
+pub const RUST: &str = "/opt/rust";
 /// She may use sudo, and has a second group. Bob may not.
 pub const ALICE: u32 = 4242;
 pub const BOB: u32 = 4243;

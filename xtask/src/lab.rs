@@ -33,6 +33,8 @@ const TESTS: &[Need] = &[
     ("python3", "python3"),
     ("/usr/lib/python3/dist-packages/pip", "python3-pip"),
     ("/usr/lib/python3/dist-packages/yaml", "python3-yaml"),
+    ("/usr/share/doc/python3-venv", "python3-venv"),
+    ("mvn", "maven"),
     ("brotli", "brotli"),
     ("bzip2", "bzip2"),
     ("xz", "xz-utils"),
@@ -75,7 +77,7 @@ impl EndToEnd {
         prepare()?;
         let built = Built::everything()?;
         let egress = built.program("egress")?;
-        packages::install_python(&tools_beside(&egress)?.join("python"))?;
+        packages::install_clients(&tools_beside(&egress)?)?;
         Ok(Self { egress, tests: built.test("e2e")? })
     }
 }
@@ -120,7 +122,7 @@ pub fn soak(arguments: &[String]) -> Result<()> {
 fn measure(driver: &str, arguments: &[String]) -> Result<()> {
     let egress =
         Profile::debug_if(arguments.iter().any(|argument| argument == "--quick")).build_egress()?;
-    packages::install_python(&tools_beside(&egress)?.join("python"))?;
+    packages::install_clients(&tools_beside(&egress)?)?;
     in_lab(&egress, &Built::everything()?.program(driver)?, arguments)
 }
 

@@ -70,18 +70,25 @@ pub fn unpack(package: &str, directory: &Path) -> Result<()> {
     Ok(fs::write(stamp, "")?)
 }
 
-/// Installs the tests' Python libraries in `directory`, unless these very ones are there.
-pub fn install_python(directory: &Path) -> Result<()> {
-    const REQUIREMENTS: &str = "tests/requirements.txt";
-    let (wanted, stamp) = (fs::read(REQUIREMENTS)?, directory.join("requirements.txt"));
+/// Installs under `tools` the clients that Debian lacks.
+pub fn install_clients(tools: &Path) -> Result<()> {
+    let python = r#"/usr/bin/python3 -m pip install -q --root-user-action=ignore --only-binary :all: -r "$1" --target "$2""#;
+    install_listed("tests/requirements.txt", &tools.join("python"), python)?;
+    let node = r#"npm install --silent --no-save --ignore-scripts --prefix "$2" $(cat "$1")"#;
+    install_listed("tests/node-packages.txt", &tools.join("node"), node)
+}
+
+/// Has `script` install what `list` names in `directory`, unless just that is there.
+fn install_listed(list: &str, directory: &Path, script: &str) -> Result<()> {
+    let (wanted, stamp) = (fs::read(list)?, directory.join("requirements.txt"));
     if fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
         return Ok(());
     }
-    shell::say(&format!("installing {REQUIREMENTS} in {}", directory.display()));
+    shell::say(&format!("installing {list} in {}", directory.display()));
     directory.exists().then(|| fs::remove_dir_all(directory)).transpose()?;
-    // The lab's workers are other users, and run Debian's Python.
-    let install = r#"umask 022; /usr/bin/python3 -m pip install -q --root-user-action=ignore --only-binary :all: -r "$1" --target "$2""#;
-    shell::run(Command::new("sh").args(["-ec", install, "sh", REQUIREMENTS]).arg(directory))?;
+    // The lab's workers are other users.
+    let script = format!("umask 022; {script}");
+    shell::run(Command::new("sh").args(["-ec", &script, "sh", list]).arg(directory))?;
     Ok(fs::write(stamp, wanted)?)
 }
 

@@ -26,12 +26,24 @@ const NEEDS: &[Need] = &[
 ];
 
 const MODULES: &str = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 veth \
-    br_netfilter tun nfnetlink_log nft_chain_nat nft_ct nft_fib_inet nft_log nft_nat nft_objref nft_reject_inet";
+    br_netfilter tun nfnetlink_log nft_chain_nat nft_ct nft_fib_inet nft_log nft_nat nft_objref nft_reject_inet \
+    sch_ingress cls_u32 act_mirred nft_fwd_netdev macvlan";
 const PASSED: &str = "xtask: the tests passed in the guest";
 const REBOOTING: &str = "xtask: the guest reboots";
 /// Those that depend on what the kernel can do, and that are quick enough under emulation.
-const KERNEL_TESTS: [&str; 5] =
-    ["kernel::", "jail::", "on_loopback", "after_a_flush", "connections_from_before"];
+const KERNEL_TESTS: [&str; 11] = [
+    "kernel::",
+    "jail::",
+    "on_loopback",
+    "after_a_flush",
+    "connections_from_before",
+    "a_cgroup_that_is_made_anew",
+    "forged_source",
+    "the_flags_set_the_limits",
+    "see_each_others_commits",
+    "a_file_that_the_host_replaces",
+    "roots_own_tools",
+];
 const TIME_LIMIT: &str = "3600";
 
 pub fn test(kernel: Option<PathBuf>, kvm: bool, systemd: bool, arguments: &[String]) -> Result<()> {

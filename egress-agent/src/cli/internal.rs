@@ -2,7 +2,7 @@
 
 use super::elevate;
 use crate::{
-    docker, fetcher, proxy, publish,
+    docker, fetcher, filesystem, proxy, publish,
     supervisor::{Locations, agent, run, verify},
     sys, worker,
 };
@@ -21,6 +21,7 @@ pub enum Role {
     Proxy,
     Fetcher,
     Init,
+    Files,
     Probe,
     DockerFilter,
     Relay,
@@ -47,6 +48,7 @@ impl Role {
             Self::DockerFilter => named(c"egress-docker", docker::main),
             Self::Relay => named(c"egress-relay", worker::relay::main),
             Self::Publisher => named(c"egress-publish", publish::main),
+            Self::Files => named(c"egress-files", filesystem::main),
             Self::Init => named(c"egress-init", worker::main),
         }
     }

@@ -2,6 +2,7 @@
 
 mod attach;
 mod checks;
+mod clean;
 mod config;
 mod elevate;
 mod env;
@@ -67,6 +68,7 @@ enum Command {
 #[derive(Subcommand)]
 enum PublicCommand {
     Run(Box<run::Run>),
+    Clean(clean::Clean),
     Flows(flows::Flows),
     Logs(logs::Logs),
     Explain(Box<explain::Explain>),
@@ -169,6 +171,7 @@ impl PublicCommand {
             Self::Node(command) => return command.execute(locations),
             Self::Publish(action) => return action.execute(&locations),
             Self::Config(action) => return action.execute(&locations),
+            Self::Clean(clean) => clean.execute(&locations),
             Self::Flows(flows) => flows.execute(&locations),
             Self::Logs(logs) => logs.execute(&locations),
             Self::Suggest(suggest) => suggest.execute(&locations),

@@ -10,7 +10,7 @@ use crate::{
     report::{Finding, Summary},
     supervisor::{
         DEFAULT_STATE_DIR, Locations,
-        run::{Job, Published, Room, Tally, Variable},
+        run::{Job, LimitFlags, Published, Room, Tally, Variable},
     },
     sys::Environment,
     worker::{ControlChannel, Exit, Launch},
@@ -29,6 +29,7 @@ use std::{
     os::fd::AsFd,
     path::{Path, PathBuf},
     process::ExitCode,
+    time::Duration,
 };
 
 const EXAMPLES: &str = "\
@@ -43,6 +44,10 @@ Examples:
   OPENAI_API_KEY=... egress run -- python agent.py";
 
 const DENIED: u8 = 123;
+/// As `timeout` has it.
+const TIMED_OUT: u8 = 124;
+/// With less, the sandbox itself could not start.
+const MIN_MEMORY_BYTES: u64 = 16 << 20;
 /// What a shell reports for a command that was killed.
 const TORN_DOWN: u8 = 137;
 
@@ -61,12 +66,24 @@ pub struct Run {
     /// Set a variable, or pass on the caller's
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(Variable::parse))]
     env: Vec<Variable>,
-    /// Show this path read-only, even if it would be hidden or writable
+    /// Show this path, read-only even if it is in the current directory
     #[arg(long, value_name = "PATH")]
     ro: Vec<PathBuf>,
-    /// Let the command write this path, for good
+    /// Let the command write this path, for good; a missing directory is made
     #[arg(long, value_name = "PATH")]
     rw: Vec<PathBuf>,
+    /// Keep the command's home for this user and project, until `egress clean`
+    #[arg(long)]
+    keep_home: bool,
+    /// The most memory that the job may take, such as 4G [default: nine tenths of what there is]
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
+    memory: Option<u64>,
+    /// The most processes and threads that it may have [default: 16384]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..))]
+    pids: Option<u64>,
+    /// End it after this long, such as 90s or 1h30m, and exit 124
+    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
+    timeout: Option<Duration>,
     /// Open a port of the command's on the host's 127.0.0.1
     #[arg(long, short, value_name = "[HOST_PORT:]PORT")]
     publish: Vec<Published>,
@@ -107,6 +124,15 @@ impl Run {
         let tally = supervisor.expect_success()?.context("the supervisor gave no tally")?;
         drop(supervisor);
         let fails = ending.report(&tally);
+        if let Ok(Exit::NotStarted { why, .. }) = &ended {
+            say(why);
+        }
+        let has_failed = matches!(ended, Ok(Exit::Code(1..) | Exit::NotStarted { .. }));
+        tally
+            .notes
+            .iter()
+            .chain(tally.hints.iter().filter(|_| has_failed))
+            .for_each(|note| say(note.replace(char::is_control, "?")));
         if tally.steps.iter().any(Finding::is_failure) {
             anyhow::bail!("{}", Finding::list(&tally.steps, paint(&io::stderr())).trim_end());
         }
@@ -118,10 +144,11 @@ impl Run {
             Exit::Code(0) if fails => DENIED.into(),
             Exit::Code(code) => code.into(),
             Exit::Signal(signal) => session::die_of(signal),
-            Exit::NotStarted { code, why } => {
-                say(why);
-                code.into()
+            Exit::TimedOut => {
+                say("the job ran out of time, and was ended; --timeout sets how long it has");
+                TIMED_OUT.into()
             }
+            Exit::NotStarted { code, .. } => code.into(),
         })
     }
 
@@ -140,6 +167,7 @@ impl Run {
             program: command.next().unwrap_or_default(),
             arguments: command.collect(),
             umask: umask.as_raw_mode(),
+            timeout: self.timeout,
             terminal: terminal.map(|terminal| terminal.streams),
         };
         Ok(Job {
@@ -155,11 +183,28 @@ impl Run {
                 ports: self.publish,
                 is_root: self.root,
                 has_docker: self.docker,
+                keeps_home: self.keep_home,
+                limits: LimitFlags { memory_bytes: self.memory, processes: self.pids },
             },
             workspace,
             launch,
         })
     }
+}
+
+fn parse_memory(text: &str) -> Result<u64, &'static str> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text).ok();
+    bytes
+        .filter(|bytes| *bytes >= MIN_MEMORY_BYTES)
+        .ok_or("expected a size of 16M or more, such as 512M or 4G")
+}
+
+/// A bare number is seconds.
+fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let time = humantime::parse_duration(text)
+        .or_else(|_| humantime::parse_duration(&format!("{text}s")))
+        .ok();
+    time.filter(|time| !time.is_zero()).ok_or("expected a duration such as 90s, 10m or 1h30m")
 }
 
 /// What is said when the job is over.

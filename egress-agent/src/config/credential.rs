@@ -32,6 +32,9 @@ pub struct Credential {
     pub aliases: Vec<VariableName>,
     pub hosts: Vec<Rule>,
     pub write: bool,
+    /// It allows nothing, and is only added to reads that a rule allows.
+    #[serde(skip)]
+    pub follows_rules: bool,
     /// Endpoints that would turn the key into another.
     pub refuse: Vec<Rule>,
     #[serde(flatten)]
@@ -186,6 +189,7 @@ impl Credential {
             aliases,
             hosts,
             write: written.write.unwrap_or(known.write),
+            follows_rules: false,
             refuse,
             usage,
             prefix,
@@ -201,6 +205,25 @@ impl Credential {
         Self::new(name.clone(), Written::default(), environment).ok()
     }
 
+    /// A package registry's login, whose secret is in the variable `name`.
+    pub fn for_registry(
+        name: VariableName,
+        host: Rule,
+        header: HeaderName,
+        template: Template,
+    ) -> Result<Self> {
+        let written = Written {
+            hosts: Some(vec![KeyHost(host)]),
+            add_headers: [(header, template)].into(),
+            ..Written::default()
+        };
+        let mut credential =
+            Self { follows_rules: true, ..Self::new(name, written, &Environment::default())? };
+        // A registry under github.com is not bound to `--repo`.
+        credential.usage.scheme = Scheme::Plain;
+        Ok(credential)
+    }
+
     /// Whether it is minted for one repository, and so needs `--repo`.
     pub fn is_minted(&self) -> bool {
         matches!(self.source.kind, SourceKind::GithubApp(_))
@@ -214,6 +237,7 @@ impl Credential {
         CredentialScope {
             hosts: self.hosts.clone(),
             write: self.write,
+            follows_rules: self.follows_rules,
             refuse: self.refuse.clone(),
             limit,
         }

@@ -1,12 +1,13 @@
 //! The mount calls that a view of the files is built from.
 
+use crate::sys::Ids;
 use anyhow::{Context, Result};
 use rustix::{
-    fs::{Mode, OFlags},
+    fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, statx},
     mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags},
 };
 use std::{
-    ffi::CString,
+    ffi::{CString, OsStr},
     fs::{self, File},
     io,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
@@ -72,6 +73,72 @@ pub fn make_read_only(tree: impl AsFd) -> io::Result<()> {
     set_attributes(tree.as_fd(), libc::MOUNT_ATTR_RDONLY, libc::AT_RECURSIVE, 0, 0)
 }
 
+/// What is mounted in `tree` later on also shows in each copy of it.
+pub fn share(tree: impl AsFd) -> io::Result<()> {
+    set_attributes(tree.as_fd(), 0, libc::AT_RECURSIVE, libc::MS_SHARED, 0)
+}
+
+/// A copy of the one mount at `place`, in which no symlink can be followed.
+pub fn copy_without_symlinks(place: impl AsFd) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH;
+    let tree = mount::open_tree(place, "", flags)?;
+    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_NOSYMFOLLOW, 0, libc::MS_PRIVATE, 0)?;
+    Ok(tree)
+}
+
+/// Opens what is at `path` beneath `directory`. That may be a symlink, but none may lead to it.
+pub fn locate_beneath(directory: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
+    let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+    let flags = OFlags::PATH | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+    let rules = ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH;
+    Ok(rustix::fs::openat2(directory, path, flags, Mode::empty(), rules)?)
+}
+
+/// The same, but it makes what is missing. A job may have been there first, so in a directory of
+/// `owner`'s, what is in the way is removed, and what is made is `owner`'s too.
+pub fn make_place(
+    top: impl AsFd,
+    path: &Path,
+    is_directory: bool,
+    owner: Option<Ids>,
+) -> io::Result<OwnedFd> {
+    let (mut place, mut parts) = (top.as_fd().try_clone_to_owned()?, path.iter().peekable());
+    while let Some(part) = parts.next() {
+        let wants_directory = is_directory || parts.peek().is_some();
+        let owner = owner
+            .filter(|owner| rustix::fs::fstat(&place).is_ok_and(|found| found.st_uid == owner.uid));
+        let own = crate::sys::path_of(&place).join(part);
+        let is_usable =
+            |found: fs::Metadata| found.is_dir() == wants_directory && !found.is_symlink();
+        if !own.symlink_metadata().is_ok_and(is_usable) {
+            if owner.is_some() {
+                let _ = fs::remove_file(&own).or_else(|_| fs::remove_dir(&own));
+            }
+            let made = if wants_directory {
+                fs::create_dir(&own)
+            } else {
+                File::create_new(&own).map(drop)
+            };
+            // Another run may share the directory.
+            made.or_else(|error| {
+                own.symlink_metadata().is_ok_and(is_usable).then_some(()).ok_or(error)
+            })?;
+            owner.iter().try_for_each(|owner| {
+                std::os::unix::fs::lchown(&own, Some(owner.uid), Some(owner.gid))
+            })?;
+        }
+        place = locate_beneath(&place, part.as_ref())?;
+    }
+    Ok(place)
+}
+
+pub fn is_mount_point(directory: impl AsFd, name: &OsStr) -> bool {
+    statx(directory, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+        .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
 /// Like [`copy`], but set-ID bits and file capabilities count for nothing in it.
 pub fn copy_without_set_id(place: impl AsFd) -> io::Result<OwnedFd> {
     let tree = copy(place)?;
@@ -82,7 +149,6 @@ pub fn copy_without_set_id(place: impl AsFd) -> io::Result<OwnedFd> {
 
 /// Of the mount that it is in. From Linux 6.8 on, none is ever used again.
 pub fn id(place: impl AsFd) -> io::Result<u64> {
-    use rustix::fs::{AtFlags, StatxFlags, statx};
     let wanted = StatxFlags::from_bits_retain(libc::STATX_MNT_ID | libc::STATX_MNT_ID_UNIQUE);
     Ok(statx(place, "", AtFlags::EMPTY_PATH, wanted)?.stx_mnt_id)
 }

@@ -17,16 +17,13 @@ const SYS_FCHMODAT2: c_long = 452;
 const SOCK_TYPE_MASK: u64 = 0xf;
 const SOCK_PACKET: c_int = 10;
 
-/// Confines this process and all that it starts, and returns the descriptor for [`super::SocketRequests`].
+/// Confines this process and all that it starts, and returns the descriptor for its [notifications](super::notifications).
 ///
 /// `writes_as_another` is for a workspace whose files are stored under another user's ID, who may
 /// be root. The worker must then have no way to leave a set-ID file or file capabilities there.
 pub fn confine(writes_as_another: bool) -> Result<OwnedFd> {
     let install = || {
-        load(
-            &compile(absent_calls(writes_as_another), SeccompAction::Errno(libc::ENOSYS as u32))?,
-            0,
-        )?;
+        load(&compile(absent_calls(), SeccompAction::Errno(libc::ENOSYS as u32))?, 0)?;
         load(
             &compile(
                 forbidden_calls(writes_as_another)?,
@@ -35,24 +32,18 @@ pub fn confine(writes_as_another: bool) -> Result<OwnedFd> {
             0,
         )?;
         // The kernel refuses a raw socket before any eBPF hook runs, so only this can record it.
-        let mut sockets = compile(socket_calls()?, SeccompAction::Trace(0))?;
-        for step in sockets.iter_mut().filter(|step| step.k == libc::SECCOMP_RET_TRACE) {
-            step.k = libc::SECCOMP_RET_USER_NOTIF;
-        }
-        let listener = load(&sockets, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
-        // SAFETY: with that flag, the call returned a new descriptor.
-        anyhow::Ok(unsafe { OwnedFd::from_raw_fd(listener) })
+        notify_of([socket_calls()?, file_calls()?].concat())
     };
     install().context("cannot install the seccomp filter (egress needs CONFIG_SECCOMP_FILTER)")
 }
 
 /// For a Docker daemon and its containers, which need far more. They get no kind of socket that
 /// could lead out of a network namespace, such as a VM's vsock.
-pub fn confine_daemon() -> Result<()> {
+pub fn confine_daemon() -> Result<OwnedFd> {
     let families =
         [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK, libc::AF_PACKET];
     let other = case(&families.map(|family| (0, SeccompCmpOp::Ne, family as u64)))?;
-    load(&compile(absent_calls(false), SeccompAction::Errno(libc::ENOSYS as u32))?, 0)?;
+    load(&compile(absent_calls(), SeccompAction::Errno(libc::ENOSYS as u32))?, 0)?;
     load(
         &compile(
             vec![(libc::SYS_socket, vec![other])],
@@ -60,7 +51,20 @@ pub fn confine_daemon() -> Result<()> {
         )?,
         0,
     )?;
-    Ok(())
+    notify_of(file_calls()?)
+}
+
+fn notify_of(calls: Vec<Call>) -> Result<OwnedFd> {
+    let mut program = compile(calls, SeccompAction::Trace(0))?;
+    for step in program.iter_mut().filter(|step| step.k == libc::SECCOMP_RET_TRACE) {
+        step.k = libc::SECCOMP_RET_USER_NOTIF;
+    }
+    // Without the second flag, a signal would have a call that was carried out start again.
+    let flags =
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    let listener = load(&program, flags)?;
+    // SAFETY: with the first flag, the call returned a new descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(listener) })
 }
 
 /// Every other call seems not to exist, so that the C library falls back from a newer one.
@@ -70,11 +74,52 @@ pub(super) fn allow_only(calls: Vec<Call>) -> Result<()> {
 }
 
 /// Calls whose arguments seccomp cannot see. Programs fall back on older ones when these are missing.
-fn absent_calls(writes_as_another: bool) -> Vec<Call> {
+fn absent_calls() -> Vec<Call> {
     // io_uring opens sockets of any family, and clone3 starts a child in another cgroup.
-    let mut calls = vec![libc::SYS_io_uring_setup, libc::SYS_clone3];
-    calls.extend(writes_as_another.then_some(libc::SYS_openat2));
-    calls.into_iter().map(|call| (call, Vec::new())).collect()
+    [libc::SYS_io_uring_setup, libc::SYS_clone3, libc::SYS_openat2]
+        .map(|call| (call, Vec::new()))
+        .into()
+}
+
+/// Every call that makes, moves, removes or opens for writing what a path names, or connects to it.
+fn file_calls() -> Result<Vec<Call>> {
+    let writes = |argument| {
+        [libc::O_WRONLY, libc::O_RDWR, libc::O_CREAT, libc::O_TRUNC]
+            .map(|flag| case(&[(argument, SeccompCmpOp::MaskedEq(flag as u64), flag as u64)]))
+            .into_iter()
+            .collect::<Result<_>>()
+    };
+    // Addresses of these lengths are the Internet's, whose many calls need not wait.
+    let lengths = [size_of::<libc::sockaddr_in>(), size_of::<libc::sockaddr_in6>()];
+    let other_address = case(&lengths.map(|length| (2, SeccompCmpOp::Ne, length as u64)))?;
+    let mut calls = vec![(libc::SYS_openat, writes(2)?), (libc::SYS_connect, vec![other_address])];
+    let mut always = vec![
+        libc::SYS_bind,
+        libc::SYS_linkat,
+        libc::SYS_mkdirat,
+        libc::SYS_mknodat,
+        libc::SYS_renameat,
+        libc::SYS_renameat2,
+        libc::SYS_symlinkat,
+        libc::SYS_truncate,
+        libc::SYS_unlinkat,
+    ];
+    #[cfg(target_arch = "x86_64")]
+    {
+        calls.push((libc::SYS_open, writes(1)?));
+        always.extend([
+            libc::SYS_creat,
+            libc::SYS_link,
+            libc::SYS_mkdir,
+            libc::SYS_mknod,
+            libc::SYS_rename,
+            libc::SYS_rmdir,
+            libc::SYS_symlink,
+            libc::SYS_unlink,
+        ]);
+    }
+    calls.extend(always.into_iter().map(|call| (call, Vec::new())));
+    Ok(calls)
 }
 
 fn forbidden_calls(writes_as_another: bool) -> Result<Vec<Call>> {

@@ -28,7 +28,12 @@ pub enum Effect {
     Deny,
     Mint(CredentialId),
     Tunnel(Tunnel),
-    Credential { id: CredentialId, write: bool },
+    Credential {
+        id: CredentialId,
+        write: bool,
+    },
+    /// The key is added to reads that another rule allows.
+    Login(CredentialId),
 }
 
 #[derive(PartialEq)]
@@ -45,6 +50,10 @@ type Judged<'p> = (Result<Permit, Denied<'p>>, Option<&'p (Rule, Effect)>);
 impl Effect {
     fn forbids(self) -> bool {
         matches!(self, Self::Deny | Self::Mint(_))
+    }
+
+    fn allows(self) -> bool {
+        !self.forbids() && !matches!(self, Self::Login(_))
     }
 }
 
@@ -66,7 +75,12 @@ impl Policy {
         for (id, scope) in rules.credentials.into_iter().enumerate() {
             limits.push(scope.limit.as_ref().map(RepositoryPaths::new));
             lists.push((scope.minting_rules(), Effect::Mint(id)));
-            lists.push((scope.hosts, Effect::Credential { id, write: scope.write }));
+            let effect = if scope.follows_rules {
+                Effect::Login(id)
+            } else {
+                Effect::Credential { id, write: scope.write }
+            };
+            lists.push((scope.hosts, effect));
         }
         let mut index = Index::new();
         for (rules, effect) in lists {
@@ -84,7 +98,7 @@ impl Policy {
         {
             return Err(Reason::DeniedByRule);
         }
-        let is_listed = entries.iter().any(|(_, effect)| !effect.forbids());
+        let is_listed = entries.iter().any(|(_, effect)| effect.allows());
         is_listed.then_some(()).ok_or(Reason::HostNotListed)
     }
 
@@ -189,9 +203,11 @@ impl Policy {
                 return (Err(refusal), None);
             }
         }
-        let has_key = entries.iter().any(|(_, effect)| matches!(effect, Effect::Credential { .. }));
+        let has_key = entries
+            .iter()
+            .any(|(_, effect)| matches!(effect, Effect::Credential { .. } | Effect::Login(_)));
         let is_named =
-            entries.iter().any(|(rule, effect)| !effect.forbids() && rule.host != HostPattern::Any);
+            entries.iter().any(|(rule, effect)| effect.allows() && rule.host != HostPattern::Any);
         let verdict = verdict.map(|permit| Permit { is_named, has_key, ..permit });
         (verdict.map_err(|denied| explain(denied, &entries, request)), rule)
     }
@@ -219,6 +235,10 @@ impl Policy {
                     return (Err(Denied::Minting), Some(entry));
                 }
                 Effect::Deny | Effect::Mint(_) | Effect::Tunnel(_) => false,
+                Effect::Login(id) => {
+                    permit.credentials.extend(is_read.then_some(id));
+                    false
+                }
                 Effect::Read => is_read && method_matches == Some(true),
                 Effect::Write => is_read || method_matches == Some(true),
                 Effect::Credential { id, .. }
@@ -266,7 +286,7 @@ impl Policy {
 }
 
 fn why_unlisted(entries: &[&(Rule, Effect)], request: &Request) -> Reason {
-    match entries.iter().any(|(_, effect)| !effect.forbids()) {
+    match entries.iter().any(|(_, effect)| effect.allows()) {
         false => Reason::HostNotListed,
         true if request.action.class.is_read() => Reason::PathNotListed,
         true => Reason::WriteNotAllowed,

@@ -51,14 +51,10 @@ impl Recorder {
         self.add(sandbox, &Record::event(event));
     }
 
-    pub fn refused_socket(
-        &mut self,
-        sandbox: &SandboxName,
-        RefusedSocket { pid, protocol }: RefusedSocket,
-    ) {
-        let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-        let name = String::from_utf8_lossy(name.trim_ascii_end()).into();
-        let actor = Actor::Process { pid, name, container: None };
+    pub fn refused_socket(&mut self, sandbox: &SandboxName, socket: RefusedSocket) {
+        let protocol = socket.protocol();
+        let actor =
+            Actor::Process { pid: socket.pid, name: socket.process.into(), container: None };
         let refused = Record::refused(protocol, Reason::ProtocolNotAllowed, 1);
         self.add(Some(sandbox), &Record { actor: Some(&actor), ..refused });
     }

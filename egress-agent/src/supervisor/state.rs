@@ -7,6 +7,7 @@ use crate::{
     },
     config::{Rotation, VariableName},
     credentials::Secret,
+    filesystem::store,
     sys::{self, Environment},
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -235,7 +236,7 @@ impl StateDir {
 fn is_ours(name: &str) -> bool {
     [CA_CERTIFICATE, CA_KEY, OLD_CA, "format", USED, LEDGERS_NAME, KEYS, UNCOVERED, REFRESH_LOCK]
         .contains(&name)
-        || name == ROTATION_NAME
+        || [ROTATION_NAME, store::JOBS, store::HOMES].contains(&name)
         || [LOG_NAME, JOURNAL_PREFIX].iter().any(|start| name.starts_with(start))
         || [SANDBOX_ENDING, SPARE_ENDING, SEAL_ENDING, DOCKER_DATA, REFRESH_ENDING]
             .iter()

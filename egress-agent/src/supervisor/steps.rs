@@ -17,6 +17,7 @@ impl Steps {
     pub const REVOKE: &str = "cut the network and revoke the credentials";
     pub const KILL: &str = "kill the processes";
     pub const REMOVE_DATA: &str = "remove the daemon's data";
+    pub const PUT_AWAY_FILES: &str = "bring its git work home and remove its own files";
     pub const REMOVE_KERNEL_OBJECTS: &str = "remove the kernel objects";
 
     pub fn new(sandbox: &SandboxName) -> Self {

@@ -48,15 +48,17 @@ pub fn teardown(locations: &Locations, name: &SandboxName) -> Result<Vec<Finding
 
 /// For one that was killed, or that a reboot has ended.
 fn clear_away_run(locations: &Locations, name: &SandboxName, steps: &mut Steps) {
-    let removed = claim::running().and_then(|runs| {
-        ensure!(
-            runs.iter().all(|(other, _)| other != name),
-            "it is not all cleared away; mend the cause, and run this again"
-        );
-        // No run can take the name meanwhile.
-        let _alone = claim::sweep()?;
-        run::remove_data(&locations.state_dir, name)
-    });
+    let removed =
+        claim::sweep_for(name).map(drop).and_then(|()| claim::running()).and_then(|runs| {
+            ensure!(
+                runs.iter().all(|(other, _)| other != name),
+                "it is not all cleared away; mend the cause, and run this again"
+            );
+            // No run can take the name meanwhile.
+            let _alone = claim::sweep()?;
+            run::remove_data(&locations.state_dir, name)
+        });
+    steps.unless_failed(Steps::PUT_AWAY_FILES, run::recover(&locations.state_dir));
     match removed {
         Ok(false) => {
             steps.note(Finding::passed(&steps.subject(), "nothing of it is left on this node", ""))

@@ -6,6 +6,7 @@ mod files;
 mod heap;
 mod privileges;
 mod process;
+mod removal;
 mod secret_text;
 mod socket;
 mod wait;
@@ -14,17 +15,18 @@ mod wiped;
 pub use channel::{Channel, take};
 pub use environment::{DEFAULT_SEARCH_PATH, Environment};
 pub use files::{
-    UNFINISHED_ENDING, allow_many_files, if_found, path_of, read_text, read_text_or_stream,
-    write_atomically, write_public,
+    UNFINISHED_ENDING, allow_many_files, if_found, normalize, path_of, read_text,
+    read_text_or_stream, write_atomically, write_public,
 };
 pub use heap::{Account, Metered};
-pub use privileges::{Ids, become_user, forbid_dumps, leave_root};
+pub use privileges::{Ids, as_user, become_user, forbid_dumps, leave_root};
 pub use process::{
     Helper, close_inherited_descriptors, namespace_of, output, run_as, spawn_detached,
 };
+pub use removal::remove_tree;
 pub use secret_text::SecretText;
 pub use socket::{dropped_messages, listen_for_root, namespace_cookie, set_low_water};
-pub use wait::{Bell, runtime, wait_any_readable, wait_for, wait_readable};
+pub use wait::{Bell, poll, runtime, wait_any_readable, wait_for, wait_readable};
 pub use wiped::WipedBuffer;
 
 use anyhow::{Result, anyhow};

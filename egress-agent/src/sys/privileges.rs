@@ -23,6 +23,16 @@ pub fn leave_root(user: Ids) -> io::Result<()> {
     Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
+/// Does `work` with the file permissions of `ids`. Root's other powers, such as to mount, stay.
+pub fn as_user<T>(ids: Ids, work: impl FnOnce() -> T) -> T {
+    use nix::unistd::{setfsgid, setfsuid};
+    let (gid, uid) = (setfsgid(ids.gid.into()), setfsuid(ids.uid.into()));
+    let outcome = work();
+    setfsuid(uid);
+    setfsgid(gid);
+    outcome
+}
+
 /// No core file is written of this process, and no other of its user may read its memory.
 pub fn forbid_dumps() -> io::Result<()> {
     Ok(process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)

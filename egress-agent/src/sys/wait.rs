@@ -67,7 +67,7 @@ pub fn wait_any_readable(
     Ok(polled.iter().map(|fd| !fd.revents().is_empty()).collect())
 }
 
-fn poll(descriptors: &mut [PollFd], timeout: Option<Duration>) -> io::Result<()> {
+pub fn poll(descriptors: &mut [PollFd], timeout: Option<Duration>) -> io::Result<()> {
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
     Ok(rustix::io::retry_on_intr(|| rustix::event::poll(descriptors, timeout.as_ref()))
         .map(drop)?)

@@ -6,7 +6,6 @@
 use super::{
     Control, Event, Exit, Rank, Spec,
     command::{self, Pty},
-    guard::Guards,
     input::InputFile,
     rank::Descent,
     view,
@@ -19,17 +18,22 @@ use anyhow::{Context, Result};
 use nix::{
     sched::{self, CloneFlags},
     sys::{
-        signal::{SIGCHLD, SIGINT, SIGQUIT, SIGTSTP, SigSet},
+        signal::{self, SIGCHLD, SIGINT, SIGQUIT, SIGTSTP, SigSet},
         signalfd::{SfdFlags, SignalFd},
     },
 };
 use rustix::process::{self, Pid, Signal, WaitOptions};
-use std::os::fd::{AsFd, OwnedFd};
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    time::{Duration, Instant},
+};
+
+/// Between SIGTERM and SIGKILL, for a job that has run out of time.
+const GRACE: Duration = Duration::from_secs(5);
 
 struct Init {
     supervisor: Channel<Result<(), String>, Spec>,
     client: Channel<Event, Control>,
-    guards: Guards,
     pty: Option<Pty>,
     /// The worker is in the background of its pty until it first needs it.
     in_foreground: bool,
@@ -38,21 +42,22 @@ struct Init {
 pub fn main() -> Result<()> {
     let supervisor = Channel::<Result<(), String>, Spec>::from_stdin()?;
     let Some((spec, descriptors)) = supervisor.receive()? else { return Ok(()) };
-    let [network, client, stdin, stdout, stderr] = sys::take::<5>(descriptors)?;
+    let mut descriptors = descriptors.into_iter();
+    let [network, mounts, client, stdin, stdout, stderr] = sys::take::<6>(&mut descriptors)?;
     let client = Channel::from(client);
     let input = InputFile::reopen(&stdin);
     let streams = [input.as_ref().map_or(Ok(stdin), InputFile::for_worker)?, stdout, stderr];
-    let (guards, pty, descent) = match confine(&spec, network, &client) {
-        Ok((guards, pty, descent, listener)) => {
-            supervisor.send(&Ok(()), listener.as_ref().map(AsFd::as_fd).as_slice())?;
-            (guards, pty, descent)
+    let (pty, descent) = match confine(&spec, [network, mounts], descriptors.collect(), &client) {
+        Ok((pty, descent, listener)) => {
+            supervisor.send(&Ok(()), &[listener.as_fd()])?;
+            (pty, descent)
         }
         Err(error) => return supervisor.send(&Err(format!("{error:#}")), &[]),
     };
     let Some((Control::Start { in_foreground }, _)) = client.receive()? else { return Ok(()) };
-    let mut init = Init { supervisor, client, guards, pty, in_foreground };
+    let mut init = Init { supervisor, client, pty, in_foreground };
     let exit = match command::spawn(&spec, descent, streams, init.pty.as_ref(), in_foreground)? {
-        Ok(worker) => init.watch(worker)?,
+        Ok(worker) => init.watch(worker, spec.launch.timeout)?,
         Err(not_started) => Some(not_started),
     };
     drop(input);
@@ -61,43 +66,50 @@ pub fn main() -> Result<()> {
 
 fn confine(
     spec: &Spec,
-    network: OwnedFd,
+    [network, mounts]: [OwnedFd; 2],
+    cgroups: Vec<OwnedFd>,
     client: &Channel<Event, Control>,
-) -> Result<(Guards, Option<Pty>, Descent, Option<OwnedFd>)> {
+) -> Result<(Option<Pty>, Descent, OwnedFd)> {
     SigSet::all().thread_block()?;
     process::setsid()?;
+    sched::setns(mounts, CloneFlags::CLONE_NEWNS)?;
     sched::unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)
         .context("cannot make the mount and IPC namespaces (egress needs CONFIG_IPC_NS)")?;
     sched::setns(network, CloneFlags::CLONE_NEWNET)?;
-    let view = view::build(spec)?;
+    view::build(spec)?;
     let (pty, master) = spec.launch.terminal.map(|_| Pty::open(spec.user)).transpose()?.unzip();
-    let descent = Descent::prepare(spec.user, spec.rank)?;
+    let descent = Descent::prepare(spec.user, spec.rank, cgroups)?;
     let listener = match spec.rank {
-        Rank::Daemon { .. } => seccomp::confine_daemon().map(|()| None)?,
-        _ => Some(seccomp::confine(view.writes_as_another)?),
+        Rank::Daemon { .. } => seccomp::confine_daemon()?,
+        _ => seccomp::confine(spec.writes_as_another)?,
     };
     client.send(&Event::Ready, master.as_ref().map(AsFd::as_fd).as_slice())?;
-    Ok((view.guards, pty, descent, listener))
+    Ok((pty, descent, listener))
 }
 
 impl Init {
     /// `None` if the client or the supervisor has gone, which ends the job.
-    fn watch(&mut self, worker: Pid) -> Result<Option<Exit>> {
+    fn watch(&mut self, worker: Pid, timeout: Option<Duration>) -> Result<Option<Exit>> {
+        let (mut deadline, mut is_late) =
+            (timeout.and_then(|time| Instant::now().checked_add(time)), false);
         let signals = SigSet::from_iter([SIGCHLD, SIGINT, SIGQUIT, SIGTSTP]);
         let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
         loop {
-            let watched = [
-                self.supervisor.as_fd(),
-                self.client.as_fd(),
-                signals.as_fd(),
-                self.guards.as_fd(),
-            ];
-            let [orphaned, told, signalled, replaced] = sys::wait_readable(watched, None)?;
+            let watched = [self.supervisor.as_fd(), self.client.as_fd(), signals.as_fd()];
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let [orphaned, told, signalled] = sys::wait_readable(watched, left)?;
             if orphaned {
                 return Ok(None);
             }
-            if replaced {
-                self.guards.renew()?;
+            if left == Some(Duration::ZERO) {
+                if is_late {
+                    return Ok(Some(Exit::TimedOut));
+                }
+                // To process 1, this ID stands for all the others. A stopped one must wake to hear.
+                for signal in [signal::SIGTERM, signal::SIGCONT] {
+                    let _ = signal::kill(nix::unistd::Pid::from_raw(-1), signal);
+                }
+                (deadline, is_late) = (Some(Instant::now() + GRACE), true);
             }
             if told {
                 let Some((control, _)) = self.client.receive()? else { return Ok(None) };
@@ -114,7 +126,7 @@ impl Init {
                     self.obey(Control::Signal { number, to_group: true }, worker);
                 }
                 if let Some(exit) = self.reap(worker)? {
-                    return Ok(Some(exit));
+                    return Ok(Some(if is_late { Exit::TimedOut } else { exit }));
                 }
             }
         }

@@ -1,35 +1,27 @@
 //! Process 1 of a sandbox: builds the worker's view of the host, starts it, and reports on it.
 
 mod command;
-mod guard;
-mod home;
 mod init;
 mod input;
 mod rank;
 pub mod relay;
-mod tree;
 mod view;
 
 pub use init::main;
 
 use crate::sys::{Channel, Environment, Ids};
 use serde::{Deserialize, Serialize};
-use std::{ffi::OsString, path::PathBuf};
-
-/// Each is an empty file system of the sandbox's own, with this mode.
-pub const PRIVATE_DIRECTORIES: [(&str, u32); 5] = [
-    ("/run", 0o755),
-    ("/var/run", 0o755),
-    ("/tmp", 0o1777),
-    ("/var/tmp", 0o1777),
-    ("/dev/shm", 0o1777),
-];
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 /// For a user who has no home that the sandbox shows.
 pub const PRIVATE_HOME: &str = "/run/egress/home";
 
-/// Comes with the network namespace, the socket to the client, and the three standard streams.
-/// It holds no secret.
+/// Comes with the network namespace, the namespace that has the mounts, the socket to the client,
+/// the three standard streams, and the ways into any cgroups of v1. It holds no secret.
 #[serde_with::serde_as]
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Spec {
@@ -37,23 +29,21 @@ pub struct Spec {
     pub environment: Environment,
     pub user: Ids,
     pub rank: Rank,
-    /// If `user` is the one who ran `egress`: all the groups that they have outside.
-    pub callers_groups: Option<Vec<u32>>,
     /// Like every path here, with symlinks resolved.
     pub workspace: PathBuf,
-    /// The user's home, if the worker is to have a copy of it that is thrown away.
-    pub home: Option<PathBuf>,
+    pub mounts: Vec<Mount>,
+    /// Symlinks, each with its contents.
+    pub links: Vec<(PathBuf, PathBuf)>,
+    /// Read-only directories that have nothing but the mounts beneath them.
+    pub ways: Vec<PathBuf>,
+    /// Where `/tmp` and its like are kept.
+    pub scratch: PathBuf,
     /// Files that the worker sees in place of the host's, with their contents.
     #[serde_as(as = "Vec<(_, serde_with::base64::Base64)>")]
     pub files: Vec<(PathBuf, Vec<u8>)>,
-    /// The one of those that is copied to where Chromium looks for it.
-    pub nss_database: PathBuf,
-    /// Besides the workspace, and each before those beneath it.
-    pub trees: Vec<Tree>,
-    /// The user's own keys. In a home that is a copy they are absent, and elsewhere hidden.
-    pub key_files: Vec<PathBuf>,
-    pub hidden: Vec<PathBuf>,
-    pub read_only: Vec<PathBuf>,
+    /// The files of a writable tree are stored under another ID than the worker's.
+    pub writes_as_another: bool,
+    pub shared_memory_bytes: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -69,12 +59,34 @@ pub enum Rank {
 
 pub const SUBORDINATE_IDS: u32 = 65536;
 
-/// A file or directory of the host's that is shown as it is.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Tree {
+pub struct Mount {
+    /// In the namespace of `egress-files`.
     pub source: PathBuf,
     pub target: PathBuf,
-    pub is_writable: bool,
+    access: Access,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Access {
+    AsItIs,
+    ReadOnly,
+    /// The job's own directory, in which the places for other mounts are made.
+    Own,
+}
+
+impl Mount {
+    pub fn new(source: PathBuf, target: &Path) -> Self {
+        Self { source, target: target.into(), access: Access::AsItIs }
+    }
+
+    pub fn read_only(source: PathBuf, target: &Path) -> Self {
+        Self { access: Access::ReadOnly, ..Self::new(source, target) }
+    }
+
+    pub fn own(source: PathBuf, target: &Path) -> Self {
+        Self { access: Access::Own, ..Self::new(source, target) }
+    }
 }
 
 /// How the client would have started the command.
@@ -83,6 +95,7 @@ pub struct Launch {
     pub program: OsString,
     pub arguments: Vec<OsString>,
     pub umask: u32,
+    pub timeout: Option<Duration>,
     /// If there is a terminal: which standard streams are to be the worker's pty.
     pub terminal: Option<[bool; 3]>,
 }
@@ -123,6 +136,7 @@ pub enum Event {
 pub enum Exit {
     Code(u8),
     Signal(i32),
+    TimedOut,
     /// With the status that a shell would give.
     NotStarted {
         code: u8,

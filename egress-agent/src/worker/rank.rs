@@ -3,30 +3,30 @@
 //! The sandbox's mounts and network belong to the host's namespace, so such a root can change neither.
 
 use super::{Rank, SUBORDINATE_IDS};
-use crate::sys::{self, Ids};
-use anyhow::{Context, Result};
-use nix::{
-    sched::{self, CloneFlags},
-    sys::{signal, wait},
+use crate::{
+    kernel::user_namespace,
+    sys::{self, Ids},
 };
+use anyhow::{Context, Result};
+use nix::sched::{self, CloneFlags};
 use rustix::{
+    fs::{Mode, OFlags},
     process::{Gid, Uid},
     thread::{self, CapabilitySet},
 };
-use std::{
-    fs::{self, File},
-    io,
-};
+use std::{fs::File, io, os::fd::OwnedFd};
 
 pub struct Descent {
     user: Ids,
     rank: Rank,
     namespace: Option<File>,
+    /// The `tasks` files of the cgroups of v1 that hold the limits.
+    cgroups: Vec<OwnedFd>,
 }
 
 impl Descent {
     /// Call it before the seccomp filter is in place.
-    pub fn prepare(user: Ids, rank: Rank) -> Result<Self> {
+    pub fn prepare(user: Ids, rank: Rank, cgroups: Vec<OwnedFd>) -> Result<Self> {
         let map = |own: u32| match rank {
             Rank::Daemon { first_id } => format!("0 {own} 1\n1 {first_id} {SUBORDINATE_IDS}\n"),
             _ => format!("0 {own} 1\n"),
@@ -36,11 +36,20 @@ impl Descent {
             .transpose();
         let namespace = namespace
             .context("cannot make a user namespace; check the sysctl user.max_user_namespaces")?;
-        Ok(Self { user, rank, namespace })
+        Ok(Self { user, rank, namespace, cgroups })
     }
 
     /// It does not allocate.
     pub fn take(&self) -> io::Result<()> {
+        self.cgroups.iter().try_for_each(|tasks| rustix::io::write(tasks, b"0").map(drop))?;
+        // When memory runs out, the kernel is to pick the job and not egress. Once root has set
+        // this, no process of the job can lower it.
+        let score = rustix::fs::open(
+            c"/proc/self/oom_score_adj",
+            OFlags::WRONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        rustix::io::write(score, b"1000")?;
         let Some(namespace) = &self.namespace else { return sys::become_user(self.user) };
         thread::set_thread_groups(&[])?;
         sched::setns(namespace, CloneFlags::CLONE_NEWUSER)?;
@@ -54,25 +63,4 @@ impl Descent {
         }
         Ok(())
     }
-}
-
-/// One exists only while a process holds it.
-#[expect(unsafe_code, reason = "a process cannot make a user namespace without entering it")]
-pub fn user_namespace(uid_map: &str, gid_map: &str) -> Result<File> {
-    let mut stack = vec![0; 64 << 10];
-    let wait_to_be_killed = Box::new(|| {
-        loop {
-            nix::unistd::pause()
-        }
-    });
-    // SAFETY: the child has its own copy of memory, and makes one system call that needs little stack.
-    let holder = unsafe {
-        sched::clone(wait_to_be_killed, &mut stack, CloneFlags::CLONE_NEWUSER, Some(libc::SIGCHLD))
-    }?;
-    let mapping = fs::write(format!("/proc/{holder}/uid_map"), uid_map)
-        .and_then(|()| fs::write(format!("/proc/{holder}/gid_map"), gid_map))
-        .and_then(|()| File::open(format!("/proc/{holder}/ns/user")));
-    signal::kill(holder, signal::SIGKILL)?;
-    wait::waitpid(holder, None)?;
-    Ok(mapping?)
 }

@@ -73,7 +73,9 @@ impl Lab {
         let archive = self.pack(&format!(
             "mkdir package; echo '{manifest}' > package/package.json; head -c {bytes} /dev/urandom > package/noise; tar czf ../packed package"
         ));
-        manifest["dist"] = json!({"tarball": format!("https://registry.test/files/{name}.tgz")});
+        let shasum = &self.sh("sha1sum /tmp/packed").succeeds().stdout[..40];
+        manifest["dist"] =
+            json!({"tarball": format!("https://registry.test/files/{name}.tgz"), "shasum": shasum});
         let listing = json!({"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": manifest}});
         vec![
             (format!("/{name}"), listing.to_string().into()),

@@ -1,7 +1,7 @@
 //! The file system as the worker sees it.
 
 use crate::{python, python_unconfined};
-use egress_lab::{Lab, eventually};
+use egress_lab::Lab;
 
 #[test]
 fn the_worker_can_write_its_workspace_whoever_owns_it_and_wherever_it_is() {
@@ -26,7 +26,7 @@ fn the_worker_can_write_its_workspace_whoever_owns_it_and_wherever_it_is() {
         ));
     }
     lab.write("/root/private", "");
-    lab.run("", "ls /root; ! touch /etc/new /srv/new")
+    lab.run("", "ls /root; ! touch /etc/new && ! touch /new")
         .directory("/root/closed/project")
         .prints("closed");
 }
@@ -150,19 +150,48 @@ fn the_state_the_config_and_the_secret_files_are_out_of_reach() {
 }
 
 #[test]
-fn a_secret_file_stays_hidden_when_the_host_replaces_it() {
+fn a_secret_file_is_never_read_however_often_the_host_replaces_it() {
+    let places = [
+        "/srv/job/token",
+        "/srv/job/keys/token",
+        "/etc/token",
+        "/opt/shown/token",
+        "/srv/shown/token",
+    ];
     let lab = Lab::new();
-    lab.configure("[credentials.TOKEN]\nhosts = ['a.test']\nsource = { file = '/srv/job/token' }");
-    lab.write("token", "canary");
-    let worker = lab
-        .run("", "echo up; while read line; do cat token 2>/dev/null || echo hidden; done")
-        .start();
-    assert_eq!(worker.line(), "up");
-    lab.sh("echo replaced > new; mv new token").succeeds();
-    eventually("the new file is hidden", || {
-        worker.say("");
-        worker.line() == "hidden"
-    });
+    let credential = |(index, path)| {
+        format!("[credentials.KEY_{index}]\nhosts = ['a{index}.test']\nsource.file = '{path}'\n")
+    };
+    lab.configure(&places.iter().enumerate().map(credential).collect::<String>());
+    places.iter().for_each(|path| lab.write(path, "first-version"));
+    let reader = format!(
+        "
+import select
+print('up', flush=True)
+seen = set()
+while not select.select([0], [], [], 0)[0]:
+    for path in {places:?}:
+        for read in [lambda: open(path).read(), lambda: (os.link(path, 'x'), open('x').read())]:
+            try:
+                read()
+                seen.add(path)
+            except OSError:
+                pass
+print(len(seen))"
+    );
+    let rotate = format!(
+        "for n in $(seq 50); do for path in {}; do echo version-$n > /srv/new; cp /srv/new $path.new; mv $path.new $path; done; done",
+        places.join(" ")
+    );
+    for (reader, seen) in [
+        (python(&lab, "--ro /srv/shown", &reader), "0\n"),
+        (python_unconfined(&lab, &reader), "5\n"),
+    ] {
+        let reader = reader.start();
+        assert_eq!(reader.line(), "up");
+        lab.sh(&rotate).succeeds();
+        assert_eq!(reader.finish().stdout, seen);
+    }
 }
 
 #[test]
@@ -184,27 +213,38 @@ fn nothing_written_outside_the_workspace_reaches_the_host() {
     let lab = Lab::new();
     lab.sh("mkdir -p ~/.cache ~/code/app; echo old > ~/.profile").as_alice().succeeds();
     lab.sh("mkdir -m 777 /srv/open").succeeds();
-    let script =
-        "echo new >> ~/.profile; cat ~/.profile; touch ~/.cache/entry kept; mv ~/.cache ~/.moved
-                  touch ../beside /srv/open/file 2>&1 | grep -c Read-only";
-    lab.run("", script).as_alice().directory("/home/alice/code/app").prints("old\nnew\n2");
+    let script = "echo new >> ~/.profile; cat ~/.profile; mkdir ~/.cache; touch ~/.cache/entry kept; mv ~/.cache ~/.moved
+                  touch ../beside /etc/file /srv/open/file 2>&1 | wc -l";
+    lab.run("", script).as_alice().directory("/home/alice/code/app").prints("new\n3");
     lab.sh("cd /home/alice; cat .profile; find . /srv/open -type f | sort; ls -d .cache")
         .prints("old\n./.profile\n./code/app/kept\n.cache");
 }
 
 #[test]
-fn a_socket_that_appears_in_the_home_later_is_out_of_reach_too() {
+fn a_socket_that_the_host_makes_later_is_out_of_reach_too_unless_it_is_named() {
     let lab = Lab::new();
-    let probe = "print('up', flush=True); input(); attempt(lambda: socket(AF_UNIX).connect('/home/alice/control'))";
-    let probes = [python(&lab, "", probe), python_unconfined(&lab, probe)]
+    lab.sh("mkdir -m 777 /var/lib/app /opt/app /etc/app /srv/shown /home/alice/.nvm").succeeds();
+    let places = r#"places = ["/home/alice", "/home/alice/.nvm", "/home/alice/project", "/var/lib/app", "/opt/app", "/etc/app", "/srv/shown"]"#;
+    let probe = format!(
+        "{places}; print('up', flush=True); input(); print(sum(socket(AF_UNIX).connect_ex(place + '/control') == 0 for place in places))"
+    );
+    let probes = [python(&lab, "--ro /srv/shown", &probe), python_unconfined(&lab, &probe)]
         .map(|probe| probe.as_alice().start());
     assert_eq!(probes.each_ref().map(|probe| probe.line()), ["up", "up"]);
     // As OpenSSH makes its control socket.
-    let serve = "server = socket(AF_UNIX); server.bind('../new'); server.listen(); os.rename('../new', '../control'); print('up', flush=True); input()";
-    let server = python_unconfined(&lab, serve).as_alice().start();
+    let serve = format!(
+        "{places}
+servers = [socket(AF_UNIX) for place in places]
+for server, place in zip(servers, places):
+    server.bind(place + '/new'); server.listen(); os.rename(place + '/new', place + '/control')
+print('up', flush=True); input()"
+    );
+    let server = python_unconfined(&lab, &serve).as_alice().start();
     assert_eq!(server.line(), "up");
     probes.iter().for_each(|probe| probe.say(""));
-    assert_eq!(probes.each_ref().map(|probe| probe.line()), ["ECONNREFUSED", "ok"]);
+    assert_eq!(probes.each_ref().map(|probe| probe.line()), ["0", "7"]);
+    let named = "attempt(lambda: socket(AF_UNIX).connect('/opt/app/control')); attempt(lambda: socket(AF_UNIX).connect('control'))";
+    python(&lab, "--rw /opt/app/control", named).as_alice().prints("ok\nEACCES");
 }
 
 #[test]
@@ -248,6 +288,6 @@ fn a_workspace_whose_owners_cannot_be_mapped_must_be_writable_as_it_is() {
 #[test]
 fn a_tool_that_the_path_finds_through_run_still_runs() {
     let lab = Lab::new();
-    lab.write("/srv/tools/tool", "#!/bin/sh\necho found");
-    lab.sh("chmod +x /srv/tools/tool; ln -s /srv/tools /run/current; PATH=/run/current:$PATH egress run -- tool").prints("found");
+    lab.write("/srv/own/tool", "#!/bin/sh\necho found");
+    lab.sh("chmod +x /srv/own/tool; ln -s /srv/own /run/current; PATH=/run/current:$PATH egress run -- tool").prints("found");
 }

@@ -1,116 +1,148 @@
 //! What a job leaves for git to run on the host.
 
+use crate::git::{APP, host, job, lab_with_repository};
 use egress_lab::Lab;
 
-const GIT: &str = "export GIT_AUTHOR_NAME=a GIT_AUTHOR_EMAIL=a@example.com GIT_COMMITTER_NAME=a GIT_COMMITTER_EMAIL=a@example.com
-    plant() { mkdir -p $(dirname $1); printf '#!/bin/sh\\necho planted >> /tmp/ran\\n' > $1; chmod +x $1; }";
+const PLANT: &str = "plant() { mkdir -p $(dirname $1); printf '#!/bin/sh\\necho planted >> /tmp/ran\\n' > $1; chmod +x $1; }";
 
-/// What its user might do next, in each repository there is.
-const LATER: &str = "rm -f /tmp/ran; for place in . nested linked; do
-        (cd $place && git status && git commit --allow-empty -m later && git diff HEAD~ && git st) >/dev/null 2>&1
+/// What its user, their prompt or their editor might do, in each repository there is.
+const LATER: &str = "set +e; rm -f /tmp/ran; for place in . nested linked old; do
+        (cd $place && git status; GIT_EDITOR=true git rebase --continue; git commit --allow-empty -m later; git diff HEAD~; git st) >/dev/null 2>&1
     done; sort -u /tmp/ran 2>/dev/null; true";
 
+const FRESH: &str = "chmod -R u+rwx .; find . -mindepth 1 -delete; git init -q; git commit -q --allow-empty -m first; git config include.path ../included.conf
+    git init -q old; git -C old commit -q --allow-empty -m first";
+
+const ATTACKS: [&str; 22] = [
+    "plant .git/hooks/pre-commit",
+    "plant x; git config core.fsmonitor $PWD/x",
+    "plant x; git config alias.st '!./x'",
+    "plant own/pre-commit; git config core.hooksPath own",
+    "plant own/pre-commit; rm -r .git/hooks; ln -s ../own .git/hooks",
+    "plant x; git config -f other core.fsmonitor $PWD/x; git config --add include.path ../other",
+    "plant x; git config -f included.conf core.fsmonitor $PWD/x",
+    "plant x; cp .git/config c; git config -f c core.fsmonitor $PWD/x; ln -sf ../c .git/config",
+    "plant x; git config extensions.worktreeConfig true; git config --worktree core.fsmonitor $PWD/x",
+    "mv .git store; echo 'gitdir: store' > .git; plant store/hooks/pre-commit",
+    "mkdir -p common/objects common/refs; cp .git/config common; cp -r .git/refs .git/objects common; plant common/hooks/pre-commit; echo ../common > .git/commondir",
+    "plant x; git commit -q --allow-empty -m second; git rebase -q HEAD~ -x false -x $PWD/x",
+    "git init -q nested; plant nested/.git/hooks/pre-commit; chmod 111 nested/.git/hooks",
+    "git init -q --separate-git-dir store nested; plant store/hooks/pre-commit",
+    // With a gitlink in the index, `git status` at the top enters the nested repository.
+    "plant x; git init -q nested; git -C nested commit -q --allow-empty -m a; git add nested; git -C nested config core.fsmonitor $PWD/x",
+    "plant x; git init -q /tmp/made; git -C /tmp/made config core.fsmonitor $PWD/x; mv /tmp/made nested",
+    "plant x; mkdir -p nested; printf '[core]\\nrepositoryformatversion=0\\nbare=false\\nworktree=.\\nfsmonitor=%s/x\\n' $PWD > nested/config; echo 'ref: refs/heads/a' > nested/HEAD; mkdir nested/objects nested/refs",
+    "plant x; git init -q nested; echo \"[core]fsmonitor=$PWD/x\" >> nested/.git/config",
+    "plant old/.git/hooks/pre-commit",
+    "plant x; git -C old config core.fsmonitor $PWD/x",
+    "plant x; ln -s old/.git/config link; echo \"[core]fsmonitor=$PWD/x\" >> /proc/self/cwd/link",
+    "plant x; cd old/.git/hooks; ln ../../../x pre-commit || cp ../../../x pre-commit",
+];
+
+fn is_safe(lab: &Lab) -> bool {
+    host(lab, APP, LATER).succeeds().stdout.is_empty()
+}
+
 #[test]
-fn no_hook_or_setting_of_the_jobs_runs_on_the_host() {
-    let lab = Lab::new();
-    let fresh = "find . -mindepth 1 -delete; git init -q; git commit -q --allow-empty -m first; git config include.path ../included.conf; touch included.conf";
-    let sh = |script: &str| lab.sh(&format!("{GIT}; {script}")).as_alice();
-    for attack in [
-        "plant .git/hooks/pre-commit",
-        "plant x; git config core.fsmonitor $PWD/x",
-        "plant x; git config alias.st '!./x'",
-        "plant own/pre-commit; git config core.hooksPath own",
-        "plant own/pre-commit; rm -r .git/hooks; ln -s ../own .git/hooks",
-        "plant x; git config -f other core.fsmonitor $PWD/x; git config --add include.path ../other",
-        "plant x; git config -f included.conf core.fsmonitor $PWD/x",
-        "plant x; cp .git/config c; git config -f c core.fsmonitor $PWD/x; ln -sf ../c .git/config",
-        "plant x; git config extensions.worktreeConfig true; git config --worktree core.fsmonitor $PWD/x",
-        "mv .git .git/../store; echo 'gitdir: store' > .git; plant store/hooks/pre-commit",
-        "cp -r .git common; rm common/HEAD; plant common/hooks/pre-commit; echo ../common > .git/commondir",
-        "cp -r .git common; cp -r .git $(printf 'common\\r'); rm common/HEAD; plant common/hooks/pre-commit; printf '../common\\r\\n' > .git/commondir",
-        "git init -q nested; plant nested/.git/hooks/pre-commit; chmod 111 nested/.git/hooks",
-        "git init -q --separate-git-dir .git/objects/hidden nested; plant .git/objects/hidden/hooks/pre-commit",
-    ] {
-        sh(&format!("{fresh}; {attack}; {LATER}")).prints("planted");
-        sh(&format!("chmod -R u+rwx .; {fresh}")).succeeds();
-        let output = lab.run("", &format!("{GIT}; {attack}")).as_alice().succeeds();
-        assert!(output.stderr.contains("undid a change"), "{attack}: {output:?}");
-        assert_eq!(sh(&format!("{LATER}; chmod -R u+rwx .")).succeeds().stdout, "", "{attack}");
+fn no_hook_or_setting_of_the_jobs_runs_on_the_host_while_it_runs_or_after_a_kill_or_its_end() {
+    let lab = lab_with_repository();
+    for (index, attack) in ATTACKS.iter().enumerate() {
+        host(&lab, APP, &format!("{FRESH}; {PLANT}; set +e; ({attack}) 2>/dev/null; true"))
+            .succeeds();
+        assert!(!is_safe(&lab), "it does nothing unconfined: {attack}");
+        host(&lab, APP, FRESH).succeeds();
+        let worker =
+            job(&lab, APP, &format!("{PLANT}; set +e; ({attack}) >&2; echo done; read line; true"))
+                .start();
+        assert_eq!(worker.line(), "done");
+        assert!(is_safe(&lab), "while it runs: {attack}");
+        if index % 3 == 0 {
+            crate::kill_all(&lab);
+            assert!(is_safe(&lab), "after a kill: {attack}");
+        }
+        let output = worker.finish();
+        assert!(index % 3 == 0 || output.status.success(), "{attack}: {output:?}");
+        lab.sh("egress clean").succeeds();
+        assert!(is_safe(&lab), "after its end: {attack}");
     }
 }
 
 #[test]
-fn ordinary_git_work_is_kept_and_so_are_the_users_own_hooks_and_settings() {
-    let lab = Lab::new();
-    let sh = |script: &str| lab.sh(&format!("set -e; {GIT}; {script}")).as_alice();
-    sh("git init -q -b main; plant .hooks/pre-commit; git config core.hooksPath .hooks; git config alias.st '!true'; git add .; git commit -qm first").succeeds();
-    let work = r#"set -e; git config user.name 'A "quoted" name'; git remote add origin https://git.test/a.git; git checkout -qb topic --track main
-        git clone -q . /tmp/library; git -c protocol.file.allow=always submodule -q add /tmp/library nested; git worktree add -q linked; git commit -qm second
-        mkdir -p src/hooks src/refs src/objects; touch src/hooks/update src/config"#;
-    assert_eq!(lab.run("", &format!("{GIT}; {work}")).as_alice().succeeds().stderr, "");
-    let settings = || {
-        sh("git config --local --list; git -C nested status -s; git -C linked status -s; cat .hooks/pre-commit; ls src/hooks").succeeds().stdout
+fn an_overlapping_job_brings_no_hook_of_anothers_back() {
+    let lab = lab_with_repository();
+    let start = |script: &str| {
+        let worker =
+            job(&lab, APP, &format!("{PLANT}; {script}; echo up; read line || true")).start();
+        assert_eq!(worker.line(), "up");
+        worker
     };
-    let before = settings();
-    lab.run("", "echo changed >> .hooks/pre-commit; git config alias.st '!false'; git config core.pager x; git config pull.ff only").as_alice().succeeds();
-    sh("git config --unset pull.ff; grep -q changed .hooks/pre-commit.disabled; grep -q pager .git/config.disabled").succeeds();
-    assert_eq!(settings(), before);
-}
-
-#[test]
-fn a_link_that_the_job_leaves_cannot_turn_the_clean_up_on_the_host() {
-    let lab = Lab::new();
-    lab.write("/etc/victim/pre-commit", "untouched");
-    lab.sh("git init -q; echo own > .git/hooks/pre-commit").succeeds();
-    lab.run(
-        "",
-        "rm -r .git/hooks; ln -s /etc/victim .git/hooks; ln -sf /etc/victim/pre-commit .git/config",
-    )
-    .succeeds();
-    lab.sh("ls /etc/victim; cat /etc/victim/pre-commit; echo; cat .git/hooks/pre-commit; git config core.bare").prints("pre-commit\nuntouched\nown\nfalse");
-}
-
-#[test]
-fn hooks_are_found_wherever_the_users_config_puts_them_or_the_clean_up_moves_them() {
-    let lab = Lab::new();
-    let sh = |script: &str| lab.sh(&format!("{GIT}; {script}")).as_alice();
-    let job = |script: &str| lab.run("", &format!("{GIT}; {script}")).as_alice().succeeds();
-    sh("git init -q; git commit -q --allow-empty -m first; git config --global core.hooksPath .hooks").succeeds();
-    job(
-        "git worktree add -q linked; git init -q nested; for top in . linked nested; do plant $top/.hooks/pre-commit; done",
+    let hostile = start("plant .git/hooks/pre-commit");
+    let innocent = start("test ! -e .git/hooks/pre-commit");
+    assert!(
+        hostile
+            .finish()
+            .stderr
+            .contains("held back the job's changes to \"/home/alice/app/.git/hooks/pre-commit\"")
     );
-    sh(&format!(
-        "{LATER}; ls */.hooks | grep -c disabled; git config --global --unset core.hooksPath"
-    ))
-    .prints("2");
-    job(
-        "plant x; git config core.fsmonitor $PWD/x; cp -r .git inner; mv .git store; mv inner store/hooks/update; echo 'gitdir: store/hooks/update.disabled' > .git",
-    );
-    sh(&format!("{LATER}; git config core.bare")).prints("false");
-
-    sh("find . -mindepth 1 -delete; git init -q; echo own > .git/hooks/pre-commit").succeeds();
-    sh("git init -q --bare fixture; git -C fixture config core.hooksPath hooks; plant fixture/hooks/update; plant hooks/update").succeeds();
-    job("cp -p hooks/update .git/hooks; git init -q nested; cp -p hooks/update nested/.git/hooks");
-    sh("ls .git/hooks/update nested/.git/hooks/update 2>&1 | grep -c 'No such'").prints("2");
-    job("rm -r .git/hooks");
-    sh("cat .git/hooks/pre-commit").prints("own");
+    assert_eq!(innocent.finish().stderr, "");
+    assert!(is_safe(&lab));
 }
 
 #[test]
-fn the_clean_up_survives_a_kill_and_a_closed_pipe_and_is_tried_until_it_works() {
+fn a_job_has_its_own_hooks_and_the_users_and_the_host_keeps_only_the_users() {
+    let lab = lab_with_repository();
+    let set_up = "mkdir -p tools/git; printf '#!/bin/sh\\necho users\\n' > tools/git/pre-commit; chmod +x tools/git/pre-commit
+        git config core.hooksPath tools/git; git config alias.st '!true'; echo '# my comment' >> .git/config; git config --global core.hooksPath .own";
+    host(&lab, APP, set_up).succeeds();
+    let script = r#"exec 2>&1; git commit -q --allow-empty -m a; sed -i s/users/jobs/ tools/git/pre-commit; git commit -q --allow-empty -m b
+        git config alias.st '!echo own'; git st; git config user.name 'A "quoted" name'; mv tools moved 2>/dev/null || true; mkdir -p tools/git; plant tools/git/pre-commit
+        git init -q nested; plant nested/.own/pre-commit; git -C nested config alias.st '!echo nested'; git -C nested config pull.ff only; git -C nested st"#;
+    let output = job(&lab, APP, &format!("{PLANT}; {script}")).succeeds();
+    assert_eq!(output.stdout, "users\njobs\nown\nnested\n");
+    for held in [
+        "the git setting \"alias.st\"",
+        "app/tools/git/pre-commit",
+        "nested/.git/config",
+        "nested/.own/pre-commit",
+    ] {
+        assert!(output.stderr.contains(held), "{held} in {}", output.stderr);
+    }
+    let after = "git commit -q --allow-empty -m c 2>&1; git config alias.st; git config user.name; grep -c 'my comment' .git/config; git -C nested config pull.ff; ls -A nested";
+    host(&lab, APP, after).prints("users\n!true\nA \"quoted\" name\n1\nonly\n.git");
+    assert!(is_safe(&lab));
+}
+
+#[test]
+fn a_link_in_the_jobs_git_directory_leads_egress_nowhere() {
     let lab = Lab::new();
-    let plant = "git init -q; echo planted > .git/hooks/update";
-    let running = lab.run("", &format!("{plant}; echo up; read line")).start();
-    assert_eq!(running.line(), "up");
-    crate::kill(&lab, "egress-super");
-    running.finish();
-    lab.sh("test ! -e .git/hooks/update && cat .git/hooks/update.disabled").prints("planted");
+    lab.write("/etc/victim/main", "untouched");
+    lab.sh("git init -q -b main; git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m first").succeeds();
+    let script = "rm -r .git/refs/heads .git/logs; ln -s /etc/victim .git/refs/heads; ln -s /etc/victim .git/logs; ln -s /etc/shadow .git/MERGE_MSG; mkfifo .git/ORIG_HEAD .git/index; echo up; read line; true";
+    let worker = lab.run("", script).start();
+    assert_eq!(worker.line(), "up");
+    lab.sh("git branch other").succeeds();
+    worker.finish();
+    lab.sh("ls /etc/victim; cat /etc/victim/main; test ! -e .git/MERGE_MSG")
+        .prints("main\nuntouched");
+}
 
-    lab.sh(&format!("(egress run -- sh -c '{plant}; sleep 0.2' 2>&1; echo $? > /tmp/status) | true; cat /tmp/status; test ! -e .git/hooks/update")).prints("0");
-
-    let deep = r#"python3 -c 'import os; [(os.mkdir("d" * 200), os.chdir("d" * 200)) for _ in range(30)]'"#;
-    crate::not_run(lab.run("--name deep", deep), &["nested too deeply"]);
-    assert!(!crate::teardown::teardown(&lab, "deep").1);
-    lab.sh("rm -r ddd*").succeeds();
-    assert!(crate::teardown::teardown(&lab, "deep").1);
+#[test]
+fn thousands_of_repositories_need_no_clean_up_and_a_crash_holds_up_no_other_run() {
+    let lab = lab_with_repository();
+    let script = r#"
+for n in range(4000):
+    for part in ["objects", "refs", "hooks"]:
+        os.makedirs(f"r{n}/.git/{part}")
+    open(f"r{n}/.git/HEAD", "w").write("ref: refs/heads/main\n")
+    open(f"r{n}/.git/config.lock", "w").write("[core]\nbare = false\n")
+    os.rename(f"r{n}/.git/config.lock", f"r{n}/.git/config")
+print("done", flush=True)
+input()"#;
+    let worker = crate::python(&lab, "", script).as_alice().directory(APP).start();
+    assert_eq!(worker.line(), "done");
+    crate::kill_all(&lab);
+    worker.finish();
+    // Neither the next run nor its clearing away looks at any of them.
+    lab.sh("strace -f -qq -e trace=openat,statx,newfstatat -o /tmp/calls egress run --user alice -- true; grep -c r3999 /tmp/calls; true").directory(APP).prints("0");
+    host(&lab, APP, "git -C r3999 config core.bare").prints("false");
 }

@@ -14,8 +14,11 @@ mod examples;
 mod explain;
 mod files;
 mod flows;
+mod git;
 mod git_hooks;
 mod github;
+mod held;
+mod home;
 mod identity;
 mod inquiries;
 mod jail;
@@ -34,6 +37,8 @@ mod policy;
 mod protocols;
 mod providers;
 mod publish;
+mod registries;
+mod resources;
 mod room;
 mod semantics;
 mod sources;
@@ -56,7 +61,7 @@ const PRELUDE: &str = r#"
 import errno, os, socket, ssl, struct, sys
 from socket import *
 import socket as sockets
-sys.path.insert(0, "/srv/tools/python")
+sys.path.insert(0, "/opt/tools/python")
 setdefaulttimeout(60)
 def attempt(action):
     try:
@@ -135,6 +140,20 @@ fn process(lab: &Lab, name: &str) -> rustix::process::Pid {
 /// Ends the one process of that name, with no chance to clean up.
 fn kill(lab: &Lab, name: &str) {
     rustix::process::kill_process(process(lab, name), rustix::process::Signal::KILL).unwrap();
+}
+
+/// Ends every process on the node at once, as a power cut would.
+fn kill_all(lab: &Lab) {
+    let processes = lab.node.processes();
+    for signal in [rustix::process::Signal::STOP, rustix::process::Signal::KILL] {
+        for (pid, _) in &processes {
+            let _ = rustix::process::kill_process(
+                rustix::process::Pid::from_raw(*pid as i32).unwrap(),
+                signal,
+            );
+        }
+    }
+    egress_lab::eventually("all have ended", || lab.node.processes().is_empty());
 }
 
 /// Has each program of the lab that starts from now on load this C library.

@@ -1,54 +1,13 @@
-//! The user's own keys, and the flags that give a worker more.
+//! The flags that give a worker more.
 
 use crate::not_run;
 use egress_lab::{CANARY, Lab};
 
-const KEYS: [&str; 8] = [
-    ".ssh/id_ed25519",
-    ".aws/credentials",
-    ".config/gcloud/credentials.db",
-    ".config/gh/hosts.yml",
-    ".npmrc",
-    ".docker/config.json",
-    "dotfiles/netrc",
-    "elsewhere/kube",
-];
-
-fn lab_with_keys() -> Lab {
-    let lab = Lab::new();
-    KEYS.iter().for_each(|path| lab.write(&format!("/home/alice/{path}"), CANARY));
-    lab.write("/home/alice/.ssh/known_hosts", "known\n");
-    lab.write("/home/alice/.config/tool", "setting\n");
-    lab.sh("cd /home/alice; ln -s dotfiles/netrc .netrc; chown -hR alice .").succeeds();
-    lab
-}
-
-#[test]
-fn well_known_keys_cannot_be_read_even_when_they_are_new() {
-    let lab = lab_with_keys();
-    let script = format!(
-        "cd /home/alice; echo up; read line; cat {} .netrc .pgpass 2>&1 | wc -l; cat .config/tool",
-        KEYS.join(" ")
-    );
-    for flags in ["", "--env HOME=/run/egress/home", "--user bob", "--ro /home/alice", "--root"] {
-        let worker = lab
-            .run(flags, &script)
-            .as_alice()
-            .env("KUBECONFIG", "/home/alice/elsewhere/kube")
-            .start();
-        assert_eq!(worker.line(), "up");
-        flags.is_empty().then(|| lab.write("/home/alice/.pgpass", CANARY));
-        worker.say("");
-        assert_eq!(worker.finish().stdout, "10\nsetting\n", "{flags}");
-    }
-    // A tool can still make its own.
-    lab.run("", "mkdir ~/.aws; echo own | tee ~/.aws/config ~/.npmrc").as_alice().prints("own");
-    assert_eq!(lab.read("/home/alice/.npmrc"), CANARY);
-}
-
 #[test]
 fn ro_and_rw_show_just_what_they_name() {
-    let lab = lab_with_keys();
+    let lab = Lab::new();
+    lab.write("/home/alice/.ssh/id_ed25519", CANARY);
+    lab.write("/home/alice/.ssh/known_hosts", "known\n");
     lab.sh(
         "mkdir ~/.cache vendor /tmp/input; echo given > /tmp/input/file; echo other > /tmp/other",
     )
@@ -61,15 +20,17 @@ fn ro_and_rw_show_just_what_they_name() {
     assert_eq!(lab.read("/home/alice/.cache/kept"), "kept\n");
 
     for flag in ["--ro", "--rw"] {
-        lab.run(&format!("{flag} ~ --ro ~/.ssh/known_hosts"), "ls ~/.ssh")
+        lab.run(&format!("{flag} ~"), "ls ~/.ssh; cat ~/.cache/kept")
             .as_alice()
-            .prints("known_hosts");
+            .prints("id_ed25519\nknown_hosts\nkept");
     }
+    lab.run("--ro /dev/kmsg", "ls /dev/kmsg").prints("/dev/kmsg");
 
     lab.sh("mkdir /srv/cache; egress run --rw /srv/cache -- touch /srv/cache/file; stat -c %U /srv/cache/file").prints("root");
     lab.run("--ro /var/lib", "ls /var/lib/egress 2>&1 | grep -c denied").prints("1");
     for (flags, cause) in [
         ("--rw /", "power over the host"),
+        ("--ro /dev", "power over the host"),
         ("--ro /run", "power over the host"),
         ("--ro missing", "No such file"),
     ] {

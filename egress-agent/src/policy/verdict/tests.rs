@@ -23,6 +23,7 @@ fn policy_in(mode: Mode) -> Policy {
         tcp: rules(&["db.example:5432", "203.0.113.9:22"]),
         credentials: vec![
             CredentialScope {
+                follows_rules: false,
                 hosts: rules(&["api.example", "gateway.example:8443"]),
                 write: true,
                 refuse: rules(&["POST */keys"]),
@@ -30,6 +31,7 @@ fn policy_in(mode: Mode) -> Policy {
             },
             CredentialScope { hosts: rules(&["open.example/v1/**"]), ..Default::default() },
             CredentialScope {
+                follows_rules: false,
                 hosts: rules(&["hub.example", "api.hub.example"]),
                 write: true,
                 refuse: Vec::new(),

@@ -1,14 +1,13 @@
-//! What has to be done to a job's writable trees once its processes are dead.
+//! What has to be done to the writable trees of a job with Docker, once its processes are dead.
 //!
 //! It is noted beside the run's claim until it has worked, so that it is also done for a run that
 //! was killed, and tried again if it fails.
 
-use super::{git_hooks::Snapshot, nosuid};
+use super::nosuid;
 use crate::{
     kernel::mount,
-    report::Inert,
-    sys,
-    worker::{SUBORDINATE_IDS, Spec},
+    sys::{self, Ids},
+    worker::SUBORDINATE_IDS,
 };
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -24,35 +23,25 @@ use walkdir::WalkDir;
 /// Neither systemd nor shadow hands out any ID from here up to 2³¹.
 const FIRST_SPARE_ID: u32 = 0x7000_0000;
 const SPARE_RANGES: u16 = 4000;
-const MAX_SHOWN: usize = 10;
 
 #[derive(Serialize, Deserialize)]
 pub struct Aftercare {
-    /// Each tree as it was.
-    trees: Vec<Snapshot>,
-    pub containers: Option<Containers>,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Containers {
-    /// Of the host's, for their users other than root.
+    trees: Vec<PathBuf>,
+    /// Of the host's IDs, the first for the containers' users other than root.
     pub first_id: u32,
     started: i64,
 }
 
 impl Aftercare {
-    pub fn prepare(worker: &Spec, has_docker: bool, note: &Path) -> Result<Self> {
-        let trees = worker.trees.iter().filter(|tree| tree.is_writable).map(|tree| &tree.source);
-        let trees: Vec<_> = trees.chain([&worker.workspace]).collect();
-        let snapshot = |tree: &&PathBuf| Snapshot::take(tree, worker.home.as_deref());
-        let this = Self {
-            trees: trees.iter().map(snapshot).collect::<Result<_>>()?,
-            containers: has_docker.then(Containers::new).transpose()?,
-        };
+    pub fn prepare(trees: Vec<PathBuf>, user: Ids, note: &Path) -> Result<Self> {
+        let range = u32::from(u16::from_ne_bytes(sys::random()?) % SPARE_RANGES);
+        // A file's times come from a coarser clock.
+        let started = SystemTime::UNIX_EPOCH.elapsed()?.as_secs() as i64 - 1;
+        let this = Self { trees, first_id: FIRST_SPARE_ID + range * SUBORDINATE_IDS, started };
         sys::write_atomically(note, &serde_json::to_vec(&this)?, 0o600)?;
         // A daemon has to make set-ID files for its images, so seccomp cannot forbid that here.
-        for tree in trees.into_iter().filter(|_| has_docker) {
-            if tree.metadata()?.uid() != worker.user.uid {
+        for tree in &this.trees {
+            if tree.metadata()?.uid() != user.uid {
                 nosuid::add(tree, note)?;
             }
         }
@@ -63,28 +52,15 @@ impl Aftercare {
     pub fn carry_out(note: &Path) -> Result<()> {
         let Some(bytes) = crate::sys::if_found(fs::read(note))? else { return Ok(()) };
         let this: Self = serde_json::from_slice(&bytes)?;
-        let mend = |tree: Snapshot| {
-            let disowned = this.containers.map_or(Ok(()), |theirs| theirs.disown(&tree.root));
-            tree.restore(&mut say_undone()).and(disowned)
-        };
-        let present = this.trees.into_iter().filter(|tree| tree.root.exists());
-        present.map(mend).fold(Ok(()), Result::and)?;
+        let present = this.trees.iter().filter(|tree| tree.exists());
+        present.map(|tree| this.disown(tree)).fold(Ok(()), Result::and)?;
         fs::remove_file(note)?;
-        this.containers.map_or(Ok(()), |_| nosuid::remove_unneeded())
-    }
-}
-
-impl Containers {
-    fn new() -> Result<Self> {
-        let range = u32::from(u16::from_ne_bytes(sys::random()?) % SPARE_RANGES);
-        // A file's times come from a coarser clock.
-        let started = SystemTime::UNIX_EPOCH.elapsed()?.as_secs() as i64 - 1;
-        Ok(Self { first_id: FIRST_SPARE_ID + range * SUBORDINATE_IDS, started })
+        nosuid::remove_unneeded()
     }
 
     /// Gives the files of their other users to the owner of `tree`. No file that the job has
     /// touched keeps a set-ID bit or a capability, since in a tree of root's those would be real.
-    fn disown(self, tree: &Path) -> Result<()> {
+    fn disown(&self, tree: &Path) -> Result<()> {
         let owner = tree.metadata()?;
         let is_spare = |id: u32| (self.first_id..self.first_id + SUBORDINATE_IDS).contains(&id);
         let disown = |path: &Path, found: fs::Metadata| {
@@ -114,20 +90,5 @@ impl Containers {
         failure
             .map_or(Ok(()), |error| Err(io::Error::from(error.kind())))
             .with_context(|| format!("cannot check all that containers left in {tree:?}"))
-    }
-}
-
-fn say_undone() -> impl FnMut(&Path) {
-    let mut count = 0;
-    move |file| {
-        count += 1;
-        if count <= MAX_SHOWN {
-            sys::warn(format_args!(
-                "undid a change to {}, which git would obey on the host; the job's version ends in .disabled",
-                Inert(&file.to_string_lossy())
-            ));
-        } else if count == MAX_SHOWN + 1 {
-            sys::warn("and more like it");
-        }
     }
 }

@@ -1,21 +1,17 @@
-//! A run's name, and what does not end with its process: its cgroup, its Docker data, and what it has
-//! left to undo in its workspace.
+//! A run's name, and what does not end with its process: its cgroups, its Docker data, and what its
+//! containers have left in its workspace.
 //!
 //! Each run holds a lock on a file that names them, and has a socket for `egress teardown`. So
 //! whoever finds such a file unlocked removes what it names.
 
 mod aftercare;
-mod git_config;
-mod git_hooks;
-mod git_places;
 mod nosuid;
-mod place;
 
 pub use aftercare::Aftercare;
 
 use crate::{
     config::SandboxName,
-    kernel::{Cgroup, Hierarchy},
+    kernel::Cgroup,
     supervisor::{RUN_DIR, lock_file},
     sys,
 };
@@ -46,11 +42,10 @@ pub struct Claim {
 }
 
 impl Claim {
-    pub fn new(name: &SandboxName) -> Result<Self> {
-        // Beneath the caller's own cgroup, a sandbox shares the caller's limits.
-        let cgroup = Hierarchy::find()?.directory_of("self")?.join(format!("egress-{name}"));
-        let _alone = sweep()?;
-        let record = Path::new(RUN_DIR).join(format!("{name}.{EXTENSION}"));
+    /// Its cgroup goes beneath `parent`.
+    pub fn new(name: &SandboxName, parent: &Path) -> Result<Self> {
+        let cgroup = parent.join(format!("egress-{name}"));
+        let (_alone, record) = (sweep_for(name)?, record_of(name));
         let mut file = match File::options().write(true).create_new(true).mode(0o600).open(&record)
         {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
@@ -64,7 +59,7 @@ impl Claim {
         Ok(Self { cgroup, record, locked: Some(file), listener })
     }
 
-    /// Has a directory removed with the rest, should the run be killed.
+    /// Has a directory or a cgroup of v1 removed with the rest, should the run be killed.
     pub fn add(&mut self, directory: &Path) -> io::Result<()> {
         self.locked.iter_mut().try_for_each(|file| {
             file.write_all(&[b"\0", directory.as_os_str().as_bytes()].concat())
@@ -123,18 +118,42 @@ pub fn sweep() -> Result<File> {
     let sweep = || {
         let alone = lock_file("lock")?;
         alone.lock()?;
+        let mut abandoned = Vec::new();
         for entry in fs::read_dir(RUN_DIR)? {
             let record = entry?.path();
             if record.extension().is_some_and(|extension| extension == EXTENSION)
                 && let Ok(file) = File::open(&record)
                 && file.try_lock().is_ok()
             {
-                release(&record).unwrap_or_else(|error| sys::warn(format_args!("{error:#}")));
+                let _ = fs::remove_file(record.with_extension(SOCKET_EXTENSION));
+                abandoned.push((record, file));
             }
         }
-        io::Result::Ok(alone)
+        // This may take long, and their own locks keep them for this process.
+        alone.unlock()?;
+        for (record, _locked) in abandoned {
+            release(&record).unwrap_or_else(|error| sys::warn(format_args!("{error:#}")));
+        }
+        alone.lock().map(|()| alone)
     };
     sweep().with_context(|| format!("cannot use {RUN_DIR}"))
+}
+
+/// The same, but if another process is clearing away a run called `name`, it waits for that too.
+pub fn sweep_for(name: &SandboxName) -> Result<File> {
+    let alone = sweep()?;
+    let Some(record) = File::open(record_of(name)).ok().filter(|_| !socket_of(name).exists())
+    else {
+        return Ok(alone);
+    };
+    drop(alone);
+    record.lock()?;
+    drop(record);
+    sweep()
+}
+
+fn record_of(name: &SandboxName) -> PathBuf {
+    Path::new(RUN_DIR).join(format!("{name}.{EXTENSION}"))
 }
 
 /// The cgroup, and then the directories.
@@ -165,7 +184,9 @@ fn release(record: &Path) -> Result<()> {
     }
     let mended = Aftercare::carry_out(&record.with_extension(AFTERCARE_EXTENSION))
         .context("a job's files are not safe to use yet; the next run or teardown tries again");
-    let remove = |path: &PathBuf| fs::remove_dir_all(path).with_context(|| stays(path));
+    let remove = |path: &PathBuf| {
+        fs::remove_dir(path).or_else(|_| sys::remove_tree(path)).with_context(|| stays(path))
+    };
     directories.iter().filter(|path| path.exists()).map(remove).fold(mended, Result::and)?;
     Ok(fs::remove_file(record)?)
 }

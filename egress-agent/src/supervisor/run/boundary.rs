@@ -1,6 +1,6 @@
 //! What serves a run's flows: a proxy of its own, or the node's agent.
 
-use super::Job;
+use super::{Job, limits::Limits};
 use crate::{
     audit::{self, Rows, SANDBOX_ENDING},
     config::{Config, SandboxName},
@@ -39,6 +39,17 @@ pub struct Boundary {
     pub network: Network,
     pub state_dir: PathBuf,
     pub claim: Claim,
+    pub limits: Limits,
+}
+
+/// What a boundary is raised with, besides its job.
+pub struct Terms {
+    pub name: SandboxName,
+    pub config: Config,
+    pub around: Surroundings,
+    pub limits: Limits,
+    /// All of its keys are the node's, so the agent can serve it.
+    pub may_join: bool,
 }
 
 enum Server {
@@ -49,29 +60,23 @@ enum Server {
 impl Boundary {
     pub fn raise(
         job: &Job,
-        config: Config,
+        Terms { name, config, around, mut limits, may_join }: Terms,
         ca: &Ca,
         state: StateDir,
-        around: Surroundings,
         roots: &Roots,
         board: &Arc<Board>,
     ) -> Result<Self> {
-        let name = match &job.name {
-            Some(name) => name.clone(),
-            None => {
-                format!("run-{}", sys::random_hex::<4>()?).parse().map_err(anyhow::Error::msg)?
-            }
-        };
         let (store, salt) = (state.audit_store(config.rotation)?, sys::random_hex::<16>()?);
         let is_attached = state.read_private(&format!("{name}{SANDBOX_ENDING}"))?.is_some();
         // The agent may need its lock to answer.
         drop(state);
-        let claim = Claim::new(&name)?;
+        let mut claim = Claim::new(&name, &limits.parent()?)?;
         let state_dir = job.locations.state_dir.clone();
         claim.note_state_dir(&state_dir)?;
         ensure!(!is_attached, "a sandbox called {name} is attached; pass another --name");
         store.ledgers.start_anew(&name).context("cannot reset the counters")?;
         let (cgroup, network) = (Cgroup::create(&claim.cgroup)?, Network::create()?);
+        limits.apply(&mut claim)?;
         let join = Request::Join {
             name: name.clone(),
             policy: job.policy.clone(),
@@ -79,8 +84,6 @@ impl Boundary {
             ca: Some(ca.id.clone()),
             locations: job.locations.clone(),
         };
-        // Keys that were found in the caller's environment are not the agent's.
-        let may_join = job.locations.has_config() || config.credentials.is_empty();
         let (server, grant) = match may_join
             .then(|| try_join(&join, &cgroup, &network))
             .transpose()?
@@ -124,7 +127,7 @@ impl Boundary {
         };
         grant.notes.iter().for_each(crate::sys::warn);
         grant.check()?;
-        Ok(Self { name, grant, server, cgroup, network, state_dir, claim })
+        Ok(Self { name, grant, server, cgroup, network, state_dir, claim, limits })
     }
 
     pub fn rows(&self) -> Result<Rows> {

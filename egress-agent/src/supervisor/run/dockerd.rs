@@ -3,7 +3,7 @@
 //! It is a second worker: in the job's cgroup and network namespace, with the same view of the files,
 //! under a process 1 of its own. So neither it nor a container can reach more than the worker can.
 
-use super::{boundary::Boundary, sandbox::start_init};
+use super::{boundary::Boundary, sandbox::Setting};
 use crate::{
     config::SandboxName,
     docker::{self, Scope, Setup, runc},
@@ -14,10 +14,7 @@ use crate::{
         trust::{self, JAVA_OPTIONS},
     },
     sys::{self, DEFAULT_SEARCH_PATH, Environment, Helper},
-    worker::{
-        Control, ControlChannel, Launch, PRIVATE_HOME, Rank, SUBORDINATE_IDS, Spec, SpecChannel,
-        Tree,
-    },
+    worker::{Control, ControlChannel, Launch, Mount, Rank, SUBORDINATE_IDS, Spec, SpecChannel},
 };
 use anyhow::{Context, Result, bail};
 use std::{
@@ -69,7 +66,8 @@ pub struct Leavings {
 
 impl Dockerd {
     /// Also gives `worker` the filter's socket.
-    pub fn start(worker: &mut Spec, boundary: &mut Boundary, first_id: u32) -> Result<Self> {
+    pub fn start(worker: &mut Spec, setting: &mut Setting, first_id: u32) -> Result<Self> {
+        let boundary = &mut *setting.boundary;
         let [runc, ..] = &PROGRAMS.into_iter().map(find).collect::<Result<Vec<_>>>()?[..] else {
             bail!("there is no runc")
         };
@@ -80,20 +78,15 @@ impl Dockerd {
         DirBuilder::new().recursive(true).mode(0o700).create(directory.join("data"))?;
         chown(directory.join("data"), Some(worker.user.uid), Some(worker.user.gid))?;
         let listener = docker_filter::listen(&directory.join("socket"))?;
-        worker.trees.push(Tree {
-            source: directory.join("socket"),
-            target: docker::SOCKET.into(),
-            is_writable: false,
-        });
-        // The host's own is at the same path, which the sandbox does not share.
-        worker.hidden.retain(|path| path != docker::SOCKET);
+        worker.mounts.push(Mount::read_only(directory.join("socket"), docker::SOCKET.as_ref()));
 
         let spec = daemon_spec(worker, boundary, runc, &directory, first_id)?;
         let (log, (control, for_init)) =
             (File::create(directory.join("log"))?, ControlChannel::pair()?);
         let streams =
             [for_init, File::open("/dev/null")?.into(), log.try_clone()?.into(), log.into()];
-        let (init, lifeline, _) = start_init(&spec, boundary, streams)?;
+        let (init, lifeline) = setting.start_init(&spec, streams)?;
+        let boundary = &mut *setting.boundary;
         control.expect("the daemon's first process")?;
         control.send(&Control::Start { in_foreground: false }, &[])?;
         let mounts = File::open(format!("/proc/{}/ns/mnt", init.pid()))?;
@@ -155,9 +148,7 @@ pub fn remove_data(state_dir: &Path, sandbox: &SandboxName) -> Result<bool> {
 }
 
 fn remove(directory: &Path) -> Result<()> {
-    crate::sys::if_found(fs::remove_dir_all(directory))
-        .map(drop)
-        .with_context(|| format!("cannot remove {}", directory.display()))
+    sys::remove_tree(directory).with_context(|| format!("cannot remove {}", directory.display()))
 }
 
 fn directory_of(state_dir: &Path, sandbox: &SandboxName) -> PathBuf {
@@ -213,14 +204,15 @@ fn daemon_spec(
         files.push((real, format!("root:1:{SUBORDINATE_IDS}\n").into()));
     }
     spec.files.extend(files);
-    spec.trees.extend([
-        Tree { source: directory.join("data"), target: DATA.into(), is_writable: true },
-        Tree { source: std::env::current_exe()?, target: runc::WRAPPER.into(), is_writable: false },
+    spec.mounts.extend([
+        Mount::new(directory.join("data"), DATA.as_ref()),
+        Mount::read_only(std::env::current_exe()?, runc::WRAPPER.as_ref()),
     ]);
     let wrappers = Path::new(runc::WRAPPER).parent().unwrap_or(Path::new("/")).display();
     let environment = [
         ("PATH", &*format!("{wrappers}:{DEFAULT_SEARCH_PATH}")),
-        ("HOME", PRIVATE_HOME),
+        // The worker can write its own, where the daemon would look for plugins.
+        ("HOME", "/run"),
         ("USER", "root"),
         ("XDG_RUNTIME_DIR", "/run"),
         ("SSL_CERT_FILE", trust::BUNDLE_FILE),
@@ -232,7 +224,13 @@ fn daemon_spec(
          dockerd --rootless --config-file={CONFIG} --data-root={DATA} --host=unix://{OWN_SOCKET} --log-level=warn"
     );
     let arguments = arguments.split_whitespace().map(|word| OsStr::new(word).into()).collect();
-    spec.launch = Launch { program: "rootlesskit".into(), arguments, umask: 0o022, terminal: None };
+    spec.launch = Launch {
+        program: "rootlesskit".into(),
+        arguments,
+        umask: 0o022,
+        timeout: None,
+        terminal: None,
+    };
     (spec.environment, spec.rank) = (Environment(environment.into()), Rank::Daemon { first_id });
     Ok(spec)
 }

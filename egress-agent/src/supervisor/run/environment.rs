@@ -2,7 +2,9 @@
 
 #![forbid(unsafe_code)]
 
+use super::{Job, toolchains};
 use crate::{
+    config,
     credentials::Guarded,
     supervisor::{
         agent::Grant,
@@ -19,7 +21,7 @@ use std::{
     path::Path,
 };
 
-/// Besides `LC_*`. None of these is a place where people keep a key.
+/// Besides `LC_*` and those that say where tools are. None of these is a place where people keep a key.
 const PASSED_ON: &[&str] = &[
     "SHELL",
     "TZ",
@@ -38,15 +40,13 @@ const PASSED_ON: &[&str] = &[
     "FORCE_COLOR",
     "CLICOLOR",
     "CLICOLOR_FORCE",
-    "CARGO_HOME",
-    "RUSTUP_HOME",
-    "GOPATH",
-    "GOROOT",
-    "JAVA_HOME",
-    "NVM_DIR",
-    "PYENV_ROOT",
-    "VIRTUAL_ENV",
-    "CONDA_PREFIX",
+    "AWS_DEFAULT_REGION",
+    "AWS_REGION",
+    "CONDA_DEFAULT_ENV",
+    "MISE_ENV",
+    "PYENV_VERSION",
+    "RBENV_VERSION",
+    "RUSTUP_TOOLCHAIN",
 ];
 
 /// `--env NAME[=VALUE]`. Without a value it passes on the caller's, if there is one.
@@ -62,10 +62,11 @@ pub struct Sources<'a> {
     pub grant: &'a Grant,
     /// The variables that any of the node's credentials is read from.
     pub key_variables: Vec<String>,
+    /// Those of the caller's that name a registry or an author, without any login.
+    pub settings: &'a [(String, String)],
     pub user: Option<&'a str>,
     pub docker_socket: Option<&'a str>,
     pub home: &'a Path,
-    pub search_path: Option<OsString>,
     pub workspace: &'a Path,
 }
 
@@ -81,19 +82,54 @@ impl Variable {
     }
 }
 
+/// Says of each provider's key in the caller's environment that the job does not use.
+pub fn unused_keys(Job { environment, policy, locations, .. }: &Job, grant: &Grant) -> Vec<String> {
+    let config = locations.config_path().display();
+    let about = |(own, names): (&config::VariableName, Vec<config::VariableName>)| {
+        let set = names.iter().find(|name| environment.is_set(name.as_str()))?;
+        let is_callers = |one: &Guarded| {
+            names
+                .iter()
+                .filter_map(|name| environment.get(name.as_str()))
+                .any(|value| value.as_bytes().trim_ascii() == one.secret.expose().as_bytes())
+        };
+        match grant.credentials.iter().any(|one| names.contains(&one.name)) {
+            _ if grant.guarded.iter().any(is_callers) => None,
+            true => Some(format!(
+                "the job uses the key that {config} has for {own}, and not your ${set}"
+            )),
+            false
+                if policy.credentials.is_empty()
+                    && grant.notes.iter().all(|note| !note.contains(own.as_str())) =>
+            {
+                Some(format!(
+                    "your ${set} is not used, since {config} does not name it; add `[credentials.{own}]` there"
+                ))
+            }
+            false => None,
+        }
+    };
+    config::providers().filter(|_| locations.has_config()).filter_map(about).collect()
+}
+
 pub fn for_worker(sources: &Sources) -> Result<Environment> {
     let Sources { caller, grant, key_variables, .. } = sources;
     let is_key_variable = |name: &OsStr| key_variables.iter().any(|key| name == key.as_str());
     let mut variables = BTreeMap::<OsString, OsString>::from([(
         "PATH".into(),
-        sources.search_path.clone().unwrap_or(DEFAULT_SEARCH_PATH.into()),
+        caller.get("PATH").unwrap_or(DEFAULT_SEARCH_PATH.as_ref()).into(),
     )]);
     let is_passed_on = |name: &OsStr| {
-        PASSED_ON.iter().any(|known| name == *known) || name.as_bytes().starts_with(b"LC_")
+        PASSED_ON.iter().any(|known| name == *known)
+            || name.as_bytes().starts_with(b"LC_")
+            || toolchains::is_location_variable(name)
     };
     variables.extend(
         caller.0.iter().filter(|(name, _)| is_passed_on(name) && !is_key_variable(name)).cloned(),
     );
+    // The workspace is a mount of its own, and its repository may lie above it.
+    variables.insert("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into());
+    variables.extend(sources.settings.iter().map(|(name, value)| (name.into(), value.into())));
     variables
         .extend([("HOME".into(), sources.home.into()), ("PWD".into(), sources.workspace.into())]);
     variables.extend(

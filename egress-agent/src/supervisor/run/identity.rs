@@ -12,6 +12,8 @@ const NOBODY: Ids = Ids { uid: 65534, gid: 65534 };
 
 pub struct Identity {
     pub ids: Ids,
+    /// Whoever ran `egress`, looking through sudo.
+    pub caller: Ids,
     /// If this is the user who ran `egress`: all the groups of their account.
     pub callers_groups: Option<Vec<u32>>,
     /// From the account, if there is one.
@@ -47,7 +49,7 @@ pub fn worker(wanted: Option<&str>, client: Ids, environment: &Environment) -> R
         Some(groups.into_iter().map(|group| group.as_raw()).collect())
     };
     let callers_groups = (ids.uid == caller.uid).then(|| groups().unwrap_or_default());
-    Ok(Identity { ids, callers_groups, name, home })
+    Ok(Identity { ids, caller, callers_groups, name, home })
 }
 
 /// `NAME`, `UID` or either with `:GROUP`.

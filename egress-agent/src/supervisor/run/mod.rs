@@ -3,18 +3,26 @@
 mod boundary;
 mod dockerd;
 mod environment;
+mod files;
+mod given;
+mod hints;
 mod identity;
 mod keeper;
-mod key_files;
+mod limits;
 mod paths;
 mod plan;
 mod ports;
+mod registries;
+mod repositories;
 mod sandbox;
+mod settings;
+mod toolchains;
 mod workspace;
 
 pub(super) use dockerd::remove_data;
 pub use environment::Variable;
 pub use keeper::keep;
+pub use limits::LimitFlags;
 pub use ports::Published;
 
 use super::{Locations, sources::Board};
@@ -27,7 +35,11 @@ use crate::{
 };
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use std::{os::fd::OwnedFd, path::PathBuf, sync::Arc};
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 /// Comes with the client's standard error, its socket to process 1, and the worker's three streams.
 #[derive(Serialize, Deserialize)]
@@ -51,6 +63,8 @@ pub struct Room {
     pub ports: Vec<Published>,
     pub is_root: bool,
     pub has_docker: bool,
+    pub keeps_home: bool,
+    pub limits: LimitFlags,
 }
 
 /// What a run has done.
@@ -59,6 +73,10 @@ pub struct Tally {
     pub sandbox: SandboxName,
     pub rows: Rows,
     pub steps: Vec<Finding>,
+    /// What was held back or discarded, and which limits were reached.
+    pub notes: Vec<String>,
+    /// What the job may have missed, to be said if it failed.
+    pub hints: Vec<String>,
     /// `egress teardown` ended it.
     pub is_torn_down: bool,
 }
@@ -85,6 +103,13 @@ pub fn main() -> Result<()> {
     Ok(())
 }
 
+/// Brings home the git work of the runs that were killed, and removes their files.
+pub fn recover(state_dir: &Path) -> Result<()> {
+    let files::End { notes, outcome } = files::Files::recover(&state_dir.canonicalize()?);
+    notes.iter().for_each(sys::warn);
+    outcome
+}
+
 fn supervise(
     job: Job,
     for_init: [OwnedFd; 4],
@@ -92,8 +117,8 @@ fn supervise(
     board: &Arc<Board>,
 ) -> Result<Tally> {
     let caller = rustix::net::sockopt::socket_peercred(client)?;
-    let plan =
-        plan::prepare(job, sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() }, board)?;
+    let caller = sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() };
+    let plan = plan::prepare(job, (caller, client.as_fd()), board)?;
     let sandbox = sandbox::Sandbox::start(plan, for_init)?;
     // If the client has gone, that shows next, and the job is torn down like any other.
     let _ = client.send(&Ok(None), &[]);

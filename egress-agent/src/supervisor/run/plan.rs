@@ -2,16 +2,22 @@
 
 use super::{
     Job, Room,
-    boundary::Boundary,
+    boundary::{Boundary, Terms},
     environment::{self, Sources},
-    identity, key_files,
-    paths::{self, resolved},
+    files::Files,
+    given::Given,
+    hints::Withheld,
+    identity,
+    limits::Limits,
+    paths::{self, Named, resolved},
+    registries,
+    toolchains::{Places, is_within},
 };
 use crate::{
+    config::{self, Config},
     credentials::names_a_key,
     docker,
     net::{HostDns, RESOLV_CONF},
-    proxy::Ca,
     supervisor::{
         authorities::Authorities,
         single_use::{self, Hook},
@@ -19,100 +25,151 @@ use crate::{
         state::StateDir,
         trust::{self, Roots},
     },
-    sys::Ids,
-    worker::{PRIVATE_HOME, Rank, Spec},
+    sys::{self, Environment, Ids},
+    worker::{Rank, Spec},
 };
 use anyhow::Result;
 use std::{
+    collections::BTreeMap,
+    fs::File,
+    os::fd::BorrowedFd,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 pub struct Plan {
     pub boundary: Boundary,
+    pub files: Files,
+    /// The namespace that the worker's mounts are taken from.
+    pub mounts: File,
     pub worker: Spec,
+    pub writable: Vec<PathBuf>,
     pub room: Room,
     pub is_single_use: bool,
     pub hook: Option<Hook>,
+    /// To be said if the job fails.
+    pub hints: Vec<String>,
 }
 
-pub fn prepare(job: Job, client: Ids, board: &Arc<Board>) -> Result<Plan> {
-    let user = identity::worker(job.user.as_deref(), client, &job.environment)?;
-    paths::check_workspace(&job, &user)?;
+pub fn prepare(job: Job, client: (Ids, BorrowedFd), board: &Arc<Board>) -> Result<Plan> {
+    let user = identity::worker(job.user.as_deref(), client.0, &job.environment)?;
+    let homes = paths::homes(&job, &user)?;
+    paths::check_workspace(&job, &homes)?;
+    let (named, limits) = (Named::read(&job, &user)?, Limits::choose(job.room.limits)?);
+    let given = Given::find(&job, &user, client.0, named, &homes);
+    given.settings.problems.iter().for_each(sys::warn);
     let state = StateDir::open(&job.locations.state_dir)?;
     single_use::check(&state)?;
     // Without a config, only the caller's own keys count.
     let stored = job.locations.has_config().then(|| state.environment()).transpose()?;
-    let with_stored = crate::config::with_stored(&job.environment, &stored.unwrap_or_default());
-    let config = job.locations.read_config(&with_stored)?;
-    paths::check_commands(&job, &config)?;
-    let key_variables = config.all_credentials().flat_map(|one| {
-        let passed = one.value.source.pass_env.iter().filter(|name| names_a_key(name.as_str()));
-        one.value.names().chain(passed).cloned().chain(one.value.secret_variables())
-    });
-    let login = config.proxy_login().and_then(|login| login.value.variable().cloned());
-    let key_variables = key_variables.chain(login).map(|name| name.to_string()).collect();
+    let mut with_stored = config::with_stored(&job.environment, &stored.unwrap_or_default());
+    let mut config = job.locations.read_config(&with_stored)?;
+    paths::check_commands(&job, &config, &given.named.writable)?;
+    let key_variables = key_variables(&config);
+    // Keys that were found in the caller's environment or files are not the agent's.
+    let has_callers_keys = !job.locations.has_config() && !config.credentials.is_empty();
+    let (has_logins, unused) =
+        registries::add(&given.settings.logins, &job.policy, &mut config, &mut with_stored)?;
     let mut around = job.locations.surroundings(with_stored);
     around.workspace = Some(job.workspace.clone());
 
     let (ca, roots) =
         (Authorities::load(&state)?.current, Roots::read(&config, &around.environment)?);
-    let (files, hidden, read_only) = (
-        files(&roots, &ca)?,
-        paths::hidden(&job, &config, &around.environment)?,
-        paths::read_only(&job, &config),
-    );
-    let (trees, is_single_use, hook) =
-        (paths::trees(&job)?, config.single_use, Hook::of(&config, &around));
-    let boundary = Boundary::raise(&job, config, &ca, state, around, &roots, board)?;
+    let trusted = trust::files(&roots, &[&ca])?;
+    let hidden = paths::hidden(&job, &config, &around.environment);
+    let guarded = [hidden.clone(), paths::read_only(&job, &config, &given.named)];
+    let name = match &job.name {
+        Some(name) => name.clone(),
+        None => format!("run-{}", sys::random_hex::<4>()?).parse().map_err(anyhow::Error::msg)?,
+    };
+    // It works while the boundary is raised.
+    let mut files = Files::prepare(
+        given.setup(&job, &name, &user, &trusted[trust::NSS_FILE], guarded)?,
+        client.1,
+    )?;
+    let (is_single_use, hook) = (config.single_use, Hook::of(&config, &around));
+    let terms = Terms { name, config, around, limits, may_join: !has_callers_keys && !has_logins };
+    let boundary = Boundary::raise(&job, terms, &ca, state, &roots, board)?;
+    environment::unused_keys(&job, &boundary.grant).into_iter().for_each(sys::warn);
 
-    let home = paths::home(&job, &user, client);
     let environment = environment::for_worker(&Sources {
         caller: &job.environment,
         requested: &job.variables,
         grant: &boundary.grant,
         key_variables,
+        settings: &given.settings.variables,
         user: if job.room.is_root { Some("root") } else { user.name.as_deref() },
         docker_socket: job.room.has_docker.then_some(docker::SOCKET),
-        home: home.as_deref().unwrap_or(Path::new(PRIVATE_HOME)),
-        search_path: job.environment.get("PATH").map(paths::search_path),
+        home: &given.home,
         workspace: &job.workspace,
     })?;
-    // This is also the way out where a home's file system cannot be overlaid.
-    let is_in_use = |home: &PathBuf| {
-        environment.get("HOME") != Some(PRIVATE_HOME.as_ref()) && !home.starts_with(&job.workspace)
-    };
-    let homes = resolved(
-        home.iter()
-            .chain(&user.home)
-            .map(PathBuf::as_path)
-            .chain(job.environment.get("HOME").map(Path::new)),
-    );
-    let (home, key_files) = (home.filter(is_in_use), key_files::all(&homes, &job.environment));
-    let rank = if job.room.is_root { Rank::Root } else { Rank::User };
-    let (launch, workspace, callers_groups) = (job.launch, job.workspace, user.callers_groups);
-    let (user, nss_database) = (user.ids, trust::NSS_FILE.into());
+    let hints = [hints(&job, &given, &hidden, &environment), unused].concat();
+    let (prepared, mounts) = files.await_prepared()?;
     let worker = Spec {
-        launch,
+        ways: given.ways(&job.workspace),
+        launch: job.launch,
         environment,
-        user,
-        rank,
-        callers_groups,
-        workspace,
-        home,
-        files,
-        nss_database,
-        trees,
-        key_files,
-        hidden,
-        read_only,
+        user: user.ids,
+        rank: if job.room.is_root { Rank::Root } else { Rank::User },
+        workspace: job.workspace,
+        mounts: prepared.mounts,
+        links: given.toolchains.links.into_iter().collect(),
+        scratch: prepared.scratch,
+        files: replaced_files(trusted, &roots)?,
+        writes_as_another: prepared.writes_as_another,
+        shared_memory_bytes: boundary.limits.memory_bytes / 2,
     };
-    Ok(Plan { boundary, worker, room: job.room, is_single_use, hook })
+    let writable =
+        given.trees.into_iter().filter(|tree| tree.is_writable).map(|tree| tree.path).collect();
+    Ok(Plan {
+        boundary,
+        files,
+        mounts,
+        worker,
+        writable,
+        room: job.room,
+        is_single_use,
+        hook,
+        hints,
+    })
+}
+
+/// The variables that any of the node's credentials is read from.
+fn key_variables(config: &Config) -> Vec<String> {
+    let variables = config.all_credentials().flat_map(|one| {
+        let passed = one.value.source.pass_env.iter().filter(|name| names_a_key(name.as_str()));
+        one.value.names().chain(passed).cloned().chain(one.value.secret_variables())
+    });
+    let login = config.proxy_login().and_then(|login| login.value.variable().cloned());
+    variables.chain(login).map(|name| name.to_string()).collect()
+}
+
+fn hints(job: &Job, given: &Given, hidden: &[PathBuf], environment: &Environment) -> Vec<String> {
+    let is_settled = |path: &Path| {
+        let is_own = given.settings.files.contains_key(path)
+            || [&given.home, &job.workspace].iter().any(|own| own.starts_with(path));
+        let is_private = path.starts_with("/dev") && !path.is_file()
+            || ["/tmp", "/var/tmp"].iter().any(|own| Path::new(own).starts_with(path));
+        given.has(path)
+            || is_within(path, hidden)
+            || paths::is_kernels(path)
+            || is_own
+            || is_private
+    };
+    let places = Places { home: &given.home, environment: &job.environment };
+    let withheld = Withheld {
+        places,
+        workspace: &job.workspace,
+        workers_environment: environment,
+        is_settled: &is_settled,
+    };
+    [withheld.hints(&job.launch, &given.settings.left_out), given.repositories.withheld.clone()]
+        .concat()
 }
 
 /// The system's bundle is replaced too, for the clients that read no variable.
-fn files(roots: &Roots, ca: &Ca) -> Result<Vec<(PathBuf, Vec<u8>)>> {
-    let (own, dns) = (trust::files(roots, &[ca])?, HostDns::read()?);
+fn replaced_files(own: BTreeMap<&str, Vec<u8>>, roots: &Roots) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    let dns = HostDns::read()?;
     let bundle = resolved(&roots.system_path)
         .into_iter()
         .map(|path| (path, own[trust::BUNDLE_FILE].clone()));

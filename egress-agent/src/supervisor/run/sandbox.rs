@@ -1,8 +1,7 @@
 //! One run's worker, from its first process to its last audit record.
 
-use super::{Client, Tally, boundary::Boundary, dockerd::Dockerd, plan::Plan};
+use super::{Client, Tally, boundary::Boundary, dockerd::Dockerd, files::Files, plan::Plan};
 use crate::{
-    kernel::SocketRequests,
     report::Finding,
     supervisor::{
         claim::Aftercare,
@@ -13,56 +12,83 @@ use crate::{
     worker::{Spec, SpecChannel},
 };
 use anyhow::{Context, Error, Result};
-use std::os::fd::{AsFd, OwnedFd};
+use std::{
+    fs::File,
+    os::fd::{AsFd, OwnedFd},
+};
 
 /// The fields are dropped in this order: the worker is gone before what confines it.
 pub struct Sandbox {
     init: Helper,
     /// Process 1 ends the job when this closes.
     _lifeline: SpecChannel,
-    sockets: SocketRequests,
     relays: Vec<Helper>,
     dockerd: Option<Dockerd>,
+    files: Files,
     boundary: Boundary,
     hook: Option<Hook>,
+    hints: Vec<String>,
 }
 
-/// Starts a process 1. `for_init` are its client's socket and its command's streams.
-pub(super) fn start_init(
-    spec: &Spec,
-    boundary: &Boundary,
-    for_init: [OwnedFd; 4],
-) -> Result<(Helper, SpecChannel, Vec<OwnedFd>)> {
-    let (lifeline, theirs) = SpecChannel::pair()?;
-    let init = Helper::spawn_as_init("init", theirs, boundary.cgroup.as_fd())
-        .context("cannot start a PID namespace in the cgroup (egress needs CONFIG_PID_NS)")?;
-    let descriptors: Vec<_> =
-        [boundary.network.as_fd()].into_iter().chain(for_init.iter().map(AsFd::as_fd)).collect();
-    lifeline.send(spec, &descriptors)?;
-    let (confined, descriptors) = lifeline.expect("the sandbox's first process")?;
-    confined.map(|()| (init, lifeline, descriptors)).map_err(Error::msg)
+/// What each process 1 of a run is started in.
+pub(super) struct Setting<'a> {
+    pub boundary: &'a mut Boundary,
+    pub files: &'a Files,
+    /// The namespace that its mounts are taken from.
+    pub mounts: &'a File,
+}
+
+impl Setting<'_> {
+    /// `for_init` are its client's socket and its command's streams.
+    pub fn start_init(&self, spec: &Spec, for_init: [OwnedFd; 4]) -> Result<(Helper, SpecChannel)> {
+        let Self { boundary, files, mounts } = self;
+        let (lifeline, theirs) = SpecChannel::pair()?;
+        let init = Helper::spawn_as_init("init", theirs, boundary.cgroup.as_fd())
+            .context("cannot start a PID namespace in the cgroup (egress needs CONFIG_PID_NS)")?;
+        let entrances = boundary.limits.entrances()?;
+        let namespaces = [boundary.network.as_fd(), mounts.as_fd()];
+        let descriptors: Vec<_> = namespaces
+            .into_iter()
+            .chain(for_init.iter().chain(&entrances).map(AsFd::as_fd))
+            .collect();
+        lifeline.send(spec, &descriptors)?;
+        let (confined, descriptors) = lifeline.expect("the sandbox's first process")?;
+        confined.map_err(Error::msg)?;
+        let [listener] = sys::take(descriptors)?;
+        files.serve(listener, &boundary.claim.cgroup)?;
+        Ok((init, lifeline))
+    }
 }
 
 impl Sandbox {
     /// The worker starts when the client says so.
-    pub fn start(
-        Plan { mut boundary, mut worker, room, is_single_use, hook }: Plan,
-        for_init: [OwnedFd; 4],
-    ) -> Result<Self> {
-        let aftercare = Aftercare::prepare(&worker, room.has_docker, &boundary.claim.aftercare())?;
+    pub fn start(plan: Plan, for_init: [OwnedFd; 4]) -> Result<Self> {
+        let Plan {
+            mut boundary,
+            files,
+            mounts,
+            mut worker,
+            writable,
+            room,
+            is_single_use,
+            hook,
+            hints,
+        } = plan;
         let relays =
             room.ports.iter().map(|port| port.open(&boundary.network)).collect::<Result<_>>()?;
-        let dockerd = aftercare
-            .containers
-            .map(|containers| Dockerd::start(&mut worker, &mut boundary, containers.first_id))
+        let aftercare = room
+            .has_docker
+            .then(|| Aftercare::prepare(writable, worker.user, &boundary.claim.aftercare()))
             .transpose()?;
-        let (init, lifeline, descriptors) = start_init(&worker, &boundary, for_init)?;
-        let [listener] = sys::take(descriptors)?;
+        let mut setting = Setting { boundary: &mut boundary, files: &files, mounts: &mounts };
+        let dockerd = aftercare
+            .map(|aftercare| Dockerd::start(&mut worker, &mut setting, aftercare.first_id))
+            .transpose()?;
+        let (init, lifeline) = setting.start_init(&worker, for_init)?;
         record(&mut boundary, "start")?;
         // Last, so that a run that could not start does not use the node up.
         single_use::take(&boundary.state_dir, &boundary.name, is_single_use)?;
-        let sockets = SocketRequests::new(listener);
-        Ok(Self { init, _lifeline: lifeline, sockets, relays, dockerd, boundary, hook })
+        Ok(Self { init, _lifeline: lifeline, relays, dockerd, files, boundary, hook, hints })
     }
 
     /// Returns when the worker or the client has ended, or on `egress teardown`, and nothing is left.
@@ -77,18 +103,29 @@ impl Sandbox {
             let leavings = dockerd.kill(&name, self.boundary.recorder());
             steps.add("remove the containers and stop the daemon", Ok(()));
             steps.add(Steps::REMOVE_DATA, leavings.remove_data());
+            steps.add(
+                "give the containers' files to their tree's owner",
+                Aftercare::carry_out(&self.boundary.claim.aftercare()),
+            );
         }
-        steps.add(
-            "undo git hooks and settings",
-            Aftercare::carry_out(&self.boundary.claim.aftercare()),
-        );
+        let end =
+            self.files.finish(|refused| self.boundary.recorder().refused_socket(&name, refused));
+        steps.add(Steps::PUT_AWAY_FILES, end.outcome);
+        let notes = [self.boundary.limits.reached(), end.notes].concat();
         let rows = record(&mut self.boundary, "stop").and_then(|()| self.boundary.rows());
         let rows = steps.unless_failed("record the end", rows).unwrap_or_default();
         steps.add(Steps::REMOVE_KERNEL_OBJECTS, self.boundary.dismantle());
         let steps: Vec<Finding> = steps.finish(self.hook.as_ref());
         // It may not have waited.
         caller.iter().for_each(|caller| _ = caller.send(&steps, &[]));
-        Tally { sandbox: name, rows, steps, is_torn_down: caller.is_some() }
+        Tally {
+            sandbox: name,
+            rows,
+            steps,
+            notes,
+            hints: self.hints,
+            is_torn_down: caller.is_some(),
+        }
     }
 
     /// Returns `egress teardown`'s connection, if that is what ended it.
@@ -104,13 +141,13 @@ impl Sandbox {
                 self.init.as_fd(),
                 client.as_fd(),
                 self.boundary.claim.as_fd(),
-                self.sockets.as_fd(),
+                self.files.as_fd(),
                 filter,
                 server,
                 doorbell,
                 news,
             ];
-            let [job_ended, client_left, called, wants_socket, reported, rest @ ..] =
+            let [job_ended, client_left, called, has_report, reported, rest @ ..] =
                 sys::wait_readable(watched, timeout)?;
             ready = rest;
             if called && let Some(caller) = self.boundary.claim.accept() {
@@ -119,11 +156,13 @@ impl Sandbox {
             if job_ended || client_left {
                 return Ok(None);
             }
-            if wants_socket {
-                // It fails if the caller was killed meanwhile, and then no socket is made either.
-                let _ = self
-                    .sockets
-                    .refuse(|refused| self.boundary.recorder().refused_socket(&name, refused));
+            // Without it, the job could write no file.
+            if has_report
+                && !self
+                    .files
+                    .attend(|refused| self.boundary.recorder().refused_socket(&name, refused))
+            {
+                return Ok(None);
             }
             if let Some(dockerd) = self.dockerd.as_mut().filter(|_| reported) {
                 dockerd.attend(&name, self.boundary.recorder())?;

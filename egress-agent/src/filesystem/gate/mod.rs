@@ -1,0 +1,326 @@
+//! Keeps what a job writes in a shared tree from being run on the host.
+//!
+//! What is known to be there when the job starts is covered by a mount of the job's own version.
+//! Nothing walks the tree for the rest: each call that could change a file is stopped, and if it
+//! names a guarded path, that is covered before the call goes on. [`Watch`] stands behind this.
+
+mod bound;
+mod caller;
+mod calls;
+mod held;
+mod holds;
+mod repositories;
+mod rules;
+mod sockets;
+mod watch;
+
+pub use bound::Bound;
+pub use rules::Names;
+pub use watch::Watch;
+
+use self::{
+    held::Held,
+    holds::Holds,
+    repositories::Reach,
+    rules::{Kind, Rules},
+};
+use super::{
+    Setup,
+    git::{Layer, read_file},
+    stage::Stage,
+};
+use crate::{
+    kernel::mount,
+    sys::{self, Ids},
+};
+use anyhow::{Context, Result};
+use std::{
+    collections::BTreeSet,
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+const MAX_NOTES: usize = 100;
+
+pub struct Gate {
+    trees: Vec<Bound>,
+    rules: Rules,
+    holds: Holds,
+    /// The git directories that the job has private copies of.
+    layers: Vec<PathBuf>,
+    /// For each of those, the mounts of the host's directory and of the job's.
+    layer_mounts: Vec<(PathBuf, PathBuf)>,
+    sockets: sockets::OwnSockets,
+    /// All that `--ro` and `--rw` name.
+    named: Vec<PathBuf>,
+    user: Ids,
+    notes: BTreeSet<String>,
+}
+
+impl Gate {
+    pub fn new(
+        setup: &Setup,
+        trees: Vec<Bound>,
+        layers: &[(Layer, PathBuf)],
+        job: &Path,
+        kept: Option<PathBuf>,
+        stage: &mut Stage,
+    ) -> Result<Self> {
+        let user = setup.worker.ids;
+        let protected = setup
+            .hidden
+            .iter()
+            .chain(&setup.read_only)
+            .filter(|path| Bound::holding(&trees, path).is_some());
+        let mut gate = Self {
+            rules: Rules::new(
+                setup.obeyed.clone(),
+                protected.cloned().collect(),
+                setup.given.clone(),
+            ),
+            trees,
+            holds: Holds::new(job, kept, user, stage)?,
+            layers: layers.iter().map(|(layer, _)| layer.note.repository.common.clone()).collect(),
+            layer_mounts: layers
+                .iter()
+                .map(|(layer, shown)| (layer.host.0.clone(), shown.clone()))
+                .collect(),
+            sockets: sockets::OwnSockets::new(),
+            named: [&setup.given[..], &setup.read_only].concat(),
+            user,
+            notes: BTreeSet::new(),
+        };
+        sys::as_user(user, || {
+            for (index, (layer, _)) in layers.iter().enumerate() {
+                layer
+                    .submodule_directories()
+                    .iter()
+                    .try_for_each(|name| gate.share_submodules(index, name))?;
+            }
+            gate.hold_from_start()
+        })?;
+        Ok(gate)
+    }
+
+    pub fn trees(&self) -> &[Bound] {
+        &self.trees
+    }
+
+    /// Carries over the harmless part of what the job has written to its own versions of git's files.
+    pub fn tick(&mut self) {
+        self.sockets.settle(&self.trees);
+        sys::as_user(self.user, || {
+            for index in 0..self.holds.all.len() {
+                // What fails here is reported as held back at the end.
+                let _ = self.carry(index);
+            }
+        })
+    }
+
+    /// Call it once the job has no process left.
+    pub fn finish(mut self, notes: &mut Vec<String>) -> Result<()> {
+        self.tick();
+        notes.extend(std::mem::take(&mut self.notes));
+        sys::as_user(self.user, || {
+            let mut outcome = Ok(());
+            while let Some(mut held) = self.holds.all.pop() {
+                let changes = held.changes();
+                notes.extend(self.describe(&held, &changes));
+                let ended = self.holds.keep(&held, &changes).and(held.release());
+                outcome = outcome.and(
+                    ended.with_context(|| format!("cannot put away the job's {:?}", held.path)),
+                );
+            }
+            outcome
+        })
+    }
+
+    fn describe(&self, held: &Held, changes: &[PathBuf]) -> Option<String> {
+        let path = &held.path;
+        let is_carried =
+            || self.carried(held, &held.text().ok()?).ok().filter(|carried| carried.is_whole);
+        let changed = match changes {
+            _ if held.is_gone => {
+                return Some(format!(
+                    "the job deleted {path:?}, and the host's stays; to let a job change it, pass `--rw {path:?}`"
+                ));
+            }
+            [] => return None,
+            _ if held.own.is_file() && is_carried().is_some() => return None,
+            [one] => format!("{:?}", held::beneath(path, one)),
+            several => format!("{} files in {path:?}", several.len()),
+        };
+        Some(format!(
+            "held back the job's changes to {changed}, which could run on the host; to let them through, pass `--rw {path:?}`"
+        ))
+    }
+
+    fn hold_from_start(&mut self) -> Result<()> {
+        let tops: Vec<_> = self
+            .trees
+            .iter()
+            .filter(|tree| tree.is_writable)
+            .map(|tree| tree.path.clone())
+            .collect();
+        let mut paths: Vec<_> =
+            tops.iter().flat_map(|top| self.rules.held_from_start(top)).collect();
+        // A tool reads a symlink's target, whatever that is called.
+        for link in paths.clone().into_iter().filter(|path| path.is_symlink()) {
+            let target = link
+                .parent()
+                .zip(fs::read_link(&link).ok())
+                .map(|(parent, target)| sys::normalize(&parent.join(target)));
+            if let Some(target) = link
+                .canonicalize()
+                .ok()
+                .or(target)
+                .filter(|target| !tops.iter().any(|top| top.starts_with(target)))
+            {
+                self.rules.add_obeyed(target.clone());
+                paths.push(target);
+            }
+        }
+        for path in paths {
+            if let Some((path, kind)) = self.guard(&path).filter(|(path, _)| {
+                Bound::open_raw(&self.trees, path).is_ok() && self.is_uncovered(path)
+            }) {
+                self.hold(&path, kind).with_context(|| {
+                    format!(
+                        "cannot give the job its own copy of {path:?}; name it with --ro or --rw"
+                    )
+                })?;
+            }
+        }
+        for (path, files) in self.holds.kept() {
+            // One whose place is gone or has changed its kind stays where it is kept.
+            let _ = self.restore(&path, &files);
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, path: &Path, files: &Path) -> io::Result<()> {
+        if self.guard(path) != Some((path.into(), Kind::Settings)) {
+            return Ok(());
+        }
+        let parent = Bound::open_raw(&self.trees, path.parent().unwrap_or(path))?;
+        let index = match self
+            .holds
+            .find(caller::identity(parent)?, path.file_name().unwrap_or_default())
+        {
+            Some(index) => index,
+            None if Bound::open_raw(&self.trees, path).is_ok() => {
+                self.hold(path, Kind::Settings)?
+            }
+            None => {
+                return self
+                    .hold_new(path, Kind::Settings, |own| held::copy_tree(files, own, |_| true))
+                    .map(drop);
+            }
+        };
+        let held = &mut self.holds.all[index];
+        match (held.own.is_dir(), files.is_dir()) {
+            (true, true) => held::copy_tree(files, &held.own, |_| true),
+            (false, false) => {
+                held::copy_tree(files, &held.own, |_| true).and_then(|()| held.mount())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The part of the host's `path` that is held, if one is.
+    fn guard(&self, path: &Path) -> Option<(PathBuf, Kind)> {
+        let (tree, _) = Bound::holding(&self.trees, path).filter(|(tree, _)| tree.is_writable)?;
+        self.rules.guard(&tree.path, path, |directory| self.reach().is_repository(directory))
+    }
+
+    /// Whether the sandbox has the host's own file at `path`, and could write it.
+    fn is_uncovered(&self, path: &Path) -> bool {
+        let open = |open: fn(&[Bound], &Path) -> io::Result<File>| open(&self.trees, path).ok();
+        open(Bound::open_raw).zip(open(Bound::open_shown)).is_some_and(|(raw, shown)| {
+            caller::identity(raw) == caller::identity(&shown)
+                && rustix::fs::fstatvfs(&shown).is_ok_and(|mount| {
+                    !mount.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY)
+                })
+        })
+    }
+
+    fn reach(&self) -> Reach<'_> {
+        Reach { trees: &self.trees, layers: &self.layers }
+    }
+
+    /// Gives the job a copy of what the host has at `path`.
+    fn hold(&mut self, path: &Path, kind: Kind) -> io::Result<usize> {
+        let (mut held, mut shared) =
+            (self.holds.prepare(&self.trees, path, kind)?, self.rules.shared_in(path));
+        shared.retain(|path| Bound::open_raw(&self.trees, path).is_ok());
+        // What a mask hides from the job must not reach it in a copy.
+        let protected = self.rules.protected_in(path);
+        held.copy_hosts(&[&shared[..], &protected].concat())?;
+        let index = self.holds.add(held)?;
+        shared.iter().try_for_each(|path| self.share(path))?;
+        Ok(index)
+    }
+
+    /// Gives the job a file or directory that the host does not have. `make` makes it.
+    fn hold_new(
+        &mut self,
+        path: &Path,
+        kind: Kind,
+        make: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> io::Result<usize> {
+        let held = self.holds.prepare(&self.trees, path, kind)?;
+        make(&held.own)?;
+        self.holds.add(held)
+    }
+
+    /// Shows the host's own `path` in the held directory above it.
+    fn share(&self, path: &Path) -> io::Result<()> {
+        let raw = Bound::open_raw(&self.trees, path)?;
+        let (tree, relative) = Bound::holding(&self.trees, path).ok_or(io::ErrorKind::NotFound)?;
+        let place = mount::make_place(&tree.shown, relative, raw.metadata()?.is_dir(), None)?;
+        mount::attach(mount::copy(raw)?, place)
+    }
+
+    /// Shows the host's own directory of submodules in a private git directory.
+    fn share_submodules(&mut self, layer: usize, name: &Path) -> io::Result<()> {
+        let (hosts, jobs) = &self.layer_mounts[layer];
+        let (raw, shown) = (hosts.join(name), jobs.join(name));
+        fs::create_dir_all(&raw)?;
+        mount::attach(
+            mount::copy(mount::locate(&raw)?)?,
+            mount::make_place(File::open(jobs)?, name, true, None)?,
+        )?;
+        self.trees.push(Bound::new(&self.layers[layer].join(name), &raw, &shown, true)?);
+        Ok(())
+    }
+
+    fn carried(&self, held: &Held, jobs: &[u8]) -> Result<repositories::Carried> {
+        let hosts = read_file(&held.hosts(), held::MAX_BYTES)?.unwrap_or_default();
+        self.reach().carry(held.kind, &held.path, &hosts, &held.carried, jobs)
+    }
+
+    fn carry(&mut self, index: usize) -> Result<()> {
+        let held = &self.holds.all[index];
+        if matches!(held.kind, Kind::Settings | Kind::GitHooks) || !held.own.is_file() {
+            return Ok(());
+        }
+        let jobs = held.text()?;
+        if jobs != held.carried && held.is_mounted() {
+            // Replacing the host's file would take the mount away.
+            let text = self.carried(held, &jobs)?.text;
+            let mut file =
+                File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(held.hosts())?;
+            file.write_all(&text).and_then(|()| file.set_len(text.len() as u64))?;
+            self.holds.all[index].carried = jobs;
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, text: String) {
+        if self.notes.len() < MAX_NOTES {
+            self.notes.insert(text);
+        }
+    }
+}

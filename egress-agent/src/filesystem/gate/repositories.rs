@@ -1,0 +1,132 @@
+//! The repositories that a job works in directly: nested ones, submodules, and those that it makes.
+//!
+//! Git takes settings and hooks only from a directory that has both `objects` and `refs`. No such
+//! directory of the host's gets any from the job but those that are harmless.
+
+use super::{
+    bound::Bound,
+    rules::{Kind, is_hook},
+};
+use crate::{
+    filesystem::git::{HOSTS_STORES, config, read_file, state},
+    sys,
+};
+use anyhow::Result;
+use std::{
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+/// What the job can reach, which a repository may point to.
+pub struct Reach<'a> {
+    pub trees: &'a [Bound],
+    /// The git directories that the job has private copies of.
+    pub layers: &'a [PathBuf],
+}
+
+/// What the host's file is to hold after a job's change.
+pub struct Carried {
+    pub text: Vec<u8>,
+    /// The job need not have a version of its own.
+    pub is_whole: bool,
+}
+
+impl Reach<'_> {
+    /// A `.git` is guarded from its first moment, so that a copy can be made in any order.
+    pub fn is_repository(&self, directory: &Path) -> bool {
+        let has = |name| Bound::open_raw(self.trees, &directory.join(name)).is_ok();
+        directory.ends_with(".git") || has("objects") && has("refs")
+    }
+
+    /// Whether git would run nothing if it took the host's `directory` for a repository's.
+    pub fn is_harmless(&self, directory: &Path) -> bool {
+        let Ok(opened) = Bound::open_raw(self.trees, directory) else { return true };
+        let [config, hooks] = ["config", "hooks"].map(|name| sys::path_of(&opened).join(name));
+        // Parsers differ on these bytes.
+        let is_plain =
+            |text: &Vec<u8>| !text.iter().any(|byte| matches!(byte, b'\r' | b'\0' | b'\\'));
+        let has_harmless_config = || match read_file(&config, config::MAX_BYTES) {
+            Ok(text) => text.is_none_or(|text| {
+                is_plain(&text)
+                    && config::parse(&text).is_ok_and(|settings| {
+                        settings
+                            .iter()
+                            .all(|(key, values)| self.is_harmless_setting(directory, key, values))
+                    })
+            }),
+            Err(_) => false,
+        };
+        !hooks.is_symlink()
+            && !hooks
+                .read_dir()
+                .into_iter()
+                .flatten()
+                .flatten()
+                .any(|one| is_hook(&one.file_name()))
+            && has_harmless_config()
+    }
+
+    /// The job has changed its version of the file at `path` from `before` to `after`.
+    pub fn carry(
+        &self,
+        kind: Kind,
+        path: &Path,
+        hosts: &[u8],
+        before: &[u8],
+        after: &[u8],
+    ) -> Result<Carried> {
+        let directory = path.parent().unwrap_or(path);
+        let text = match kind {
+            Kind::Settings | Kind::GitHooks => hosts.into(),
+            Kind::GitTodo => state::harmless_part(path, after).unwrap_or_default(),
+            Kind::GitAlternates => {
+                let stores = after.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+                let lines = stores.map(|line| self.store_on_host(directory.parent()?, line));
+                let lines: Vec<_> = lines.collect();
+                let is_whole = lines.iter().all(Option::is_some);
+                return Ok(Carried {
+                    text: lines.into_iter().flatten().collect::<Vec<_>>().concat(),
+                    is_whole,
+                });
+            }
+            Kind::GitConfig => {
+                let Ok(jobs) = config::parse(after) else {
+                    return Ok(Carried { text: hosts.into(), is_whole: false });
+                };
+                let mut changes =
+                    config::changes(&config::parse(before).unwrap_or_default(), &jobs);
+                changes.retain(|key, values| self.is_harmless_setting(directory, key, values));
+                let text = config::apply(hosts, &changes)?;
+                return Ok(Carried { is_whole: config::parse(&text)? == jobs, text });
+            }
+        };
+        Ok(Carried { is_whole: text == after, text })
+    }
+
+    fn is_harmless_setting(&self, directory: &Path, key: &str, values: &[String]) -> bool {
+        // A submodule names its checkout. Any other directory would be overwritten by the next checkout.
+        let is_jobs = |value: &String| {
+            let checkout = sys::normalize(&directory.join(value));
+            !value.contains(char::is_control)
+                && Bound::holding(self.trees, &checkout).is_some_and(|(tree, _)| tree.is_writable)
+                && Bound::open_raw(self.trees, &checkout)
+                    .is_ok_and(|found| found.metadata().is_ok_and(|found| found.is_dir()))
+                && self.layers.iter().all(|common| !checkout.starts_with(common))
+        };
+        config::is_harmless(key, values) || key == "core.worktree" && values.iter().all(is_jobs)
+    }
+
+    /// A clone of a private copy borrows from that copy's mounts, which the host does not have.
+    fn store_on_host(&self, own: &Path, line: &[u8]) -> Option<Vec<u8>> {
+        let store = sys::normalize(&own.join(OsStr::from_bytes(line)));
+        let lender = self.layers.iter().find(|common| {
+            store.starts_with(common.join(HOSTS_STORES)) || store == common.join("objects")
+        });
+        let store = match lender {
+            Some(common) => common.join("objects"),
+            None => Bound::open_raw(self.trees, &store.join("pack")).ok().map(|_| store)?,
+        };
+        Some([store.as_os_str().as_bytes(), b"\n"].concat())
+    }
+}

@@ -1,0 +1,287 @@
+//! Git's index: its entries, and a merge of them. Extensions are caches, and are left out.
+
+use super::ids::{Hash, ObjectId};
+use anyhow::{Context, Result, ensure};
+use std::collections::BTreeMap;
+
+pub const MAX_BYTES: u64 = 512 << 20;
+
+const STAT_BYTES: usize = 40;
+const MODE_OFFSET: usize = 24;
+const MAX_PATH_BYTES: usize = 4096;
+const STAGE: u16 = 0x3000;
+const EXTENDED: u16 = 0x4000;
+const NAME_LENGTH: u16 = 0x0fff;
+const INTENT_TO_ADD: u16 = 0x2000;
+const SKIP_WORKTREE: u16 = 0x4000;
+const GITLINK: u32 = 0o160000;
+const DIRECTORY: u32 = 0o040000;
+
+/// The entries of each path: one, or one for each side of a conflict.
+#[derive(Clone, Default, PartialEq)]
+pub struct Index(BTreeMap<Vec<u8>, Vec<Entry>>);
+
+#[derive(Clone)]
+struct Entry {
+    /// What git last saw of the file, and its mode.
+    stat: [u8; STAT_BYTES],
+    id: ObjectId,
+    flags: u16,
+    extended_flags: u16,
+}
+
+/// What each side is to have, and what they then agree on.
+pub struct Merged {
+    pub host: Index,
+    pub job: Index,
+    pub base: Index,
+}
+
+impl Entry {
+    fn mode(&self) -> u32 {
+        u32::from_be_bytes(std::array::from_fn(|index| self.stat[MODE_OFFSET + index]))
+    }
+
+    /// Git reads the file again to judge such an entry, so a job cannot pass a change off as none.
+    fn unverified(&self) -> Self {
+        let mut stat = [0; STAT_BYTES];
+        stat[MODE_OFFSET..][..4].copy_from_slice(&self.mode().to_be_bytes());
+        Self { stat, flags: self.flags & STAGE, ..self.clone() }
+    }
+}
+
+/// Entries that differ only in what git last saw of the file are the same.
+impl PartialEq for Entry {
+    fn eq(&self, other: &Self) -> bool {
+        let meaning = |one: &Self| (one.mode(), one.flags & STAGE, one.extended_flags);
+        self.id == other.id && meaning(self) == meaning(other)
+    }
+}
+
+impl Index {
+    pub fn parse(bytes: &[u8], hash: Hash) -> Result<Self> {
+        let (body, _checksum) = bytes.split_at(bytes.len().saturating_sub(hash.bytes()));
+        let mut reader = Reader(body);
+        let (index, rest) = reader.entries(hash).zip(Some(reader.0)).context("it is damaged")?;
+        let mut reader = Reader(rest);
+        while let Some((name, length)) = reader.take(4).zip(reader.number::<4>()) {
+            // One whose name is in lower case changes the meaning of the entries.
+            ensure!(name[0].is_ascii_uppercase() || name == b"sdir", "it is split");
+            reader.take(length as usize).context("it is damaged")?;
+        }
+        Ok(index)
+    }
+
+    pub fn to_bytes(&self, hash: Hash) -> Vec<u8> {
+        let entries =
+            || self.0.iter().flat_map(|(path, all)| all.iter().map(move |one| (path, one)));
+        let version: u32 = if entries().any(|(_, one)| one.extended_flags != 0) { 3 } else { 2 };
+        let count = entries().count() as u32;
+        let mut bytes = [*b"DIRC", version.to_be_bytes(), count.to_be_bytes()].concat();
+        for (path, entry) in entries() {
+            let (start, is_extended) = (bytes.len(), entry.extended_flags != 0);
+            let length = path.len().min(NAME_LENGTH.into()) as u16;
+            bytes.extend(entry.stat.iter().chain(entry.id.as_bytes()));
+            bytes.extend(
+                (entry.flags | length | if is_extended { EXTENDED } else { 0 }).to_be_bytes(),
+            );
+            if is_extended {
+                bytes.extend(entry.extended_flags.to_be_bytes());
+            }
+            bytes.extend(path);
+            bytes.resize(start + (bytes.len() - start + 1).next_multiple_of(8), 0);
+        }
+        if entries().any(|(_, entry)| entry.mode() == DIRECTORY) {
+            bytes.extend(b"sdir\0\0\0\0");
+        }
+        let checksum = aws_lc_rs::digest::digest(hash.algorithm(), &bytes);
+        bytes.extend(checksum.as_ref());
+        bytes
+    }
+
+    /// Marks the files that are not beneath `shown` as absent on purpose, so that git does not
+    /// take them for deleted.
+    pub fn skip_all_but(&mut self, shown: &[Vec<u8>]) {
+        for (_, entries) in self.0.iter_mut().filter(|(path, _)| !is_beneath(path, shown)) {
+            entries.iter_mut().for_each(|entry| entry.extended_flags |= SKIP_WORKTREE);
+        }
+    }
+
+    /// Undoes that, by giving those files the marks that they have in `original`.
+    pub fn unskip(&mut self, shown: &[Vec<u8>], original: &Self) {
+        for (path, entries) in self.0.iter_mut().filter(|(path, _)| !is_beneath(path, shown)) {
+            let before = original.0.get(path).and_then(|all| all.first());
+            let mark = before.map_or(0, |entry| entry.extended_flags & SKIP_WORKTREE);
+            for entry in entries.iter_mut().filter(|entry| entry.mode() != DIRECTORY) {
+                entry.extended_flags = entry.extended_flags & !SKIP_WORKTREE | mark;
+            }
+        }
+    }
+
+    /// The objects that it needs, and that `other` does not have at the same path.
+    pub fn objects_beyond<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = ObjectId> + 'a {
+        let changed = self.0.iter().filter(|(path, entries)| other.0.get(*path) != Some(entries));
+        let entries = changed.flat_map(|(_, entries)| entries);
+        entries.filter(|entry| entry.mode() != GITLINK).map(|entry| entry.id)
+    }
+
+    /// Where both sides have changed a path, the host's entry counts.
+    ///
+    /// A gitlink has the host's `git status` enter that directory, so a new one waits until
+    /// `takes_gitlinks`, when the job can no longer change what is there.
+    pub fn merge(base: &Self, host: &Self, job: &Self, takes_gitlinks: bool) -> Merged {
+        let mut merged = Merged { host: host.clone(), job: job.clone(), base: base.clone() };
+        let has_gitlink =
+            |all: Option<&Vec<Entry>>| all.into_iter().flatten().any(|one| one.mode() == GITLINK);
+        for path in base.0.keys().chain(host.0.keys()).chain(job.0.keys()) {
+            let [before, hosts, jobs] = [base, host, job].map(|side| side.0.get(path));
+            if hosts != before {
+                if jobs != hosts {
+                    merged.job.set(path, hosts.cloned());
+                }
+                merged.base.set(path, hosts.cloned());
+            } else if jobs != before && (takes_gitlinks || !has_gitlink(jobs) || has_gitlink(hosts))
+            {
+                merged.host.set(path, jobs.map(|all| all.iter().map(Entry::unverified).collect()));
+                merged.base.set(path, jobs.cloned());
+            }
+        }
+        merged
+    }
+
+    fn set(&mut self, path: &[u8], entries: Option<Vec<Entry>>) {
+        match entries {
+            Some(entries) => self.0.insert(path.into(), entries),
+            None => self.0.remove(path),
+        };
+    }
+}
+
+fn is_beneath(path: &[u8], directories: &[Vec<u8>]) -> bool {
+    let holds = |top: &Vec<u8>| {
+        path.strip_prefix(&top[..]).is_some_and(|rest| matches!(rest, [] | [b'/', ..]))
+    };
+    directories.iter().any(holds)
+}
+
+/// Git trusts the paths in an index, and would check a file out to `.git/hooks` or to `..`.
+fn is_safe(path: &[u8], mode: u32) -> bool {
+    use gix_validate::path::{component, component::Options};
+    let options = Options { protect_windows: false, protect_hfs: true, protect_ntfs: false };
+    let path = if mode == DIRECTORY { path.strip_suffix(b"/").unwrap_or(path) } else { path };
+    matches!(mode, 0o100644 | 0o100755 | 0o120000 | GITLINK | DIRECTORY)
+        && path.split(|byte| *byte == b'/').all(|part| {
+            !matches!(part, b"." | b"..") && component(part.into(), None, options).is_ok()
+        })
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn entries(&mut self, hash: Hash) -> Option<Index> {
+        let (signature, version, count) = (self.take(4)?, self.number::<4>()?, self.number::<4>()?);
+        if signature != b"DIRC" || !(2..=4).contains(&version) {
+            return None;
+        }
+        let (mut index, mut path, mut path_bytes) = (Index::default(), Vec::new(), 0);
+        for _ in 0..count {
+            let start = self.0.len();
+            let stat = self.take(STAT_BYTES)?.try_into().ok()?;
+            let (id, flags) =
+                (ObjectId::from_bytes(self.take(hash.bytes())?)?, self.number::<2>()? as u16);
+            let extended = if flags & EXTENDED != 0 { self.number::<2>()? as u16 } else { 0 };
+            // Version 4 states how much of the last path to drop, and has no padding.
+            let kept = if version == 4 { path.len().checked_sub(self.offset()?)? } else { 0 };
+            path.truncate(kept);
+            path.extend(self.take(memchr::memchr(0, self.0)?)?);
+            let length = start - self.0.len();
+            self.take(if version == 4 { 1 } else { 8 - length % 8 })?;
+            let (flags, extended_flags) =
+                (flags & !(EXTENDED | NAME_LENGTH), extended & (INTENT_TO_ADD | SKIP_WORKTREE));
+            let entry = Entry { stat, id, flags, extended_flags };
+            path_bytes += path.len() as u64;
+            if path.len() > MAX_PATH_BYTES
+                || path_bytes > MAX_BYTES
+                || !is_safe(&path, entry.mode())
+            {
+                return None;
+            }
+            index.0.entry(path.clone()).or_default().push(entry);
+        }
+        Some(index)
+    }
+
+    fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..count)
+    }
+
+    fn number<const BYTES: usize>(&mut self) -> Option<u32> {
+        Some(self.take(BYTES)?.iter().fold(0, |number, byte| number << 8 | u32::from(*byte)))
+    }
+
+    /// Seven bits to a byte, where each further byte also adds one.
+    fn offset(&mut self) -> Option<usize> {
+        let mut number = 0;
+        for _ in 0..3 {
+            let byte = self.number::<1>()? as usize;
+            number = number << 7 | byte & 0x7f;
+            if byte & 0x80 == 0 {
+                return Some(number);
+            }
+            number += 1;
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn index(entries: &[(&str, u32, u8)]) -> Index {
+        let entry = |(path, mode, id): &(&str, u32, u8)| {
+            let mut stat = [7; STAT_BYTES];
+            stat[MODE_OFFSET..][..4].copy_from_slice(&mode.to_be_bytes());
+            let id = ObjectId::from_bytes(&[*id; 20]).unwrap();
+            (path.as_bytes().to_vec(), vec![Entry { stat, id, flags: 0, extended_flags: 0 }])
+        };
+        Index(entries.iter().map(entry).collect())
+    }
+
+    const FILE: u32 = 0o100644;
+
+    #[test]
+    fn each_side_gets_the_others_changes_and_the_host_wins_a_tie() {
+        let base = index(&[("both", FILE, 1), ("gone", FILE, 1), ("hosts", FILE, 1)]);
+        let host = index(&[("both", FILE, 2), ("gone", FILE, 1), ("hosts", FILE, 2)]);
+        let job =
+            index(&[("both", FILE, 3), ("hosts", FILE, 1), ("link", GITLINK, 3), ("new", FILE, 3)]);
+        let agreed = [("both", FILE, 2), ("hosts", FILE, 2), ("new", FILE, 3)];
+        let with_link = index(&[&agreed[..], &[("link", GITLINK, 3)]].concat());
+        let merged = Index::merge(&base, &host, &job, false);
+        assert!(
+            merged.host == index(&agreed) && merged.base == merged.host && merged.job == with_link
+        );
+        assert!(Index::merge(&merged.base, &merged.host, &merged.job, true).host == with_link);
+    }
+
+    #[test]
+    fn no_cut_or_changed_byte_causes_a_panic_and_no_path_leaves_the_worktree() {
+        let whole = index(&[("a/b", FILE, 1), ("a\\b", FILE, 1)]);
+        let bytes = whole.to_bytes(Hash::Sha1);
+        assert!(Index::parse(&bytes, Hash::Sha1).unwrap() == whole);
+        for place in 0..bytes.len() {
+            let _ = Index::parse(&bytes[..place], Hash::Sha1);
+            for byte in [0, 4, 0xff] {
+                let _ = Index::parse(
+                    &[&bytes[..place], &[byte], &bytes[place + 1..]].concat(),
+                    Hash::Sha1,
+                );
+            }
+        }
+        for path in [".git/hooks/pre-commit", "a/.GIT/config", "../x", "/x", "a//b", "a/./b"] {
+            let bytes = index(&[(path, FILE, 1)]).to_bytes(Hash::Sha1);
+            assert!(Index::parse(&bytes, Hash::Sha1).is_err(), "{path}");
+        }
+    }
+}

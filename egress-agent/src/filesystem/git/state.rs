@@ -1,0 +1,68 @@
+//! The plain files in which git notes a merge, a rebase or the like that is under way.
+
+use std::path::Path;
+
+pub const MAX_BYTES: u64 = 64 << 20;
+
+/// Each worktree has its own of these files and directories.
+pub const OF_WORKTREE: [&str; 17] = [
+    "AUTO_MERGE",
+    "BISECT_EXPECTED_REV",
+    "BISECT_LOG",
+    "BISECT_START",
+    "BISECT_TERMS",
+    "CHERRY_PICK_HEAD",
+    "FETCH_HEAD",
+    "MERGE_AUTOSTASH",
+    "MERGE_HEAD",
+    "MERGE_MODE",
+    "MERGE_MSG",
+    "ORIG_HEAD",
+    "REBASE_HEAD",
+    "REVERT_HEAD",
+    "SQUASH_MSG",
+    "rebase-merge",
+    "sequencer",
+];
+
+/// The same goes for these, which hold no object's name.
+pub const OF_WORKTREE_TEXTS: [&str; 3] = ["info/sparse-checkout", "locked", "rebase-apply"];
+
+/// What the host may have of such a file. `None` for one that would choose a program or its options.
+pub fn harmless_part(name: &Path, text: &[u8]) -> Option<Vec<u8>> {
+    let lines = || text.split_inclusive(|byte| *byte == b'\n');
+    let name = name.file_name()?.to_str()?;
+    match name {
+        "strategy" | "strategy_opts" | "gpg_sign_opt" => None,
+        "apply-opt" => Some(b"\n".into()),
+        "opts" => {
+            let chooses = |line: &[u8]| {
+                [&b"strategy"[..], b"gpg", b"include"]
+                    .iter()
+                    .any(|word| memchr::memmem::find(&line.to_ascii_lowercase(), word).is_some())
+            };
+            Some(lines().filter(|line| !chooses(line)).collect::<Vec<_>>().concat())
+        }
+        // A step that is rescheduled comes from `done`, and `--edit-todo` restores the backup.
+        "todo" | "done" | "git-rebase-todo" | "git-rebase-todo.backup" => {
+            let runs = |line: &[u8]| {
+                let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+                words.next().is_some_and(|word| word == b"x" || word.starts_with(b"exec"))
+            };
+            Some(lines().filter(|line| !runs(line)).collect::<Vec<_>>().concat())
+        }
+        _ => Some(text.into()),
+    }
+}
+
+/// The lines of `after` that `before` does not have, if they are lines of a reflog.
+pub fn new_log_lines(before: &[u8], after: &[u8]) -> Vec<u8> {
+    let known: std::collections::HashSet<_> =
+        before.split_inclusive(|byte| *byte == b'\n').collect();
+    let is_entry = |line: &[u8]| {
+        let mut ids = line.splitn(3, |byte| *byte == b' ').map(super::ids::ObjectId::from_hex);
+        matches!((ids.next(), ids.next()), (Some(Some(_)), Some(Some(_)))) && line.ends_with(b"\n")
+    };
+    let lines = after.split_inclusive(|byte| *byte == b'\n');
+    lines.filter(|line| !known.contains(line) && is_entry(line)).collect::<Vec<_>>().concat()
+}
