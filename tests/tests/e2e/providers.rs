@@ -5,6 +5,26 @@ use base64::prelude::*;
 use egress_lab::{Answer, CANARY, Command, Lab, address, answer};
 
 #[test]
+fn a_run_says_when_the_callers_key_is_not_the_one_that_it_uses() {
+    let lab = Lab::new();
+    let said = |flags: &str, key: &str| lab.run(flags, "true").env("OPENAI_API_KEY", key).succeeds().stderr;
+    assert_eq!(said("", "sk-the-callers-own"), "");
+    lab.configure("");
+    assert_eq!(
+        said("", "sk-the-callers-own"),
+        "egress: your $OPENAI_API_KEY is not used, since /etc/egress/egress.toml does not name it; add `[credentials.OPENAI_API_KEY]` there\n"
+    );
+    lab.configure("[credentials.OPENAI_API_KEY]");
+    assert_eq!(said("", "sk-the-callers-own"), "");
+    lab.sh("egress start").env("OPENAI_API_KEY", CANARY).succeeds();
+    assert_eq!(said("", CANARY), "");
+    assert_eq!(
+        said("", "sk-the-callers-own"),
+        "egress: the job uses the key and the server that /etc/egress/egress.toml has for OPENAI_API_KEY, and not your $OPENAI_API_KEY\n"
+    );
+}
+
+#[test]
 fn each_providers_key_is_found_and_goes_to_its_hosts_only() {
     let lab = Lab::new();
     for (variable, host, header, shape, minting) in [

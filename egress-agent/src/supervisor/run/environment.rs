@@ -96,7 +96,7 @@ pub fn unused_keys(Job { environment, policy, locations, .. }: &Job, grant: &Gra
         match grant.credentials.iter().any(|one| names.contains(&one.name)) {
             _ if grant.guarded.iter().any(is_callers) => None,
             true => Some(format!(
-                "the job uses the key that {config} has for {own}, and not your ${set}"
+                "the job uses the key and the server that {config} has for {own}, and not your ${set}"
             )),
             false
                 if policy.credentials.is_empty()
