@@ -13,7 +13,19 @@ macro_rules! replay {
     )*};
 }
 
-replay!(config, control, docker, git_object, head, host, inquiry, path, rule, scanner);
+replay!(
+    config,
+    control,
+    docker,
+    git_directory,
+    git_object,
+    head,
+    host,
+    inquiry,
+    path,
+    rule,
+    scanner
+);
 
 fn replay(target: &str, check: fn(&[u8])) {
     let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("seeds").join(target);

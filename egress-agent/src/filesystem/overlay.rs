@@ -51,7 +51,14 @@ pub fn mount(
         options += ",redirect_dir=on,index=off,metacopy=off";
         options += if *is_volatile { ",volatile" } else { "" };
     }
-    mount::new("overlay", place, MountFlags::NODEV, &options)
+    // With more flags than the host's own mount has, a container could not bind a file of it.
+    let options = std::ffi::CString::new(options)?;
+    let flags = if changes.is_some() {
+        MountFlags::NODEV | MountFlags::NOSUID
+    } else {
+        MountFlags::empty()
+    };
+    Ok(rustix::mount::mount("overlay", place, "overlay", flags, &*options)?)
 }
 
 /// Gives the top layer the mark for a removed file.

@@ -69,9 +69,9 @@ fn carry_out(order: Order, supervisor: &Supervisor, notes: &mut Vec<String>) -> 
     let mut stage = Stage::enter()?;
     let mut finished = Vec::new();
     let outcome = match &order {
-        Order::Recover(state_dir) => recover(state_dir, &mut stage, &mut finished, notes),
+        Order::Recover(state_dir) => recover(state_dir, true, &mut stage, &mut finished, notes),
         Order::Prepare(setup) => {
-            let recovered = recover(&setup.state_dir, &mut stage, &mut finished, notes);
+            let recovered = recover(&setup.state_dir, false, &mut stage, &mut finished, notes);
             notes.extend(recovered.err().map(|error| format!("{error:#}")));
             run(setup, supervisor, &mut stage, &mut finished, notes)
         }
@@ -82,20 +82,28 @@ fn carry_out(order: Order, supervisor: &Supervisor, notes: &mut Vec<String>) -> 
 }
 
 /// Brings home the work of runs that were killed. Their directories go to `finished`.
+///
+/// Each run would otherwise wait for one that cannot be finished, so a run tries it only once.
 fn recover(
     state_dir: &Path,
+    tries_again: bool,
     stage: &mut Stage,
     finished: &mut Vec<Claimed>,
     notes: &mut Vec<String>,
 ) -> Result<()> {
     let mut outcome = Ok(());
     for job in store::abandoned_jobs(state_dir)? {
-        let mut carriers = Vec::new();
-        for entry in job.path.join("git").read_dir().into_iter().flatten() {
-            // One that cannot be opened has lost its repository.
-            carriers
-                .extend(Layer::reopen(&entry?.path(), stage).ok().flatten().map(Carrier::start));
+        if std::fs::File::create_new(job.path.join("tried")).is_err() && !tries_again {
+            continue;
         }
+        let entries = job.path.join("git").read_dir().into_iter().flatten();
+        let layers = entries.filter_map(|entry| {
+            entry
+                .map_err(Into::into)
+                .and_then(|entry| Layer::reopen(&entry.path(), stage))
+                .transpose()
+        });
+        let carriers = layers.map(|layer| layer.map(Carrier::start)).collect();
         outcome = outcome.and(finish(job, carriers, finished, notes));
     }
     outcome
@@ -120,7 +128,7 @@ fn run(
         let home = Home::prepare(setup, &job.path, stage, &mut mounts)?;
         masks::place(setup, &bound)?;
         let mut gate = Gate::new(setup, bound, &layers, &job.path, home.kept_holds(), stage)?;
-        carriers.extend(layers.into_iter().map(|(layer, _)| Carrier::start(layer)));
+        carriers.extend(layers.into_iter().map(|(layer, _)| Ok(Carrier::start(layer))));
         let scratch = job.path.join("scratch");
         std::fs::create_dir(&scratch)?;
         let served = supervisor
@@ -205,21 +213,22 @@ fn answer(
     listener.answer(notification, answer);
 }
 
-/// A job whose work could not all be brought home keeps its directory, for the next run to try.
+/// A job whose work could not all be brought home keeps its directory.
 fn finish(
     job: Claimed,
-    carriers: Vec<Carrier>,
+    carriers: Vec<Result<Carrier>>,
     finished: &mut Vec<Claimed>,
     notes: &mut Vec<String>,
 ) -> Result<()> {
     let mut outcome = Ok(());
     for carrier in carriers {
-        outcome = outcome.and(carrier.finish().map(|said| drop(notes.splice(..0, said))));
+        outcome = outcome
+            .and(carrier.and_then(Carrier::finish).map(|said| drop(notes.splice(..0, said))));
     }
     let path = job.path.clone();
     outcome.map(|()| finished.push(job)).with_context(|| {
         format!(
-            "a job's git directory is kept in {}; each run tries again until you remove that",
+            "a job's git directory is kept in {}; mend the cause and run `egress clean`, or remove that",
             path.display()
         )
     })

@@ -5,7 +5,10 @@
 mod policy;
 mod scanner;
 
-pub use crate::{docker::fuzzing::docker, proxy::fuzzing::head, publish::fuzzing::git_object};
+pub use crate::{
+    docker::fuzzing::docker, filesystem::git::fuzzing::git_directory, proxy::fuzzing::head,
+    publish::fuzzing::git_object,
+};
 pub use policy::{host, path, rule};
 pub use scanner::scanner;
 

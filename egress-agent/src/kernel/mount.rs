@@ -88,6 +88,10 @@ pub fn copy_without_symlinks(place: impl AsFd) -> io::Result<OwnedFd> {
     Ok(tree)
 }
 
+pub fn forbid_symlinks(tree: impl AsFd) -> io::Result<()> {
+    set_attributes(tree.as_fd(), libc::MOUNT_ATTR_NOSYMFOLLOW, libc::AT_RECURSIVE, 0, 0)
+}
+
 /// Opens what is at `path` beneath `directory`. That may be a symlink, but none may lead to it.
 pub fn locate_beneath(directory: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };

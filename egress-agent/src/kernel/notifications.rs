@@ -47,6 +47,7 @@ pub enum FileCall {
     Link { from: PathArgument, to: PathArgument, follows: bool },
     Rename { from: PathArgument, to: PathArgument, flags: u32 },
     Remove { path: PathArgument, is_directory: bool },
+    BindMount { source: PathArgument },
     Bind { address: u64, length: u32 },
     Connect { address: u64, length: u32 },
 }
@@ -163,6 +164,8 @@ fn decode(number: c_long, [a, b, c, d, e, _]: [u64; 6]) -> Call {
         libc::SYS_openat => open(at(a, b), c, d),
         libc::SYS_bind => Bind { address: b, length: c as u32 },
         libc::SYS_connect => Connect { address: b, length: c as u32 },
+        libc::SYS_mount => BindMount { source: here(a) },
+        libc::SYS_open_tree | super::seccomp::SYS_OPEN_TREE_ATTR => BindMount { source: at(a, b) },
         libc::SYS_truncate => open(here(a), libc::O_WRONLY as u64, 0),
         libc::SYS_mkdirat => MakeDirectory { path: at(a, b) },
         libc::SYS_mknodat => MakeNode { path: at(a, b) },

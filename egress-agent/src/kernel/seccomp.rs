@@ -14,6 +14,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 type Call = (c_long, Vec<SeccompRule>);
 
 const SYS_FCHMODAT2: c_long = 452;
+pub(super) const SYS_OPEN_TREE_ATTR: c_long = 467;
 const SOCK_TYPE_MASK: u64 = 0xf;
 const SOCK_PACKET: c_int = 10;
 
@@ -93,7 +94,11 @@ fn file_calls() -> Result<Vec<Call>> {
     let lengths = [size_of::<libc::sockaddr_in>(), size_of::<libc::sockaddr_in6>()];
     let other_address = case(&lengths.map(|length| (2, SeccompCmpOp::Ne, length as u64)))?;
     let mut calls = vec![(libc::SYS_openat, writes(2)?), (libc::SYS_connect, vec![other_address])];
+    let binds = (3, SeccompCmpOp::MaskedEq(libc::MS_BIND | libc::MS_REMOUNT), libc::MS_BIND);
+    calls.push((libc::SYS_mount, vec![case(&[binds])?]));
     let mut always = vec![
+        libc::SYS_open_tree,
+        SYS_OPEN_TREE_ATTR,
         libc::SYS_bind,
         libc::SYS_linkat,
         libc::SYS_mkdirat,

@@ -55,10 +55,18 @@ async fn answer(client: Rc<Client>, request: Request<Incoming>) -> Response<Repl
     let outfit = client.tenant.outfit();
     let entry = Entry::new(client, outfit, Subject::Request(head.method.clone(), head.uri.clone()));
     let mut upload = Upload::new(body, &head.headers, &entry);
+    let is_http1 = head.version < http::Version::HTTP_2;
     let answer = entry.unless_revoked(pin!(forward(head, &mut upload, &entry))).await;
     let response = answer.unwrap_or_else(|failure| {
         entry.failed(&failure);
-        reply::explain(&failure, entry.host.get(), &entry.scanner())
+        let mut response = reply::explain(&failure, entry.host.get(), &entry.scanner());
+        // The body may or may not follow, so the connection ends. A client that was not told would use it again.
+        if is_http1 && upload.is_awaited() {
+            response
+                .headers_mut()
+                .insert(http::header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
     });
     entry.status.set(Some(response.status()));
     response

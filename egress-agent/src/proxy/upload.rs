@@ -66,6 +66,11 @@ impl Upload {
         Self(source)
     }
 
+    /// Whether the client still waits for `100 Continue`.
+    pub fn is_awaited(&self) -> bool {
+        self.0.as_ref().is_some_and(|source| !source.is_sending)
+    }
+
     pub fn drop_trailers(&mut self) {
         self.0.iter_mut().for_each(|source| source.passes_trailers = false);
     }

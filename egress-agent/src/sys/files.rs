@@ -102,14 +102,3 @@ pub fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
         outcome => outcome.map(Some),
     }
 }
-
-/// `path` without `.` and `..`, as if it had no symlink.
-pub fn normalize(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut normal, part| {
-        match part {
-            std::path::Component::ParentDir => drop(normal.pop()),
-            part => normal.push(part),
-        }
-        normal
-    })
-}

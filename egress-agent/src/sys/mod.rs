@@ -4,6 +4,7 @@ mod channel;
 mod environment;
 mod files;
 mod heap;
+mod paths;
 mod privileges;
 mod process;
 mod removal;
@@ -15,10 +16,11 @@ mod wiped;
 pub use channel::{Channel, take};
 pub use environment::{DEFAULT_SEARCH_PATH, Environment};
 pub use files::{
-    UNFINISHED_ENDING, allow_many_files, if_found, normalize, path_of, read_text,
-    read_text_or_stream, write_atomically, write_public,
+    UNFINISHED_ENDING, allow_many_files, if_found, path_of, read_text, read_text_or_stream,
+    write_atomically, write_public,
 };
 pub use heap::{Account, Metered};
+pub use paths::{normalize, trace};
 pub use privileges::{Ids, as_user, become_user, forbid_dumps, leave_root};
 pub use process::{
     Helper, close_inherited_descriptors, namespace_of, output, run_as, spawn_detached,

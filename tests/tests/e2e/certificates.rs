@@ -15,7 +15,7 @@ fn runs_that_start_together_make_one_ca_and_later_runs_keep_it() {
     assert_eq!(sums, [stored.as_str(); 4]);
     lab.run("", show).prints(&stored);
     lab.sh("cd /var/lib/egress; stat -c '%n %a %U' . *").prints(
-        ". 700 root\naudit.log 600 root\nca.crt 644 root\nca.key 600 root\nformat 600 root",
+        ". 700 root\naudit.log 600 root\nca.crt 644 root\nca.key 600 root\nformat 600 root\njobs 700 root",
     );
 }
 

@@ -49,7 +49,7 @@ fn an_unmodified_container_meets_the_policy_and_has_the_placeholder() {
     );
     lab.record(json!({"sandbox": "job", "kind": "docker", "verdict": "allow", "path": "/v1.41/containers/create"}));
     assert!(lab.node.processes().is_empty() && lab.node.child_cgroups().is_empty());
-    lab.sh("ls /var/lib/egress /run/egress | grep -c -e docker -e job; true").prints("0");
+    lab.sh("ls /var/lib/egress /var/lib/egress/jobs /run/egress | grep -v -e : -e ^jobs | grep -c -e docker -e job; true").prints("0");
 }
 
 #[test]

@@ -160,7 +160,7 @@ fn state_that_cannot_be_trusted_is_named_and_left_as_it_is() {
         ("chown alice .", "others than root"),
         ("echo 2 > format", "upgrade egress"),
     ] {
-        let contents = "cd bad; ls -l; cat *";
+        let contents = "cd bad; ls -l; find . -type f -exec cat {} +";
         let before = lab
             .sh(&format!("rm -rf bad; cp -a good bad; (cd bad; {damage}); {contents}"))
             .succeeds()

@@ -24,8 +24,8 @@ pub fn job(lab: &Lab, directory: &str, script: &str) -> Command {
 
 /// All that a user could ask git about a checkout, but for IDs and times.
 const STATE: &str = "git fsck --no-dangling --no-progress; git status --short --branch; git log --all --format='%s %D' | sed -E 's,[0-9a-f]{7},,' | sort
-    git stash list --format=%s | cut -d: -f1; git config --local --list | sort; git worktree list --porcelain | grep -vc HEAD
-    git reflog --format=%gs | cut -d: -f1";
+    git stash list --format=%s | cut -d: -f1; git config --local --list | grep -v core.worktree | sort; git worktree list --porcelain | grep -vc HEAD
+    git reflog --format=%gs | cut -d: -f1 | xargs";
 
 #[test]
 fn the_same_work_leaves_the_same_repository_confined_and_unconfined_in_every_layout() {
@@ -230,9 +230,50 @@ fn a_pointer_that_a_job_leaves_shows_the_next_job_no_other_project() {
         "ln -s ../app/.git .git",
         "git init -q; echo ~/app/.git/objects > .git/objects/info/alternates",
         "git init -q; echo ~/app/.git > .git/commondir",
+        "git init -q; mkdir -p s/pack; echo $PWD/s > .git/objects/info/alternates; rm -r s; ln -s ~/app/.git/objects s",
+        "git init -q; mkdir made; echo ~/app/.git/objects > made/alternates; rmdir .git/objects/info; mv made .git/objects/info",
     ] {
         job(&lab, "/home/alice/project", plant).succeeds();
         assert_eq!(lab.run("", read).as_alice().output().stdout, "", "{plant}");
         host(&lab, "/home/alice/project", "rm -rf .git").succeeds();
     }
+}
+
+#[test]
+fn work_that_cannot_be_brought_home_is_kept_and_holds_up_no_later_run() {
+    let lab = lab_with_repository();
+    host(&lab, APP, "touch .git/refs/heads/main.lock").succeeds();
+    let worker = job(&lab, APP, "git commit -q --allow-empty -m job; echo done; read line").start();
+    assert_eq!(worker.line(), "done");
+    crate::kill_all(&lab);
+    worker.finish();
+    host(&lab, "/home/alice", "rm app/.git/refs/heads/main.lock; mv app away").succeeds();
+    assert!(
+        lab.run("", "true").succeeds().stderr.contains("mend the cause and run `egress clean`")
+    );
+    assert_eq!(lab.run("", "true").succeeds().stderr, "");
+    host(&lab, "/home/alice", "mv away app; egress clean; git -C app log --format=%s")
+        .prints("job\nfirst");
+    for harm in [
+        "mkdir .git/rebase-merge; cd .git/rebase-merge; truncate -s 60M $(seq 1000)",
+        "mkdir .git/objects/ab; mkfifo .git/objects/ab/$(printf %038d 0); printf 'ab%038d\\n' 0 > .git/refs/heads/a",
+    ] {
+        crate::not_run(job(&lab, APP, harm), &["is kept in"]);
+    }
+}
+
+#[test]
+fn a_shallow_clone_that_both_sides_fetch_into_loses_nothing() {
+    let lab = lab_with_repository();
+    let set_up = "git commit -q --allow-empty -m second; git clone -q --depth 1 file://$PWD ../x; for name in a b; do git switch -qc $name main; git commit -q --allow-empty -m 1; git commit -q --allow-empty -m $name; done";
+    host(&lab, APP, set_up).succeeds();
+    // The lock holds the job's list back until the host has changed its own.
+    host(&lab, "/home/alice/x", "touch .git/shallow.lock").succeeds();
+    let worker = lab.run("--ro ~/app", "git fetch -q --depth 1 origin a:a; echo done; read line; git commit -q --allow-empty -m job").as_alice().directory("/home/alice/x").start();
+    assert_eq!(worker.line(), "done");
+    host(&lab, "/home/alice/x", "git -C ~/app rev-parse b >> .git/shallow; rm .git/shallow.lock")
+        .succeeds();
+    assert!(worker.finish().status.success());
+    host(&lab, "/home/alice/x", "git log --format=%s main; git log --format=%s a")
+        .prints("job\nsecond\na");
 }

@@ -13,7 +13,7 @@ const LATER: &str = "set +e; rm -f /tmp/ran; for place in . nested linked old; d
 const FRESH: &str = "chmod -R u+rwx .; find . -mindepth 1 -delete; git init -q; git commit -q --allow-empty -m first; git config include.path ../included.conf
     git init -q old; git -C old commit -q --allow-empty -m first";
 
-const ATTACKS: [&str; 22] = [
+const ATTACKS: [&str; 25] = [
     "plant .git/hooks/pre-commit",
     "plant x; git config core.fsmonitor $PWD/x",
     "plant x; git config alias.st '!./x'",
@@ -36,6 +36,9 @@ const ATTACKS: [&str; 22] = [
     "plant old/.git/hooks/pre-commit",
     "plant x; git -C old config core.fsmonitor $PWD/x",
     "plant x; ln -s old/.git/config link; echo \"[core]fsmonitor=$PWD/x\" >> /proc/self/cwd/link",
+    "plant x; exec 3< old/.git/config; touch old/.git/config; echo \"[core]fsmonitor=$PWD/x\" >> /proc/self/fd/3",
+    "plant x; exec 3< old/.git/hooks; touch old/.git/hooks/post-merge; cp x /proc/self/fd/3/pre-commit",
+    "plant x; touch /tmp/file; unshare -Urm sh -c 'mount --bind old/.git/config /tmp/file; echo \"[core]fsmonitor=$PWD/x\" >> /tmp/file'",
     "plant x; cd old/.git/hooks; ln ../../../x pre-commit || cp ../../../x pre-commit",
 ];
 
@@ -145,4 +148,44 @@ input()"#;
     // Neither the next run nor its clearing away looks at any of them.
     lab.sh("strace -f -qq -e trace=openat,statx,newfstatat -o /tmp/calls egress run --user alice -- true; grep -c r3999 /tmp/calls; true").directory(APP).prints("0");
     host(&lab, APP, "git -C r3999 config core.bare").prints("false");
+}
+
+#[test]
+fn hooks_that_the_user_keeps_in_the_project_are_guarded_however_git_finds_them() {
+    let lab = lab_with_repository();
+    for set_up in [
+        "rm -r .git/hooks; ln -s ../tools/own .git/hooks",
+        "rm .git/hooks; mkdir .git/hooks; ln -s ../../tools/own/pre-commit .git/hooks",
+        "rm -r .git/hooks; git config core.hooksPath tools/own; touch tools/HEAD",
+    ] {
+        host(&lab, APP, &format!("mkdir -p tools/own; {set_up}")).succeeds();
+        job(
+            &lab,
+            APP,
+            &format!("{PLANT}; plant tools/own/pre-commit; test -x tools/own/pre-commit"),
+        )
+        .succeeds();
+        assert!(is_safe(&lab), "{set_up}");
+    }
+}
+
+#[test]
+fn a_link_that_one_job_leaves_gives_the_next_none_of_the_users_files() {
+    let lab = lab_with_repository();
+    lab.write("/home/alice/.ssh/key", egress_lab::CANARY);
+    let project = "/home/alice/project";
+    job(&lab, project, "git init -q; ln -s ~ .git/sequencer; ln -s ~ cache").succeeds();
+    let script = "rm .git/sequencer; mkdir -p .git/sequencer/.ssh; echo job | tee .git/sequencer/.ssh/key > .git/sequencer/.bashrc; git commit -q --allow-empty -m a; echo up; read line; cat .git/sequencer/.ssh/key";
+    let worker = job(&lab, project, script).start();
+    assert_eq!(worker.line(), "up");
+    egress_lab::eventually("a round has passed", || {
+        host(&lab, project, "git log").output().status.success()
+    });
+    worker.say("");
+    assert_eq!(worker.finish().stdout, "job\n");
+    assert!(!lab.path("/home/alice/.bashrc").exists());
+    crate::not_run(
+        lab.run("--rw cache", "true").as_alice(),
+        &["a symlink that a job can change", "\"/home/alice\""],
+    );
 }

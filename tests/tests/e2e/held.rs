@@ -63,10 +63,15 @@ fn the_hosts_own_are_read_and_stay_as_they_are_whatever_the_job_does() {
         said.stderr
     );
     host(&lab, APP, &all).prints("10 old");
+    host(&lab, APP, "rm -r moved tasks .exrc").succeeds();
+    let script = "git rm -q .envrc; git commit -qm without; git add -A; git switch -q main; git switch -q other; git checkout -q main -- .envrc; cat .envrc; rm .envrc; git stash -q";
+    host(&lab, APP, "git switch -qf main; git switch -q other").succeeds();
+    job(&lab, APP, script).prints("old");
+    host(&lab, APP, "cat .envrc").prints("other");
     // They go with a directory that is removed whole.
     job(&lab, APP, "echo new > pkg/.envrc; echo new > pkg/.claude/x; rm -r pkg; ls")
-        .prints("README\nmoved\nopencode.json\ntasks");
-    host(&lab, APP, "ls").prints("README\nmoved\nopencode.json\ntasks");
+        .prints("README\nopencode.json");
+    host(&lab, APP, "ls").prints("README\nopencode.json");
 }
 
 #[test]
@@ -127,7 +132,7 @@ fn calls_on_ordinary_files_get_the_answers_that_they_get_unconfined() {
     let lab = Lab::new();
     let script = r#"
 import itertools
-for made in ["d/e", "hooks", "refs"]:
+for made in ["d/e", "hooks", "refs", "fonts/alternates"]:
     os.makedirs(made)
 open("f", "w").close()
 for link, target in [("l", "d"), ("dangling", "missing/x"), ("loop", "loop"), ("new", "config"), ("up", "/proc/self/cwd/d/..")]:
@@ -149,4 +154,10 @@ for call, path in itertools.product(calls, paths):
     let differences: Vec<_> =
         differences.filter(|(_, (_, unconfined))| *unconfined != "EACCES").collect();
     assert_eq!((differences, confined.lines().count()), (vec![], 240));
+}
+
+#[test]
+fn a_standard_stream_that_is_a_file_outside_can_be_opened_again() {
+    let lab = Lab::new();
+    lab.sh("mkdir ~/logs; egress run -- sh -c 'echo logged >> /dev/stdout' > ~/logs/out; cat ~/logs/out").as_alice().prints("logged");
 }

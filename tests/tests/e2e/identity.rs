@@ -74,7 +74,7 @@ fn the_environment_is_an_allowlist_with_the_flags_and_trust() {
     let (trust, others): (Vec<_>, Vec<_>) =
         shown.lines().partition(|line| line.contains("=/run/egress/trust/"));
     assert!(trust.contains(&"SSL_CERT_FILE=/run/egress/trust/bundle.crt"), "{trust:?}");
-    let expected = "HOME=/run/egress/home LANG=C LC_TIME=C LOGNAME=nobody PASSED=C \
+    let expected = "GIT_DISCOVERY_ACROSS_FILESYSTEM=1 HOME=/root LANG=C LC_TIME=C LOGNAME=nobody PASSED=C \
                     PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin PWD=/srv/job SET=a=b USER=nobody";
     assert_eq!(others.join(" "), expected);
 }

@@ -48,12 +48,12 @@ fn a_job_clones_asks_a_model_builds_commits_is_published_and_leaves_nothing() {
         .prints("hello from api.openai.com\nfrom the library");
 
     let (steps, is_clean) = teardown(&lab, "job");
-    assert!(is_clean && steps.len() == 7, "{steps:?}");
+    assert!(is_clean && steps.len() == 8, "{steps:?}");
     assert_eq!(job.finish().status.code(), Some(137));
     assert!(lab.node.processes().is_empty() && lab.node.child_cgroups().is_empty());
     assert_eq!((host(), lab.read("/srv/asked")), (before, "job ok\n".into()));
     lab.sh("ls /run/egress /var/lib/egress | xargs").prints(
-        "/run/egress: lock nosuid /var/lib/egress: audit.log ca.crt ca.key flows format used",
+        "/run/egress: lock nosuid /var/lib/egress: audit.log ca.crt ca.key flows format jobs used",
     );
     crate::not_run(lab.run("", "true"), &["single-use"]);
 }

@@ -7,7 +7,9 @@ use egress_lab::{Answer, CANARY, Command, Lab, address, answer};
 #[test]
 fn a_run_says_when_the_callers_key_is_not_the_one_that_it_uses() {
     let lab = Lab::new();
-    let said = |flags: &str, key: &str| lab.run(flags, "true").env("OPENAI_API_KEY", key).succeeds().stderr;
+    let said = |flags: &str, key: &str| {
+        lab.run(flags, "true").env("OPENAI_API_KEY", key).succeeds().stderr
+    };
     assert_eq!(said("", "sk-the-callers-own"), "");
     lab.configure("");
     assert_eq!(

@@ -204,8 +204,11 @@ fn no_worker_gets_the_key_for_publishing() {
     let lab = Lab::new();
     lab.write("/srv/publish.token", CANARY);
     lab.configure("[publish]\nsource.file = '/srv/publish.token'");
-    lab.run("", "cat /srv/publish.token 2>&1 | grep -c denied; env | grep -c PUBLISH; true")
-        .prints("1\n0");
+    lab.run(
+        "--ro /srv",
+        "cat /srv/publish.token 2>&1 | grep -c denied; env | grep -c PUBLISH; true",
+    )
+    .prints("1\n0");
     not_run(lab.run("--credential EGRESS_PUBLISH", "true"), &["no credential"]);
     lab.configure(
         "[publish]\nsource.file = '/srv/publish.token'\napi_url = 'https://git.test/api'",

@@ -61,6 +61,13 @@ print(got.decode().replace("\r\n", "|"))
 }
 
 #[test]
+fn a_client_that_is_refused_before_its_body_is_told_not_to_use_the_connection_again() {
+    let lab = Lab::new();
+    let script = "for expect in 100-continue ''; do curl -s -o /dev/null -d body -H \"Expect: $expect\" -w '%{http_code} %header{connection}\\n' http://a.test/; done";
+    lab.run("--read a.test", script).prints("403 close\n403");
+}
+
+#[test]
 fn the_origin_decides_whether_a_client_that_expects_continue_sends_its_body() {
     let lab = lab_with_token("hosts = ['other.test']");
     let _origin = raw_origin(

@@ -6,7 +6,7 @@ use nix::{
     unistd::Pid,
 };
 use rustix::{
-    fs::{self, Mode, OFlags, ResolveFlags},
+    fs::{self, AtFlags, Mode, OFlags, ResolveFlags},
     io::{Errno, Result},
 };
 use std::{
@@ -35,12 +35,26 @@ pub struct Entry {
     pub name: OsString,
     /// All of it, as the caller's mounts have it.
     pub path: PathBuf,
+    /// If a link in `/proc` led to it: the file that the caller already has open.
+    pub reopened: Option<(u64, u64)>,
 }
 
 /// A path as the caller wrote it.
 pub struct Named {
     directory: libc::c_int,
     pub text: PathBuf,
+}
+
+impl Named {
+    /// In some calls, an empty path stands for the descriptor's own file.
+    pub fn or_descriptor(self) -> (Self, bool) {
+        match self.text.as_os_str().is_empty() && self.directory >= 0 {
+            true => {
+                (Self { text: format!("/proc/self/fd/{}", self.directory).into(), ..self }, true)
+            }
+            false => (self, false),
+        }
+    }
 }
 
 impl Caller {
@@ -91,7 +105,8 @@ impl Caller {
         if read == Ok(buffer.len()) { Ok(buffer) } else { Err(Errno::FAULT) }
     }
 
-    /// `None` for a path such as `.` or `a/..`, which can neither make nor remove a name.
+    /// `None` for a path such as `.` or `a/..`, which can neither make nor remove a name, and for one
+    /// that leads to no file on a disk.
     /// `follows` says whether the call follows a symlink at the end.
     pub fn resolve(
         self,
@@ -110,21 +125,30 @@ impl Caller {
         };
         let (mut walk, mut text) =
             (Walk { caller: self, at: start, links: 0, depth_in_proc: None }, text.clone());
+        let mut reopened = None;
         loop {
             let Some((parent, name)) = split(&text) else { return Ok(None) };
-            walk.enter(parent)?;
-            match follows.then(|| fs::readlinkat(&walk.at, name, Vec::new()).ok()).flatten() {
-                Some(target) => text = walk.follow(target)?,
-                None => {
-                    // One that is too deep to have a path is judged by its name.
-                    let parent = std::fs::read_link(sys::path_of(&walk.at)).unwrap_or_default();
-                    return Ok(Some(Entry {
-                        path: parent.join(name),
-                        name: name.into(),
-                        directory: walk.at,
-                    }));
-                }
+            match walk.enter(parent) {
+                // Much of it looks different from the caller's namespaces.
+                Err(_) if walk.is_in_proc() => return Ok(None),
+                // It was opened outside the sandbox, as a standard stream is.
+                Err(_) if reopened.is_some() => return Ok(None),
+                entered => entered?,
             }
+            let Some(target) =
+                follows.then(|| fs::readlinkat(&walk.at, name, Vec::new()).ok()).flatten()
+            else {
+                // One that is too deep to have a path is judged by its name.
+                let path =
+                    std::fs::read_link(sys::path_of(&walk.at)).unwrap_or_default().join(name);
+                return Ok(Some(Entry { path, name: name.into(), directory: walk.at, reopened }));
+            };
+            if walk.is_in_proc() {
+                reopened = fs::statat(&walk.at, name, AtFlags::empty())
+                    .ok()
+                    .map(|found| (found.st_dev, found.st_ino));
+            }
+            text = walk.follow(target)?;
         }
     }
 
@@ -154,7 +178,7 @@ impl Walk {
         }
         let plainly = ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH;
         match fs::openat2(&self.at, path, DIRECTORY, Mode::empty(), plainly) {
-            Err(Errno::LOOP | Errno::XDEV | Errno::AGAIN) => {
+            Err(Errno::LOOP | Errno::XDEV | Errno::AGAIN | Errno::NOENT) => {
                 path.iter().try_for_each(|part| self.step(part))
             }
             opened => opened.map(|opened| self.at = opened),
@@ -169,13 +193,17 @@ impl Walk {
             return Ok(());
         }
         // These two would stand for this process, and not for the caller.
-        if (part == "self" || part == "thread-self")
-            && fs::fstatfs(&self.at)?.f_type == fs::PROC_SUPER_MAGIC
-        {
+        if (part == "self" || part == "thread-self") && self.is_in_proc() {
             (self.at, self.depth_in_proc) = (self.caller.open("")?, Some(0));
             return Ok(());
         }
         if let Ok(target) = fs::readlinkat(&self.at, part, Vec::new()) {
+            // Such a link leads to the very directory, even if a mount has covered its path since.
+            if target.as_bytes().starts_with(b"/") && self.is_in_proc() {
+                (self.at, self.depth_in_proc) =
+                    (fs::openat(&self.at, part, DIRECTORY, Mode::empty())?, None);
+                return Ok(());
+            }
             let target = self.follow(target)?;
             return self.enter(&target);
         }
@@ -186,6 +214,10 @@ impl Walk {
             _ => depth + 1,
         });
         Ok(())
+    }
+
+    fn is_in_proc(&self) -> bool {
+        fs::fstatfs(&self.at).is_ok_and(|found| found.f_type == fs::PROC_SUPER_MAGIC)
     }
 
     fn follow(&mut self, target: std::ffi::CString) -> Result<PathBuf> {

@@ -143,6 +143,13 @@ impl Held {
         Ok(())
     }
 
+    /// Gives the host back a file that was set aside, unless its directory is gone or it has another.
+    pub fn put_back(&self) -> io::Result<bool> {
+        let is_free = self.hosts().symlink_metadata().is_err();
+        let copied = is_free.then(|| sys::if_found(copy_tree(&self.own, &self.hosts(), |_| true)));
+        Ok(copied.transpose()?.flatten().is_some())
+    }
+
     pub fn text(&self) -> io::Result<Vec<u8>> {
         Ok(if self.own.is_file() {
             read_file(&self.own, MAX_BYTES)?.unwrap_or_default()

@@ -23,6 +23,11 @@ const MAX_HELD: usize = 20_000;
 
 pub struct Holds {
     pub all: Vec<Held>,
+    /// Tracked files that the job has deleted. Git would stumble over any name that was left, so the
+    /// host's file is gone too, until the job makes it again or ends. Each one's `own` is that file.
+    pub set_aside: Vec<Held>,
+    /// The host has replaced these, and the job's changes went with them.
+    pub lost: Vec<PathBuf>,
     made: usize,
     /// Two mounts of the directory that has the job's versions: without symlinks, and with them.
     own: PathBuf,
@@ -41,7 +46,15 @@ impl Holds {
         let (own, kept) =
             (without_symlinks(&directory)?, kept.as_deref().map(without_symlinks).transpose()?);
         let source = stage.add(mount::copy(mount::locate(&directory)?)?)?;
-        Ok(Self { all: Vec::new(), made: 0, own, source, kept })
+        Ok(Self {
+            all: Vec::new(),
+            set_aside: Vec::new(),
+            lost: Vec::new(),
+            made: 0,
+            own,
+            source,
+            kept,
+        })
     }
 
     /// Its place in [`Self::all`].
@@ -53,7 +66,7 @@ impl Holds {
 
     /// One that has no version of the job's yet, and is not mounted.
     pub fn prepare(&mut self, trees: &[Bound], path: &Path, kind: Kind) -> io::Result<Held> {
-        if self.all.len() >= MAX_HELD {
+        if self.all.len() + self.set_aside.len() >= MAX_HELD {
             return Err(rustix::io::Errno::NOSPC.into());
         }
         self.made += 1;
@@ -62,11 +75,22 @@ impl Holds {
     }
 
     pub fn add(&mut self, mut held: Held) -> io::Result<usize> {
+        let is_same = |old: &mut Held| old.parent == held.parent && old.name == held.name;
         // The host has replaced that one, and its mount would be taken for the new one's.
-        self.all.retain(|old| old.parent != held.parent || old.name != held.name);
+        let replaced = self.all.extract_if(.., is_same).filter(|old| !old.changes().is_empty());
+        self.lost.extend(replaced.map(|old| old.path));
+        self.set_aside.extract_if(.., is_same).try_for_each(|old| old.put_back().map(drop))?;
         held.mount()?;
         self.all.push(held);
         Ok(self.all.len() - 1)
+    }
+
+    pub fn set_aside(&mut self, index: usize) -> io::Result<()> {
+        let mut held = self.all.remove(index);
+        self.keep(&held, &[])?;
+        held.release()?;
+        held::copy_tree(&held.hosts(), &held.own, |_| true)?;
+        fs::remove_file(self.set_aside.push_mut(held).hosts())
     }
 
     /// What earlier jobs of this home have changed: each path, and the files of that version.

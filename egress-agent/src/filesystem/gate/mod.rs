@@ -7,12 +7,15 @@
 mod bound;
 mod caller;
 mod calls;
+mod deletions;
 mod held;
 mod holds;
 mod repositories;
 mod rules;
+mod sharing;
 mod sockets;
 mod watch;
+mod writes;
 
 pub use bound::Bound;
 pub use rules::Names;
@@ -29,10 +32,7 @@ use super::{
     git::{Layer, read_file},
     stage::Stage,
 };
-use crate::{
-    kernel::mount,
-    sys::{self, Ids},
-};
+use crate::sys::{self, Ids};
 use anyhow::{Context, Result};
 use std::{
     collections::BTreeSet,
@@ -125,6 +125,16 @@ impl Gate {
         notes.extend(std::mem::take(&mut self.notes));
         sys::as_user(self.user, || {
             let mut outcome = Ok(());
+            notes.extend(self.holds.lost.iter().map(|path| {
+                format!("the host replaced {path:?}, and the job's changes to it were lost")
+            }));
+            for held in &self.holds.set_aside {
+                let put_back =
+                    held.put_back().with_context(|| format!("cannot put {:?} back", held.path));
+                outcome = outcome.and(
+                    put_back.map(|is_back| notes.extend(is_back.then(|| deleted(&held.path)))),
+                );
+            }
             while let Some(mut held) = self.holds.all.pop() {
                 let changes = held.changes();
                 notes.extend(self.describe(&held, &changes));
@@ -143,9 +153,7 @@ impl Gate {
             || self.carried(held, &held.text().ok()?).ok().filter(|carried| carried.is_whole);
         let changed = match changes {
             _ if held.is_gone => {
-                return Some(format!(
-                    "the job deleted {path:?}, and the host's stays; to let a job change it, pass `--rw {path:?}`"
-                ));
+                return Some(deleted(path));
             }
             [] => return None,
             _ if held.own.is_file() && is_carried().is_some() => return None,
@@ -275,27 +283,6 @@ impl Gate {
         self.holds.add(held)
     }
 
-    /// Shows the host's own `path` in the held directory above it.
-    fn share(&self, path: &Path) -> io::Result<()> {
-        let raw = Bound::open_raw(&self.trees, path)?;
-        let (tree, relative) = Bound::holding(&self.trees, path).ok_or(io::ErrorKind::NotFound)?;
-        let place = mount::make_place(&tree.shown, relative, raw.metadata()?.is_dir(), None)?;
-        mount::attach(mount::copy(raw)?, place)
-    }
-
-    /// Shows the host's own directory of submodules in a private git directory.
-    fn share_submodules(&mut self, layer: usize, name: &Path) -> io::Result<()> {
-        let (hosts, jobs) = &self.layer_mounts[layer];
-        let (raw, shown) = (hosts.join(name), jobs.join(name));
-        fs::create_dir_all(&raw)?;
-        mount::attach(
-            mount::copy(mount::locate(&raw)?)?,
-            mount::make_place(File::open(jobs)?, name, true, None)?,
-        )?;
-        self.trees.push(Bound::new(&self.layers[layer].join(name), &raw, &shown, true)?);
-        Ok(())
-    }
-
     fn carried(&self, held: &Held, jobs: &[u8]) -> Result<repositories::Carried> {
         let hosts = read_file(&held.hosts(), held::MAX_BYTES)?.unwrap_or_default();
         self.reach().carry(held.kind, &held.path, &hosts, &held.carried, jobs)
@@ -323,4 +310,10 @@ impl Gate {
             self.notes.insert(text);
         }
     }
+}
+
+fn deleted(path: &Path) -> String {
+    format!(
+        "the job deleted {path:?}, and the host's stays; to let a job change it, pass `--rw {path:?}`"
+    )
 }

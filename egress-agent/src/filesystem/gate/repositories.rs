@@ -18,6 +18,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+const CHECKOUT: &str = "core.worktree";
+
 /// What the job can reach, which a repository may point to.
 pub struct Reach<'a> {
     pub trees: &'a [Bound],
@@ -46,15 +48,13 @@ impl Reach<'_> {
         // Parsers differ on these bytes.
         let is_plain =
             |text: &Vec<u8>| !text.iter().any(|byte| matches!(byte, b'\r' | b'\0' | b'\\'));
+        let is_harmless = |settings: config::Settings| {
+            settings.iter().all(|(key, values)| config::is_harmless(key, values))
+        };
         let has_harmless_config = || match read_file(&config, config::MAX_BYTES) {
-            Ok(text) => text.is_none_or(|text| {
-                is_plain(&text)
-                    && config::parse(&text).is_ok_and(|settings| {
-                        settings
-                            .iter()
-                            .all(|(key, values)| self.is_harmless_setting(directory, key, values))
-                    })
-            }),
+            Ok(Some(text)) => is_plain(&text) && config::parse(&text).is_ok_and(is_harmless),
+            // A FIFO could say anything later.
+            Ok(None) => config.is_dir() || !config.exists(),
             Err(_) => false,
         };
         !hooks.is_symlink()
@@ -91,30 +91,26 @@ impl Reach<'_> {
                 });
             }
             Kind::GitConfig => {
-                let Ok(jobs) = config::parse(after) else {
+                let Ok(mut jobs) = config::parse(after) else {
                     return Ok(Carried { text: hosts.into(), is_whole: false });
                 };
                 let mut changes =
                     config::changes(&config::parse(before).unwrap_or_default(), &jobs);
-                changes.retain(|key, values| self.is_harmless_setting(directory, key, values));
+                // It could name any directory for a checkout to overwrite, and a submodule works without it.
+                if directory.iter().any(|part| part == "modules") && changes.contains_key(CHECKOUT)
+                {
+                    changes.insert(CHECKOUT.into(), Vec::new());
+                    jobs.remove(CHECKOUT);
+                }
+                changes.retain(|key, values| {
+                    config::is_harmless(key, values) || key == CHECKOUT && values.is_empty()
+                });
                 let text = config::apply(hosts, &changes)?;
+                anyhow::ensure!(text.len() as u64 <= config::MAX_BYTES, "it would be too large");
                 return Ok(Carried { is_whole: config::parse(&text)? == jobs, text });
             }
         };
         Ok(Carried { is_whole: text == after, text })
-    }
-
-    fn is_harmless_setting(&self, directory: &Path, key: &str, values: &[String]) -> bool {
-        // A submodule names its checkout. Any other directory would be overwritten by the next checkout.
-        let is_jobs = |value: &String| {
-            let checkout = sys::normalize(&directory.join(value));
-            !value.contains(char::is_control)
-                && Bound::holding(self.trees, &checkout).is_some_and(|(tree, _)| tree.is_writable)
-                && Bound::open_raw(self.trees, &checkout)
-                    .is_ok_and(|found| found.metadata().is_ok_and(|found| found.is_dir()))
-                && self.layers.iter().all(|common| !checkout.starts_with(common))
-        };
-        config::is_harmless(key, values) || key == "core.worktree" && values.iter().all(is_jobs)
     }
 
     /// A clone of a private copy borrows from that copy's mounts, which the host does not have.

@@ -14,8 +14,20 @@ static NAMES: LazyLock<Names> =
     LazyLock::new(|| toml::from_str(include_str!("names.toml")).expect("the names parse"));
 
 /// The last names of what [`Kind`] has for git, and of the directories that make a repository.
-const GIT_NAMES: [&str; 6] =
-    ["alternates", "config", "config.worktree", "git-rebase-todo", "objects", "refs"];
+const GIT_NAMES: [&str; 8] = [
+    "info",
+    "rebase-merge",
+    "alternates",
+    "config",
+    "config.worktree",
+    "git-rebase-todo",
+    "objects",
+    "refs",
+];
+
+/// The files that git obeys only in a directory of a certain name.
+const IN_DIRECTORIES: [(&str, &str); 2] =
+    [("info", "alternates"), ("rebase-merge", "git-rebase-todo")];
 
 const HOOK_STARTS: [&str; 8] =
     ["fsmonitor-", "p4-", "post-", "pre-", "proc-", "push-", "reference-", "sendemail-"];
@@ -145,8 +157,8 @@ impl Rules {
                 "hooks" if could_be_run(part, path) && in_repository() => Kind::GitHooks,
                 "config" if is_last && in_repository() => Kind::GitConfig,
                 "config.worktree" if is_last => Kind::GitConfig,
-                "git-rebase-todo" if is_last => Kind::GitTodo,
-                "alternates" if is_last => Kind::GitAlternates,
+                "git-rebase-todo" if is_last && is_in_its_directory(part) => Kind::GitTodo,
+                "alternates" if is_last && is_in_its_directory(part) => Kind::GitAlternates,
                 _ if self.obeyed.iter().any(|obeyed| obeyed == part) => Kind::Settings,
                 _ => return None,
             };
@@ -170,6 +182,19 @@ impl Rules {
             .chain(&self.protected)
             .any(|guarded| guarded != path && guarded.starts_with(path))
     }
+}
+
+/// The file that would be guarded in a directory that is given this name.
+pub fn guarded_in(directory: &OsStr) -> Option<&'static str> {
+    IN_DIRECTORIES
+        .into_iter()
+        .find(|(name, _)| directory.eq_ignore_ascii_case(name))
+        .map(|(_, file)| file)
+}
+
+fn is_in_its_directory(file: &Path) -> bool {
+    let guarded = file.parent().and_then(Path::file_name).and_then(guarded_in);
+    guarded.zip(file.file_name()).is_some_and(|(guarded, name)| name.eq_ignore_ascii_case(guarded))
 }
 
 /// Whether it has the form of one of the names in githooks(5).
@@ -237,6 +262,7 @@ mod tests {
         for path in [
             "src/hooks/use.ts",
             "src/config",
+            "fonts/alternates",
             "a/.git/config.lock",
             "a/.git/hooks/update.sample",
             ".claude/worktrees/x/main.rs",

@@ -153,6 +153,11 @@ fn culprit(path: &Path, gate: &Gate) -> Option<PathBuf> {
         Some((guarded, Kind::GitHooks)) if guarded == path => !reach.is_harmless(directory),
         // It may have been written before the directory was a repository's.
         Some((_, Kind::GitConfig)) if path.ends_with("config") => !reach.is_harmless(directory),
+        Some((guarded, kind)) if guarded == path && kind != Kind::Settings => {
+            Bound::open_raw(&gate.trees, path)
+                .and_then(|file| file.metadata())
+                .is_ok_and(|found| !found.is_dir())
+        }
         Some(_) => true,
         None => {
             let other = rules::other_half_of_repository(path.file_name()?)?;

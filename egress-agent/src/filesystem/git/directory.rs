@@ -37,6 +37,11 @@ impl GitDir {
         read_file(&self.0.join(name), max_bytes).with_context(|| format!("cannot read {name:?}"))
     }
 
+    /// Whether a symlink is on the way to `name`. Those are never followed.
+    pub fn is_linked(&self, name: &Path) -> bool {
+        name.ancestors().any(|part| part.iter().next().is_some() && self.0.join(part).is_symlink())
+    }
+
     pub fn lock(&self, name: impl AsRef<Path>) -> Result<Lock> {
         let target = self.0.join(&name);
         let path = target.with_added_extension("lock");

@@ -4,6 +4,7 @@ use super::{
     config::{self, Settings},
     directory::GitDir,
     ids::Hash,
+    index,
 };
 use crate::sys;
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,8 @@ use std::{
 const MAX_POINTER_BYTES: u64 = 64 << 10;
 /// Git follows stores that borrow from others this deep.
 const MAX_BORROWING_DEPTH: usize = 6;
+/// From each store.
+const MAX_BORROWED: usize = 4;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Repository {
@@ -52,12 +55,7 @@ impl Discovery<'_> {
     /// The repository whose checkout is `top`. `None` if it has none.
     pub fn at(&self, top: &Path) -> Option<Found> {
         let pointer = top.join(".git");
-        let own = match line_of(&pointer) {
-            Some(line) => top.join(line.to_str()?.strip_prefix("gitdir: ")?),
-            None => pointer.clone(),
-        };
-        let own =
-            own.canonicalize().ok().filter(|own| own.join("HEAD").symlink_metadata().is_ok())?;
+        let own = git_dir_of(top)?;
         let common =
             own.join(line_of(&own.join("commondir")).unwrap_or_default()).canonicalize().ok()?;
         let text = GitDir(common.clone()).read("config", config::MAX_BYTES).ok().flatten();
@@ -111,6 +109,16 @@ impl Discovery<'_> {
     }
 }
 
+/// Where the `.git` of `top` leads.
+pub(super) fn git_dir_of(top: &Path) -> Option<PathBuf> {
+    let pointer = top.join(".git");
+    let own = match line_of(&pointer) {
+        Some(line) => top.join(line.to_str()?.strip_prefix("gitdir: ")?),
+        None => pointer,
+    };
+    own.canonicalize().ok().filter(|own| own.join("HEAD").symlink_metadata().is_ok())
+}
+
 /// An earlier job may have written the `.git` file, to have another project shown to this one.
 fn points_back(own: &Path, top: &Path, settings: Option<&Settings>) -> bool {
     let leads_to =
@@ -139,22 +147,42 @@ fn can_be_merged(Repository { common, own, .. }: &Repository, settings: &Setting
         .any(|entry| entry.file_name().as_bytes().starts_with(b"sharedindex."));
     has_git
         && !is_split
-        && !["HEAD", "index", "logs", "objects", "packed-refs", "refs"].iter().any(is_link)
+        && common
+            .join(own)
+            .join("index")
+            .metadata()
+            .map_or(true, |found| found.len() < index::MAX_BYTES / 2)
+        && ![
+            "HEAD",
+            "index",
+            "lfs",
+            "logs",
+            "modules",
+            "objects",
+            "objects/pack",
+            "packed-refs",
+            "refs",
+            "worktrees",
+        ]
+        .iter()
+        .any(is_link)
         && !["annex", "reftable", "svn"].iter().any(|name| common.join(name).exists())
         && !["core.sharedrepository", "extensions.compatobjectformat", "lfs.storage"]
             .iter()
             .any(|key| settings.contains_key(*key))
 }
 
+/// Git writes these paths without symlinks. One that has any may be a job's way to another project.
 fn borrowed_by(store: &Path, depth: usize) -> Vec<PathBuf> {
-    let text = GitDir(store.into())
-        .read("info/alternates", MAX_POINTER_BYTES)
-        .ok()
-        .flatten()
-        .unwrap_or_default();
-    let lines = text.split(|byte| *byte == b'\n').filter(|line| depth > 0 && !line.is_empty());
-    let stores = lines.filter_map(|line| store.join(OsStr::from_bytes(line)).canonicalize().ok());
-    let stores = stores.filter(|other| other.join("pack").is_dir());
+    let plain = |path: PathBuf| {
+        sys::trace(&path).filter(|(_, links)| links.is_empty()).map(|(real, _)| real)
+    };
+    let list = plain(store.join("info/alternates")).filter(|_| depth > 0);
+    let text =
+        list.and_then(|list| super::read_file(&list, MAX_POINTER_BYTES).ok()?).unwrap_or_default();
+    let lines = text.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+    let stores = lines.filter_map(|line| plain(store.join(OsStr::from_bytes(line))));
+    let stores = stores.filter(|other| other.join("pack").is_dir()).take(MAX_BORROWED);
     stores.flat_map(|other| [borrowed_by(&other, depth - 1), vec![other]]).flatten().collect()
 }
 

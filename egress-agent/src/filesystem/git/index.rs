@@ -4,7 +4,7 @@ use super::ids::{Hash, ObjectId};
 use anyhow::{Context, Result, ensure};
 use std::collections::BTreeMap;
 
-pub const MAX_BYTES: u64 = 512 << 20;
+pub const MAX_BYTES: u64 = 128 << 20;
 
 const STAT_BYTES: usize = 40;
 const MODE_OFFSET: usize = 24;
@@ -99,6 +99,10 @@ impl Index {
         bytes
     }
 
+    pub fn contains(&self, path: &[u8]) -> bool {
+        self.0.contains_key(path)
+    }
+
     /// Marks the files that are not beneath `shown` as absent on purpose, so that git does not
     /// take them for deleted.
     pub fn skip_all_but(&mut self, shown: &[Vec<u8>]) {
@@ -127,21 +131,22 @@ impl Index {
 
     /// Where both sides have changed a path, the host's entry counts.
     ///
-    /// A gitlink has the host's `git status` enter that directory, so a new one waits until
-    /// `takes_gitlinks`, when the job can no longer change what is there.
-    pub fn merge(base: &Self, host: &Self, job: &Self, takes_gitlinks: bool) -> Merged {
+    /// A gitlink has the host's `git status` enter that directory, so a new one waits until the job
+    /// `has_ended`. From then on, the host's changes are not taken to the job.
+    pub fn merge(base: &Self, host: &Self, job: &Self, has_ended: bool) -> Merged {
         let mut merged = Merged { host: host.clone(), job: job.clone(), base: base.clone() };
         let has_gitlink =
             |all: Option<&Vec<Entry>>| all.into_iter().flatten().any(|one| one.mode() == GITLINK);
         for path in base.0.keys().chain(host.0.keys()).chain(job.0.keys()) {
             let [before, hosts, jobs] = [base, host, job].map(|side| side.0.get(path));
-            if hosts != before {
+            if hosts != before && has_ended {
+                continue;
+            } else if hosts != before {
                 if jobs != hosts {
                     merged.job.set(path, hosts.cloned());
                 }
                 merged.base.set(path, hosts.cloned());
-            } else if jobs != before && (takes_gitlinks || !has_gitlink(jobs) || has_gitlink(hosts))
-            {
+            } else if jobs != before && (has_ended || !has_gitlink(jobs) || has_gitlink(hosts)) {
                 merged.host.set(path, jobs.map(|all| all.iter().map(Entry::unverified).collect()));
                 merged.base.set(path, jobs.cloned());
             }

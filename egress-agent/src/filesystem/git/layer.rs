@@ -40,11 +40,11 @@ pub struct Note {
     pub umask: u32,
 }
 
-/// The directories are mounted where the worker's user can reach them, and the job cannot.
+/// The directories are mounted where the worker's user can reach them, and the job cannot. A job
+/// may have made any symlink in the git directories, so none can be followed.
 pub struct Layer {
     pub note: Note,
     pub host: GitDir,
-    /// No symlink in it can be followed.
     pub job: GitDir,
     /// What both sides last agreed on.
     pub base: GitDir,
@@ -74,7 +74,13 @@ impl Layer {
     pub fn reopen(directory: &Path, stage: &mut Stage) -> Result<Option<Self>> {
         let note = sys::if_found(fs::read(directory.join(NOTE)))?;
         let note = note.and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        note.map(|note| Self::mount(directory, note, stage)).transpose()
+        let layer = note.map(|note| Self::mount(directory, note, stage)).transpose()?;
+        // Only a run that was killed can have left one.
+        let entries = layer.iter().flat_map(|layer| WalkDir::new(&layer.base.0)).flatten();
+        entries
+            .filter(|entry| entry.path().extension().is_some_and(|ending| ending == "lock"))
+            .try_for_each(|lock| fs::remove_file(lock.path()))?;
+        Ok(layer)
     }
 
     /// Whether `name` in the private copy is where git keeps submodules. Each of those is a
@@ -114,6 +120,7 @@ impl Layer {
     fn mount(directory: &Path, note: Note, stage: &mut Stage) -> Result<Self> {
         let own = |name: &str| mount::locate(&directory.join("own").join(name));
         let (host, writes_as_another) = tree::open_writable(&note.repository.common, &note.worker)?;
+        mount::forbid_symlinks(&host)?;
         let borrowed = note.repository.borrowed.iter().map(|store| {
             let staged = stage.add(tree::open_read_only(store)?)?;
             hide_borrowing(&staged).map(|()| staged)

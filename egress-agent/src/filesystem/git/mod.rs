@@ -4,6 +4,8 @@
 pub mod config;
 mod directory;
 mod discover;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod ids;
 mod index;
 mod layer;
@@ -11,9 +13,11 @@ mod objects;
 mod refs;
 pub mod state;
 mod sync;
+mod tracked;
 mod worktrees;
 
 pub use directory::read_file;
 pub use discover::{Discovery, Found, Repository};
 pub use layer::{HOSTS_STORES, Layer, Note};
 pub use sync::Synchronizer;
+pub use tracked::is_tracked;

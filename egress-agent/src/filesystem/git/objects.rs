@@ -17,7 +17,7 @@ use std::{
     io::{self, Read, Seek, Write},
     os::{
         fd::AsFd,
-        unix::fs::{OpenOptionsExt, symlink},
+        unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, symlink},
     },
     path::{Path, PathBuf},
     process::Command,
@@ -27,6 +27,7 @@ use std::{
 /// A job could have made a pack that takes any time or memory to read.
 const MAX_TIME: Duration = Duration::from_secs(600);
 const MAX_MEMORY: u64 = 4 << 30;
+const MAX_HOLE_BYTES: u64 = 1 << 30;
 /// Fewer objects than this are stored loose, as git's own `fetch.unpackLimit` has it.
 const UNPACK_LIMIT: u32 = 100;
 
@@ -60,6 +61,13 @@ impl Transfer<'_> {
         if required.is_subset(complete) && optional.is_subset(complete) {
             return Ok(());
         }
+        let mut entries =
+            walkdir::WalkDir::new(self.job.0.join("objects")).max_depth(2).into_iter().flatten();
+        // Git would wait for it to be written.
+        ensure!(
+            entries.all(|entry| !entry.file_type().is_fifo()),
+            "the job's objects have a FIFO among them"
+        );
         self.prepare(shallow)?;
         let asked = optional.iter().chain(complete).map(|id| format!("{id}\n"));
         let found =
@@ -94,6 +102,13 @@ impl Transfer<'_> {
             let (Some(first), Some(second)) = (id.get(..2), id.get(2..4)) else { continue };
             let directory = self.host.0.join("lfs/objects").join(first).join(second);
             if ObjectId::from_hex(id.as_bytes()).is_none() || directory.join(&*id).exists() {
+                continue;
+            }
+            // A file of any size can be all holes, and Git LFS makes none.
+            if entry
+                .metadata()
+                .is_ok_and(|found| found.len() > found.blocks() * 512 + MAX_HOLE_BYTES)
+            {
                 continue;
             }
             fs::create_dir_all(&directory)?;

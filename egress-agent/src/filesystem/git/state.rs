@@ -55,14 +55,17 @@ pub fn harmless_part(name: &Path, text: &[u8]) -> Option<Vec<u8>> {
     }
 }
 
-/// The lines of `after` that `before` does not have, if they are lines of a reflog.
-pub fn new_log_lines(before: &[u8], after: &[u8]) -> Vec<u8> {
-    let known: std::collections::HashSet<_> =
-        before.split_inclusive(|byte| *byte == b'\n').collect();
-    let is_entry = |line: &[u8]| {
-        let mut ids = line.splitn(3, |byte| *byte == b' ').map(super::ids::ObjectId::from_hex);
-        matches!((ids.next(), ids.next()), (Some(Some(_)), Some(Some(_)))) && line.ends_with(b"\n")
+/// The whole lines of `after` that `before` does not have, if they start with an object's name.
+pub fn new_lines<'a>(before: &[u8], after: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+    let lines = |text| <[u8]>::split_inclusive(text, |byte| *byte == b'\n');
+    let known: std::collections::HashSet<Vec<u8>> =
+        before.split_inclusive(|byte| *byte == b'\n').map(Into::into).collect();
+    let names_object = |line: &[u8]| {
+        line.split(u8::is_ascii_whitespace)
+            .next()
+            .and_then(super::ids::ObjectId::from_hex)
+            .is_some()
     };
-    let lines = after.split_inclusive(|byte| *byte == b'\n');
-    lines.filter(|line| !known.contains(line) && is_entry(line)).collect::<Vec<_>>().concat()
+    lines(after)
+        .filter(move |line| line.ends_with(b"\n") && names_object(line) && !known.contains(*line))
 }

@@ -20,12 +20,16 @@ use std::{
     collections::BTreeSet,
     hash::{DefaultHasher, Hash, Hasher},
     os::unix::fs::MetadataExt,
+    path::Path,
     time::Duration,
 };
 
 /// At the end of a job, the host's git gets this long to let go of a lock.
 const LOCK_WAITS: u32 = 50;
 const LOCK_WAIT: Duration = Duration::from_millis(100);
+const MAX_BYTES: u64 = 512 << 20;
+/// So that many empty files count too.
+const MIN_FILE_BYTES: u64 = 4096;
 const MAX_NOTES: usize = 100;
 
 pub struct Synchronizer {
@@ -45,6 +49,8 @@ struct Round<'a> {
     has_ended: bool,
     notes: &'a mut BTreeSet<String>,
     wanted: Wanted,
+    /// How much more of the job's files it may hold in memory.
+    room: u64,
 }
 
 /// One thing as the base, the host and the job have it.
@@ -117,7 +123,8 @@ impl Synchronizer {
 
     fn round(&mut self, has_ended: bool) -> Result<()> {
         let wanted = Wanted::default();
-        Round { layer: &self.layer, has_ended, notes: &mut self.notes, wanted }.run()
+        Round { layer: &self.layer, has_ended, notes: &mut self.notes, wanted, room: MAX_BYTES }
+            .run()
     }
 }
 
@@ -153,6 +160,16 @@ impl Round<'_> {
         ["HEAD", "config", "refs", "objects/info/alternates"]
             .iter()
             .all(|name| self.layer.job.0.join(name).exists())
+    }
+
+    fn read_file(&mut self, name: &Path, max_bytes: u64) -> Result<Versions<Option<Vec<u8>>>> {
+        let versions = Versions::read(self.layer, |side| side.read(name, max_bytes))?;
+        let bytes = versions.job.as_ref().map_or(0, |text| MIN_FILE_BYTES.max(text.len() as u64));
+        self.room = self
+            .room
+            .checked_sub(bytes)
+            .context("the job's git directory has too many or too large files")?;
+        Ok(versions)
     }
 
     fn require(&mut self, target: Option<&Target>) {

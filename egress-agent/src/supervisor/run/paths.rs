@@ -78,6 +78,16 @@ impl Named {
     /// Makes what `--rw` names, if it is missing.
     pub fn read(job: &Job, user: &Identity) -> Result<Self> {
         let (mut writable, mut read_only) = (vec![job.workspace.clone()], Vec::new());
+        let reachable = resolved(job.room.writable.iter().chain([&job.workspace]));
+        for path in job.room.writable.iter().chain(&job.room.read_only) {
+            let (real, links) = sys::trace(path).unwrap_or_default();
+            // An earlier job could have made it, to be given some other directory.
+            if let Some((link, _)) = links.iter().find(|(link, _)| is_within(link, &reachable)) {
+                bail!(
+                    "{link:?} is a symlink that a job can change; if {real:?} is what you mean to give, name that"
+                );
+            }
+        }
         for path in &job.room.writable {
             make_if_missing(path, user)
                 .with_context(|| format!("--rw: cannot make {}", path.display()))?;

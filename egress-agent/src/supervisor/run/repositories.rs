@@ -44,7 +44,7 @@ impl Repositories {
             .iter()
             .filter_map(|path| places.expand(path))
             .collect();
-        let mut tops = given.to_vec();
+        let (mut tops, mut own_configs, mut own_hooks) = (given.to_vec(), Vec::new(), Vec::new());
         for (index, tree) in given.iter().enumerate() {
             let above = tree.ancestors().take(if index == 0 { usize::MAX } else { 1 });
             // A repository of a whole home has that user's secrets in its history.
@@ -63,7 +63,8 @@ impl Repositories {
                 None => continue,
             };
             let Repository { common, own, top, .. } = &repository;
-            configs.extend([common.join("config"), common.join(own).join("config.worktree")]);
+            own_hooks.push(common.join("hooks"));
+            own_configs.extend([common.join("config"), common.join(own).join("config.worktree")]);
             tops.push(top.clone());
             if !is_within(top, visible) && top.join(".git").is_file() {
                 all.trees.push(Tree { path: top.join(".git"), is_writable: false });
@@ -87,11 +88,18 @@ impl Repositories {
                 all.own = Some(repository);
             }
         }
+        configs.extend(own_configs.iter().cloned());
         let obeyed =
             configs.iter().flat_map(|config| obeyed_by(config, &tops, places, MAX_INCLUDE_DEPTH));
+        let in_hooks = own_hooks
+            .iter()
+            .flat_map(|hooks| hooks.read_dir().into_iter().flatten().flatten())
+            .map(|entry| entry.path());
+        let links = own_hooks.iter().cloned().chain(in_hooks).filter(|path| path.is_symlink());
+        let obeyed = obeyed.chain(links.filter_map(|link| Some(sys::trace(&link)?.0)));
         let is_gits_own = |path: &Path| {
             all.private.iter().any(|one| path.starts_with(&one.common))
-                || path.parent().is_some_and(|parent| parent.join("HEAD").exists())
+                || own_configs.iter().any(|own| own == path)
         };
         all.obeyed = obeyed
             .filter(|path| is_within(path, given) && !given.contains(path) && !is_gits_own(path))

@@ -1,14 +1,13 @@
 //! Finds the system's directories, the programs on the caller's PATH and what those need.
 
-use crate::sys::Environment;
+use crate::sys::{Environment, trace};
 use serde::Deserialize;
 use std::{
     collections::{BTreeMap, BTreeSet},
     env,
     ffi::OsStr,
-    fs,
     os::unix::fs::PermissionsExt,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
     sync::LazyLock,
 };
 
@@ -16,7 +15,6 @@ static KNOWN: LazyLock<Known> = LazyLock::new(|| {
     toml::from_str(include_str!("toolchains.toml")).expect("the toolchains parse")
 });
 
-const MAX_SYMLINKS: usize = 40;
 /// Their symlinks are many, and lead nowhere but to the system.
 const SYSTEM_PROGRAMS: [&str; 4] = ["/bin", "/sbin", "/usr/bin", "/usr/sbin"];
 
@@ -226,28 +224,4 @@ impl Search<'_> {
 
 pub fn is_within(path: &Path, trees: &[PathBuf]) -> bool {
     trees.iter().any(|tree| path.starts_with(tree))
-}
-
-/// Where `path` leads, and each symlink on the way with its contents.
-fn trace(path: &Path) -> Option<(PathBuf, Vec<(PathBuf, PathBuf)>)> {
-    let (mut real, mut rest, mut links) = (PathBuf::from("/"), path.to_owned(), Vec::new());
-    loop {
-        let mut parts = rest.components();
-        let Some(part) = parts.next() else { return Some((real, links)) };
-        let mut later = parts.as_path().to_owned();
-        match part {
-            Component::ParentDir => drop(real.pop()),
-            Component::CurDir => {}
-            part => real.push(part),
-        }
-        if let Ok(target) = fs::read_link(&real) {
-            later = target.join(later);
-            links.push((real.clone(), target));
-            real.pop();
-        }
-        if links.len() > MAX_SYMLINKS {
-            return None;
-        }
-        rest = later;
-    }
 }

@@ -17,8 +17,9 @@ use std::{
 const HOST_V6: Ipv6Addr = Ipv6Addr::from_bits(PUBLIC_V6.to_bits() - 1);
 /// For a packet that has to wait for its neighbour's address, or for another processor.
 const FLIGHT_TIME: Duration = Duration::from_millis(20);
-/// A new link takes a moment to come up.
-const MAX_ROUNDS: usize = 10;
+/// The kernel may take a second to bring a new link up, and another to ask for a neighbour again.
+/// A control packet that came later than these rounds would count as the probe's.
+const MAX_ROUNDS: usize = 125;
 const IPV4_HEADER_BYTES: usize = 20;
 
 pub struct Decoy {

@@ -11,7 +11,7 @@ const STRIP: &str = r#"for pid in $(cat $(tr '\0' '\n' < /run/egress/direct.run 
 done"#;
 
 /// `$1` files, and then a commit that changes a hundredth of them.
-const REPOSITORY: &str = r#"set -e; rm -rf repo; git init -q repo; cd repo; git config user.name a; git config user.email a@example.com
+pub const REPOSITORY: &str = r#"set -e; rm -rf repo; git init -q repo; cd repo; git config user.name a; git config user.email a@example.com
 seq $1 | awk '{ print int($1 / 400) "/" int($1 / 20) }' | sort -u | xargs mkdir -p
 seq $1 | awk '{ file = int($1 / 400) "/" int($1 / 20) "/" $1; print $1 > file; close(file) }'
 git add .; git commit -qm base; git tag base; git ls-files | awk 'NR % 100 == 0' | xargs sed -i s/$/changed/; git commit -qam change"#;
@@ -57,9 +57,11 @@ pub fn report(is_quick: bool) {
     );
     for files in if is_quick { &[200][..] } else { &[200, 50_000] } {
         lab.sh(REPOSITORY).argument(&files.to_string()).succeeds();
-        let [check, run] =
-            ["egress publish check --repo repo --base base --head HEAD", "egress run -- true"]
-                .map(|command| shell.median(command, runs.min(5)));
+        let [check, run] = [
+            "egress publish check --repo repo --base base --head HEAD",
+            "(cd repo; egress run -- true)",
+        ]
+        .map(|command| shell.median(command, runs.min(5)));
         println!("| {files} | {check} | {run} |");
     }
 }

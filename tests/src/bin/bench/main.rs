@@ -7,6 +7,7 @@ mod chart;
 mod compare;
 mod contender;
 mod dns;
+mod files;
 mod flows;
 mod job;
 mod node;
@@ -33,7 +34,7 @@ struct Options {
     #[arg(long)]
     quick: bool,
     /// Only the workloads with this in their name, or one of `proxies`, `flows`, `dns`, `scale`,
-    /// `tools`, `sandboxes`, `reports`, `job` and `scanner`
+    /// `tools`, `files`, `sandboxes`, `reports`, `job` and `scanner`
     #[arg(long)]
     only: Option<String>,
     /// Only these proxies, as when profiling
@@ -66,11 +67,12 @@ impl Options {
 fn main() {
     let options = Options::parse();
     compare::report(&options);
-    let parts: [(_, fn(&Options)); 7] = [
+    let parts: [(_, fn(&Options)); 8] = [
         ("flows", flows::report),
         ("dns", dns::report),
         ("scale", scale::report),
         ("tools", |options| tools::report(options.rounds, options.quick)),
+        ("files", files::report),
         ("reports", |options| reports::report(options.quick)),
         ("job", |options| job::report(options.quick)),
         ("sandboxes", |options| node::report(options.quick)),

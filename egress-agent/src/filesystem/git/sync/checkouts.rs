@@ -89,10 +89,10 @@ impl Round<'_> {
         {
             self.read_files(&worktree.join("gitdir"), false, files)?;
         }
-        let logs = Versions::read(self.layer, |side| {
-            Ok(side.read(worktree.join("logs/HEAD"), state::MAX_BYTES)?.unwrap_or_default())
-        })?;
-        let log = state::new_log_lines(&[logs.base, logs.host].concat(), &logs.job);
+        let Versions { base, host, job } =
+            self.read_file(&worktree.join("logs/HEAD"), state::MAX_BYTES)?;
+        let [base, host, job] = [base, host, job].map(Option::unwrap_or_default);
+        let log = state::new_lines(&[base, host].concat(), &job).collect::<Vec<_>>().concat();
         self.wish_for(&log);
         let index = self.read_indexes(&worktree)?;
         Ok(Kept { worktree, head, index, log })
@@ -103,7 +103,7 @@ impl Round<'_> {
         let time =
             |side: &GitDir| side.0.join(&name).metadata().and_then(|found| found.modified()).ok();
         let modified = time(&self.layer.host).into_iter().chain(time(&self.layer.job)).min();
-        let bytes = Versions::read(self.layer, |side| side.read(&name, index::MAX_BYTES))?;
+        let bytes = self.read_file(&name, index::MAX_BYTES)?;
         let Some(modified) = modified
             .filter(|_| !(bytes.job == bytes.base && (self.has_ended || bytes.is_settled())))
         else {
@@ -185,7 +185,7 @@ impl Round<'_> {
                 );
             }
         };
-        match self.has_ended || head.base == *agreed {
+        match head.base == *agreed {
             true => Ok(()),
             false => set(&self.layer.base, &head.base, agreed),
         }
@@ -210,7 +210,7 @@ impl Round<'_> {
             self.layer.shown_of(worktree).iter().for_each(|shown| merged.job.skip_all_but(shown));
             write(&self.layer.job, &bytes.job, &merged.job)?;
         }
-        match self.has_ended || merged.base == parsed.base {
+        match merged.base == parsed.base {
             true => Ok(()),
             false => write(&self.layer.base, &bytes.base, &merged.base),
         }

@@ -2,7 +2,7 @@
 
 use super::{Direction, Round, Versions};
 use crate::filesystem::git::{config, state};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::{
     collections::BTreeSet,
     path::{Path, PathBuf},
@@ -12,8 +12,9 @@ const SHALLOW: &str = "shallow";
 const STASH_LOG: &str = "logs/refs/stash";
 /// The files that all worktrees share.
 pub const COMMON: [&str; 3] = ["info/exclude", SHALLOW, STASH_LOG];
-/// With another value of these, the host's repository could not be read.
-const FIXED_SETTINGS: [&str; 3] = ["core.bare", "extensions.objectformat", "extensions.refstorage"];
+/// With another value of these, the host's repository could not be read, or not be merged.
+const FIXED_SETTINGS: [&str; 4] =
+    ["core.bare", "core.sharedrepository", "extensions.objectformat", "extensions.refstorage"];
 
 /// A file that has changed on one side at least.
 pub struct Change {
@@ -26,14 +27,16 @@ pub struct Change {
 
 impl Round<'_> {
     pub(super) fn read_common_files(&mut self) -> Result<Vec<Change>> {
-        let shallow = Versions::read(self.layer, |side| side.read(SHALLOW, state::MAX_BYTES))?;
-        if shallow.direction() == Direction::ToHost {
+        let shallow = self.read_file(SHALLOW.as_ref(), state::MAX_BYTES)?;
+        if matches!(shallow.direction(), Direction::ToHost | Direction::Conflict) {
             // History has been deepened or cut, so the host's refs say nothing of what it has.
             self.wanted.optional.append(&mut self.wanted.complete);
         }
-        let in_force =
-            if shallow.direction() == Direction::ToHost { shallow.job } else { shallow.host };
-        self.wanted.shallow = in_force.unwrap_or_default();
+        self.wanted.shallow = match shallow.direction() {
+            Direction::ToHost => shallow.job.unwrap_or_default(),
+            Direction::Conflict => with_both(&shallow),
+            _ => shallow.host.unwrap_or_default(),
+        };
         let mut changes = Vec::new();
         for name in COMMON {
             self.read_files(name.as_ref(), name == STASH_LOG, &mut changes)?;
@@ -49,8 +52,10 @@ impl Round<'_> {
         changes: &mut Vec<Change>,
     ) -> Result<()> {
         for name in self.names_beneath(place) {
-            let mut versions =
-                Versions::read(self.layer, |side| side.read(&name, state::MAX_BYTES))?;
+            if self.layer.host.is_linked(&name) {
+                continue;
+            }
+            let mut versions = self.read_file(&name, state::MAX_BYTES)?;
             let jobs = versions.job.clone();
             if versions.job != versions.base {
                 versions.job = jobs.as_ref().and_then(|text| state::harmless_part(&name, text));
@@ -74,20 +79,15 @@ impl Round<'_> {
         let agreed = match versions.direction() {
             Direction::Neither => job,
             Direction::ToHost => self.layer.host.replace(name, host, job).map(|()| job)?,
-            Direction::Conflict if name == STASH_LOG && job.is_some() => {
-                let [base, hosts, jobs] = [base, host, job].map(Option::unwrap_or_default);
-                let both = [hosts, &state::new_log_lines(&[base, hosts].concat(), jobs)].concat();
-                self.layer.host.replace(name, host, Some(&both)).map(|()| job)?
+            Direction::Conflict if (name == STASH_LOG || name == SHALLOW) && job.is_some() => {
+                self.layer.host.replace(name, host, Some(&with_both(versions))).map(|()| job)?
             }
             _ if self.has_ended => return Ok(()),
             Direction::ToJob | Direction::Conflict => {
                 self.layer.job.replace(name, jobs.as_deref(), host).map(|()| host)?
             }
         };
-        match self.has_ended {
-            true => Ok(()),
-            false => self.layer.base.replace(name, base, agreed),
-        }
+        self.layer.base.replace(name, base, agreed)
     }
 
     pub(super) fn merge_settings(&mut self, name: &Path) -> Result<()> {
@@ -118,21 +118,17 @@ impl Round<'_> {
                 ))
             });
         }
-        let both = for_host
-            .iter()
-            .chain(&for_job)
-            .map(|(key, values)| (key.clone(), values.clone()))
-            .collect();
-        let (layer, is_live) = (self.layer, !self.has_ended);
+        let (layer, for_job) =
+            (self.layer, if self.has_ended { config::Changes::new() } else { for_job });
+        let both = for_host.clone().into_iter().chain(for_job.clone()).collect();
         let sides = [
-            (&layer.host, &texts.host, for_host, true),
-            (&layer.job, &texts.job, for_job, is_live),
-            (&layer.base, &texts.base, both, is_live),
+            (&layer.host, &texts.host, for_host),
+            (&layer.job, &texts.job, for_job),
+            (&layer.base, &texts.base, both),
         ];
-        for (side, text, changes, _) in
-            sides.iter().filter(|(_, _, changes, is_written)| *is_written && !changes.is_empty())
-        {
+        for (side, text, changes) in sides.iter().filter(|(.., changes)| !changes.is_empty()) {
             let changed = config::apply(text.as_deref().unwrap_or_default(), changes)?;
+            ensure!(changed.len() as u64 <= config::MAX_BYTES, "{name:?} would be too large");
             side.replace(name, text.as_deref(), Some(&changed))?;
         }
         Ok(())
@@ -164,4 +160,10 @@ impl Round<'_> {
         let sides = [&self.layer.base, &self.layer.host, &self.layer.job];
         sides.into_iter().flat_map(|side| side.files(place)).map(|(name, _)| name).collect()
     }
+}
+
+/// The host's lines, and those that the job has added.
+fn with_both(Versions { base, host, job }: &Versions<Option<Vec<u8>>>) -> Vec<u8> {
+    let [base, host, job] = [base, host, job].map(|text| text.as_deref().unwrap_or_default());
+    [host, &state::new_lines(&[base, host].concat(), job).collect::<Vec<_>>().concat()].concat()
 }

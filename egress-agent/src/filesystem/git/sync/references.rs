@@ -95,10 +95,7 @@ impl Round<'_> {
                 return self.keep_apart(name, one.job, "was changed on the host too");
             }
         };
-        if !self.has_ended {
-            self.layer.base.set_ref(name, one.base, agreed, &mut packed.base)?;
-        }
-        Ok(())
+        self.layer.base.set_ref(name, one.base, agreed, &mut packed.base)
     }
 
     pub(super) fn keep_branches_apart(&mut self, refs: Versions<Refs>) -> Result<()> {

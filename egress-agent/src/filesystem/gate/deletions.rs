@@ -1,0 +1,115 @@
+//! Deleting a guarded path.
+
+use super::{
+    Gate,
+    caller::{Caller, Named, identity},
+    rules::Kind,
+};
+use crate::{
+    filesystem::git,
+    kernel::{mount, notifications::Answer},
+    sys,
+};
+use rustix::io::Errno;
+use std::{fs, io};
+
+impl Gate {
+    pub(super) fn remove(
+        &mut self,
+        caller: Caller,
+        named: &Named,
+        is_directory: bool,
+    ) -> io::Result<Answer> {
+        if is_directory && self.holds.all.iter().any(|held| held.is_gone) {
+            self.clear_deleted(caller, named)?;
+        }
+        // Deleting runs nothing, so the many calls that name no guarded path need not be followed.
+        let Some(site) = self
+            .rules
+            .may_apply(&named.text)
+            .then(|| self.site(caller, named, false))
+            .transpose()?
+            .flatten()
+        else {
+            return Ok(Answer::Continue);
+        };
+        let is_held = self.held_at(&site).is_some();
+        let is_settings = site.guard.as_ref().is_some_and(|(_, kind)| *kind == Kind::Settings);
+        if !is_held
+            && !self.rules.is_protected(&site.path)
+            && (!is_settings || is_directory && site.own_kind().is_some())
+        {
+            return Ok(Answer::Continue);
+        }
+        let is_tracked = !is_directory
+            && is_settings
+            && site.own_kind().is_some()
+            && git::is_tracked(&site.path);
+        self.change_at(caller, named, false, &site, |gate, site, kind| {
+            if !gate.exists(site) {
+                return Err(Errno::NOENT.into());
+            }
+            let index = gate.hold_existing(caller, site, kind)?;
+            let held = &mut gate.holds.all[index];
+            match (is_directory, held.own.is_dir()) {
+                (true, true) if held.own.read_dir()?.next().is_some() => {
+                    return Err(Errno::NOTEMPTY.into());
+                }
+                (true, true) => {}
+                (true, false) => return Err(Errno::NOTDIR.into()),
+                (false, _) => fs::remove_file(&held.own)?,
+            }
+            held.is_gone = true;
+            match kind != Kind::Settings || held.is_only_the_jobs() {
+                true => gate.delete(index)?,
+                false if is_tracked => gate.holds.set_aside(index)?,
+                false => held.mount()?,
+            }
+            Ok(Answer::Done)
+        })
+    }
+
+    /// When a job removes a whole directory, the settings in it go for the host too.
+    fn clear_deleted(&mut self, caller: Caller, named: &Named) -> io::Result<()> {
+        let Some(entry) = self.resolve(caller, named, false)? else { return Ok(()) };
+        let Ok(directory) = mount::locate_beneath(&entry.directory, entry.name.as_ref()) else {
+            return Ok(());
+        };
+        let parent = identity(&directory)?;
+        let deleted = |gate: &Self, name: &std::ffi::OsStr| {
+            gate.holds.find(parent, name).filter(|index| gate.holds.all[*index].is_gone)
+        };
+        let names: Vec<_> = sys::path_of(&directory)
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.file_name())
+            .take(100)
+            .collect();
+        let stays = mount::is_mount_point(&entry.directory, &entry.name)
+            || self.rules.is_above_guarded(&entry.path);
+        if stays || !names.iter().all(|name| deleted(self, name).is_some()) {
+            return Ok(());
+        }
+        sys::as_user(self.user, || {
+            names
+                .iter()
+                .try_for_each(|name| deleted(self, name).map_or(Ok(()), |index| self.delete(index)))
+        })
+    }
+
+    /// Ends a hold, and removes the host's version too.
+    fn delete(&mut self, index: usize) -> io::Result<()> {
+        let mut held = self.holds.all.remove(index);
+        self.holds.keep(&held, &[])?;
+        held.release()?;
+        let hosts = held.hosts();
+        sys::if_found(if hosts.is_dir() && !hosts.is_symlink() {
+            fs::remove_dir_all(hosts)
+        } else {
+            fs::remove_file(hosts)
+        })
+        .map(drop)
+    }
+}
