@@ -132,7 +132,7 @@ impl Home {
                 .permissions(permissions)
                 .tempfile_in(sys::path_of(&parent))?;
             io::Write::write_all(&mut file, text)?;
-            io::Result::Ok(drop(file.persist(place)?))
+            file.persist(place).map(drop).map_err(io::Error::from)
         })?;
         if self.kept.is_some() {
             fs::create_dir_all(self.directory.join("settings"))

@@ -36,8 +36,8 @@ impl Stage {
         fs::create_dir_all(DIRECTORY)?;
         mount::empty_directory(DIRECTORY.as_ref(), 0o755)?;
         File::create(Self::empty_file())?;
-        File::options().write(true).create_new(true).mode(0).open(Self::closed(false))?;
-        fs::DirBuilder::new().mode(0).create(Self::closed(true))?;
+        File::options().write(true).create_new(true).mode(0o0).open(Self::closed(false))?;
+        fs::DirBuilder::new().mode(0o0).create(Self::closed(true))?;
         rustix::fs::mknodat(CWD, Self::no_file(), FileType::Socket, Mode::empty(), 0)?;
         Ok(Self::default())
     }

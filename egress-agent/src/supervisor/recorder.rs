@@ -53,8 +53,7 @@ impl Recorder {
 
     pub fn refused_socket(&mut self, sandbox: &SandboxName, socket: RefusedSocket) {
         let protocol = socket.protocol();
-        let actor =
-            Actor::Process { pid: socket.pid, name: socket.process.into(), container: None };
+        let actor = Actor::Process { pid: socket.pid, name: socket.process, container: None };
         let refused = Record::refused(protocol, Reason::ProtocolNotAllowed, 1);
         self.add(Some(sandbox), &Record { actor: Some(&actor), ..refused });
     }

@@ -277,3 +277,18 @@ fn a_shallow_clone_that_both_sides_fetch_into_loses_nothing() {
     host(&lab, "/home/alice/x", "git log --format=%s main; git log --format=%s a")
         .prints("job\nsecond\na");
 }
+
+#[test]
+fn a_bisect_that_a_job_starts_is_finished_on_the_host() {
+    let lab = lab_with_repository();
+    host(&lab, APP, "for n in 2 3 4 5 6 7; do echo $n > README; git commit -qam $n; done")
+        .succeeds();
+    for (flags, tried) in [("", "HEAD"), ("--no-checkout --first-parent", "BISECT_HEAD")] {
+        job(&lab, APP, &format!("git bisect start {flags} HEAD HEAD~6 -- README")).succeeds();
+        let finish = format!(
+            "git bisect run sh -c 'test $(git show {tried}:README) -lt 5' > /dev/null
+            git log -1 --format=%s refs/bisect/bad; git bisect reset >/dev/null 2>&1"
+        );
+        host(&lab, APP, &finish).prints("5");
+    }
+}

@@ -161,3 +161,51 @@ fn a_standard_stream_that_is_a_file_outside_can_be_opened_again() {
     let lab = Lab::new();
     lab.sh("mkdir ~/logs; egress run -- sh -c 'echo logged >> /dev/stdout' > ~/logs/out; cat ~/logs/out").as_alice().prints("logged");
 }
+
+#[test]
+fn what_a_job_moves_to_a_held_place_is_not_lost() {
+    let lab = lab_with_repository();
+    host(&lab, APP, "echo notes > notes; echo rc > rc; mkdir .vscode; echo old > .vscode/a")
+        .succeeds();
+    let script = "mkdir .claude; mv notes .claude/; mv rc .envrc; mv pkg .vscode/; echo new > new; mv new .mcp.json; ls";
+    let said = job(&lab, APP, script).succeeds();
+    assert_eq!(said.stdout, "README\n");
+    assert_eq!(said.stderr.matches("the host has it where it was").count(), 3, "{}", said.stderr);
+    host(&lab, APP, "git status --short | xargs; cat notes rc")
+        .prints("?? .vscode/ ?? notes ?? rc\nnotes\nrc");
+}
+
+#[test]
+fn a_jobs_commit_does_not_undo_what_the_user_has_changed_meanwhile() {
+    let lab = lab_with_repository();
+    let set_up = "mkdir .vscode; echo old | tee .vscode/a .vscode/gone .vscode/both > .envrc; git add .; git commit -qm old";
+    host(&lab, APP, set_up).succeeds();
+    let script = "echo job > .vscode/both; echo up; for i in $(seq 100); do
+        [ \"$(git log -1 --format=%s) $(git --no-optional-locks status --short | xargs)\" = 'user M .vscode/both' ] && break; sleep .1; done; git commit -qam job";
+    let worker = job(&lab, APP, script).start();
+    assert_eq!(worker.line(), "up");
+    let change = "echo user | tee .vscode/a .vscode/both .vscode/new > .envrc; rm .vscode/gone; git add .; git commit -qm user";
+    host(&lab, APP, change).succeeds();
+    assert!(worker.finish().stderr.contains("run `git restore \"/home/alice/app/.vscode\"`"));
+    host(&lab, APP, "git show --format=%s --name-only | xargs").prints("job .vscode/both");
+}
+
+#[test]
+fn a_file_that_only_has_the_name_of_one_of_gits_arrives_whole() {
+    let lab = lab_with_repository();
+    let script =
+        "mkdir -p src/objects src/refs; echo code | tee src/config config.worktree > alternates";
+    assert_eq!(job(&lab, APP, script).succeeds().stderr, "");
+    host(&lab, APP, "cat src/config config.worktree alternates | xargs").prints("code code code");
+}
+
+#[test]
+fn a_file_that_a_flag_names_is_saved_by_a_rename_only_if_the_flag_is_rw() {
+    let lab = lab_with_repository();
+    host(&lab, APP, "mkdir .claude; echo old | tee .claude/settings.json .envrc > .mcp.json")
+        .succeeds();
+    let script = "sed -i s/old/new/ .claude/settings.json .envrc && ! sed -i s/old/new/ .mcp.json";
+    let flags = "--rw .claude/settings.json --rw .envrc --ro .mcp.json";
+    lab.run(flags, script).as_alice().directory(APP).succeeds();
+    host(&lab, APP, "cat .claude/settings.json .envrc .mcp.json | xargs").prints("new new old");
+}

@@ -93,7 +93,11 @@ impl Gate {
             FileCall::Link { from, to, follows } => {
                 let across = |_: &mut Self, _: &Site, _| Err(Errno::XDEV.into());
                 let (from, is_descriptor) = caller.read(from)?.or_descriptor();
-                self.change(caller, &from, follows || is_descriptor, across)?;
+                let follows = follows || is_descriptor;
+                if let Some(site) = self.site(caller, &from, follows)? {
+                    self.check_source(&site)?;
+                    self.change(caller, &from, follows, across)?;
+                }
                 self.change(caller, &caller.read(to)?, false, across)
             }
             // Under another name, it would no longer be known.
@@ -164,6 +168,12 @@ impl Gate {
         }
     }
 
+    /// The mount over a secret goes when the host replaces it, which may be just after this look.
+    /// So it gets no second name, even while it is covered.
+    pub(super) fn check_source(&self, site: &Site) -> io::Result<()> {
+        if self.rules.is_protected(&site.path) { Err(Errno::PERM.into()) } else { Ok(()) }
+    }
+
     fn refuse(&mut self, Site { path, guard, .. }: &Site) -> io::Error {
         let guarded = guard.as_ref().map_or(path, |(guarded, _)| guarded);
         self.note(format!("refused a change to {path:?} by a process that had it or its directory open; to allow it, pass `--rw {guarded:?}`"));
@@ -176,9 +186,11 @@ impl Gate {
         named: &Named,
         follows: bool,
     ) -> io::Result<Option<Site>> {
-        let Some(entry) =
-            self.resolve(caller, named, follows)?.filter(|entry| self.rules.may_apply(&entry.path))
-        else {
+        self.site_of(self.resolve(caller, named, follows)?)
+    }
+
+    pub(super) fn site_of(&self, entry: Option<Entry>) -> io::Result<Option<Site>> {
+        let Some(entry) = entry.filter(|entry| self.rules.may_apply(&entry.path)) else {
             return Ok(None);
         };
         if entry.path.is_relative() {

@@ -1,9 +1,9 @@
 //! Deleting a guarded path.
 
 use super::{
-    Gate,
-    caller::{Caller, Named, identity},
-    rules::Kind,
+    Bound, Gate,
+    caller::{Caller, Entry, Named, identity},
+    rules::{Kind, is_hook},
 };
 use crate::{
     filesystem::git,
@@ -66,6 +66,37 @@ impl Gate {
                 false => held.mount()?,
             }
             Ok(Answer::Done)
+        })
+    }
+
+    /// What the job moves to a held place would be lost to the host, which so gets it back at the end.
+    pub(super) fn spare_moved(
+        &mut self,
+        caller: Caller,
+        from: &Named,
+        to: &Entry,
+    ) -> io::Result<()> {
+        let guard = self.rules.may_apply(&to.path).then(|| self.guard(&to.path)).flatten();
+        if guard.is_none_or(|(_, kind)| kind != Kind::Settings) {
+            return Ok(());
+        }
+        // Under these names, it could come back into a directory that has become a repository's.
+        let is_ordinary = |from: &Entry| !self.rules.may_apply(&from.path) && !is_hook(&from.name);
+        let Some(from) = self.resolve(caller, from, false)?.filter(is_ordinary) else {
+            return Ok(());
+        };
+        let found = sys::path_of(&from.directory).join(&from.name).symlink_metadata();
+        // The job's own temporary files are not missed.
+        let is_older = found
+            .and_then(|found| found.created().or(found.modified()))
+            .is_ok_and(|made| made < self.started);
+        let directory =
+            Bound::find(&self.trees, &from.directory, from.path.parent().unwrap_or(&from.path));
+        let Some(directory) = directory.filter(|_| is_older) else { return Ok(()) };
+        sys::as_user(self.user, || {
+            let held =
+                self.holds.prepare(&self.trees, &directory.join(&from.name), Kind::Settings)?;
+            self.holds.spare(held).map(drop)
         })
     }
 

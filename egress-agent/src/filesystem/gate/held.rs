@@ -7,7 +7,7 @@ use crate::{
     sys,
 };
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ffi::OsString,
     fs::{self, File},
     io,
@@ -43,6 +43,9 @@ pub struct Held {
     /// The job's version, when its harmless part was last carried over.
     pub carried: Vec<u8>,
     as_copied: Snapshot,
+    hosts_as_copied: Snapshot,
+    /// The parts of the host's version that are not copied.
+    pub left_out: Vec<PathBuf>,
     /// Tells other runs that the placeholder is in use.
     placeholder: Option<File>,
 }
@@ -75,6 +78,8 @@ impl Held {
             is_gone: false,
             carried: Vec::new(),
             as_copied: Snapshot::new(),
+            hosts_as_copied: Snapshot::new(),
+            left_out: Vec::new(),
             placeholder: None,
         })
     }
@@ -89,15 +94,56 @@ impl Held {
         mount::is_mount_point(&self.shown_parent, &self.name)
     }
 
-    /// Starts the job's version as a copy of the host's, without what is at the paths in `shared`.
-    pub fn copy_hosts(&mut self, shared: &[PathBuf]) -> io::Result<()> {
-        let is_shared = |relative: &Path| shared.contains(&self.path.join(relative));
-        copy_tree(&self.hosts(), &self.own, |relative| !is_shared(relative))?;
-        self.as_copied = snapshot(&self.own);
+    /// Starts the job's version as a copy of the host's.
+    pub fn copy_hosts(&mut self) -> io::Result<()> {
+        self.hosts_as_copied = snapshot(&self.hosts(), |relative| self.is_copied(relative));
+        copy_tree(&self.hosts(), &self.own, |relative| self.is_copied(relative))?;
+        self.as_copied = snapshot(&self.own, |_| true);
         if self.kind != Kind::Settings {
             self.carried = self.text()?;
         }
         Ok(())
+    }
+
+    /// Copies again what the host has changed and the job has not. Otherwise the job's next
+    /// `git commit -a` would undo a commit that the user has made meanwhile.
+    pub fn follow_host(&mut self) -> io::Result<()> {
+        let hosts = snapshot(&self.hosts(), |relative| self.is_copied(relative));
+        let is_placeholder = self.is_only_the_jobs() && !self.own.is_dir();
+        if hosts == self.hosts_as_copied || is_placeholder || self.is_gone || !self.is_mounted() {
+            return Ok(());
+        }
+        let jobs = snapshot(&self.own, |_| true);
+        let names: BTreeSet<_> = hosts.keys().chain(self.hosts_as_copied.keys()).collect();
+        for name in names {
+            if hosts.get(name) == self.hosts_as_copied.get(name)
+                || jobs.get(name) != self.as_copied.get(name)
+            {
+                continue;
+            }
+            let (from, to) = (beneath(&self.hosts(), name), beneath(&self.own, name));
+            match hosts.get(name) {
+                // The mount is of this very file.
+                Some(_) if to == self.own => {
+                    fs::write(&to, read_file(&from, MAX_BYTES)?.unwrap_or_default())?
+                }
+                Some(_) => {
+                    to.parent().map(fs::create_dir_all).transpose()?;
+                    copy_tree(&from, &to, |_| true)?;
+                }
+                None => fs::remove_file(&to)?,
+            }
+            match snapshot(&to, |_| true).pop_first() {
+                Some((_, copied)) => self.as_copied.insert(name.clone(), copied),
+                None => self.as_copied.remove(name),
+            };
+        }
+        self.hosts_as_copied = hosts;
+        Ok(())
+    }
+
+    fn is_copied(&self, relative: &Path) -> bool {
+        !self.left_out.contains(&self.path.join(relative))
     }
 
     /// Call it again whenever [`Self::own`] is another file, or has gone.
@@ -160,14 +206,13 @@ impl Held {
 
     /// The files that the job has made, changed or deleted, relative to this one.
     pub fn changes(&self) -> Vec<PathBuf> {
-        let (now, hosts) = (snapshot(&self.own), self.hosts());
+        let (now, hosts) = (snapshot(&self.own, |_| true), self.hosts());
         let content = |top: &Path, name: &Path| {
             let path = beneath(top, name);
             let mode = path.symlink_metadata().ok().map(|found| found.permissions().mode() & 0o100);
             (fs::read_link(&path).ok(), read_file(&path, MAX_BYTES).ok().flatten(), mode)
         };
-        let names: std::collections::BTreeSet<_> =
-            now.keys().chain(self.as_copied.keys()).collect();
+        let names: BTreeSet<_> = now.keys().chain(self.as_copied.keys()).collect();
         let touched = names.into_iter().filter(|name| now.get(*name) != self.as_copied.get(*name));
         touched
             .filter(|name| {
@@ -231,7 +276,7 @@ fn walk(top: &Path) -> WalkDir {
     WalkDir::new(top).follow_root_links(false).max_depth(MAX_DEPTH)
 }
 
-fn snapshot(top: &Path) -> Snapshot {
+fn snapshot(top: &Path, is_wanted: impl Fn(&Path) -> bool) -> Snapshot {
     let describe = |entry: walkdir::DirEntry| {
         let found = entry.metadata().ok().filter(|found| !found.is_dir())?;
         Some((
@@ -239,7 +284,10 @@ fn snapshot(top: &Path) -> Snapshot {
             (found.len(), found.modified().ok(), found.permissions().mode()),
         ))
     };
-    walk(top).into_iter().flatten().filter_map(describe).take(MAX_BYTES as usize / 4096).collect()
+    let entries = walk(top).into_iter().filter_entry(|entry| {
+        entry.depth() == 0 || entry.path().strip_prefix(top).is_ok_and(&is_wanted)
+    });
+    entries.flatten().filter_map(describe).take(MAX_BYTES as usize / 4096).collect()
 }
 
 fn open(path: &Path) -> io::Result<File> {

@@ -25,6 +25,7 @@ pub struct Holds {
     pub all: Vec<Held>,
     /// Tracked files that the job has deleted. Git would stumble over any name that was left, so the
     /// host's file is gone too, until the job makes it again or ends. Each one's `own` is that file.
+    /// What the job has moved to a held place is here too.
     pub set_aside: Vec<Held>,
     /// The host has replaced these, and the job's changes went with them.
     pub lost: Vec<PathBuf>,
@@ -89,8 +90,13 @@ impl Holds {
         let mut held = self.all.remove(index);
         self.keep(&held, &[])?;
         held.release()?;
+        fs::remove_file(self.spare(held)?.hosts())
+    }
+
+    /// Copies the host's version, to put it back if it is missing at the end.
+    pub fn spare(&mut self, held: Held) -> io::Result<&Held> {
         held::copy_tree(&held.hosts(), &held.own, |_| true)?;
-        fs::remove_file(self.set_aside.push_mut(held).hosts())
+        Ok(self.set_aside.push_mut(held))
     }
 
     /// What earlier jobs of this home have changed: each path, and the files of that version.

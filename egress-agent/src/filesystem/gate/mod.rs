@@ -40,9 +40,12 @@ use std::{
     io::{self, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 const MAX_NOTES: usize = 100;
+/// Each is looked through at every tick. Those at the top of a tree come first.
+const MAX_FOLLOWED: usize = 100;
 
 pub struct Gate {
     trees: Vec<Bound>,
@@ -56,6 +59,7 @@ pub struct Gate {
     /// All that `--ro` and `--rw` name.
     named: Vec<PathBuf>,
     user: Ids,
+    started: SystemTime,
     notes: BTreeSet<String>,
 }
 
@@ -90,6 +94,7 @@ impl Gate {
             sockets: sockets::OwnSockets::new(),
             named: [&setup.given[..], &setup.read_only].concat(),
             user,
+            started: SystemTime::now(),
             notes: BTreeSet::new(),
         };
         sys::as_user(user, || {
@@ -108,7 +113,8 @@ impl Gate {
         &self.trees
     }
 
-    /// Carries over the harmless part of what the job has written to its own versions of git's files.
+    /// Carries over the harmless part of what the job has written to its own versions of git's files,
+    /// and gives it the host's changes to the others.
     pub fn tick(&mut self) {
         self.sockets.settle(&self.trees);
         sys::as_user(self.user, || {
@@ -116,6 +122,9 @@ impl Gate {
                 // What fails here is reported as held back at the end.
                 let _ = self.carry(index);
             }
+            let settings = self.holds.all.iter_mut().filter(|held| held.kind == Kind::Settings);
+            // A file that cannot be copied now is tried again.
+            settings.take(MAX_FOLLOWED).for_each(|held| _ = held.follow_host());
         })
     }
 
@@ -131,9 +140,14 @@ impl Gate {
             for held in &self.holds.set_aside {
                 let put_back =
                     held.put_back().with_context(|| format!("cannot put {:?} back", held.path));
-                outcome = outcome.and(
-                    put_back.map(|is_back| notes.extend(is_back.then(|| deleted(&held.path)))),
-                );
+                let note = || match self.guard(&held.path) {
+                    Some(_) => deleted(&held.path),
+                    None => format!(
+                        "the job moved {:?} to a place that is held back, so the host has it where it was",
+                        held.path
+                    ),
+                };
+                outcome = outcome.and(put_back.map(|is_back| notes.extend(is_back.then(note))));
             }
             while let Some(mut held) = self.holds.all.pop() {
                 let changes = held.changes();
@@ -161,7 +175,7 @@ impl Gate {
             several => format!("{} files in {path:?}", several.len()),
         };
         Some(format!(
-            "held back the job's changes to {changed}, which could run on the host; to let them through, pass `--rw {path:?}`"
+            "held back the job's changes to {changed}, which could run on the host; to let them through, pass `--rw {path:?}`, or if the job has committed them, run `git restore {path:?}`"
         ))
     }
 
@@ -260,12 +274,9 @@ impl Gate {
 
     /// Gives the job a copy of what the host has at `path`.
     fn hold(&mut self, path: &Path, kind: Kind) -> io::Result<usize> {
-        let (mut held, mut shared) =
-            (self.holds.prepare(&self.trees, path, kind)?, self.rules.shared_in(path));
+        let (mut held, mut shared) = (self.prepare(path, kind)?, self.rules.shared_in(path));
         shared.retain(|path| Bound::open_raw(&self.trees, path).is_ok());
-        // What a mask hides from the job must not reach it in a copy.
-        let protected = self.rules.protected_in(path);
-        held.copy_hosts(&[&shared[..], &protected].concat())?;
+        held.copy_hosts()?;
         let index = self.holds.add(held)?;
         shared.iter().try_for_each(|path| self.share(path))?;
         Ok(index)
@@ -278,9 +289,16 @@ impl Gate {
         kind: Kind,
         make: impl FnOnce(&Path) -> io::Result<()>,
     ) -> io::Result<usize> {
-        let held = self.holds.prepare(&self.trees, path, kind)?;
+        let held = self.prepare(path, kind)?;
         make(&held.own)?;
         self.holds.add(held)
+    }
+
+    fn prepare(&mut self, path: &Path, kind: Kind) -> io::Result<Held> {
+        let mut held = self.holds.prepare(&self.trees, path, kind)?;
+        // What a mask hides from the job must not reach it in a copy.
+        held.left_out = [self.rules.shared_in(path), self.rules.protected_in(path)].concat();
+        Ok(held)
     }
 
     fn carried(&self, held: &Held, jobs: &[u8]) -> Result<repositories::Carried> {

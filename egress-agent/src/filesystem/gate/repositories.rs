@@ -45,14 +45,8 @@ impl Reach<'_> {
     pub fn is_harmless(&self, directory: &Path) -> bool {
         let Ok(opened) = Bound::open_raw(self.trees, directory) else { return true };
         let [config, hooks] = ["config", "hooks"].map(|name| sys::path_of(&opened).join(name));
-        // Parsers differ on these bytes.
-        let is_plain =
-            |text: &Vec<u8>| !text.iter().any(|byte| matches!(byte, b'\r' | b'\0' | b'\\'));
-        let is_harmless = |settings: config::Settings| {
-            settings.iter().all(|(key, values)| config::is_harmless(key, values))
-        };
         let has_harmless_config = || match read_file(&config, config::MAX_BYTES) {
-            Ok(Some(text)) => is_plain(&text) && config::parse(&text).is_ok_and(is_harmless),
+            Ok(Some(text)) => is_harmless_config(&text),
             // A FIFO could say anything later.
             Ok(None) => config.is_dir() || !config.exists(),
             Err(_) => false,
@@ -90,6 +84,8 @@ impl Reach<'_> {
                     is_whole,
                 });
             }
+            // It may be an ordinary file that only has this name.
+            Kind::GitConfig if hosts == before && is_harmless_config(after) => after.into(),
             Kind::GitConfig => {
                 let Ok(mut jobs) = config::parse(after) else {
                     return Ok(Carried { text: hosts.into(), is_whole: false });
@@ -107,7 +103,10 @@ impl Reach<'_> {
                 });
                 let text = config::apply(hosts, &changes)?;
                 anyhow::ensure!(text.len() as u64 <= config::MAX_BYTES, "it would be too large");
-                return Ok(Carried { is_whole: config::parse(&text)? == jobs, text });
+                return Ok(Carried {
+                    is_whole: !jobs.is_empty() && config::parse(&text)? == jobs,
+                    text,
+                });
             }
         };
         Ok(Carried { is_whole: text == after, text })
@@ -125,4 +124,13 @@ impl Reach<'_> {
         };
         Some([store.as_os_str().as_bytes(), b"\n"].concat())
     }
+}
+
+fn is_harmless_config(text: &[u8]) -> bool {
+    let are_harmless = |settings: config::Settings| {
+        settings.iter().all(|(key, values)| config::is_harmless(key, values))
+    };
+    // Parsers differ on these bytes.
+    !text.iter().any(|byte| matches!(byte, b'\r' | b'\0' | b'\\'))
+        && config::parse(text).is_ok_and(are_harmless)
 }

@@ -2,7 +2,7 @@
 
 use super::{
     Bound, Gate,
-    caller::{Caller, Named, identity},
+    caller::{Caller, Entry, Named, identity},
     calls::Site,
     held,
     rules::{self, Kind},
@@ -19,7 +19,7 @@ use rustix::{
 use std::{
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::Path,
 };
 
@@ -119,17 +119,26 @@ impl Gate {
         [from, to]: [Named; 2],
         flags: RenameFlags,
     ) -> io::Result<Answer> {
-        let [old, new] = [self.site(caller, &from, false)?, self.site(caller, &to, false)?];
-        if old.iter().chain(&new).any(|site| self.rules.is_above_guarded(&site.path)) {
-            return Err(Errno::XDEV.into());
-        }
-        let exchanges = flags.contains(RenameFlags::EXCHANGE);
-        if let Some(old) = &old {
+        let is_above_guarded = |gate: &Self, site: &Site| gate.rules.is_above_guarded(&site.path);
+        if let Some(old) = &self.site(caller, &from, false)? {
+            if is_above_guarded(self, old) {
+                return Err(Errno::XDEV.into());
+            }
+            self.check_source(old)?;
             self.change_at(caller, &from, false, old, |gate, site, _| {
                 Err(if gate.exists(site) { Errno::XDEV } else { Errno::NOENT }.into())
             })?;
         }
-        let Some(new) = new else { return Ok(Answer::Continue) };
+        let Some(target) = self.resolve(caller, &to, false)? else { return Ok(Answer::Continue) };
+        if flags.is_empty() && self.replace_named(caller, &from, &target)? {
+            return Ok(Answer::Done);
+        }
+        self.spare_moved(caller, &from, &target)?;
+        let Some(new) = self.site_of(Some(target))? else { return Ok(Answer::Continue) };
+        if is_above_guarded(self, &new) {
+            return Err(Errno::XDEV.into());
+        }
+        let exchanges = flags.contains(RenameFlags::EXCHANGE);
         if let Some(file) = rules::guarded_in(&new.entry.name)
             && let Some(old) = self.resolve(caller, &from, false)?
             && mount::locate_beneath(&old.directory, &Path::new(&old.name).join(file)).is_ok()
@@ -152,6 +161,27 @@ impl Gate {
                 .flatten();
             gate.write(caller, site, kind, &text.ok_or(Errno::XDEV)?, found.permissions())?;
             fs::remove_file(source).map(|()| Answer::Done)
+        })
+    }
+
+    /// A file that `--rw` names is a mount point, so a program that saves by renaming has its text
+    /// written into it. Returns whether `to` was one.
+    fn replace_named(&self, caller: Caller, from: &Named, to: &Entry) -> io::Result<bool> {
+        if !self.named.contains(&to.path) || !mount::is_mount_point(&to.directory, &to.name) {
+            return Ok(false);
+        }
+        let Some(from) = self.resolve(caller, from, false)? else { return Ok(false) };
+        let is_busy = mount::is_mount_point(&from.directory, &from.name);
+        let [from, to] = [&from, to].map(|entry| sys::path_of(&entry.directory).join(&entry.name));
+        let is_file = |path: &Path| path.symlink_metadata().is_ok_and(|found| found.is_file());
+        if is_busy || !is_file(&from) || !is_file(&to) {
+            return Ok(false);
+        }
+        sys::as_user(self.user, || {
+            let text = read_file(&from, held::MAX_BYTES)?.ok_or(Errno::NOENT)?;
+            let mut file = File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(to)?;
+            file.write_all(&text).and_then(|()| file.set_len(text.len() as u64))?;
+            fs::remove_file(from).map(|()| true)
         })
     }
 
@@ -203,5 +233,6 @@ fn replace(path: &Path, text: &[u8]) -> io::Result<()> {
     let mut file = tempfile::Builder::new().tempfile_in(path.parent().unwrap_or(path))?;
     file.write_all(text)?;
     file.as_file().set_permissions(fs::Permissions::from_mode(permissions.mode() & 0o777))?;
-    Ok(drop(file.persist(path)?))
+    file.persist(path)?;
+    Ok(())
 }

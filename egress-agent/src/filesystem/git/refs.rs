@@ -8,8 +8,9 @@ use anyhow::{Result, ensure};
 use std::{
     collections::BTreeMap,
     ffi::OsStr,
-    os::unix::ffi::OsStrExt,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 const PACKED: &str = "packed-refs";
@@ -80,7 +81,7 @@ impl GitDir {
             return lock.commit(&target.to_bytes());
         }
         if in_pack.is_some() {
-            self.lock(PACKED).and_then(|lock| lock.commit(&without(&self.packed()?, name)))?;
+            packed.remove(self, name)?;
         }
         let log = Path::new("logs").join(name);
         self.remove(&log, self.lock(&log)?)?;
@@ -95,21 +96,35 @@ impl GitDir {
 /// The packed refs of one directory, which are read again only when their file has been replaced.
 #[derive(Default)]
 pub struct Packed {
-    version: Option<(u64, std::time::SystemTime)>,
+    version: Option<(u64, SystemTime)>,
     refs: BTreeMap<PathBuf, ObjectId>,
 }
 
 impl Packed {
     fn refresh(&mut self, directory: &GitDir) -> Result<&BTreeMap<PathBuf, ObjectId>> {
-        use std::os::unix::fs::MetadataExt;
-        let found = directory.0.join(PACKED).metadata().ok();
-        let version = found.and_then(|found| Some((found.ino(), found.modified().ok()?)));
+        let version = Self::version(directory);
         if version != self.version {
             self.refs =
                 directory.packed()?.split(|byte| *byte == b'\n').filter_map(packed_entry).collect();
             self.version = version;
         }
         Ok(&self.refs)
+    }
+
+    fn remove(&mut self, directory: &GitDir, name: &Path) -> Result<()> {
+        let (lock, now) = (directory.lock(PACKED)?, SystemTime::now());
+        self.refresh(directory)?;
+        lock.commit_as_of(&without(&directory.packed()?, name), now)?;
+        self.refs.remove(name);
+        // With another time, git has replaced the file again.
+        self.version =
+            Self::version(directory).filter(|(_, modified)| *modified == now).or(self.version);
+        Ok(())
+    }
+
+    fn version(directory: &GitDir) -> Option<(u64, SystemTime)> {
+        let found = directory.0.join(PACKED).metadata().ok()?;
+        Some((found.ino(), found.modified().ok()?))
     }
 }
 

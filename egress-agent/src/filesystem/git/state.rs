@@ -5,9 +5,10 @@ use std::path::Path;
 pub const MAX_BYTES: u64 = 64 << 20;
 
 /// Each worktree has its own of these files and directories.
-pub const OF_WORKTREE: [&str; 17] = [
+pub const OF_WORKTREE: [&str; 18] = [
     "AUTO_MERGE",
     "BISECT_EXPECTED_REV",
+    "BISECT_HEAD",
     "BISECT_LOG",
     "BISECT_START",
     "BISECT_TERMS",
@@ -26,7 +27,14 @@ pub const OF_WORKTREE: [&str; 17] = [
 ];
 
 /// The same goes for these, which hold no object's name.
-pub const OF_WORKTREE_TEXTS: [&str; 3] = ["info/sparse-checkout", "locked", "rebase-apply"];
+pub const OF_WORKTREE_TEXTS: [&str; 6] = [
+    "BISECT_ANCESTORS_OK",
+    "BISECT_FIRST_PARENT",
+    "BISECT_NAMES",
+    "info/sparse-checkout",
+    "locked",
+    "rebase-apply",
+];
 
 /// What the host may have of such a file. `None` for one that would choose a program or its options.
 pub fn harmless_part(name: &Path, text: &[u8]) -> Option<Vec<u8>> {
@@ -34,6 +42,9 @@ pub fn harmless_part(name: &Path, text: &[u8]) -> Option<Vec<u8>> {
     let name = name.file_name()?.to_str()?;
     match name {
         "strategy" | "strategy_opts" | "gpg_sign_opt" => None,
+        // Older versions of git give these paths to a shell.
+        "BISECT_NAMES" if text.iter().any(|byte| b"$`;&|<>()".contains(byte)) => Some(b"\n".into()),
+        "apply-opt" if text.trim_ascii().is_empty() => Some(text.into()),
         "apply-opt" => Some(b"\n".into()),
         "opts" => {
             let chooses = |line: &[u8]| {

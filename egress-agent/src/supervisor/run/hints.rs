@@ -73,7 +73,9 @@ impl Withheld<'_> {
 
     fn about_path(&self, path: &Path) -> Option<String> {
         let real = path.canonicalize().ok().filter(|real| !(self.is_settled)(real))?;
-        Some(format!("the job was not given {real:?}; to show it, pass `--ro {real:?}`"))
+        Some(format!(
+            "the job was not given {real:?}; to show it, pass `--ro {real:?}`, or `--rw` to write it"
+        ))
     }
 
     fn about_variable(&self, text: &str) -> Option<String> {

@@ -94,10 +94,8 @@ impl Toolchains {
             let is_tool =
                 KNOWN.tools.iter().any(|tool| places.expand(tool).as_ref() == Some(&path));
             let real = real.filter(|real| {
-                !real.starts_with(places.home)
-                    && search.is_narrow(real)
-                    && !is_within(real, trees)
-                    && !(is_tool && real.exists())
+                let is_given = is_within(real, trees) || is_tool && real.exists();
+                !real.starts_with(places.home) && search.is_narrow(real) && !is_given
             });
             search.found.empty.extend(real);
         }

@@ -60,8 +60,12 @@ impl Reader<'_> {
     pub(super) fn npmrc(&mut self, text: &str) -> String {
         let lines =
             text.split(['\n', '\r']).map(str::trim).filter(|line| !line.starts_with([';', '#']));
+        // A name alone switches its setting on.
+        let is_name = |line: &str| {
+            !line.is_empty() && line.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'-'))
+        };
         let settings = lines
-            .filter_map(|line| line.split_once('='))
+            .filter_map(|line| line.split_once('=').or(is_name(line).then_some((line, "true"))))
             .map(|(key, value)| (key.trim(), self.expand(unquoted(value))));
         let settings: Vec<_> = settings.collect();
         let latest: BTreeMap<_, _> =

@@ -124,3 +124,9 @@ fn git_keeps_its_identity_from_an_included_file_and_no_token() {
         "[alias]\n\tst = status\n[safe]\n\tdirectory = *\n[user]\n\temail = ann@example.com\n"
     );
 }
+
+#[test]
+fn a_name_alone_in_an_npmrc_is_a_switch_and_a_stray_token_is_not() {
+    let (clean, _) = read(&[(".npmrc", "legacy-peer-deps\nnpm_a1B2c3D4\n")]);
+    assert_eq!(clean.trim(), "legacy-peer-deps=true");
+}
