@@ -23,7 +23,7 @@ pub fn report(options: &Options) {
     print_head(&[&title, "Unconfined, ms", "Under `egress run`, ms", "Ratio"]);
     for (name, prepare, command) in WORK {
         let timed = format!(
-            "set -e; {prepare} >&2; sync; start=$(date +%s%N); ({command}) >&2; echo $(($(date +%s%N) - start))"
+            "set -e; ({prepare}) >&2; sync; start=$(date +%s%N); ({command}) >&2; echo $(($(date +%s%N) - start))"
         );
         let figures = options.medians(&[false, true], |is_confined| {
             let run =
