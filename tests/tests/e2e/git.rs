@@ -22,10 +22,11 @@ pub fn job(lab: &Lab, directory: &str, script: &str) -> Command {
     lab.run("", &format!("set -e; {script}")).as_alice().directory(directory)
 }
 
-/// All that a user could ask git about a checkout, but for IDs and times.
+/// All that a user could ask git about a checkout, but for IDs and times, and for the entry by which
+/// egress keeps a deleted branch, which it writes only if the branch had reached the host.
 const STATE: &str = "git fsck --no-dangling --no-progress; git status --short --branch; git log --all --format='%s %D' | sed -E 's,[0-9a-f]{7},,' | sort
     git stash list --format=%s | cut -d: -f1; git config --local --list | grep -v core.worktree | sort; git worktree list --porcelain | grep -vc HEAD
-    git reflog --format=%gs | cut -d: -f1 | xargs";
+    git reflog --format=%gs | cut -d: -f1 | grep -vx egress | xargs";
 
 #[test]
 fn the_same_work_leaves_the_same_repository_confined_and_unconfined_in_every_layout() {

@@ -62,7 +62,9 @@ impl Gate {
             held.is_gone = true;
             match kind != Kind::Settings || held.is_only_the_jobs() {
                 true => gate.delete(index)?,
-                false if is_tracked => gate.holds.set_aside(index)?,
+                false if is_tracked || held.was_tracked && !is_directory => {
+                    gate.holds.set_aside(index)?
+                }
                 false => held.mount()?,
             }
             Ok(Answer::Done)

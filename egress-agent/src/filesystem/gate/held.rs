@@ -40,6 +40,8 @@ pub struct Held {
     source: PathBuf,
     /// The job has deleted it, and the host still has it.
     pub is_gone: bool,
+    /// Git had it when the job deleted it earlier. The host's index may lag behind the job's.
+    pub was_tracked: bool,
     /// The job's version, when its harmless part was last carried over.
     pub carried: Vec<u8>,
     as_copied: Snapshot,
@@ -76,6 +78,7 @@ impl Held {
             own,
             source,
             is_gone: false,
+            was_tracked: false,
             carried: Vec::new(),
             as_copied: Snapshot::new(),
             hosts_as_copied: Snapshot::new(),

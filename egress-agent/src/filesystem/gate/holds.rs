@@ -80,7 +80,9 @@ impl Holds {
         // The host has replaced that one, and its mount would be taken for the new one's.
         let replaced = self.all.extract_if(.., is_same).filter(|old| !old.changes().is_empty());
         self.lost.extend(replaced.map(|old| old.path));
-        self.set_aside.extract_if(.., is_same).try_for_each(|old| old.put_back().map(drop))?;
+        let set_aside: Vec<_> = self.set_aside.extract_if(.., is_same).collect();
+        held.was_tracked = !set_aside.is_empty();
+        set_aside.iter().try_for_each(|old| old.put_back().map(drop))?;
         held.mount()?;
         self.all.push(held);
         Ok(self.all.len() - 1)

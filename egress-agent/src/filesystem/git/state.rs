@@ -1,6 +1,6 @@
 //! The plain files in which git notes a merge, a rebase or the like that is under way.
 
-use std::path::Path;
+use std::{collections::HashMap, path::Path};
 
 pub const MAX_BYTES: u64 = 64 << 20;
 
@@ -66,17 +66,37 @@ pub fn harmless_part(name: &Path, text: &[u8]) -> Option<Vec<u8>> {
     }
 }
 
-/// The whole lines of `after` that `before` does not have, if they start with an object's name.
-pub fn new_lines<'a>(before: &[u8], after: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+/// The whole lines of `after` that neither of `known` has as often, if they start with an object's
+/// name. A log has the same line twice if git did the same twice in a second.
+pub fn new_lines(known: [&[u8]; 2], after: &[u8]) -> Vec<u8> {
     let lines = |text| <[u8]>::split_inclusive(text, |byte| *byte == b'\n');
-    let known: std::collections::HashSet<Vec<u8>> =
-        before.split_inclusive(|byte| *byte == b'\n').map(Into::into).collect();
+    let mut counts = HashMap::<&[u8], [usize; 3]>::new();
+    for (side, text) in known.into_iter().enumerate() {
+        lines(text).for_each(|line| counts.entry(line).or_default()[side] += 1);
+    }
+    let mut is_new = |line| {
+        let [first, second, seen] = counts.entry(line).or_default();
+        *seen += 1;
+        *seen > *first.max(second)
+    };
     let names_object = |line: &[u8]| {
         line.split(u8::is_ascii_whitespace)
             .next()
             .and_then(super::ids::ObjectId::from_hex)
             .is_some()
     };
-    lines(after)
-        .filter(move |line| line.ends_with(b"\n") && names_object(line) && !known.contains(*line))
+    let new =
+        lines(after).filter(|line| line.ends_with(b"\n") && names_object(line) && is_new(*line));
+    new.collect::<Vec<_>>().concat()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_line_that_a_log_has_twice_is_carried_twice() {
+        let line = format!("{} reset\n", "a".repeat(40));
+        let [once, thrice] = [1, 3].map(|times| line.repeat(times).into_bytes());
+        assert_eq!(super::new_lines([&once, &once], &thrice), line.repeat(2).as_bytes());
+        assert_eq!(super::new_lines([&once, &thrice], &thrice), b"");
+    }
 }

@@ -92,7 +92,7 @@ impl Round<'_> {
         let Versions { base, host, job } =
             self.read_file(&worktree.join("logs/HEAD"), state::MAX_BYTES)?;
         let [base, host, job] = [base, host, job].map(Option::unwrap_or_default);
-        let log = state::new_lines(&[base, host].concat(), &job).collect::<Vec<_>>().concat();
+        let log = state::new_lines([&base, &host], &job);
         self.wish_for(&log);
         let index = self.read_indexes(&worktree)?;
         Ok(Kept { worktree, head, index, log })

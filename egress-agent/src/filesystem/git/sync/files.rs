@@ -165,5 +165,5 @@ impl Round<'_> {
 /// The host's lines, and those that the job has added.
 fn with_both(Versions { base, host, job }: &Versions<Option<Vec<u8>>>) -> Vec<u8> {
     let [base, host, job] = [base, host, job].map(|text| text.as_deref().unwrap_or_default());
-    [host, &state::new_lines(&[base, host].concat(), job).collect::<Vec<_>>().concat()].concat()
+    [host, &state::new_lines([base, host], job)].concat()
 }
