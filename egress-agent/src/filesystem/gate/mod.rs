@@ -37,8 +37,7 @@ use anyhow::{Context, Result};
 use std::{
     collections::BTreeSet,
     fs::{self, File},
-    io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
+    io,
     path::{Path, PathBuf},
     time::SystemTime,
 };
@@ -313,11 +312,7 @@ impl Gate {
         }
         let jobs = held.text()?;
         if jobs != held.carried && held.is_mounted() {
-            // Replacing the host's file would take the mount away.
-            let text = self.carried(held, &jobs)?.text;
-            let mut file =
-                File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(held.hosts())?;
-            file.write_all(&text).and_then(|()| file.set_len(text.len() as u64))?;
+            writes::overwrite(&held.hosts(), &self.carried(held, &jobs)?.text)?;
             self.holds.all[index].carried = jobs;
         }
         Ok(())

@@ -179,8 +179,7 @@ impl Gate {
         }
         sys::as_user(self.user, || {
             let text = read_file(&from, held::MAX_BYTES)?.ok_or(Errno::NOENT)?;
-            let mut file = File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(to)?;
-            file.write_all(&text).and_then(|()| file.set_len(text.len() as u64))?;
+            overwrite(&to, &text)?;
             fs::remove_file(from).map(|()| true)
         })
     }
@@ -224,6 +223,12 @@ impl Gate {
         let _ = self.carry(index);
         Ok(())
     }
+}
+
+/// Keeps the inode, since replacing a file would take away a mount on it.
+pub(super) fn overwrite(path: &Path, text: &[u8]) -> io::Result<()> {
+    let mut file = File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(path)?;
+    file.write_all(text).and_then(|()| file.set_len(text.len() as u64))
 }
 
 /// With a new inode, and the old file's mode.
