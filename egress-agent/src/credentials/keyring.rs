@@ -3,7 +3,7 @@
 use super::{
     Issued, Vault,
     presentation::{self, holds, holds_only, names_a_key, query_pairs, swap, swap_in_query},
-    sigv4::{Claim, Signing},
+    sigv4::{self, Claim, Signing},
     vault::Slot,
 };
 use crate::{
@@ -57,7 +57,7 @@ impl Keyring {
     /// Holds the request to the permit's terms, and puts in the keys that it may have.
     pub async fn inject(&self, permit: &Permit, head: &mut Parts) -> Result<Injected, Refusal> {
         permit.withheld.iter().for_each(|id| self.get(*id).drop_placeholder(&mut head.headers));
-        permit.credentials.iter().for_each(|id| self.get(*id).prepare(head));
+        permit.credentials.iter().try_for_each(|id| self.get(*id).prepare(head))?;
         if !permit.needs_one_of.is_empty() {
             self.require_placeholder(permit, head)?;
             // A session is a key too. SDKs send back a CDN's cookies, so they are dropped, not refused.
@@ -172,7 +172,10 @@ impl Issued {
         }
     }
 
-    fn prepare(&self, head: &mut Parts) {
+    fn prepare(&self, head: &mut Parts) -> Result<(), Refusal> {
+        if self.usage.scheme == Scheme::Sigv4 && self.claim(head).is_none() {
+            sigv4::refuse_other_signatures(head, &self.placeholder)?;
+        }
         self.drop_added_headers(&mut head.headers);
         // git reads no variable for a token, and GitHub takes one from it only as Basic.
         let is_ours = |value: &http::HeaderValue| holds(value.as_bytes(), &self.placeholder);
@@ -185,6 +188,7 @@ impl Issued {
             head.headers.remove(AUTHORIZATION);
             head.headers.extend(basic.map(|value| (AUTHORIZATION, value)));
         }
+        Ok(())
     }
 
     fn is_called_for(&self, head: &Parts) -> bool {

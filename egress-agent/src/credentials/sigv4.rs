@@ -101,6 +101,23 @@ impl Claim {
     }
 }
 
+/// Refuses a request that was signed with the placeholder `key_id` in another way than SigV4. The
+/// origin would only say that it does not know the key.
+pub(super) fn refuse_other_signatures(head: &Parts, key_id: &str) -> Result<(), Refusal> {
+    let header = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+    let in_header = header.is_some_and(|value| value.starts_with("AWS") && value.contains(key_id));
+    let in_query = query_pairs(&head.uri).any(|(name, value)| {
+        matches!(&*name, "AWSAccessKeyId" | "X-Amz-Credential") && value.starts_with(key_id)
+    });
+    if in_header || in_query {
+        return Err(Reason::ProtocolNotAllowed.because(
+            "Only a SigV4 signature can be made anew, and this is SigV2, SigV4A or not valid. Set \
+             the client's signature version to `s3v4` or `v4`, and use an endpoint of one region.",
+        ));
+    }
+    Ok(())
+}
+
 impl Signing {
     pub(super) fn new(claim: Claim, value: Arc<Value>) -> Self {
         Self { claim, value }

@@ -142,3 +142,21 @@ refused(lambda: theirs.get_object(Bucket="b", Key="k"))
         + "credential-leak\ncredential-leak\ncredential-required\nSignatureDoesNotMatch";
     python(&lab, "", &format!("{CLIENT}{script}")).prints(&format!("1234\n{expected}"));
 }
+
+#[test]
+fn what_cannot_be_signed_anew_is_refused_with_its_fix_and_goes_nowhere() {
+    let lab = Lab::new();
+    lab.configure(&CONFIG.replace("aws.test", "api.test"));
+    let script = r#"
+        ask() { curl -s "$@" | grep -o 'signature version\|chunked encoding\|Put it in S3'; }
+        v4() { echo "Authorization: AWS4-HMAC-SHA256 Credential=$AWS_ACCESS_KEY_ID/20300101/eu-west-1/$1/aws4_request, SignedHeaders=host, Signature=0"; }
+        ask -H "Authorization: AWS $AWS_ACCESS_KEY_ID:c2ln" https://api.test/
+        ask "https://api.test/?AWSAccessKeyId=$AWS_ACCESS_KEY_ID&Signature=c2ln"
+        ask -d x -H "Authorization: AWS4-ECDSA-P256-SHA256 Credential=$AWS_ACCESS_KEY_ID/20300101/s3/aws4_request" https://api.test/
+        printf '0\r\n\r\n' | ask --data-binary @- -H "$(v4 s3)" -H 'x-amz-content-sha256: STREAMING-AWS4-HMAC-SHA256-PAYLOAD' https://api.test/
+        head -c 33M /dev/zero | ask --data-binary @- -H "$(v4 lambda)" https://api.test/"#;
+    (lab.run("", script).env("AWS_ACCESS_KEY_ID", KEY_ID).env("AWS_SECRET_ACCESS_KEY", CANARY))
+        .prints(&("signature version\n".repeat(3) + "chunked encoding\nPut it in S3"));
+    assert!(lab.origin.take().is_empty());
+    assert_eq!(lab.decisions(json!({"kind": "http", "verdict": "deny"})), 5);
+}
