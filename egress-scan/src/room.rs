@@ -1,13 +1,9 @@
 //! Bounds on decompression.
 
 use crate::Stop;
-use std::{
-    cell::Cell,
-    rc::Rc,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 /// The bytes that one stream may unpack before its thread gets to do other work. There is no limit
@@ -32,7 +28,8 @@ pub struct Share {
 #[derive(Clone)]
 pub(crate) struct Budget {
     pub room: Room,
-    turn: Rc<Cell<usize>>,
+    /// It is atomic only so that a filter can move to another thread.
+    turn: Arc<AtomicUsize>,
     /// Of compression, around the text that this is for.
     layers: u8,
 }
@@ -65,7 +62,7 @@ impl Drop for Share {
 
 impl Budget {
     pub fn new(room: &Room) -> Self {
-        Self { room: room.clone(), turn: Rc::new(TURN_BYTES.into()), layers: 0 }
+        Self { room: room.clone(), turn: Arc::new(TURN_BYTES.into()), layers: 0 }
     }
 
     /// For the text of a decoder that starts now, and whether files in that text are unpacked too.
@@ -76,14 +73,14 @@ impl Budget {
     }
 
     pub fn spend(&self, bytes: usize) {
-        self.turn.update(|left| left.saturating_sub(bytes));
+        self.turn.store(self.turn.load(Relaxed).saturating_sub(bytes), Relaxed);
     }
 
     pub fn is_spent(&self) -> bool {
-        self.turn.get() == 0
+        self.turn.load(Relaxed) == 0
     }
 
     pub fn start_turn(&self) {
-        self.turn.set(TURN_BYTES);
+        self.turn.store(TURN_BYTES, Relaxed);
     }
 }

@@ -9,7 +9,7 @@ const MAX_RATIO: usize = 22;
 
 pub enum Snappy {
     Gathering(Vec<u8>),
-    Reading(Box<dyn Read>),
+    Reading(Box<dyn Read + Send>),
 }
 
 impl Snappy {

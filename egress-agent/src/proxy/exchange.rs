@@ -2,11 +2,12 @@
 
 use super::{
     admission::{self, Admission},
-    body::{Download, Reply},
+    body::Reply,
     connection::Client,
+    deep_range::DeepRange,
     entry::{Entry, Subject},
     guard, head,
-    range::{Asked, Widened},
+    range::Asked,
     reply,
     response::{self, Watch},
     upload::Upload,
@@ -116,9 +117,12 @@ async fn forward(
         return Box::pin(websocket::open(&admitted, head, entry)).await;
     }
     let mut response = match admitted.watch.map(|watch| watch.range) {
-        Some(Asked::Bytes(range)) if admitted.is_read => {
+        Some(Asked::Bytes(range)) if admitted.is_read && range.may_skip_start() => {
             let signing = injected.signing.as_deref();
-            Box::pin(fetch_range(range, &admitted, head, upload, signing, entry)).await?
+            let deep = DeepRange { range, admitted: &admitted, head, upload, signing, entry };
+            let (response, range) = Box::pin(deep.fetch()).await?;
+            admitted.watch = Some(Watch { range: Asked::Bytes(range) });
+            response
         }
         _ => entry.outfit.pool.send(&admitted, head, upload, entry).await?,
     };
@@ -127,29 +131,6 @@ async fn forward(
         response.body_mut().run_by_itself();
     }
     response::pass_on(response, admitted.watch, entry).await
-}
-
-/// Only the answer tells whether the file is compressed, and so must be fetched from its start.
-async fn fetch_range(
-    range: Widened,
-    admitted: &Admitted,
-    head: Parts,
-    upload: &mut Upload,
-    signing: Option<&Signing>,
-    entry: &Rc<Entry>,
-) -> Result<Response<Download>, Failure> {
-    let (mut spare_head, spare_upload) = (head.clone(), upload.spare());
-    let response = entry.outfit.pool.send(admitted, head, upload, entry).await?;
-    let Some(mut upload) =
-        spare_upload.filter(|_| range.ask_from_start(response.headers(), &mut spare_head.headers))
-    else {
-        return Ok(response);
-    };
-    drop(response);
-    if let Some(signing) = signing {
-        sign(signing, &mut spare_head, admitted, &mut upload).await?;
-    }
-    entry.outfit.pool.send(admitted, spare_head, &mut upload, entry).await
 }
 
 fn admit(head: &mut Parts, has_body: bool, entry: &Entry) -> Result<(Admitted, Permit), Refusal> {
@@ -217,7 +198,7 @@ async fn bears_out(
     upload.replace(text).map(|()| true)
 }
 
-async fn sign(
+pub async fn sign(
     signing: &Signing,
     head: &mut Parts,
     admitted: &Admitted,

@@ -7,6 +7,7 @@ use super::{
     lanes::Lanes,
     metrics::Desk,
     sandbox::Sandbox,
+    searches::Searches,
 };
 use crate::{
     audit::{Audit, Format, Ring},
@@ -139,7 +140,12 @@ impl Proxy {
                         answer(&supervisor, &self.obey(order, descriptors).await)?
                     }
                 },
-                _ = catching_up.tick() => self.ring.catch_up(),
+                _ = catching_up.tick() => {
+                    self.ring.catch_up();
+                    for served in self.sandboxes.values() {
+                        served.lanes.sandbox().searches.drop_idle();
+                    }
+                }
             }
         };
         let last = self.denials.last(|_| true);
@@ -261,6 +267,7 @@ impl Proxy {
             terms,
             certificates: ArcSwap::from_pointee(Certificates::new(&ca, rate)?),
             callers,
+            searches: Searches::new(),
             descriptors,
             all_lanes: self.lanes.clone(),
             connections: Arc::default(),

@@ -25,12 +25,9 @@ const CHECKSUMS: [&str; 4] =
 
 /// A compressed file can be read only from its start. A range that begins this near to the start of
 /// any file is fetched from there.
-const NEAR_START: u64 = 64 << 10;
-/// The same, for a file that is named or typed as compressed. With no bound, a download in parts
-/// would take time as the square of its size.
-const NEAR_START_IF_COMPRESSED: u64 = 8 << 20;
+pub const NEAR_START: u64 = 64 << 10;
 /// Two of zstd's blocks, each of which yields text only when it is whole.
-const BLOCKS: u64 = 256 << 10;
+pub const BLOCKS: u64 = 256 << 10;
 
 const COMPRESSED_ENDINGS: [&str; 8] = ["bz2", "gz", "tbz2", "tgz", "txz", "xz", "zip", "zst"];
 const COMPRESSED_TYPES: [&str; 4] = ["bzip2", "gzip", "xz", "zstd"];
@@ -51,6 +48,17 @@ pub struct Widened {
     reach: u64,
     is_conditional: bool,
     is_named_compressed: bool,
+    start: Start,
+}
+
+/// What is known of the part of the file before the range.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    Unknown,
+    /// It shows that the file is not compressed, or the file is clean up to the range's end.
+    Searched,
+    /// It is fetched with the range.
+    Included,
 }
 
 #[derive(Clone, Copy)]
@@ -61,9 +69,9 @@ enum Wanted {
 }
 
 /// What the origin sent of a file.
-struct Sent {
-    bytes: Range<u64>,
-    total: Option<u64>,
+pub struct Sent {
+    pub bytes: Range<u64>,
+    pub total: Option<u64>,
 }
 
 /// What is to be done with the origin's body.
@@ -110,6 +118,7 @@ impl Asked {
             reach: reach as u64,
             is_conditional: head.headers.contains_key(header::IF_RANGE),
             is_named_compressed: COMPRESSED_ENDINGS.contains(&&*ending),
+            start: Start::Unknown,
         };
         widened.ask(&mut head.headers);
         Self::Bytes(widened)
@@ -120,7 +129,7 @@ impl Asked {
         let unsearchable =
             || TroubleKind::Http.because("the range that it sent cannot be searched for secrets");
         let is_partial = head.status == StatusCode::PARTIAL_CONTENT;
-        let sent = Sent::parse(&head.headers).filter(|_| is_partial);
+        let sent = Sent::of(head);
         let widened = match self {
             Self::OtherUnit if sent.is_some() || is_partial && is_multipart(&head.headers) => {
                 return Err(unsearchable());
@@ -166,21 +175,44 @@ impl Asked {
 }
 
 impl Widened {
-    /// If the response shows a compressed file that must be read from its start, this makes the
-    /// request one for that, and returns true.
-    pub fn ask_from_start(&self, response: &HeaderMap, request: &mut HeaderMap) -> bool {
-        let is_needed = Sent::parse(response).is_some_and(|sent| self.lacks_start(&sent, response));
-        if is_needed {
-            let end = match self.wanted {
-                Wanted::Between(_, end) => end,
-                Wanted::Last(_) => u64::MAX,
-            };
-            Self { wanted: Wanted::Between(0, end), ..*self }.ask(request);
-        }
-        is_needed
+    pub fn with_start(self, start: Start) -> Self {
+        Self { start, ..self }
     }
 
-    fn ask(&self, headers: &mut HeaderMap) {
+    /// Whether the origin may answer with bytes that do not begin at the file's start.
+    pub fn may_skip_start(&self) -> bool {
+        !matches!(self.wider(), Wanted::Between(0, _))
+    }
+
+    /// Whether this response has bytes for the worker, and lacks the file's start.
+    pub fn skips_start(&self, response: &response::Parts) -> bool {
+        Sent::of(response).is_some_and(|sent| self.is_deep_in(&sent))
+    }
+
+    /// The bytes that the worker wants of a file of this size.
+    pub fn wanted_in(&self, size: u64) -> Range<u64> {
+        match self.wanted {
+            Wanted::Between(start, end) => start..end.min(size),
+            Wanted::Last(length) => size.saturating_sub(length)..size,
+        }
+    }
+
+    /// Whether the file's name, or these headers of a response, say that it is compressed.
+    pub fn is_said_to_be_compressed(&self, headers: &HeaderMap) -> bool {
+        let kind = media_type(headers).trim_start_matches("application/").trim_start_matches("x-");
+        self.is_named_compressed
+            || COMPRESSED_TYPES.contains(&kind)
+            || guard::format(headers, Content::Plain)
+                .is_none_or(|one| one.content != Content::Plain)
+    }
+
+    /// Makes the request one for just these bytes, which must be at least one.
+    pub fn ask_for(&self, bytes: &Range<u64>, headers: &mut HeaderMap) {
+        set(headers, self.header, format!("bytes={}-{}", bytes.start, bytes.end - 1));
+    }
+
+    /// Makes the request one for the wider range.
+    pub fn ask(&self, headers: &mut HeaderMap) {
         let range = match self.wider() {
             Wanted::Between(start, u64::MAX) => format!("bytes={start}-"),
             Wanted::Between(start, end) => format!("bytes={start}-{}", end - 1),
@@ -195,10 +227,12 @@ impl Widened {
         let after = |end: u64, more: u64| {
             Some(end.saturating_add(more)).filter(|end| *end <= LARGEST).unwrap_or(u64::MAX)
         };
+        let is_included = self.start == Start::Included;
         match self.wanted {
-            Wanted::Between(start, end) if start <= NEAR_START.max(self.reach) => {
+            Wanted::Between(start, end) if is_included || start <= NEAR_START.max(self.reach) => {
                 Wanted::Between(0, after(end, self.reach + BLOCKS))
             }
+            Wanted::Last(_) if is_included => Wanted::Between(0, u64::MAX),
             Wanted::Between(start, end) => {
                 Wanted::Between(start - self.reach, after(end, self.reach))
             }
@@ -222,7 +256,7 @@ impl Widened {
 
     /// The bytes of the file that the worker gets. `None` if too little was sent around them.
     fn part_of(&self, sent: &Sent, headers: &HeaderMap) -> Option<Range<u64>> {
-        let wanted = self.wanted_of(sent);
+        let wanted = self.wanted_in(self.size_of(sent));
         if wanted.is_empty() {
             return Some(0..0);
         }
@@ -237,14 +271,6 @@ impl Widened {
         (is_searched && wanted.start < end).then_some(wanted.start..end)
     }
 
-    fn wanted_of(&self, sent: &Sent) -> Range<u64> {
-        let size = self.size_of(sent);
-        match self.wanted {
-            Wanted::Between(start, end) => start..end.min(size),
-            Wanted::Last(length) => size.saturating_sub(length)..size,
-        }
-    }
-
     /// Where the origin does not state it, a file ends where the origin stopped short.
     fn size_of(&self, sent: &Sent) -> u64 {
         sent.total.unwrap_or(match self.wider() {
@@ -253,17 +279,17 @@ impl Widened {
         })
     }
 
+    fn is_deep_in(&self, sent: &Sent) -> bool {
+        sent.bytes.start > 0 && !self.wanted_in(self.size_of(sent)).is_empty()
+    }
+
     fn lacks_start(&self, sent: &Sent, headers: &HeaderMap) -> bool {
-        let kind = media_type(headers).trim_start_matches("application/").trim_start_matches("x-");
-        let is_compressed = self.is_named_compressed
-            || COMPRESSED_TYPES.contains(&kind)
-            || guard::format(headers, Content::Plain)
-                .is_none_or(|one| one.content != Content::Plain);
-        let wanted = self.wanted_of(sent);
-        is_compressed
-            && sent.bytes.start > 0
-            && !wanted.is_empty()
-            && wanted.start <= NEAR_START_IF_COMPRESSED
+        self.is_deep_in(sent)
+            && match self.start {
+                Start::Unknown => self.is_said_to_be_compressed(headers),
+                Start::Searched => false,
+                Start::Included => true,
+            }
     }
 }
 
@@ -283,6 +309,11 @@ impl Wanted {
 }
 
 impl Sent {
+    /// `None` unless the response is a valid partial one.
+    pub fn of(head: &response::Parts) -> Option<Self> {
+        Self::parse(&head.headers).filter(|_| head.status == StatusCode::PARTIAL_CONTENT)
+    }
+
     fn parse(headers: &HeaderMap) -> Option<Self> {
         let text = headers.get(header::CONTENT_RANGE)?.to_str().ok()?.to_ascii_lowercase();
         let (range, total) =
@@ -295,8 +326,7 @@ impl Sent {
 
 /// Whether a response's body begins where its file does.
 pub fn is_from_start(head: &response::Parts) -> bool {
-    head.status != StatusCode::PARTIAL_CONTENT
-        || Sent::parse(&head.headers).is_none_or(|sent| sent.bytes.start == 0)
+    Sent::of(head).is_none_or(|sent| sent.bytes.start == 0)
 }
 
 fn is_multipart(headers: &HeaderMap) -> bool {

@@ -82,9 +82,7 @@ async fn screen_for(
     is_from_start: bool,
     entry: &Entry,
 ) -> Result<Box<Screen>, Failure> {
-    let format = guard::format(&head.headers, Content::Unstated).ok_or_else(|| {
-        TroubleKind::Http.because("its Content-Encoding cannot be searched for secrets")
-    })?;
+    let format = format_of(head)?;
     let content = match format.content {
         Content::Coded(coding) if is_from_start => Content::Claimed(coding),
         Content::Coded(_) => Content::Unstated,
@@ -102,22 +100,36 @@ async fn screen_for(
         Ok(Err(Broken::Source(error))) => return Err(error.into()),
         Ok(Err(Broken::Stopped(stop))) => stop,
     };
-    entry.masked.update(|masked| masked || stop == Stop::Secret);
     match (stop, content) {
         (Stop::Secret, Content::Claimed(coding)) if head.status != StatusCode::PARTIAL_CONTENT => {
+            entry.masked.set(true);
             body.rewind();
             head.headers.remove(header::CONTENT_ENCODING);
             head.headers.remove(header::CONTENT_LENGTH);
             let plain = guard::format(&head.headers, Content::Unstated).unwrap_or(format);
             Ok(Screen::new(masking(plain).unpacking(coding, entry.room()), OnMatch::Mask, lets_go))
         }
-        (Stop::Secret, _) => Err(TroubleKind::Http
+        _ => Err(explain(stop, entry)),
+    }
+}
+
+pub fn format_of(head: &Parts) -> Result<Format, Failure> {
+    guard::format(&head.headers, Content::Unstated).ok_or_else(|| {
+        TroubleKind::Http.because("its Content-Encoding cannot be searched for secrets").into()
+    })
+}
+
+/// What the worker is told of a search that stopped before the response's head went out.
+pub fn explain(stop: Stop, entry: &Entry) -> Failure {
+    entry.masked.update(|masked| masked || stop == Stop::Secret);
+    match stop {
+        Stop::Secret => TroubleKind::Http
             .because("its body holds a secret within compressed bytes, where it cannot be masked")
-            .into()),
-        (Stop::NoRoom, _) => Err(guard::refusal(stop).into()),
-        (other, _) => Err(TroubleKind::Http
+            .into(),
+        Stop::NoRoom => guard::refusal(stop).into(),
+        other => TroubleKind::Http
             .because(format!("its body cannot be searched for secrets, since {other}"))
-            .into()),
+            .into(),
     }
 }
 

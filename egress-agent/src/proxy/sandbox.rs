@@ -1,6 +1,6 @@
 //! One sandbox, as all threads of the proxy share it.
 
-use super::certificates::Certificates;
+use super::{certificates::Certificates, searches::Searches};
 use crate::{
     audit::{Actor, Protocol, Record},
     dns::Responder,
@@ -23,6 +23,7 @@ pub struct Sandbox {
     pub responder: Arc<Responder>,
     pub certificates: ArcSwap<Certificates>,
     pub callers: Callers,
+    pub searches: Searches,
     pub descriptors: Arc<Descriptors>,
     /// Each open connection holds a clone, so the number of references counts them.
     pub connections: Arc<()>,

@@ -144,7 +144,8 @@ fn lab_with_nginx(files: &str) -> (Lab, Running) {
     lab.certify("files.test");
     let config = format!(
         "daemon off; master_process off; pid /tmp/nginx.pid; events {{}}
-        http {{ access_log off; default_type application/octet-stream; root {WORKSPACE}/www;
+        http {{ log_format bytes $body_bytes_sent; access_log {WORKSPACE}/sent bytes;
+             default_type application/octet-stream; root {WORKSPACE}/www;
             client_body_temp_path /tmp/nginx; proxy_temp_path /tmp/nginx; fastcgi_temp_path /tmp/nginx;
             uwsgi_temp_path /tmp/nginx; scgi_temp_path /tmp/nginx;
             server {{ listen {}:443 ssl http2;
@@ -211,6 +212,44 @@ fn a_key_in_a_compressed_file_is_not_shown_whole_or_in_ranges() {
         curl -s https://files.test/log.gz | grep -c 'secret within compressed bytes'";
     lab.run("", script).prints(&("failed\n".repeat(14) + "1"));
     lab.record(json!({"path": "/log.gz", "masked": true, "status": 502}));
+}
+
+#[test]
+fn a_key_deep_in_a_compressed_file_is_in_no_range_whatever_the_file_is_called() {
+    let (lab, _nginx) = lab_with_nginx(
+        r#"head -c 10M /dev/urandom > ../noise; { cat ../noise; seq 50000; echo "key $KEY"; seq 99; } > ../log
+        gzip -1 < ../log > log.gz; cp log.gz blob; cp log.gz stored/log; zstd < ../log > other
+        gzip -1 < ../noise > replaced; cp -p replaced clean; rm ../log"#,
+    );
+    let script = r"get() { curl -s -o got -w '%{http_code} ' -r $2 https://files.test/$1; }
+        for file in log.gz blob stored/log other; do
+            get $file 10400000-; get $file -300; get $file 9000000-9000009
+            tail -c +9000001 www/$file | head -c 10 | cmp - got
+            curl -sf -o got -r 100000- https://files.test/$file || echo failed
+        done
+        get replaced -300; cp www/log.gz www/replaced; get replaced -300
+        cp www/clean www/replaced; get replaced -300; echo end";
+    lab.sh("chmod a+w www/replaced").succeeds();
+    lab.run("", script).prints(&("502 502 206 failed\n".repeat(4) + "206 502 206 end"));
+    lab.record(json!({"path": "/blob", "masked": true, "status": 502}));
+}
+
+#[test]
+fn a_download_in_parts_costs_a_plain_file_once_and_a_compressed_one_twice() {
+    let (lab, _nginx) =
+        lab_with_nginx("head -c 20M /dev/urandom > plain; gzip -1 < plain > packed");
+    for (file, most_mib) in [("plain", 22), ("packed", 44)] {
+        let script = format!(
+            "set -e; seq 0 20 | xargs -P 4 -I N sh -c \
+                'curl -s -o part.N -r $((N << 20))-$(((N + 1 << 20) - 1)) https://files.test/{file}'
+            cat $(seq -f part.%g 0 20) | cmp -n $(wc -c < www/{file}) - www/{file}"
+        );
+        lab.sh(": > sent").succeeds();
+        lab.run("", &script).succeeds();
+        let sent = lab.sh("awk '{ sum += $1 } END { print int(sum / 2 ^ 20) }' sent").succeeds();
+        let sent_mib: u32 = sent.stdout.trim().parse().unwrap();
+        assert!((20..=most_mib).contains(&sent_mib), "{file}: {sent_mib}");
+    }
 }
 
 #[test]
