@@ -5,7 +5,7 @@ use super::{
     explicit::{self, Knock},
     head::{self, Channel},
     hello::{self, Hello, Rebuff},
-    http1,
+    http1, oversize,
     tenant::Tenant,
     tunnel,
 };
@@ -20,6 +20,7 @@ use hyper_util::rt::TokioIo;
 use std::{
     cell::Cell,
     error::Error,
+    future::poll_fn,
     net::{IpAddr, SocketAddr, TcpStream},
     pin::Pin,
     rc::Rc,
@@ -107,7 +108,15 @@ async fn serve_http(client: &Rc<Client>, stream: Stream) -> hyper::Result<()> {
         .initial_connection_window_size(CONNECTION_WINDOW);
     builder.max_header_list_size(MAX_DECODED_HEAD_BYTES);
     let service = service_fn(|request| exchange::handle(client.clone(), request));
-    Box::pin(builder.serve_connection(TokioIo::new(stream), service)).await
+    let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
+    poll_fn(|cx| {
+        let (polled, refused) = oversize::count_during(|| connection.as_mut().poll(cx));
+        for _ in 0..refused {
+            client.record_refusal(Rebuff::Over(Limit::Head));
+        }
+        polled
+    })
+    .await
 }
 
 /// `None` if the connection just broke.

@@ -22,6 +22,7 @@ mod lanes;
 mod link;
 mod metrics;
 mod orders;
+mod oversize;
 mod pool;
 mod process;
 mod range;

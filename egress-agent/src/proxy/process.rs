@@ -6,6 +6,7 @@ use super::{
     explicit::{Door, Guests},
     lanes::Lanes,
     metrics::Desk,
+    oversize,
     sandbox::Sandbox,
     searches::Searches,
 };
@@ -87,6 +88,7 @@ pub fn main() -> Result<()> {
 fn start(user: Ids, descriptors: Vec<OwnedFd>) -> Result<(LocalRuntime, Proxy)> {
     sys::allow_many_files()?;
     sys::leave_root(user).context("cannot become the proxy's user")?;
+    oversize::start_counting()?;
     let runtime = sys::runtime()?;
     let proxy = runtime.block_on(async { Proxy::new(descriptors) })?;
     jail::lock_in_proxy()?;

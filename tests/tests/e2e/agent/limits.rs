@@ -197,6 +197,18 @@ while b"head is too long" not in (got := stream.recv(4096)):
     expect_only_it_is_refused(&lab, hostile(&lab, script), "head");
     egress(&lab, "status");
     assert_eq!(lab.decisions(json!({"limit": "head"})), 2);
+    // This one is so long that the HTTP/2 library answers it, and the connection serves on.
+    let script = r#"
+stream = http2("a.test")
+field = b"\x00\x01x\x7f\x81\x7d" + b"a" * 16128
+head = get(1, "a.test", "/")
+stream.sendall(head[:4] + b"\x01" + head[5:] + frame(9, 0, 1, field) * 16 + frame(9, 4, 1, field))
+stream.sendall(get(3, "a.test", "/"))
+while b"hello from" not in (got := stream.recv(4096)):
+    assert got"#;
+    assert_eq!(hostile(&lab, script).line(), "done");
+    egress(&lab, "status");
+    assert_eq!(lab.decisions(json!({"limit": "head"})), 3);
 }
 
 #[test]
