@@ -61,7 +61,7 @@ impl Batch {
             true => self.repeats.end(now, &mut self.lines),
             false => self.repeats.release(now, &mut self.lines),
         }
-        self.held.remove_all(Ticket::FIRST_OWN..);
+        self.held.remove_all(Ticket::FIRST_OWN..Ticket::TOTALS);
     }
 
     fn add(&mut self, &Frame { standing, counts, row, line, .. }: &Frame, now: Instant) {

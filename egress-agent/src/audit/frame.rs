@@ -35,6 +35,8 @@ pub struct Ticket(NonZeroU64);
 impl Ticket {
     /// From here on they are the supervisor's own, for the repeats of denials.
     pub(super) const FIRST_OWN: Self = Self::after(1 << 63);
+    /// The last of all. Its frame has the totals that are being written to the counters.
+    pub(super) const TOTALS: Self = Self(NonZeroU64::MAX);
 
     /// The one that follows `issued` others.
     pub(super) const fn after(issued: u64) -> Self {

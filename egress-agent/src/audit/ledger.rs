@@ -4,6 +4,9 @@
 //! A row is its four counts, then the length and text of its flow, padded to eight bytes. Rows are
 //! only added, and counts are overwritten in place. A writer keeps its file locked; a second one for
 //! the same sandbox takes the next N, and readers add the files up.
+//!
+//! A journal commits the totals that a batch leads to before they are written here. Writing a total
+//! again changes nothing, so a kill can neither lose a batch nor have it counted twice.
 
 use super::{
     Counts, Flow, Verdict,
@@ -13,7 +16,7 @@ use super::{
 use crate::{config::SandboxName, sys::if_found};
 use foldhash::HashMap;
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, DirBuilder, File},
     io::{self, Read},
     ops::Range,
@@ -41,12 +44,15 @@ pub struct Ledgers {
 
 struct Ledger {
     file: File,
+    /// Its path within the state directory.
+    name: String,
     /// What the file holds, once it is saved.
     bytes: Vec<u8>,
-    offsets: HashMap<Flow, usize>,
+    offsets: HashMap<Flow, Range<usize>>,
     /// How many rows are not denials, and how many are.
     rows: [usize; 2],
-    unsaved: Option<Range<usize>>,
+    /// Where each row starts and ends that has changed since the last save.
+    unsaved: BTreeSet<(usize, usize)>,
 }
 
 impl Ledgers {
@@ -64,6 +70,39 @@ impl Ledgers {
         Ok(())
     }
 
+    /// The rows that the next [`Self::save`] will write, for [`Self::restore`].
+    pub(super) fn unsaved_totals(&self) -> Vec<u8> {
+        let mut totals = Vec::new();
+        for ledger in self.open.values().filter(|ledger| !ledger.unsaved.is_empty()) {
+            write_sized(&mut totals, |out| out.extend_from_slice(ledger.name.as_bytes()));
+            write_sized(&mut totals, |out| {
+                for &(start, end) in &ledger.unsaved {
+                    out.extend_from_slice(&ledger.bytes[start..end]);
+                }
+            });
+        }
+        totals
+    }
+
+    /// Completes a save that a kill may have prevented or cut short.
+    pub(super) fn restore(&self, mut totals: &[u8]) -> io::Result<()> {
+        while let Some((name, rest)) = split_sized(totals)
+            && let Some((rows, rest)) = split_sized(rest)
+        {
+            totals = rest;
+            let name = str::from_utf8(name).ok().filter(|name| is_file_name(name));
+            let Some(name) = name else { continue };
+            let Some(mut ledger) = Ledger::try_open(&self.directory, name.into())? else {
+                continue;
+            };
+            for (flow, total) in rows_in(rows) {
+                ledger.add(&flow, total - ledger.total_of(&flow));
+            }
+            ledger.save()?;
+        }
+        Ok(())
+    }
+
     pub fn save(&mut self) -> io::Result<()> {
         self.open.values_mut().try_for_each(Ledger::save)
     }
@@ -75,35 +114,53 @@ impl Ledgers {
     }
 
     pub fn close(&mut self, sandbox: &SandboxName) {
-        self.open.retain(|name, ledger| name != sandbox || ledger.unsaved.is_some());
+        self.open.retain(|name, ledger| name != sandbox || !ledger.unsaved.is_empty());
     }
 }
 
 impl Ledger {
     fn open(directory: &Directory, sandbox: &SandboxName) -> io::Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(directory.path(LEDGERS_NAME))?;
         for writer in 0..MAX_WRITERS {
-            let mut file = directory.create(&file_name(sandbox, writer), false)?;
-            // It may have been pruned before the lock was ours.
-            if file.try_lock().is_err() || file.metadata()?.nlink() == 0 {
-                continue;
+            if let Some(ledger) = Self::try_open(directory, file_name(sandbox, writer))? {
+                return Ok(ledger);
             }
-            let mut stored = Vec::new();
-            file.read_to_end(&mut stored)?;
-            let (bytes, offsets, rows) = Default::default();
-            let mut ledger = Self { file, bytes, offsets, rows, unsaved: None };
-            rows_in(&stored).for_each(|(flow, counts)| ledger.add(&flow, counts));
-            // What a power cut has torn is dropped.
-            ledger.file.set_len(ledger.bytes.len() as u64)?;
-            return Ok(ledger);
         }
         Err(io::Error::other(format!("over {MAX_WRITERS} processes are counting for {sandbox}")))
     }
 
+    /// `None` if another writer has it.
+    fn try_open(directory: &Directory, name: String) -> io::Result<Option<Self>> {
+        DirBuilder::new().recursive(true).mode(0o700).create(directory.path(LEDGERS_NAME))?;
+        let mut file = directory.create(&name, false)?;
+        // It may have been pruned before the lock was ours.
+        if file.try_lock().is_err() || file.metadata()?.nlink() == 0 {
+            return Ok(None);
+        }
+        let mut stored = Vec::new();
+        file.read_to_end(&mut stored)?;
+        let mut ledger = Self {
+            file,
+            name,
+            bytes: Vec::new(),
+            offsets: HashMap::default(),
+            rows: [0; 2],
+            unsaved: BTreeSet::new(),
+        };
+        rows_in(&stored).for_each(|(flow, counts)| ledger.add(&flow, counts));
+        // What a power cut has torn is dropped.
+        ledger.file.set_len(ledger.bytes.len() as u64)?;
+        Ok(Some(ledger))
+    }
+
+    fn total_of(&self, flow: &Flow) -> Counts {
+        let stored = self.offsets.get(flow).and_then(|row| self.bytes[row.clone()].first_chunk());
+        stored.map(Counts::from_bytes).unwrap_or_default()
+    }
+
     fn add(&mut self, flow: &Flow, mut counts: Counts) {
         let class = usize::from(flow.verdict == Verdict::Deny);
-        let start = match self.offsets.get(flow) {
-            Some(start) => *start,
+        let row = match self.offsets.get(flow) {
+            Some(row) => row.clone(),
             None if self.rows[class] >= MAX_ROWS && *flow != flow.as_other() => {
                 return self.add(&flow.as_other(), counts);
             }
@@ -112,28 +169,22 @@ impl Ledger {
                 self.bytes.resize(start + Counts::BYTES, 0);
                 write_sized(&mut self.bytes, |out| flow.write(out));
                 self.bytes.resize(self.bytes.len().next_multiple_of(8), 0);
-                self.offsets.insert(flow.clone(), start);
+                self.offsets.insert(flow.clone(), start..self.bytes.len());
                 self.rows[class] += 1;
-                self.touch(start..self.bytes.len());
-                start
+                start..self.bytes.len()
             }
         };
-        if let Some(stored) = self.bytes[start..].first_chunk_mut() {
+        self.unsaved.insert((row.start, row.end));
+        if let Some(stored) = self.bytes[row].first_chunk_mut() {
             counts += Counts::from_bytes(stored);
             stored.copy_from_slice(counts.to_bytes().as_flattened());
-            self.touch(start..start + Counts::BYTES);
         }
     }
 
-    fn touch(&mut self, changed: Range<usize>) {
-        let unsaved = self.unsaved.get_or_insert(changed.clone());
-        *unsaved = unsaved.start.min(changed.start)..unsaved.end.max(changed.end);
-    }
-
     fn save(&mut self) -> io::Result<()> {
-        if let Some(range) = self.unsaved.clone() {
-            self.file.write_all_at(&self.bytes[range.clone()], range.start as u64)?;
-            self.unsaved = None;
+        if let Some((&(start, _), &(_, end))) = self.unsaved.first().zip(self.unsaved.last()) {
+            self.file.write_all_at(&self.bytes[start..end], start as u64)?;
+            self.unsaved.clear();
         }
         Ok(())
     }
@@ -141,6 +192,13 @@ impl Ledger {
 
 fn file_name(sandbox: &SandboxName, writer: usize) -> String {
     format!("{LEDGERS_NAME}/{sandbox}.{writer}")
+}
+
+/// The proxy can write the journal that such a name comes from, so it must lead nowhere else.
+fn is_file_name(name: &str) -> bool {
+    let sandbox = Path::new(name).file_stem().and_then(|stem| stem.to_str()?.parse().ok());
+    sandbox
+        .is_some_and(|sandbox| (0..MAX_WRITERS).any(|writer| file_name(&sandbox, writer) == name))
 }
 
 /// It stops at the first that is not whole.

@@ -1,12 +1,13 @@
 //! Moves records from a journal into the log and the counters.
 //!
-//! A batch is committed in the journal only once it is in both. So whoever adopts the journal after
-//! a kill makes the same lines again, and leaves out those that the log has already.
+//! A batch is committed in the journal once its lines are in the log, and before its counts are
+//! stored. So whoever adopts the journal after a kill makes the same lines again, leaves out those
+//! that the log has already, and stores the totals that were committed last.
 
 use super::{
     Counts, Directory, Drain, Flow, Ledgers, Log, Logged, Reader, Record,
     batch::{Batch, parse_row},
-    frame::{Frame, Ticket},
+    frame::{Frame, Standing, Ticket},
     journal::Journal,
     memory::Queue,
 };
@@ -52,8 +53,12 @@ impl Store {
 
     /// With a journal that has been left behind. All that remains is to [`Self::finish`] it.
     pub(super) fn adopt(directory: Arc<Directory>, log: Log, journal: Journal) -> io::Result<Self> {
-        let held = journal.read_held()?;
+        let mut held = journal.read_held()?;
         let mut store = Self::new(directory, log, journal);
+        // If this fails, the journal must stay as it is.
+        store.is_last_batch = true;
+        let totals = held.remove(Ticket::TOTALS).unwrap_or_default();
+        Frame::all_in(&totals).try_for_each(|frame| store.ledgers.restore(frame.line))?;
         store.batch.held = held;
         store.take_everything();
         store.may_repeat_lines = true;
@@ -118,6 +123,7 @@ impl Store {
                 tickets.extend(frame.ticket);
             }
         }
+        tickets.remove(&Ticket::TOTALS);
         let (waiting, (lost, logged)) = (waiting + tickets.len(), self.journal.lost());
         format!("records waiting for it: {waiting}; records lost: {}", lost.saturating_sub(logged))
     }
@@ -149,7 +155,7 @@ impl Store {
         // The repeats that this process has merged are among the held frames too.
         self.batch.repeats = Default::default();
         self.take(Queue::Proxy, now);
-        self.batch.settle(.., now);
+        self.batch.settle(..Ticket::TOTALS, now);
         self.batch.release_repeats(true, now);
         self.take_lost();
         self.take(Queue::Own, now);
@@ -171,9 +177,23 @@ impl Store {
             self.may_repeat_lines = false;
         }
         self.batch.hold_repeats();
+        let counted = self.count(tally);
         self.journal.write_held(&mut self.batch.held)?;
         self.log.append(&mut self.batch.lines)?;
-        let mut outcome = Ok(());
+        counted?;
+        self.journal.commit(self.log.place());
+        self.ledgers.save()?;
+        // Left there, they could be restored to a later sandbox of the same name.
+        if self.batch.held.remove(Ticket::TOTALS).is_some() {
+            self.journal.write_held(&mut self.batch.held)?;
+            self.journal.commit(self.log.place());
+        }
+        Ok(())
+    }
+
+    /// Adds the batch's counts to the ledgers in memory, and holds the totals that they lead to.
+    fn count(&mut self, tally: &mut impl Tally) -> io::Result<()> {
+        let (mut outcome, mut has_added) = (Ok(()), false);
         self.batch.counts.retain(|row, counts| {
             let Some((sandbox, flow)) = parse_row(row) else { return false };
             if let Some(Err(error)) =
@@ -182,12 +202,16 @@ impl Store {
                 outcome = Err(error);
                 return true;
             }
+            has_added = true;
             tally(sandbox.as_ref(), &flow, *counts);
             false
         });
-        outcome.and(self.ledgers.save())?;
-        self.journal.commit(self.log.place());
-        Ok(())
+        if has_added {
+            let (totals, mut frame) = (self.ledgers.unsaved_totals(), Vec::new());
+            Frame::write_line(&mut frame, Standing::Provisional, Some(Ticket::TOTALS), &totals);
+            self.batch.held.insert(Ticket::TOTALS, &frame);
+        }
+        outcome
     }
 
     /// It also leaves out what is no record, which a journal can hold after a power cut.

@@ -70,7 +70,7 @@ fn expect_no_journal(lab: &Lab) {
 }
 
 /// The state directory is a file system of this size.
-fn lab_with_disk(size: &str) -> Lab {
+pub fn lab_with_disk(size: &str) -> Lab {
     let lab = Lab::new();
     let mount = format!("mount -t tmpfs -o size={size},mode=700 tmpfs /var/lib/egress");
     lab.sh(&format!("mkdir /var/lib/egress; {mount}")).succeeds();
@@ -135,7 +135,9 @@ fn a_name_that_a_resolver_has_seen_is_logged_after_a_kill() {
 fn a_supervisor_may_be_killed_at_any_step_of_a_write_and_so_may_the_one_who_takes_over() {
     let script = r#"echo up; read line; curl -s 'http://a.test/[1-200]' >/dev/null; read line"#;
     // The second `flock` of a write comes when the lines are in the log, and the journal does not know.
-    for (call, nth) in [("flock", 1), ("write", 1), ("flock", 2), ("pwrite64", 1), ("flock", 4)] {
+    // Each `pwrite64` is to the journal or to a file of counters.
+    let steps = [("flock", 1), ("write", 1), ("flock", 2), ("flock", 4)];
+    for (call, nth) in steps.into_iter().chain((1..=3).map(|nth| ("pwrite64", nth))) {
         let lab = Lab::new();
         let job = lab.run("--read a.test", script).start();
         assert_eq!(job.line(), "up");
@@ -157,7 +159,38 @@ fn a_supervisor_may_be_killed_at_any_step_of_a_write_and_so_may_the_one_who_take
         assert!(logged.is_sorted_by(|a, b| a < b), "{call} {nth}: {logged:?}");
         assert!(lab.origin.take().iter().all(|seen| logged.contains(&seen.target)), "{call} {nth}");
         assert_eq!(lab.records(json!({"kind": "dns", "query": "A"})).len(), 1, "{call} {nth}");
+        let counted = lab.counted("requests", json!({"protocol": "http"}));
+        assert_eq!(counted, logged.len() as u64, "{call} {nth}");
     }
+}
+
+#[test]
+fn a_batch_is_counted_once_if_its_supervisor_is_killed_just_after_storing_the_counters() {
+    let lab = Lab::new();
+    crate::preload(
+        &lab,
+        r#"
+        #define _GNU_SOURCE
+        #include <signal.h>
+        #include <stdio.h>
+        #include <string.h>
+        #include <sys/syscall.h>
+        #include <unistd.h>
+        ssize_t pwrite64(int file, const void *data, size_t size, off64_t offset) {
+            char link[64], path[256] = "";
+            ssize_t written = syscall(SYS_pwrite64, file, data, size, offset);
+            sprintf(link, "/proc/self/fd/%d", file);
+            readlink(link, path, sizeof path - 1);
+            if (strstr(path, "/flows/") && unlink("/tmp/armed") == 0) kill(getpid(), SIGKILL);
+            return written;
+        }"#,
+    );
+    lab.write("/tmp/armed", "");
+    lab.run("--read '*'", "curl -s 'http://203.0.113.10/[1-20]' >/dev/null").output();
+    lab.sh("test ! -e /tmp/armed && egress logs").succeeds();
+    let logged = lab.records(json!({"kind": "http"})).len() as u64;
+    assert!(logged > 0);
+    assert_eq!(lab.counted("requests", json!({"protocol": "http"})), logged);
 }
 
 #[test]
