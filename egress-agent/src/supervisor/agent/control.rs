@@ -164,7 +164,8 @@ impl Connection {
         self.0.receive()?.map(|(reply, _)| reply.map_err(Error::msg)).transpose()
     }
 
-    /// Waits until the agent has let go of what this connection joined. Fails if a key was not revoked.
+    /// Waits until the agent has let go of what this connection joined. Fails if a key was not
+    /// revoked, or the agent cannot write its records.
     pub fn leave(self) -> Result<()> {
         self.0.hang_up();
         // An agent that stops revokes them all.

@@ -58,6 +58,8 @@ enum Owed {
     Done,
     /// The same, unless a key was not revoked.
     Revoked,
+    /// The same for a run that has left, unless its records are still waiting.
+    Recorded,
 }
 
 enum Answer {
@@ -171,7 +173,7 @@ impl Agent {
             for id in left {
                 self.node.leave(id)?;
                 self.waiting.extend(
-                    self.runs.remove(&id).map(|(name, caller)| (name, caller, Owed::Revoked)),
+                    self.runs.remove(&id).map(|(name, caller)| (name, caller, Owed::Recorded)),
                 );
             }
             self.repair(false);
@@ -298,6 +300,11 @@ impl Agent {
                     self.node.service.check_revoked(&name).or(Ok(())).map(|()| Reply::Done)
                 }
                 Owed::Revoked => self.node.service.check_revoked(&name).map(|()| Reply::Done),
+                Owed::Recorded => {
+                    let service = &mut self.node.service;
+                    let recorded = service.recorder.flush().context("the agent");
+                    service.check_revoked(&name).and(recorded).map(|()| Reply::Done)
+                }
             };
             // A run that has gone shows as such with the next wait.
             let _ = caller.send(&reply.map_err(|error| format!("{error:#}")), &[]);

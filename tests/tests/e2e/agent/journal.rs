@@ -1,7 +1,9 @@
 //! No record is lost when the agent or its proxy is killed.
 
 use super::*;
-use crate::journal::{OPEN_FLOWS, POLICY, expect_interrupted, kill_all, wait_for_open_flows};
+use crate::journal::{
+    OPEN_FLOWS, POLICY, expect_interrupted, kill_all, lab_with_disk, wait_for_open_flows,
+};
 use egress_lab::eventually;
 use rustix::process::{Signal, kill_process};
 use serde_json::json;
@@ -84,4 +86,21 @@ while True:
     egress(&lab, "start");
     assert_eq!(lab.read("/tmp/seen"), "pinged\n");
     assert_eq!(lab.records(json!({"kind": "docker"})).len(), 1);
+}
+
+#[test]
+fn a_joined_run_that_ends_on_a_full_disk_says_how_many_records_the_agent_has_waiting() {
+    let lab = lab_with_disk("16m");
+    egress(&lab, "setup && egress start");
+    let script = "echo up; read line; curl -s 'http://203.0.113.10/[1-400]' >/dev/null";
+    let job = lab.run("--read '*'", script).start();
+    assert_eq!(job.line(), "up");
+    lab.sh("! cat /dev/zero > /var/lib/egress/filler").succeeds();
+    job.say("");
+    let ended = job.finish();
+    let missing = 400 - lab.records(json!({"kind": "http"})).len();
+    let said = format!("records waiting for it: {missing}; records lost: 0");
+    assert!(!ended.status.success() && ended.stderr.contains(&said), "{said} in {ended:?}");
+    lab.sh("rm /var/lib/egress/filler; egress logs").succeeds();
+    assert_eq!(lab.records(json!({"kind": "http"})).len(), 400);
 }
