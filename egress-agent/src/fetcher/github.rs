@@ -19,7 +19,7 @@ use std::{collections::BTreeMap, num::NonZeroU64, time::Duration};
 /// The most that GitHub accepts.
 const PROOF_LIFE: Duration = Duration::from_secs(600);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Installation {
     pub api: HttpsUrl,
     pub app: AppId,

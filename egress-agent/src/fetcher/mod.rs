@@ -38,7 +38,7 @@ pub struct Errand {
     pub task: Task,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Task {
     Service(Call),
     MintGithubToken(Installation),

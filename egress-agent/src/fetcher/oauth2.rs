@@ -19,7 +19,7 @@ use std::time::Duration;
 /// The most that Google accepts.
 const ASSERTION_LIFE: Duration = Duration::from_secs(3600);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Grant {
     pub url: HttpsUrl,
     pub scopes: Vec<String>,
@@ -27,7 +27,7 @@ pub struct Grant {
     pub client: Client,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Client {
     Registered {
         id: String,
@@ -42,7 +42,7 @@ pub enum Client {
 }
 
 /// The fields of Google's key file that are needed.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ServiceAccount {
     client_email: String,
     pub private_key: SecretText,

@@ -5,7 +5,7 @@ use super::{
     proxy_child::{self, ProxyChild},
     recorder::Recorder,
     settings::{Settings, Tenancy},
-    sources::{Board, Event},
+    sources::{self, Board, Event},
 };
 use crate::{
     audit::{Record, Store},
@@ -74,6 +74,7 @@ impl Service {
         programs: &mut Programs,
         store: Store,
     ) -> Result<Self> {
+        sources::revoke_left_behind(&settings.around, &settings.board)?;
         let recorder = Recorder::new(store)?;
         let (node, board) = (settings.node.clone(), settings.board.clone());
         let mut shared: Vec<_> = recorder

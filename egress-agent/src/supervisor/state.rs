@@ -38,6 +38,8 @@ const PUBLIC: u32 = 0o644;
 pub const SPARE_ENDING: &str = ".sandbox-copy";
 /// The ending of the file that lists what a sandbox holds.
 pub const SEAL_ENDING: &str = ".seal";
+/// The ending of the file that says how to revoke a leased key.
+pub const LEASE_ENDING: &str = ".lease";
 /// The ending of the directory that a run's Docker daemon has.
 pub const DOCKER_DATA: &str = ".docker";
 /// It names the one job that a single-use node has taken.
@@ -238,7 +240,7 @@ fn is_ours(name: &str) -> bool {
         .contains(&name)
         || [ROTATION_NAME, store::JOBS, store::HOMES].contains(&name)
         || [LOG_NAME, JOURNAL_PREFIX].iter().any(|start| name.starts_with(start))
-        || [SANDBOX_ENDING, SPARE_ENDING, SEAL_ENDING, DOCKER_DATA, REFRESH_ENDING]
+        || [SANDBOX_ENDING, SPARE_ENDING, SEAL_ENDING, DOCKER_DATA, REFRESH_ENDING, LEASE_ENDING]
             .iter()
             .any(|ending| name.ends_with(ending))
 }

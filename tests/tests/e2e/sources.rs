@@ -296,3 +296,34 @@ fn a_revocation_that_fails_is_tried_again() {
     );
     lab.record(json!({"event": "credential-revoked"}));
 }
+
+#[test]
+fn what_a_killed_run_had_leased_is_revoked_by_the_next_and_a_live_runs_lease_is_not() {
+    let lab = lab_with_source("{ service = { url = 'https://keys.test/v1' } }");
+    lab.origin.on("/v1", |seen| {
+        let sandbox = serde_json::from_slice::<Value>(&seen.body).unwrap()["sandbox"].take();
+        answer(200, json!({"value": CANARY, "lease": sandbox}).to_string())
+    });
+    let revoked = || {
+        let calls = lab.origin.take().into_iter();
+        let calls = calls.map(|seen| serde_json::from_slice::<Value>(&seen.body).unwrap());
+        let revocations = calls.filter(|call| call["action"] == "revoke");
+        revocations.map(|mut call| call["lease"].take()).collect::<Vec<_>>()
+    };
+    let start = |name: &str| {
+        let job = lab.run(&format!("--name {name}"), "echo up; read line").start();
+        assert_eq!(job.line(), "up");
+        job
+    };
+    let killed = start("killed");
+    lab.run("--name neighbour", "true").succeeds();
+    assert_eq!(revoked(), ["neighbour"]);
+    crate::journal::kill_all(&lab);
+    killed.finish();
+    let next = start("next");
+    assert_eq!(revoked(), ["killed"]);
+    next.finish();
+    assert_eq!(revoked(), ["next"]);
+    lab.record(json!({"sandbox": "killed", "event": "credential-revoked", "credential": "TOKEN"}));
+    lab.sh("ls /var/lib/egress | grep -c lease; true").prints("0");
+}

@@ -4,6 +4,7 @@ pub mod bitwarden;
 mod board;
 pub mod command;
 mod feed;
+mod lease_file;
 mod remote;
 mod schedule;
 pub mod stored;
@@ -11,6 +12,7 @@ mod tap;
 
 pub use board::{Board, Event};
 pub use feed::Feed;
+pub use lease_file::revoke_left_behind;
 pub use tap::{Job, Tap};
 
 use crate::{config::VariableName, net::Route, sys::Environment};

@@ -1,6 +1,6 @@
 //! Sends the fetcher on errands to the network sources.
 
-use super::{Surroundings, stored};
+use super::{Surroundings, schedule, stored};
 use crate::{
     config::OAuth2,
     credentials::{Fetched, Secret},
@@ -11,12 +11,17 @@ use crate::{
 };
 use anyhow::{Context, Result, anyhow};
 use aws_lc_rs::digest;
-use std::{os::fd::AsFd, time::Duration};
+use std::{
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
 
 /// For the fetcher to start, and to report that its own time is up.
 const GRACE_TIME: Duration = Duration::from_secs(5);
+/// A revocation that fails is tried again for this long. The end of a run waits for it.
+pub const REVOKING_TIME: Duration = Duration::from_secs(5);
 
-pub fn send(task: Task, around: &Surroundings) -> Result<Option<Fetched>, Failure> {
+fn send(task: Task, around: &Surroundings) -> Result<Option<Fetched>, Failure> {
     let errand = Errand {
         user: rustix::process::geteuid().is_root().then(proxy_child::user).transpose()?,
         route: Route {
@@ -36,6 +41,20 @@ pub fn send(task: Task, around: &Surroundings) -> Result<Option<Fetched>, Failur
 
 pub fn fetch(task: Task, around: &Surroundings) -> Result<Fetched, Failure> {
     Ok(send(task, around)?.context("the fetcher brought no value")?)
+}
+
+/// Tries at least once, and again until `deadline`.
+pub fn revoke_by(deadline: Instant, task: &Task, around: &Surroundings) -> Result<(), Failure> {
+    let mut failures = 0;
+    loop {
+        let outcome = send(task.clone(), around).map(drop);
+        failures += 1;
+        let wait = schedule::after_failure(failures);
+        if outcome.is_ok() || Instant::now() + wait > deadline {
+            return outcome;
+        }
+        std::thread::sleep(wait);
+    }
 }
 
 pub fn redeem(source: &OAuth2, around: &Surroundings) -> Result<Fetched, Failure> {

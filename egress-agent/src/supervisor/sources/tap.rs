@@ -1,6 +1,10 @@
 //! One credential's source: asks it for a value, and gives back what was only lent.
 
-use super::{Surroundings, bitwarden, command, remote, schedule, stored};
+use super::{
+    Surroundings, bitwarden, command,
+    lease_file::{LeaseFile, Revocation},
+    remote, stored,
+};
 use crate::{
     config::{
         Access, Credential, GithubApp, HttpsUrl, SandboxName, Scheme, Service, SourceKind, Stored,
@@ -14,13 +18,11 @@ use crate::{
 use anyhow::{Context, Result, anyhow};
 use std::{
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Instant, SystemTime},
 };
 
 /// Of values that have not expired. Past it, the oldest is revoked.
 const MAX_LOANS: usize = 16;
-/// A revocation that fails is tried again for this long. The end of a run waits for it.
-const REVOKING_TIME: Duration = Duration::from_secs(5);
 
 /// Whom a leased value is for.
 #[derive(Clone, PartialEq)]
@@ -33,9 +35,14 @@ pub struct Tap {
     pub credential: Credential,
     pub job: Option<Job>,
     pub(super) around: Arc<Surroundings>,
-    loans: Vec<Fetched>,
+    loans: Vec<Loan>,
     /// When the last fetch ended, or this was made.
     asked: Instant,
+}
+
+struct Loan {
+    fetched: Fetched,
+    _file: Option<LeaseFile>,
 }
 
 impl Tap {
@@ -47,15 +54,8 @@ impl Tap {
         let fetched = self.ask();
         self.asked = Instant::now();
         let fetched = fetched?;
-        if self.job.is_some() {
-            let is_service = matches!(self.credential.source.kind, SourceKind::Service(_));
-            let is_renewed = |old: &Fetched| is_service && old.lease == fetched.lease;
-            self.loans.retain(|old| old.value.is_valid(SystemTime::now) && !is_renewed(old));
-            self.loans.push(fetched.clone());
-            // If that fails, it is tried again with the next value, and at the end.
-            while self.loans.len() > MAX_LOANS && self.give_back(self.loans[0].clone()).is_ok() {
-                self.loans.remove(0);
-            }
+        if let Some(sandbox) = self.job.as_ref().map(|job| job.sandbox.clone()) {
+            self.add_loan(sandbox, &fetched).context("cannot note how to revoke it")?;
         }
         if self.is_for_aws() && fetched.value.aws.is_none() {
             return Err(anyhow!(
@@ -68,9 +68,9 @@ impl Tap {
 
     /// Returns whether there was anything to revoke. A failure does not spare the rest.
     pub fn revoke(&mut self) -> Result<bool, Failure> {
-        let deadline = Instant::now() + REVOKING_TIME;
+        let deadline = Instant::now() + remote::REVOKING_TIME;
         let loans = std::mem::take(&mut self.loans);
-        let valid = loans.into_iter().filter(|loan| loan.value.is_valid(SystemTime::now));
+        let valid = loans.into_iter().filter(|loan| loan.fetched.value.is_valid(SystemTime::now));
         let outcomes: Vec<_> = valid.map(|loan| self.give_back_by(deadline, &loan)).collect();
         outcomes.into_iter().try_fold(false, |any, one| Ok(any | one?))
     }
@@ -111,28 +111,48 @@ impl Tap {
             || matches!(kind, SourceKind::Oauth2(grant) if grant.refresh_token.is_some())
     }
 
-    fn give_back_by(&self, deadline: Instant, loan: &Fetched) -> Result<bool, Failure> {
-        let mut failures = 0;
-        loop {
-            let outcome = self.give_back(loan.clone());
-            failures += 1;
-            let wait = schedule::after_failure(failures);
-            if outcome.is_ok() || Instant::now() + wait > deadline {
-                return outcome;
-            }
-            std::thread::sleep(wait);
+    /// Even if this fails, the value is revoked in the end, unless egress is killed.
+    fn add_loan(&mut self, sandbox: SandboxName, fetched: &Fetched) -> Result<()> {
+        let (credential, expires) = (self.credential.name.clone(), fetched.value.expires);
+        let file = self.revoking_task(fetched).and_then(|task| {
+            let revocation = task.map(|task| Revocation { credential, sandbox, expires, task });
+            revocation.map(|one| LeaseFile::create(&self.around.state_dir, &one)).transpose()
+        });
+        let (file, outcome) = match file {
+            Ok(file) => (file, Ok(())),
+            Err(error) => (None, Err(error)),
+        };
+        let is_service = matches!(self.credential.source.kind, SourceKind::Service(_));
+        let is_renewed = |old: &Fetched| is_service && old.lease == fetched.lease;
+        self.loans
+            .retain(|old| old.fetched.value.is_valid(SystemTime::now) && !is_renewed(&old.fetched));
+        self.loans.push(Loan { fetched: fetched.clone(), _file: file });
+        // If that fails, it is tried again with the next value, and at the end.
+        while self.loans.len() > MAX_LOANS
+            && self.give_back_by(Instant::now(), &self.loans[0]).is_ok()
+        {
+            self.loans.remove(0);
         }
+        outcome
     }
 
-    fn give_back(&self, loan: Fetched) -> Result<bool, Failure> {
-        let task = match &self.credential.source.kind {
-            SourceKind::Service(service) => self.call(service, Action::Revoke, loan.lease)?,
-            SourceKind::GithubApp(app) => {
-                Task::RevokeGithubToken { api: api_of(app), token: loan.value.secret }
+    fn give_back_by(&self, deadline: Instant, loan: &Loan) -> Result<bool, Failure> {
+        let Some(task) = self.revoking_task(&loan.fetched)? else { return Ok(false) };
+        remote::revoke_by(deadline, &task, &self.around).map(|()| true)
+    }
+
+    /// `None` for a source that takes nothing back.
+    fn revoking_task(&self, fetched: &Fetched) -> Result<Option<Task>> {
+        Ok(match &self.credential.source.kind {
+            SourceKind::Service(service) => {
+                Some(self.call(service, Action::Revoke, fetched.lease.clone())?)
             }
-            _ => return Ok(false),
-        };
-        remote::send(task, &self.around).map(|_| true)
+            SourceKind::GithubApp(app) => {
+                let token = fetched.value.secret.clone();
+                Some(Task::RevokeGithubToken { api: api_of(app), token })
+            }
+            _ => None,
+        })
     }
 
     fn is_for_aws(&self) -> bool {
@@ -174,7 +194,7 @@ impl Tap {
                 }
             }
             SourceKind::Service(service) => {
-                let lease = self.loans.last().and_then(|loan| loan.lease.clone());
+                let lease = self.loans.last().and_then(|loan| loan.fetched.lease.clone());
                 remote::fetch(self.call(service, Action::Issue, lease)?, around)
             }
             SourceKind::GithubApp(app) => {
