@@ -36,6 +36,7 @@ const TESTS: &[Need] = &[
     ("/usr/share/doc/python3-venv", "python3-venv"),
     ("mvn", "maven"),
     ("brotli", "brotli"),
+    ("/usr/sbin/mkfs.btrfs", "btrfs-progs"),
     ("bzip2", "bzip2"),
     ("xz", "xz-utils"),
     ("zstd", "zstd"),

@@ -70,7 +70,7 @@ fn cover(trees: &[Bound], path: &Path, with: impl Fn(&File) -> io::Result<()>) -
 }
 
 /// The sockets in the trees that the host's programs listen on.
-fn host_sockets(trees: &[Bound]) -> Result<BTreeSet<PathBuf>> {
+pub fn host_sockets(trees: &[Bound]) -> Result<BTreeSet<PathBuf>> {
     const FIELDS_BEFORE_PATH: usize = 7;
     let table = fs::read("/proc/net/unix").context("cannot list the host's sockets")?;
     let path_of = |row| {

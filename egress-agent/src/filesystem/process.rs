@@ -148,22 +148,22 @@ fn serve(setup: &Setup, supervisor: &Supervisor, gate: &mut Gate) -> Result<()> 
     let (mut next_tick, mut next_look) = (Instant::now() + TICK, Instant::now());
     loop {
         let now = Instant::now();
-        let changes = watch.as_ref().filter(|_| now >= next_look).map(AsFd::as_fd);
-        let others = [Some(supervisor.as_fd()), changes];
-        let watched = listeners.iter().map(AsFd::as_fd).chain(others.into_iter().flatten());
+        let changes = watch.iter().filter(|_| now >= next_look).flat_map(Watch::descriptors);
+        let watched = listeners.iter().map(AsFd::as_fd).chain([supervisor.as_fd()]).chain(changes);
         let mut polled: Vec<_> =
             watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let wake = if now >= next_look { next_tick } else { next_look };
         sys::poll(&mut polled, Some(wake.saturating_duration_since(now)))?;
         let mut events = polled.iter().map(PollFd::revents).collect::<Vec<_>>().into_iter();
-        let has_changes = changes.is_some();
-        listeners.retain(|listener| {
-            let events = events.next().unwrap_or(PollFlags::empty());
+        let of_listeners: Vec<_> = events.by_ref().take(listeners.len()).collect();
+        for (listener, events) in listeners.iter().zip(&of_listeners) {
             if events.contains(PollFlags::IN) {
-                answer(listener, supervisor, gate, watch.as_mut());
+                answer(listener, supervisor, gate, watch.as_mut())?;
             }
-            !events.contains(PollFlags::HUP)
-        });
+        }
+        let mut of_listeners = of_listeners.iter();
+        listeners
+            .retain(|_| of_listeners.next().is_some_and(|events| !events.contains(PollFlags::HUP)));
         if events.next().is_some_and(|events| !events.is_empty()) {
             match supervisor.receive() {
                 Ok(Some((Order::Serve { cgroup }, descriptors))) => {
@@ -176,11 +176,8 @@ fn serve(setup: &Setup, supervisor: &Supervisor, gate: &mut Gate) -> Result<()> 
                 _ => return watch.map_or(Ok(()), |watch| watch.finish(gate)),
             }
         }
-        if let Some(watch) =
-            watch.as_mut().filter(|_| has_changes && events.any(|events| !events.is_empty()))
-        {
-            watch.look(gate);
-            next_look = Instant::now() + WATCH_PAUSE;
+        if let Some(watch) = watch.as_mut().filter(|_| events.any(|events| !events.is_empty())) {
+            next_look = if watch.look(gate) { Instant::now() + WATCH_PAUSE } else { now };
         }
         if now >= next_tick {
             gate.tick();
@@ -195,13 +192,12 @@ fn answer(
     supervisor: &Supervisor,
     gate: &mut Gate,
     watch: Option<&mut Watch>,
-) {
-    let Ok(notification) = listener.receive() else { return };
-    if let Some(watch) = watch {
-        watch.saw(notification.thread);
-    }
+) -> Result<()> {
+    let Ok(notification) = listener.receive() else { return Ok(()) };
     let answer = match notification.call {
-        Call::File(call) => gate.answer(notification.thread, call),
+        Call::File(call) => {
+            gate.answer(notification.thread, call, || listener.is_waiting(&notification))
+        }
         Call::Socket { is_raw } => {
             let socket = RefusedSocket::by(notification.thread, is_raw);
             let answer = socket.answer();
@@ -210,7 +206,9 @@ fn answer(
             answer
         }
     };
+    watch.map(|watch| watch.extend(gate.trees())).transpose()?;
     listener.answer(notification, answer);
+    Ok(())
 }
 
 /// A job whose work could not all be brought home keeps its directory.

@@ -151,6 +151,23 @@ pub fn copy_without_set_id(place: impl AsFd) -> io::Result<OwnedFd> {
         .map(|()| tree)
 }
 
+/// The top of the Btrfs file system that `place` is in, attached nowhere.
+pub fn top_of_btrfs(place: impl AsFd) -> Result<OwnedFd> {
+    use procfs_core::{FromRead, process::MountInfos};
+    let id = statx(place, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id;
+    let table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
+    let own = MountInfos::from_read(table.as_bytes())?
+        .into_iter()
+        .find(|one| one.mnt_id as u64 == id && one.fs_type == "btrfs");
+    let device = own.and_then(|own| own.mount_source).context("it is not on Btrfs")?;
+    let context = mount::fsopen("btrfs", mount::FsOpenFlags::FSOPEN_CLOEXEC)?;
+    mount::fsconfig_set_string(&context, "source", device)?;
+    mount::fsconfig_set_string(&context, "subvolid", "5")?;
+    mount::fsconfig_create(&context)?;
+    let flags = mount::FsMountFlags::FSMOUNT_CLOEXEC;
+    Ok(mount::fsmount(context, flags, mount::MountAttrFlags::MOUNT_ATTR_RDONLY)?)
+}
+
 /// Of the mount that it is in. From Linux 6.8 on, none is ever used again.
 pub fn id(place: impl AsFd) -> io::Result<u64> {
     let wanted = StatxFlags::from_bits_retain(libc::STATX_MNT_ID | libc::STATX_MNT_ID_UNIQUE);

@@ -41,15 +41,22 @@ pub enum Call {
 #[derive(Clone, Copy)]
 pub enum FileCall {
     Open { path: PathArgument, flags: OFlags, mode: u32 },
-    MakeDirectory { path: PathArgument },
-    MakeNode { path: PathArgument },
-    Symlink { path: PathArgument, target: u64 },
-    Link { from: PathArgument, to: PathArgument, follows: bool },
-    Rename { from: PathArgument, to: PathArgument, flags: u32 },
+    Name { path: PathArgument, call: Naming },
     Remove { path: PathArgument, is_directory: bool },
     BindMount { source: PathArgument },
     Bind { address: u64, length: u32 },
     Connect { address: u64, length: u32 },
+    EnterLandlock { ruleset: c_int },
+}
+
+/// What a call gives a new name to.
+#[derive(Clone, Copy)]
+pub enum Naming {
+    Directory { mode: u32 },
+    Node { mode: u32, device: u32 },
+    Symlink { target: u64 },
+    Link { from: PathArgument, follows: bool },
+    Rename { from: PathArgument, flags: u32 },
 }
 
 /// A path as a call names it: a descriptor of the caller's, and an address in its memory.
@@ -109,6 +116,14 @@ impl Notifications {
         Ok(Notification { id: raw.id, thread: raw.pid, call })
     }
 
+    /// Once it is not, another thread may have the caller's ID.
+    pub fn is_waiting(&self, Notification { id, .. }: &Notification) -> bool {
+        // SAFETY: this request reads exactly that integer.
+        unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const *id) == 0
+        }
+    }
+
     /// A caller that has been killed needs no answer, so a failure is ignored.
     pub fn answer(&self, Notification { id, .. }: Notification, answer: Answer) {
         let mut response = libc::seccomp_notif_resp { id, val: 0, error: 0, flags: 0 };
@@ -150,8 +165,9 @@ impl AsFd for Notifications {
 }
 
 /// `seccomp` stops no other calls than these.
-fn decode(number: c_long, [a, b, c, d, e, _]: [u64; 6]) -> Call {
-    use FileCall::*;
+fn decode(number: c_long, [a, b, c, d, e, f]: [u64; 6]) -> Call {
+    use {FileCall::*, Naming::*};
+    let name = |path, call| Name { path, call };
     let at = |directory: u64, address| PathArgument { directory: directory as c_int, address };
     let here = |address| PathArgument { directory: libc::AT_FDCWD, address };
     let open = |path, flags: u64, mode: u64| Open {
@@ -167,14 +183,16 @@ fn decode(number: c_long, [a, b, c, d, e, _]: [u64; 6]) -> Call {
         libc::SYS_mount => BindMount { source: here(a) },
         libc::SYS_open_tree | super::seccomp::SYS_OPEN_TREE_ATTR => BindMount { source: at(a, b) },
         libc::SYS_truncate => open(here(a), libc::O_WRONLY as u64, 0),
-        libc::SYS_mkdirat => MakeDirectory { path: at(a, b) },
-        libc::SYS_mknodat => MakeNode { path: at(a, b) },
-        libc::SYS_symlinkat => Symlink { path: at(b, c), target: a },
+        libc::SYS_sendto => Connect { address: e, length: f as u32 },
+        libc::SYS_landlock_restrict_self => EnterLandlock { ruleset: a as c_int },
+        libc::SYS_mkdirat => name(at(a, b), Directory { mode: c as u32 }),
+        libc::SYS_mknodat => name(at(a, b), Node { mode: c as u32, device: d as u32 }),
+        libc::SYS_symlinkat => name(at(b, c), Symlink { target: a }),
         libc::SYS_linkat => {
-            Link { from: at(a, b), to: at(c, d), follows: has(e, libc::AT_SYMLINK_FOLLOW) }
+            name(at(c, d), Link { from: at(a, b), follows: has(e, libc::AT_SYMLINK_FOLLOW) })
         }
-        libc::SYS_renameat => Rename { from: at(a, b), to: at(c, d), flags: 0 },
-        libc::SYS_renameat2 => Rename { from: at(a, b), to: at(c, d), flags: e as u32 },
+        libc::SYS_renameat => name(at(c, d), Rename { from: at(a, b), flags: 0 }),
+        libc::SYS_renameat2 => name(at(c, d), Rename { from: at(a, b), flags: e as u32 }),
         libc::SYS_unlinkat => Remove { path: at(a, b), is_directory: has(c, libc::AT_REMOVEDIR) },
         #[cfg(target_arch = "x86_64")]
         libc::SYS_open => open(here(a), b, c),
@@ -183,15 +201,15 @@ fn decode(number: c_long, [a, b, c, d, e, _]: [u64; 6]) -> Call {
             open(here(a), (libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC) as u64, b)
         }
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_mkdir => MakeDirectory { path: here(a) },
+        libc::SYS_mkdir => name(here(a), Directory { mode: b as u32 }),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_mknod => MakeNode { path: here(a) },
+        libc::SYS_mknod => name(here(a), Node { mode: b as u32, device: c as u32 }),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_symlink => Symlink { path: here(b), target: a },
+        libc::SYS_symlink => name(here(b), Symlink { target: a }),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_link => Link { from: here(a), to: here(b), follows: false },
+        libc::SYS_link => name(here(b), Link { from: here(a), follows: false }),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_rename => Rename { from: here(a), to: here(b), flags: 0 },
+        libc::SYS_rename => name(here(b), Rename { from: here(a), flags: 0 }),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_unlink | libc::SYS_rmdir => {
             Remove { path: here(a), is_directory: number == libc::SYS_rmdir }

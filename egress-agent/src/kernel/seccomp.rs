@@ -8,7 +8,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
 };
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 /// A call, and the cases in which it matches. With no cases it always does.
 type Call = (c_long, Vec<SeccompRule>);
@@ -55,6 +55,15 @@ pub fn confine_daemon() -> Result<OwnedFd> {
     notify_of(file_calls()?)
 }
 
+/// Binds the calling thread by a Landlock ruleset that another process has made.
+pub fn obey_landlock(ruleset: impl AsFd) -> rustix::io::Result<()> {
+    // SAFETY: the call takes two integers.
+    let result =
+        unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_fd().as_raw_fd(), 0) };
+    let result = nix::errno::Errno::result(result).map(drop);
+    result.map_err(|errno| rustix::io::Errno::from_raw_os_error(errno as c_int))
+}
+
 fn notify_of(calls: Vec<Call>) -> Result<OwnedFd> {
     let mut program = compile(calls, SeccompAction::Trace(0))?;
     for step in program.iter_mut().filter(|step| step.k == libc::SECCOMP_RET_TRACE) {
@@ -90,16 +99,16 @@ fn file_calls() -> Result<Vec<Call>> {
             .into_iter()
             .collect::<Result<_>>()
     };
-    // Addresses of these lengths are the Internet's, whose many calls need not wait.
-    let lengths = [size_of::<libc::sockaddr_in>(), size_of::<libc::sockaddr_in6>()];
-    let other_address = case(&lengths.map(|length| (2, SeccompCmpOp::Ne, length as u64)))?;
-    let mut calls = vec![(libc::SYS_openat, writes(2)?), (libc::SYS_connect, vec![other_address])];
+    let has_address = case(&[(5, SeccompCmpOp::Ne, 0)])?;
+    let mut calls = vec![(libc::SYS_openat, writes(2)?), (libc::SYS_sendto, vec![has_address])];
     let binds = (3, SeccompCmpOp::MaskedEq(libc::MS_BIND | libc::MS_REMOUNT), libc::MS_BIND);
     calls.push((libc::SYS_mount, vec![case(&[binds])?]));
     let mut always = vec![
         libc::SYS_open_tree,
         SYS_OPEN_TREE_ATTR,
         libc::SYS_bind,
+        libc::SYS_connect,
+        libc::SYS_landlock_restrict_self,
         libc::SYS_linkat,
         libc::SYS_mkdirat,
         libc::SYS_mknodat,

@@ -248,6 +248,24 @@ print('up', flush=True); input()"
 }
 
 #[test]
+fn a_new_socket_of_the_hosts_is_refused_whatever_the_length_of_its_address_or_its_type() {
+    let lab = Lab::new();
+    // No new name is reported on an overlay, so nothing covers these before the job gets to them.
+    let mount = "cd /srv; mkdir lower upper work merged; chmod 777 upper; mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay merged";
+    lab.sh(mount).succeeds();
+    let probe = "print('up', flush=True); input(); attempt(lambda: socket(AF_UNIX).connect('thirteen.sock')); attempt(lambda: socket(AF_UNIX, SOCK_DGRAM).sendto(b'x', 'log'))";
+    let probes = [python(&lab, "", probe), python_unconfined(&lab, probe)]
+        .map(|probe| probe.directory("/srv/merged").start());
+    assert_eq!(probes.each_ref().map(|probe| probe.line()), ["up", "up"]);
+    let serve = "os.umask(0); os.mkdir('new'); os.chdir('new'); a, b = socket(AF_UNIX), socket(AF_UNIX, SOCK_DGRAM); a.bind('a'); a.listen(); b.bind('b')
+os.rename('a', '../thirteen.sock'); os.rename('b', '../log'); print('up', flush=True); input()";
+    let server = python_unconfined(&lab, serve).directory("/srv/merged").start();
+    assert_eq!(server.line(), "up");
+    probes.iter().for_each(|probe| probe.say(""));
+    assert_eq!(probes.map(|probe| probe.finish().stdout), ["EACCES\nEACCES\n", "ok\nok\n"]);
+}
+
+#[test]
 fn a_caller_cannot_reach_her_own_config_and_keys_or_the_nodes_from_inside() {
     let lab = Lab::new();
     lab.configure("[credentials.NODE]\nhosts = ['a.test']\nsource.file = '/srv/node.token'");

@@ -107,24 +107,145 @@ fn a_file_that_the_host_replaces_is_held_again_and_a_kill_leaves_only_empty_name
     lab.sh("cat .envrc .mcp.json; egress run -- true; ls -A").prints("new\n.envrc");
 }
 
-#[test]
-fn a_job_that_swaps_a_path_behind_egresss_back_is_killed_and_its_file_is_disabled() {
-    let lab = Lab::new();
-    let racer = r#"#include <fcntl.h>
+/// Makes `call` on `path` in each of many directories, while another thread swaps the name in it.
+fn build_racer(lab: &Lab, call: &str) {
+    let source = format!(
+        r#"#define _GNU_SOURCE
+        #include <fcntl.h>
         #include <pthread.h>
         #include <stdio.h>
+        #include <string.h>
+        #include <sys/mman.h>
         #include <sys/stat.h>
         #include <unistd.h>
-        volatile char path[32] = "0000000/.envrc";
-        void *swap(void *_) { for (;;) { path[8] = '.'; path[8] = 'x'; } }
-        int main() { pthread_t thread; char made[32]; pthread_create(&thread, 0, swap, 0);
-            for (int n = 0; n < 10000; n++) { sprintf(made, "%07d", n); mkdir(made, 0755);
-                for (int i = 0; i < 7; i++) path[i] = made[i];
-                int file = open((char *) path, O_CREAT | O_WRONLY, 0644); write(file, "planted", 7); close(file); } }"#;
-    lab.sh("cc -w -pthread -x c - -o racer").input(racer).succeeds();
-    crate::not_run(lab.run("", "./racer"), &["got round egress", ".envrc"]);
-    lab.sh("find . -name .envrc | wc -l; find . -name '.envrc.*.disabled' | head -1 | wc -l")
-        .prints("0\n1");
+        volatile char text[32] = "000/.envrc";
+        char *path = (char *) text;
+        void *swap(void *_) {{ for (;;) {{ text[4] = '.'; text[4] = 'x'; }} }}
+        int main() {{ pthread_t thread; char made[32]; pthread_create(&thread, 0, swap, 0);
+            for (int n = 0; n < 1000; n++) {{ sprintf(made, "%03d", n); mkdir(made, 0755);
+                for (int i = 0; i < 3; i++) text[i] = made[i]; {call}; }} }}"#
+    );
+    lab.sh("cc -w -pthread -x c - -o /opt/racer").input(source).succeeds();
+}
+
+#[test]
+fn a_job_that_swaps_a_path_behind_egresss_back_gives_no_file_a_guarded_name() {
+    let lab = Lab::new();
+    for call in [
+        r#"symlink("planted", path)"#,
+        r#"link("planted", path)"#,
+        r#"link("planted", "new"); rename("new", path)"#,
+        "mkfifo(path, 0644)",
+    ] {
+        build_racer(&lab, call);
+        lab.run("", "echo planted > planted; /opt/racer").succeeds();
+        lab.sh("find . -name '.envrc*'; rm -r ./*").prints("");
+    }
+    // Nor does the host's own get a second name, under which it could be written.
+    lab.sh("mkdir $(seq -w 0 999); echo old | tee $(seq -f %03g/.envrc 0 999)").succeeds();
+    build_racer(&lab, r#"sprintf(made, "link%d", n); link(path, made)"#);
+    lab.run("", "/opt/racer").succeeds();
+    lab.sh("find . -name 'link*'").prints("");
+}
+
+#[test]
+fn a_job_that_swaps_the_path_of_an_open_is_killed_and_its_file_is_disabled_on_any_file_system() {
+    let lab = Lab::new();
+    let mounts = "set -e; mkdir /srv/disk /srv/btrfs /srv/overlay /srv/lower /srv/upper /srv/work /srv/outer /srv/outer/inner
+        truncate -s 128M /srv/image; mkfs.btrfs -q /srv/image; mount -o loop /srv/image /srv/btrfs; btrfs subvolume create /srv/btrfs/sub
+        mount -t overlay -o lowerdir=/srv/lower,upperdir=/srv/upper,workdir=/srv/work overlay /srv/overlay; chmod 777 /srv/overlay
+        mount -t tmpfs tmpfs /srv/outer/inner; chown nobody: /srv/outer";
+    lab.sh(mounts).succeeds();
+    // It writes through a mapping, which is not reported, and never closes the file.
+
+    let overwrite = r#"int file = open(path, O_RDWR); struct statx found;
+        if (!statx(file, "", AT_EMPTY_PATH, 0, &found) && found.stx_size == 8 && !(found.stx_attributes & STATX_ATTR_MOUNT_ROOT))
+            { memcpy(mmap(0, 8, PROT_WRITE, MAP_SHARED, file, 0), "planted", 7); sleep(20); return 0; }
+        close(file)"#;
+    let create = r#"int file = open(path, O_CREAT | O_WRONLY, 0644); write(file, "planted", 7); close(file)"#;
+    let files = "mkdir $(seq -w 0 999); echo content | tee $(seq -f %03g/.envrc 0 999); touch $(seq -f %03g/xenvrc 0 999)";
+    for (call, set_up) in [(create, "true"), (overwrite, files)] {
+        build_racer(&lab, call);
+        for (workspace, inner) in [
+            ("/srv/disk", "."),
+            ("/srv/btrfs/sub", "."),
+            ("/srv/overlay", "."),
+            ("/srv/outer", "inner"),
+        ] {
+            let host = |script: &str| lab.sh(&format!("cd {inner}; {script}")).directory(workspace);
+            // The racer needs a core for each of its threads, which a busy machine does not always have.
+            let is_caught = (0..20).any(|_| {
+                host(&format!("rm -rf ./*; {set_up}; chown -R nobody: .")).succeeds();
+                let output =
+                    lab.run("", &format!("cd {inner}; /opt/racer")).directory(workspace).output();
+                host("grep -rl planted --include .envrc .; true").prints("");
+                let is_caught = output.stderr.contains("got round egress");
+                assert_eq!(
+                    output.status.code(),
+                    Some(if is_caught { 125 } else { 0 }),
+                    "{output:?}"
+                );
+                is_caught
+            });
+            assert!(is_caught, "{workspace}: {call}");
+            host("find . -name '.envrc.*.disabled' | head -1 | wc -l").prints("1");
+        }
+    }
+}
+
+#[test]
+fn a_job_may_read_a_guarded_file_that_the_host_is_writing() {
+    let lab = Lab::new();
+    let writer = lab.sh("mkdir -p pkg/.idea; exec 3> pkg/.idea/log; echo up; read line").start();
+    assert_eq!(writer.line(), "up");
+    lab.run("", "echo > new; read line < pkg/.idea/log; echo read").prints("read");
+}
+
+#[test]
+fn egress_makes_a_name_for_a_job_with_no_more_rights_than_the_caller_has() {
+    let lab = Lab::new();
+    let set_up =
+        "mkdir -p closed/open roots; chmod 777 closed/open; chmod 700 closed; touch roots/file";
+    let script = r#"
+import ctypes, subprocess
+def calls(place):
+    open("file", "w").close()
+    for call in [os.mkdir, os.mkfifo, lambda p: os.symlink("x", p), lambda p: os.link("file", p), lambda p: os.rename("file", p)]:
+        attempt(lambda: call(f"{place}/{os.urandom(4).hex()}"))
+for place in ["closed/open", "roots", "."]:
+    calls(place)
+attempt(lambda: os.link("roots/file", "stolen"))
+attempt(lambda: os.mknod("device", 0o20666, os.makedev(1, 3)))
+os.umask(0o057); os.mkdir("masked"); print(oct(os.stat("masked").st_mode)); os.umask(0o022)
+unnamed = os.open(".", os.O_TMPFILE | os.O_WRONLY)
+attempt(lambda: os.link(f"/proc/self/fd/{unnamed}", "named", src_dir_fd=unnamed, follow_symlinks=True))
+os.mkdir("locked", 0); os.mkdir("allowed"); sys.stdout.flush()
+subprocess.run(["unshare", "-Urm", "sh", "-c", """mkdir locked/a locked/a/b; echo $?; mkdir roots/a; echo $?; mkdir closed/open/a; echo $?
+    mount -t tmpfs tmpfs masked; mv masked moved; echo $?"""], stderr=subprocess.DEVNULL)
+if os.fork() == 0:
+    libc, making = ctypes.CDLL(None), sum(1 << bit for bit in [5, 7, 8, 10, 12])
+    ruleset = libc.syscall(444, struct.pack("Q", making), 8, 0)
+    libc.syscall(445, ruleset, 1, struct.pack("=Qi", making, os.open("allowed", os.O_PATH)), 0)
+    open("file", "w").close()
+    print(libc.prctl(38, 1, 0, 0, 0), libc.syscall(446, ruleset, 0), flush=True)
+    if os.fork() == 0:
+        calls(".")
+        attempt(lambda: os.mkdir("allowed/a"))
+        os._exit(0)
+    os.wait(); os._exit(0)
+os.wait()
+calls(".")
+"#;
+    let outputs = [crate::python_unconfined(&lab, script), python(&lab, "", script)].map(|run| {
+        lab.sh(&format!("rm -rf ./*; {set_up}")).directory("/home/alice/project").succeeds();
+        run.as_alice().succeeds().stdout
+    });
+    assert_eq!(outputs[1], outputs[0]);
+    assert!(
+        outputs[0].contains("0\n1\n1\n1\n0 0\nEACCES\nEACCES\nEACCES\nEACCES\nEACCES\nok\n"),
+        "{}",
+        outputs[0]
+    );
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! Finds what a path in a stopped call leads to, as the caller would.
 
-use crate::{kernel::notifications::PathArgument, sys};
+use super::deputy::{self, Deputy};
+use crate::{
+    kernel::{mount, notifications::PathArgument},
+    sys,
+};
 use nix::{
     sys::uio::{RemoteIoVec, process_vm_readv},
     unistd::Pid,
@@ -8,12 +12,13 @@ use nix::{
 use rustix::{
     fs::{self, AtFlags, Mode, OFlags, ResolveFlags},
     io::{Errno, Result},
+    thread::CapabilitySet,
 };
 use std::{
     ffi::{OsStr, OsString},
     io::IoSliceMut,
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsFd, BorrowedFd, OwnedFd},
         unix::ffi::{OsStrExt, OsStringExt},
     },
     path::{Path, PathBuf},
@@ -36,7 +41,9 @@ pub struct Entry {
     /// All of it, as the caller's mounts have it.
     pub path: PathBuf,
     /// If a link in `/proc` led to it: the file that the caller already has open.
-    pub reopened: Option<(u64, u64)>,
+    pub reopened: Option<OwnedFd>,
+    /// A `/` followed the name, which the kernel then takes only for a directory's.
+    has_slash: bool,
 }
 
 /// A path as the caller wrote it.
@@ -45,7 +52,35 @@ pub struct Named {
     pub text: PathBuf,
 }
 
+impl Entry {
+    pub fn parts(&self) -> (BorrowedFd<'_>, &OsStr) {
+        (self.directory.as_fd(), &self.name)
+    }
+
+    /// Its name, for a call that is made on the caller's behalf.
+    pub fn as_written(&self) -> PathBuf {
+        if self.has_slash { Path::new(&self.name).join("") } else { self.name.clone().into() }
+    }
+
+    /// A path by which this process gets to it.
+    pub fn reachable(&self) -> PathBuf {
+        sys::path_of(&self.directory).join(&self.name)
+    }
+
+    pub fn is_mount_point(&self) -> bool {
+        mount::is_mount_point(&self.directory, &self.name)
+    }
+
+    pub fn has_reopened(&self, file: impl AsFd) -> bool {
+        self.reopened.as_ref().is_some_and(|own| identity(own).ok() == identity(file).ok())
+    }
+}
+
 impl Named {
+    pub fn ends_in_name(&self) -> bool {
+        self.text.as_os_str().is_empty() || split(&self.text).is_some()
+    }
+
     /// In some calls, an empty path stands for the descriptor's own file.
     pub fn or_descriptor(self) -> (Self, bool) {
         match self.text.as_os_str().is_empty() && self.directory >= 0 {
@@ -107,11 +142,12 @@ impl Caller {
 
     /// `None` for a path such as `.` or `a/..`, which can neither make nor remove a name, and for one
     /// that leads to no file on a disk.
-    /// `follows` says whether the call follows a symlink at the end.
+    /// `follows` says whether the call follows a symlink at the end. In [`Deputy::act`], pass that deputy.
     pub fn resolve(
         self,
         Named { directory, text }: &Named,
         follows: bool,
+        deputy: Option<&Deputy>,
     ) -> Result<Option<Entry>> {
         if text.as_os_str().is_empty() {
             return Ok(None);
@@ -124,29 +160,28 @@ impl Caller {
                 .map_err(|errno| if errno == Errno::NOENT { Errno::BADF } else { errno })?,
         };
         let (mut walk, mut text) =
-            (Walk { caller: self, at: start, links: 0, depth_in_proc: None }, text.clone());
+            (Walk { caller: self, at: start, links: 0, depth_in_proc: None, deputy }, text.clone());
         let mut reopened = None;
         loop {
-            let Some((parent, name)) = split(&text) else { return Ok(None) };
-            match walk.enter(parent) {
+            let (parent, name) = split(&text).unzip();
+            match walk.enter(parent.unwrap_or(&text)) {
                 // Much of it looks different from the caller's namespaces.
                 Err(_) if walk.is_in_proc() => return Ok(None),
                 // It was opened outside the sandbox, as a standard stream is.
                 Err(_) if reopened.is_some() => return Ok(None),
                 entered => entered?,
             }
-            let Some(target) =
-                follows.then(|| fs::readlinkat(&walk.at, name, Vec::new()).ok()).flatten()
-            else {
+            let Some(name) = name else { return Ok(None) };
+            let Some(target) = follows.then(|| walk.read_link(name).ok()).flatten() else {
                 // One that is too deep to have a path is judged by its name.
                 let path =
                     std::fs::read_link(sys::path_of(&walk.at)).unwrap_or_default().join(name);
-                return Ok(Some(Entry { path, name: name.into(), directory: walk.at, reopened }));
+                let has_slash = text.as_os_str().as_bytes().ends_with(b"/");
+                let (name, directory) = (name.into(), walk.at);
+                return Ok(Some(Entry { path, name, directory, reopened, has_slash }));
             };
             if walk.is_in_proc() {
-                reopened = fs::statat(&walk.at, name, AtFlags::empty())
-                    .ok()
-                    .map(|found| (found.st_dev, found.st_ino));
+                reopened = walk.jump(name, OFlags::PATH | OFlags::CLOEXEC).ok();
             }
             text = walk.follow(target)?;
         }
@@ -157,11 +192,17 @@ impl Caller {
     }
 
     fn open(self, link: &str) -> Result<OwnedFd> {
-        fs::open(format!("/proc/{}/{link}", self.0), DIRECTORY, Mode::empty())
+        let open = || fs::open(format!("/proc/{}/{link}", self.0), DIRECTORY, Mode::empty());
+        match open() {
+            // Only root and the caller itself can look into one that has forbidden dumps.
+            Err(Errno::ACCESS) => deputy::with_only(CapabilitySet::all(), open),
+            opened => opened,
+        }
     }
 }
 
-struct Walk {
+struct Walk<'a> {
+    deputy: Option<&'a Deputy>,
     caller: Caller,
     at: OwnedFd,
     links: usize,
@@ -169,7 +210,7 @@ struct Walk {
     depth_in_proc: Option<usize>,
 }
 
-impl Walk {
+impl Walk<'_> {
     /// A `/` at the start has been dealt with.
     fn enter(&mut self, path: &Path) -> Result<()> {
         let path = path.strip_prefix("/").unwrap_or(path);
@@ -178,7 +219,7 @@ impl Walk {
         }
         let plainly = ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH;
         match fs::openat2(&self.at, path, DIRECTORY, Mode::empty(), plainly) {
-            Err(Errno::LOOP | Errno::XDEV | Errno::AGAIN | Errno::NOENT) => {
+            Err(Errno::LOOP | Errno::XDEV | Errno::AGAIN | Errno::NOENT | Errno::ACCESS) => {
                 path.iter().try_for_each(|part| self.step(part))
             }
             opened => opened.map(|opened| self.at = opened),
@@ -197,23 +238,44 @@ impl Walk {
             (self.at, self.depth_in_proc) = (self.caller.open("")?, Some(0));
             return Ok(());
         }
-        if let Ok(target) = fs::readlinkat(&self.at, part, Vec::new()) {
+        if let Ok(target) = self.read_link(part) {
             // Such a link leads to the very directory, even if a mount has covered its path since.
             if target.as_bytes().starts_with(b"/") && self.is_in_proc() {
-                (self.at, self.depth_in_proc) =
-                    (fs::openat(&self.at, part, DIRECTORY, Mode::empty())?, None);
+                (self.at, self.depth_in_proc) = (self.jump(part, DIRECTORY)?, None);
                 return Ok(());
             }
             let target = self.follow(target)?;
             return self.enter(&target);
         }
-        self.at = fs::openat(&self.at, part, DIRECTORY | OFlags::NOFOLLOW, Mode::empty())?;
+        self.at = self
+            .search(|| fs::openat(&self.at, part, DIRECTORY | OFlags::NOFOLLOW, Mode::empty()))?;
         self.depth_in_proc = self.depth_in_proc.map(|depth| match part.as_bytes() {
             b".." => depth - 1,
             b"." => depth,
             _ => depth + 1,
         });
         Ok(())
+    }
+
+    fn read_link(&self, name: &OsStr) -> Result<std::ffi::CString> {
+        self.search(|| fs::readlinkat(&self.at, name, Vec::new()))
+    }
+
+    /// Follows a link in `/proc`, which leads to a file that a process has open.
+    fn jump(&self, name: &OsStr, flags: OFlags) -> Result<OwnedFd> {
+        let link = self.search(|| fs::statat(&self.at, name, AtFlags::SYMLINK_NOFOLLOW))?;
+        if self.depth_in_proc.is_none() && self.deputy.is_some_and(|one| !one.may_inspect(&link)) {
+            return Err(Errno::ACCESS);
+        }
+        self.search(|| fs::openat(&self.at, name, flags, Mode::empty()))
+    }
+
+    /// Does `work`, which looks up one name in the current directory.
+    fn search<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
+        match self.deputy {
+            Some(deputy) => deputy.insist(|| Ok(vec![fs::fstat(&self.at)?]), work),
+            None => work(),
+        }
     }
 
     fn is_in_proc(&self) -> bool {

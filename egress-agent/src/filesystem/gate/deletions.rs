@@ -1,8 +1,9 @@
 //! Deleting a guarded path.
 
 use super::{
-    Bound, Gate,
+    Gate,
     caller::{Caller, Entry, Named, identity},
+    calls::Site,
     rules::{Kind, is_hook},
 };
 use crate::{
@@ -24,15 +25,9 @@ impl Gate {
             self.clear_deleted(caller, named)?;
         }
         // Deleting runs nothing, so the many calls that name no guarded path need not be followed.
-        let Some(site) = self
-            .rules
-            .may_apply(&named.text)
-            .then(|| self.site(caller, named, false))
-            .transpose()?
-            .flatten()
-        else {
-            return Ok(Answer::Continue);
-        };
+        let entry = self.rules.may_apply(&named.text).then(|| self.resolve(caller, named, false));
+        let Some(entry) = entry.transpose()?.flatten() else { return Ok(Answer::Continue) };
+        let Some(site) = self.site_of(&entry)? else { return Ok(Answer::Continue) };
         let is_held = self.held_at(&site).is_some();
         let is_settings = site.guard.as_ref().is_some_and(|(_, kind)| *kind == Kind::Settings);
         if !is_held
@@ -45,7 +40,7 @@ impl Gate {
             && is_settings
             && site.own_kind().is_some()
             && git::is_tracked(&site.path);
-        self.change_at(caller, named, false, &site, |gate, site, kind| {
+        self.change(caller, named, false, |gate, site, kind| {
             if !gate.exists(site) {
                 return Err(Errno::NOENT.into());
             }
@@ -72,32 +67,23 @@ impl Gate {
     }
 
     /// What the job moves to a held place would be lost to the host, which so gets it back at the end.
-    pub(super) fn spare_moved(
-        &mut self,
-        caller: Caller,
-        from: &Named,
-        to: &Entry,
-    ) -> io::Result<()> {
+    pub(super) fn spare_moved(&mut self, from: &Site, to: &Entry) -> io::Result<()> {
         let guard = self.rules.may_apply(&to.path).then(|| self.guard(&to.path)).flatten();
         if guard.is_none_or(|(_, kind)| kind != Kind::Settings) {
             return Ok(());
         }
         // Under these names, it could come back into a directory that has become a repository's.
-        let is_ordinary = |from: &Entry| !self.rules.may_apply(&from.path) && !is_hook(&from.name);
-        let Some(from) = self.resolve(caller, from, false)?.filter(is_ordinary) else {
-            return Ok(());
-        };
-        let found = sys::path_of(&from.directory).join(&from.name).symlink_metadata();
+        let is_ordinary = !self.rules.may_apply(&from.path) && !is_hook(&from.entry.name);
+        let found = from.entry.reachable().symlink_metadata();
         // The job's own temporary files are not missed.
         let is_older = found
             .and_then(|found| found.created().or(found.modified()))
             .is_ok_and(|made| made < self.started);
-        let directory =
-            Bound::find(&self.trees, &from.directory, from.path.parent().unwrap_or(&from.path));
-        let Some(directory) = directory.filter(|_| is_older) else { return Ok(()) };
+        if !is_ordinary || !is_older {
+            return Ok(());
+        }
         sys::as_user(self.user, || {
-            let held =
-                self.holds.prepare(&self.trees, &directory.join(&from.name), Kind::Settings)?;
+            let held = self.holds.prepare(&self.trees, &from.path, Kind::Settings)?;
             self.holds.spare(held).map(drop)
         })
     }

@@ -10,7 +10,7 @@ use crate::{
     kernel::mount,
     sys::{self, Ids},
 };
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::{
     ffi::OsStr,
     fs, io,
@@ -99,6 +99,20 @@ impl Holds {
     pub fn spare(&mut self, held: Held) -> io::Result<&Held> {
         held::copy_tree(&held.hosts(), &held.own, |_| true)?;
         Ok(self.set_aside.push_mut(held))
+    }
+
+    /// Gives the host back what was set aside, and tells `say` the path of each that was missing.
+    pub fn put_back(&mut self, say: &mut dyn FnMut(&Path)) -> Result<()> {
+        let mut outcome = Ok(());
+        for held in self.set_aside.drain(..) {
+            let is_back =
+                held.put_back().with_context(|| format!("cannot put {:?} back", held.path));
+            if is_back.as_ref().is_ok_and(|is_back| *is_back) {
+                say(&held.path);
+            }
+            outcome = outcome.and(is_back.map(drop));
+        }
+        outcome
     }
 
     /// What earlier jobs of this home have changed: each path, and the files of that version.

@@ -2,14 +2,17 @@
 //!
 //! What is known to be there when the job starts is covered by a mount of the job's own version.
 //! Nothing walks the tree for the rest: each call that could change a file is stopped, and if it
-//! names a guarded path, that is covered before the call goes on. [`Watch`] stands behind this.
+//! names a guarded path, that is covered first. The gate itself then makes or moves the name. Only an
+//! `open` or a deletion goes on to the kernel, and [`Watch`] stands behind that.
 
 mod bound;
 mod caller;
 mod calls;
 mod deletions;
+mod deputy;
 mod held;
 mod holds;
+mod moves;
 mod repositories;
 mod rules;
 mod sharing;
@@ -35,7 +38,7 @@ use super::{
 use crate::sys::{self, Ids};
 use anyhow::{Context, Result};
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashSet},
     fs::{self, File},
     io,
     path::{Path, PathBuf},
@@ -55,6 +58,11 @@ pub struct Gate {
     /// For each of those, the mounts of the host's directory and of the job's.
     layer_mounts: Vec<(PathBuf, PathBuf)>,
     sockets: sockets::OwnSockets,
+    domains: deputy::Domains,
+    /// Roughly how much memory the names take that deputies have made.
+    charged: u64,
+    /// Those that have made a call, or acted for the job, and that [`Watch`] has not yet seen end.
+    jobs_threads: HashSet<u32>,
     /// All that `--ro` and `--rw` name.
     named: Vec<PathBuf>,
     user: Ids,
@@ -91,6 +99,9 @@ impl Gate {
                 .map(|(layer, shown)| (layer.host.0.clone(), shown.clone()))
                 .collect(),
             sockets: sockets::OwnSockets::new(),
+            domains: deputy::Domains::new(),
+            charged: 0,
+            jobs_threads: HashSet::new(),
             named: [&setup.given[..], &setup.read_only].concat(),
             user,
             started: SystemTime::now(),
@@ -136,18 +147,6 @@ impl Gate {
             notes.extend(self.holds.lost.iter().map(|path| {
                 format!("the host replaced {path:?}, and the job's changes to it were lost")
             }));
-            for held in &self.holds.set_aside {
-                let put_back =
-                    held.put_back().with_context(|| format!("cannot put {:?} back", held.path));
-                let note = || match self.guard(&held.path) {
-                    Some(_) => deleted(&held.path),
-                    None => format!(
-                        "the job moved {:?} to a place that is held back, so the host has it where it was",
-                        held.path
-                    ),
-                };
-                outcome = outcome.and(put_back.map(|is_back| notes.extend(is_back.then(note))));
-            }
             while let Some(mut held) = self.holds.all.pop() {
                 let changes = held.changes();
                 notes.extend(self.describe(&held, &changes));
@@ -156,6 +155,14 @@ impl Gate {
                     ended.with_context(|| format!("cannot put away the job's {:?}", held.path)),
                 );
             }
+            let mut paths = Vec::new();
+            outcome = outcome.and(self.holds.put_back(&mut |path| paths.push(path.to_owned())));
+            notes.extend(paths.iter().map(|path| match self.guard(path) {
+                Some(_) => deleted(path),
+                None => format!(
+                    "the job moved {path:?} to a place that is held back, so the host has it where it was"
+                ),
+            }));
             outcome
         })
     }

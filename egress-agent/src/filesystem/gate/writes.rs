@@ -2,7 +2,7 @@
 
 use super::{
     Bound, Gate,
-    caller::{Caller, Entry, Named, identity},
+    caller::{Caller, identity},
     calls::Site,
     held,
     rules::{self, Kind},
@@ -13,7 +13,7 @@ use crate::{
     sys,
 };
 use rustix::{
-    fs::{Mode, OFlags, RenameFlags},
+    fs::{Mode, OFlags},
     io::Errno,
 };
 use std::{
@@ -113,79 +113,8 @@ impl Gate {
         }
     }
 
-    pub(super) fn rename(
-        &mut self,
-        caller: Caller,
-        [from, to]: [Named; 2],
-        flags: RenameFlags,
-    ) -> io::Result<Answer> {
-        let is_above_guarded = |gate: &Self, site: &Site| gate.rules.is_above_guarded(&site.path);
-        if let Some(old) = &self.site(caller, &from, false)? {
-            if is_above_guarded(self, old) {
-                return Err(Errno::XDEV.into());
-            }
-            self.check_source(old)?;
-            self.change_at(caller, &from, false, old, |gate, site, _| {
-                Err(if gate.exists(site) { Errno::XDEV } else { Errno::NOENT }.into())
-            })?;
-        }
-        let Some(target) = self.resolve(caller, &to, false)? else { return Ok(Answer::Continue) };
-        if flags.is_empty() && self.replace_named(caller, &from, &target)? {
-            return Ok(Answer::Done);
-        }
-        self.spare_moved(caller, &from, &target)?;
-        let Some(new) = self.site_of(Some(target))? else { return Ok(Answer::Continue) };
-        if is_above_guarded(self, &new) {
-            return Err(Errno::XDEV.into());
-        }
-        let exchanges = flags.contains(RenameFlags::EXCHANGE);
-        if let Some(file) = rules::guarded_in(&new.entry.name)
-            && let Some(old) = self.resolve(caller, &from, false)?
-            && mount::locate_beneath(&old.directory, &Path::new(&old.name).join(file)).is_ok()
-        {
-            return Err(Errno::XDEV.into());
-        }
-        let source =
-            new.own_kind().map(|_| self.resolve(caller, &from, false)).transpose()?.flatten();
-        self.change_at(caller, &to, false, &new, |gate, site, kind| {
-            let source = source.ok_or(Errno::XDEV)?;
-            let source = sys::path_of(&source.directory).join(&source.name);
-            let found = source.symlink_metadata()?;
-            if flags.contains(RenameFlags::NOREPLACE) && gate.exists(site) {
-                return Err(Errno::EXIST.into());
-            }
-            // A mount point cannot be replaced, so the contents are moved.
-            let text = (found.is_file() && !exchanges)
-                .then(|| read_file(&source, held::MAX_BYTES))
-                .transpose()?
-                .flatten();
-            gate.write(caller, site, kind, &text.ok_or(Errno::XDEV)?, found.permissions())?;
-            fs::remove_file(source).map(|()| Answer::Done)
-        })
-    }
-
-    /// A file that `--rw` names is a mount point, so a program that saves by renaming has its text
-    /// written into it. Returns whether `to` was one.
-    fn replace_named(&self, caller: Caller, from: &Named, to: &Entry) -> io::Result<bool> {
-        if !self.named.contains(&to.path) || !mount::is_mount_point(&to.directory, &to.name) {
-            return Ok(false);
-        }
-        let Some(from) = self.resolve(caller, from, false)? else { return Ok(false) };
-        let is_busy = mount::is_mount_point(&from.directory, &from.name);
-        let [from, to] = [&from, to].map(|entry| sys::path_of(&entry.directory).join(&entry.name));
-        let is_file = |path: &Path| path.symlink_metadata().is_ok_and(|found| found.is_file());
-        if is_busy || !is_file(&from) || !is_file(&to) {
-            return Ok(false);
-        }
-        sys::as_user(self.user, || {
-            let text = read_file(&from, held::MAX_BYTES)?.ok_or(Errno::NOENT)?;
-            overwrite(&to, &text)?;
-            fs::remove_file(from).map(|()| true)
-        })
-    }
-
     /// Gives the job this text at `site`, and the host as much of it as is harmless.
-    fn write(
+    pub(super) fn write(
         &mut self,
         caller: Caller,
         site: &Site,
