@@ -128,6 +128,8 @@ pub struct Note {
     pub asked: [Ipv4; DNS_SLOTS],
     pub asked_port: u16,
     pub next_slot: u16,
+    /// Not zero once the proxy's end of its connection has the [`Origin`].
+    pub is_handed_over: u32,
 }
 
 /// What a redirected connection was meant for, and who opened it.
@@ -177,8 +179,10 @@ mod plain_data {
         Origin = 44,
         StoredName = 256,
         Denial = 52,
-        Note = 52,
+        Note = 56,
         Process = 24,
+        crate::AncestorKey = 8,
+        crate::AncestorName = 160,
         crate::CgroupName = 264,
         crate::NamedCgroup = 32,
         crate::Naming = 64

@@ -20,6 +20,24 @@ pub struct CgroupName {
     pub name: [u8; 256],
 }
 
+/// How many names are noted of a cgroup's path, from its end. Runtimes nest less within a container.
+pub const NOTED_ANCESTORS: u32 = 4;
+
+/// A cgroup that a worker has made a socket in, or one above that.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct AncestorKey {
+    /// As in [`crate::Process::cgroup`].
+    pub cgroup: u32,
+    /// How many levels above that cgroup it is.
+    pub height: u32,
+}
+
+/// Padded with zeros. It has room for the longest that containerd makes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct AncestorName(pub [u8; 160]);
+
 /// A path that belongs to a sandbox, whichever cgroup is there.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -12,9 +12,9 @@ use aya_ebpf::{
 };
 use core::ptr;
 use egress_common::{
-    ANY_PORT, AddressKey, CgroupName, ClientKey, Denial, Endpoint, InterfaceName, Ipv4,
-    NamedCgroup, Naming, Note, Origin, PortKey, Process, Protocol, Reason, Sandbox, StoredName,
-    Tables,
+    ANY_PORT, AddressKey, AncestorKey, AncestorName, CgroupName, ClientKey, Denial, Endpoint,
+    InterfaceName, Ipv4, NamedCgroup, Naming, Note, Origin, PortKey, Process, Protocol, Reason,
+    Sandbox, StoredName, Tables,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -37,6 +37,14 @@ static SYNTHETIC: HashMap<AddressKey, StoredName, 16_384, ON_DEMAND> = HashMap::
 /// An entry is needed from the SYN until `accept`, so this is a few listen backlogs long.
 #[btf_map]
 pub static ORIGINS: LruHashMap<ClientKey, Origin, 16_384> = LruHashMap::new();
+
+/// The same, on the proxy's end of each connection. It comes one packet later, but no flood can push it out.
+#[btf_map]
+pub static ACCEPTED: SocketStorage<Origin, ON_DEMAND> = SocketStorage::new();
+
+/// They tell which container a process was in, even once it has gone. User space sizes it.
+#[btf_map]
+pub static ANCESTORS: LruHashMap<AncestorKey, AncestorName, 1> = LruHashMap::new();
 
 #[btf_map]
 static DENIALS: RingBuf<Denial, { 1 << 19 }> = RingBuf::new();

@@ -10,7 +10,10 @@ use aya_ebpf::{
     helpers::{bpf_probe_read_kernel, generated::bpf_probe_read_kernel_str},
 };
 use core::ptr;
-use egress_common::{CGROUP_LEVELS, CgroupName, InterfaceName, Naming, Sandbox};
+use egress_common::{
+    AncestorKey, AncestorName, CGROUP_LEVELS, CgroupName, InterfaceName, NOTED_ANCESTORS, Naming,
+    Sandbox,
+};
 
 /// While it is 0, the verifier skips this module as dead code.
 #[unsafe(no_mangle)]
@@ -47,6 +50,29 @@ pub fn interface_of(packet: *mut __sk_buff) -> Option<InterfaceName> {
     let device = field(address_of(packet)?, offsets.packet_device)?;
     let cookie: u64 = field(field(device, offsets.device_network)?, offsets.network_cookie)?;
     if cookie == *namespace { field(device, offsets.device_name) } else { None }
+}
+
+/// Notes the last names of the path of the socket's cgroup, unless that has been done.
+#[inline(always)]
+pub fn note_ancestors(socket: *mut bpf_sock) -> Option<()> {
+    let offsets = &naming()?.offsets;
+    let cgroup: u64 = field(address_of(socket)?, offsets.socket_cgroup)?;
+    let id: u64 = field(field(cgroup, offsets.cgroup_node)?, offsets.node_id)?;
+    if maps::ANCESTORS.get_ptr(AncestorKey { cgroup: id as u32, height: 0 }).is_some() {
+        return Some(());
+    }
+    let depth: u32 = field(cgroup, offsets.cgroup_level)?;
+    for height in 0..NOTED_ANCESTORS {
+        let level = depth.checked_sub(height)?;
+        let ancestor = field(cgroup + u64::from(level) * 8, offsets.cgroup_ancestors)?;
+        let address: u64 = field(field(ancestor, offsets.cgroup_node)?, offsets.node_name)?;
+        let name = &mut AncestorName([0; _]);
+        let (buffer, size) = (name.0.as_mut_ptr().cast(), name.0.len() as u32);
+        // SAFETY: the buffer has the size given, and the helper checks the address.
+        unsafe { bpf_probe_read_kernel_str(buffer, size, address as *const _) };
+        maps::ANCESTORS.insert(AncestorKey { cgroup: id as u32, height }, &*name, 0).ok()?;
+    }
+    Some(())
 }
 
 #[inline(always)]

@@ -44,8 +44,8 @@ pub fn check(ctx: &SkBuffContext) -> Result<(), Refused> {
     // SAFETY: the kernel passes a valid context, whose socket is null or valid.
     let socket = unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk.as_mut() }.ok_or(Refused)?;
     let Some(sandbox) = maps::sandbox(socket) else { return Ok(()) };
-    let note = maps::note(socket).map(|note| &*note);
-    if note.is_some_and(|note| note.exempt != 0) {
+    let note = maps::note(socket);
+    if note.as_ref().is_some_and(|note| note.exempt != 0) {
         return Ok(());
     }
     let packet = parse(ctx)?;
@@ -56,6 +56,16 @@ pub fn check(ctx: &SkBuffContext) -> Result<(), Refused> {
         return match packet.to.port as u16 {
             PROXY_PORT if is_syn => {
                 publish_origin(ctx, sandbox, note.ok_or(Refused)?, &packet.from)
+            }
+            PROXY_PORT
+                if packet.protocol == Protocol::Tcp
+                    && let Some(note) = note =>
+            {
+                if note.is_handed_over == 0 {
+                    let is_done = loopback::hand_over(ctx, &packet.from, &packet.to, origin(note));
+                    note.is_handed_over = is_done.into();
+                }
+                Ok(())
             }
             DNS_PORT if opens_flow && let Some(note) = note => {
                 // Without it the query is answered all the same.
@@ -95,13 +105,19 @@ pub fn check(ctx: &SkBuffContext) -> Result<(), Refused> {
 fn publish_origin(
     ctx: &SkBuffContext,
     sandbox: &Sandbox,
-    note: &Note,
+    note: &mut Note,
     from: &Endpoint,
 ) -> Result<(), Refused> {
     debug!(ctx, "redirected {:i}:{}", u32::from_be_bytes(note.asked[0].0), note.asked_port);
+    // A socket can be connected again.
+    note.is_handed_over = 0;
+    maps::ORIGINS.insert(client(sandbox, from), origin(note), 0).or(Err(Refused))
+}
+
+#[inline(always)]
+fn origin(note: &Note) -> Origin {
     let destination = Endpoint { ip: Ip::mapped(note.asked[0]), port: note.asked_port.into() };
-    let origin = Origin { destination, process: note.process };
-    maps::ORIGINS.insert(client(sandbox, from), origin, 0).or(Err(Refused))
+    Origin { destination, process: note.process }
 }
 
 #[inline(always)]

@@ -5,6 +5,7 @@ use crate::{
     address::{self, Family},
     loopback,
     maps::{self, Maps},
+    names,
 };
 use aya_ebpf::{
     EbpfContext,
@@ -36,6 +37,8 @@ pub fn create(ctx: &SockContext) -> Result<(), Refused> {
     if tag(ctx, ctx.sock, sandbox)? {
         return Ok(());
     }
+    // Without them, the proxy asks the process itself.
+    let _ = names::note_ancestors(ctx.sock);
     // SAFETY: the kernel passes a valid context.
     let (kind, number) = unsafe { ((*ctx.sock).type_, (*ctx.sock).protocol) };
     let protocol = if kind == SOCK_RAW { Protocol::Raw } else { Protocol::from_number(number) };

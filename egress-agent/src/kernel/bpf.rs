@@ -1,6 +1,6 @@
 //! Loads the eBPF object, and attaches it to sandboxes.
 
-use super::{Cgroup, ProxyMaps};
+use super::{Cgroup, Pins, ProxyMaps};
 use anyhow::{Context, Result, bail};
 use aya::{
     Ebpf, EbpfLoader, Pod,
@@ -43,6 +43,12 @@ const HOST_INGRESS: &str = "host_ingress";
 /// Room for the paths of attached cgroups, and for the names in them.
 const MAX_CGROUP_NAMES: u32 = 16_384;
 
+/// Room for the last names of some thousand cgroups that workers are in.
+const MAX_ANCESTORS: u32 = 4096;
+
+/// They are pinned, and each agent takes over the last one's, with the refusals made in between.
+const DENIAL_MAPS: [&str; 3] = ["DENIALS", "OVERFLOW", "LAST_RESORT"];
+
 const NEEDS: &str = "egress needs Linux 6.1 or later with CONFIG_BPF_SYSCALL and CONFIG_CGROUP_BPF, \
                      and real root: a container must be privileged";
 
@@ -55,11 +61,33 @@ pub struct Programs {
 #[derive(Default)]
 pub struct Links(pub(super) Vec<FdLink>);
 
+/// Whom the programs are loaded for.
+#[derive(Clone, Copy)]
+pub(super) enum Owner {
+    Run,
+    Agent { reads_names: bool },
+}
+
 impl Programs {
-    /// For up to `sandboxes` at once.
-    pub fn load(sandboxes: u32) -> Result<Self> {
-        Self::load_object(sandboxes, false)
-            .with_context(|| format!("cannot load the eBPF programs ({NEEDS})"))
+    /// For the one sandbox of a run.
+    pub fn load() -> Result<Self> {
+        Self::load_object(Owner::Run).with_context(cannot_load)
+    }
+
+    /// For an agent on a kernel that lets no program read names.
+    pub fn load_for_agent() -> Result<Self> {
+        Self::load_object(Owner::Agent { reads_names: false }).with_context(cannot_load)
+    }
+
+    /// Call it once anything is pinned, so that what the pinned programs refuse is kept for the next agent.
+    pub fn pin_denials(&mut self) -> Result<()> {
+        for name in DENIAL_MAPS {
+            let path = Pins::path_of_map(name);
+            if Pins::have_a_place() && !path.exists() {
+                self.map(name)?.pin(&path).with_context(|| format!("cannot pin the map {name}"))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn set_denied(&mut self, denied: &[Ipv4Net]) -> Result<()> {
@@ -145,8 +173,10 @@ impl Programs {
     /// The descriptors for [`ProxyMaps::open`]. None of these maps can widen what a sandbox reaches.
     pub fn maps_for_proxy(&mut self) -> Result<Vec<OwnedFd>> {
         let descriptor = |name| {
-            let (Map::LruHashMap(data) | Map::HashMap(data) | Map::RingBuf(data)) =
-                self.map(name)?
+            let (Map::LruHashMap(data)
+            | Map::HashMap(data)
+            | Map::RingBuf(data)
+            | Map::SkStorage(data)) = self.map(name)?
             else {
                 bail!("the eBPF map {name} has an unexpected type");
             };
@@ -155,14 +185,25 @@ impl Programs {
         ProxyMaps::NAMES.into_iter().map(descriptor).collect()
     }
 
-    pub(super) fn load_object(sandboxes: u32, reads_names: bool) -> Result<Self> {
-        let (names, reads_names) = if reads_names { (MAX_CGROUP_NAMES, 1u8) } else { (1, 0) };
+    pub(super) fn load_object(owner: Owner) -> Result<Self> {
+        let (names, ancestors, reads_names) = match owner {
+            Owner::Agent { reads_names: true } => (MAX_CGROUP_NAMES, MAX_ANCESTORS, 1u8),
+            _ => (1, 1, 0),
+        };
+        let (mut loader, mut sandboxes) = (loader()?, 1);
+        if let Owner::Agent { .. } = owner {
+            // Room for every sandbox's whole pool would cost more than they ever use together.
+            sandboxes = 64;
+            for name in DENIAL_MAPS.into_iter().filter(|name| Pins::path_of_map(name).exists()) {
+                loader.map_pin_path(name, Pins::path_of_map(name));
+            }
+        }
         // The verifier skips log statements below this level as dead code.
         let level = log::max_level() as u8;
-        let mut object = loader()?
+        let mut object = loader
             .btf(None)
-            // Room for every sandbox's whole pool would cost more than they ever use together.
-            .map_max_entries("SYNTHETIC", sandboxes.min(64) * 4096)
+            .map_max_entries("SYNTHETIC", sandboxes * 4096)
+            .map_max_entries("ANCESTORS", ancestors)
             .map_max_entries("CGROUP_NAMES", names)
             .map_max_entries("NAMED_CGROUPS", names)
             .override_global("READS_NAMES", &reads_names, true)
@@ -263,6 +304,10 @@ impl Programs {
     pub(super) fn map(&mut self, name: &str) -> Result<&mut Map> {
         self.object.map_mut(name).with_context(|| format!("the eBPF object has no map {name}"))
     }
+}
+
+fn cannot_load() -> String {
+    format!("cannot load the eBPF programs ({NEEDS})")
 }
 
 fn full(map: &str) -> String {

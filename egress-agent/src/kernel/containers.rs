@@ -2,9 +2,11 @@
 
 use super::Hierarchy;
 use crate::sys;
-use egress_common::Process;
+use aya::maps::{HashMap, MapData};
+use egress_common::{AncestorKey, AncestorName, NOTED_ANCESTORS, Process};
 use lru::LruCache;
 use std::{
+    ffi::CStr,
     num::NonZeroUsize,
     os::unix::fs::MetadataExt,
     path::Path,
@@ -18,12 +20,15 @@ const SHOWN_DIGITS: usize = 12;
 
 pub struct Containers {
     by_cgroup: Mutex<LruCache<u32, Option<Arc<str>>>>,
+    /// What the programs have noted, if the kernel lets them read names.
+    ancestors: HashMap<MapData, AncestorKey, AncestorName>,
     hierarchy: OnceLock<Option<Hierarchy>>,
 }
 
 impl Containers {
-    pub fn new() -> Self {
-        Self { by_cgroup: LruCache::sparse(MAX_CGROUPS).into(), hierarchy: OnceLock::new() }
+    pub fn new(ancestors: HashMap<MapData, AncestorKey, AncestorName>) -> Self {
+        let by_cgroup = LruCache::sparse(MAX_CGROUPS).into();
+        Self { by_cgroup, ancestors, hierarchy: OnceLock::new() }
     }
 
     pub fn of(&self, process: &Process) -> Option<Arc<str>> {
@@ -31,14 +36,28 @@ impl Containers {
         known.try_get_or_insert(process.cgroup, || self.look_up(process).ok_or(())).ok()?.clone()
     }
 
-    /// `None` if the process has ended or moved, so that another of its cgroup has to tell.
+    /// `None` if it cannot be told now, so that another process of the cgroup has to tell.
     fn look_up(&self, process: &Process) -> Option<Option<Arc<str>>> {
         let hierarchy = self.hierarchy.get_or_init(|| Hierarchy::find().ok()).as_ref()?;
-        let cgroup = hierarchy.directory_of(process.pid).ok()?;
-        let own = hierarchy.directory_of("self").ok()?;
+        let id = match self.noted_id(process.cgroup) {
+            Some(id) => Some(id),
+            None => {
+                let cgroup = hierarchy.directory_of(process.pid).ok()?;
+                let is_still_there = cgroup.metadata().ok()?.ino() as u32 == process.cgroup;
+                is_still_there.then(|| id_in(&cgroup).map(Arc::from))?
+            }
+        };
         // A container that holds egress too tells nothing.
-        let id = id_in(&cgroup).filter(|id| Some(*id) != id_in(&own));
-        (cgroup.metadata().ok()?.ino() as u32 == process.cgroup).then(|| id.map(Arc::from))
+        let own = hierarchy.directory_of("self").ok()?;
+        Some(id.filter(|id| Some(&**id) != id_in(&own)))
+    }
+
+    fn noted_id(&self, cgroup: u32) -> Option<Arc<str>> {
+        (0..NOTED_ANCESTORS).find_map(|height| {
+            let name = self.ancestors.get(&AncestorKey { cgroup, height }, 0).ok()?;
+            let name = CStr::from_bytes_until_nul(&name.0).ok()?.to_str().ok()?;
+            id_in(name.as_ref()).map(Arc::from)
+        })
     }
 }
 

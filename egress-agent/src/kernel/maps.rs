@@ -3,10 +3,10 @@
 use super::{Denials, Way, containers::Containers};
 use crate::{audit::Actor, policy::HostName, sys};
 use anyhow::Result;
-use aya::maps::{HashMap, Map, MapData, MapError};
+use aya::maps::{HashMap, Map, MapData, MapError, SkStorage};
 use egress_common::{AddressKey, ClientKey, Ipv4, Origin, Process, StoredName};
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr, TcpStream},
     os::fd::OwnedFd,
     sync::Mutex,
 };
@@ -22,6 +22,7 @@ pub struct SharedMaps([OwnedFd; SharedMaps::COUNT]);
 /// Who is behind each flow, by the kernel's word.
 pub struct Callers {
     origins: Mutex<HashMap<MapData, ClientKey, Origin>>,
+    accepted: SkStorage<MapData, Origin>,
     askers: HashMap<MapData, ClientKey, Process>,
     containers: Containers,
 }
@@ -32,8 +33,16 @@ pub type Issued = Vec<(Ipv4Addr, HostName)>;
 pub struct SyntheticMap(Mutex<HashMap<MapData, AddressKey, StoredName>>);
 
 impl ProxyMaps {
-    pub(super) const NAMES: [&str; 6] =
-        ["ORIGINS", "ASKERS", "SYNTHETIC", "DENIALS", "OVERFLOW", "LAST_RESORT"];
+    pub(super) const NAMES: [&str; 8] = [
+        "ORIGINS",
+        "ACCEPTED",
+        "ASKERS",
+        "ANCESTORS",
+        "SYNTHETIC",
+        "DENIALS",
+        "OVERFLOW",
+        "LAST_RESORT",
+    ];
 
     pub fn open(descriptors: [OwnedFd; Self::NAMES.len()]) -> Result<Self> {
         let [shared @ .., denials, overflow, last_resort] = descriptors;
@@ -46,14 +55,16 @@ impl ProxyMaps {
 }
 
 impl SharedMaps {
-    pub const COUNT: usize = 3;
+    pub const COUNT: usize = 5;
 
     pub fn for_sandbox(&self) -> Result<(Callers, SyntheticMap)> {
-        let [origins, askers, synthetic] = self.0.each_ref().map(|map| open(map.try_clone()?));
+        let [origins, accepted, askers, ancestors, synthetic] =
+            self.0.each_ref().map(|map| open(map.try_clone()?));
         let callers = Callers {
             origins: Mutex::new(origins?.try_into()?),
+            accepted: accepted?.try_into()?,
             askers: askers?.try_into()?,
-            containers: Containers::new(),
+            containers: Containers::new(ancestors?.try_into()?),
         };
         Ok((callers, SyntheticMap(Mutex::new(synthetic?.try_into()?))))
     }
@@ -69,6 +80,12 @@ impl Callers {
     pub fn take_origin(&self, sandbox: u32, peer: SocketAddr) -> Option<Origin> {
         let (key, mut map) = (client(sandbox, peer)?, sys::lock(&self.origins));
         map.get(&key, 0).ok().filter(|_| map.remove(&key).is_ok())
+    }
+
+    /// The same for a connection whose entry a flood has pushed out. `None` until its client has sent
+    /// a packet after the handshake.
+    pub fn origin_on(&self, stream: &TcpStream) -> Option<Origin> {
+        self.accepted.get(stream, 0).ok()
     }
 
     /// Who sent a DNS query.

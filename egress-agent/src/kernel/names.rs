@@ -1,6 +1,6 @@
 //! The names by which the programs know cgroups and interfaces that no agent has seen yet.
 
-use super::{Cgroup, Hierarchy, Programs, btf};
+use super::{Cgroup, Hierarchy, Programs, bpf::Owner, btf};
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::maps::{Array, lpm_trie::Key};
 use egress_common::{CGROUP_LEVELS, CgroupName, InterfaceName, NamedCgroup, Naming};
@@ -23,9 +23,9 @@ pub struct Names {
 }
 
 impl Names {
-    /// Also loads the programs, for up to `sandboxes` at once.
-    pub fn load(sandboxes: u32, hierarchy: &Hierarchy, namespace: u64) -> Result<(Self, Programs)> {
-        Self::try_load(sandboxes, hierarchy, namespace).map_err(|error| {
+    /// Also loads the programs, for an agent.
+    pub fn load(hierarchy: &Hierarchy, namespace: u64) -> Result<(Self, Programs)> {
+        Self::try_load(hierarchy, namespace).map_err(|error| {
             // The verifier's log would follow.
             let cause = format!("{error:#}");
             anyhow!(
@@ -88,12 +88,12 @@ impl Names {
         programs.replace_prefixes("PATTERNS", patterns.map(key).collect())
     }
 
-    fn try_load(sandboxes: u32, hierarchy: &Hierarchy, namespace: u64) -> Result<(Self, Programs)> {
+    fn try_load(hierarchy: &Hierarchy, namespace: u64) -> Result<(Self, Programs)> {
         let top = hierarchy.top().to_owned();
         let (id, offsets) = (Cgroup::create(&top)?.id()?, btf::offsets()?);
         let naming = Naming { top: id, namespace, generation: 0, offsets };
         let mut names = Self { naming, top, numbers: HashMap::new(), last_number: 0 };
-        let mut programs = Programs::load_object(sandboxes, true)?;
+        let mut programs = Programs::load_object(Owner::Agent { reads_names: true })?;
         names.publish(&mut programs)?;
         Ok((names, programs))
     }

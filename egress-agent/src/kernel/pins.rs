@@ -12,6 +12,10 @@ use std::{
 /// A file system of our own, since `/sys/fs/bpf` need not be mounted.
 const ROOT: &str = "/run/egress/bpf";
 
+/// It is part of a pinned map's name. Raise it when the layout of one changes, or what its numbers mean.
+const MAP_VERSION: u32 = 1;
+const _: () = assert!(size_of::<egress_common::Denial>() == 52, "raise MAP_VERSION");
+
 /// The pins of one sandbox, by its ID. 0 stands for the host's.
 pub struct Pins(PathBuf);
 
@@ -23,6 +27,11 @@ impl Pins {
     /// Those of the programs that know cgroups by their paths.
     pub fn of_anchor() -> Self {
         Self(Path::new(ROOT).join("anchor"))
+    }
+
+    /// Where a map is pinned. It goes with the file system.
+    pub(super) fn path_of_map(name: &str) -> PathBuf {
+        Path::new(ROOT).join(format!("{name}-{MAP_VERSION}"))
     }
 
     /// The sandboxes that have any.

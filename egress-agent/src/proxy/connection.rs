@@ -72,7 +72,7 @@ enum Greeted {
 }
 
 pub async fn serve(tenant: Rc<Tenant>, arrival: Arrival, stream: TcpStream) {
-    let Some(mut client) = Client::new(tenant, &arrival, &stream) else { return };
+    let Some(mut client) = Client::new(tenant, &arrival, &stream).await else { return };
     // Boxed, so that the handshake's state does not weigh on the connection for its whole life.
     match Box::pin(client.greet(stream, arrival)).await {
         Ok(Greeted::Http(stream)) => speak_http(Served(client.into()), stream).await,
@@ -131,11 +131,11 @@ fn blame(error: &hyper::Error) -> Option<Rebuff> {
 }
 
 impl Client {
-    fn new(tenant: Rc<Tenant>, arrival: &Arrival, stream: &TcpStream) -> Option<Self> {
+    async fn new(tenant: Rc<Tenant>, arrival: &Arrival, stream: &TcpStream) -> Option<Self> {
         let (mut channel, mut actor, mut address) = (Channel::default(), None, None);
         let asked = match arrival {
             Arrival::Steered { way, peer } => {
-                let Some((to, opener)) = tenant.sandbox.origin(*way, stream, *peer) else {
+                let Some((to, opener)) = tenant.sandbox.origin(*way, stream, *peer).await else {
                     tenant.sandbox.record_closed(Reason::DeniedAddress);
                     return None;
                 };

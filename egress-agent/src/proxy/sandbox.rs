@@ -11,11 +11,20 @@ use crate::{
     terms::Current,
 };
 use arc_swap::ArcSwap;
+use egress_common::Origin;
+use rustix::net::sockopt;
 use std::{
     net::{SocketAddr, TcpStream},
     sync::Arc,
+    time::{Duration, Instant},
 };
 use tokio::net::TcpListener;
+
+/// The shortest silence after which the kernel sends a keep-alive probe.
+const PROBE_TIME: Duration = Duration::from_secs(1);
+/// A connection that has no origin by then was not made in the sandbox.
+const ORIGIN_TIME: Duration = Duration::from_secs(3);
+const ORIGIN_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Sandbox {
     pub id: u32,
@@ -78,21 +87,40 @@ impl Sandbox {
 
     /// Where a connection was going and who opened it, by the kernel's word. `None` for one that
     /// was not steered here, and so is not this sandbox's.
-    pub fn origin(
+    pub async fn origin(
         &self,
         way: Way,
         stream: &TcpStream,
         peer: SocketAddr,
     ) -> Option<(SocketAddr, Option<Actor>)> {
         match way {
-            Way::Redirected => (self.callers.take_origin(self.id, peer))
-                .map(|origin| (origin.destination.into(), self.callers.actor(origin.process))),
+            Way::Redirected => {
+                let origin = match self.callers.take_origin(self.id, peer) {
+                    Some(origin) => origin,
+                    None => Box::pin(self.await_origin(stream)).await?,
+                };
+                Some((origin.destination.into(), self.callers.actor(origin.process)))
+            }
             Way::Translated => {
-                let asked = SocketAddr::from(rustix::net::sockopt::ip_original_dst(stream).ok()?);
+                let asked = SocketAddr::from(sockopt::ip_original_dst(stream).ok()?);
                 (asked != stream.local_addr().ok()?)
                     .then_some((asked, Some(Actor::Machine(peer.ip()))))
             }
         }
+    }
+
+    /// A client that waits for its server to speak is made to send a packet, by a keep-alive probe.
+    async fn await_origin(&self, stream: &TcpStream) -> Option<Origin> {
+        let deadline = Instant::now() + ORIGIN_TIME;
+        sockopt::set_tcp_keepidle(stream, PROBE_TIME).ok()?;
+        sockopt::set_socket_keepalive(stream, true).ok()?;
+        while Instant::now() < deadline {
+            if let Some(origin) = self.callers.origin_on(stream) {
+                return sockopt::set_socket_keepalive(stream, false).ok().map(|()| origin);
+            }
+            tokio::time::sleep(ORIGIN_INTERVAL).await;
+        }
+        self.callers.origin_on(stream)
     }
 
     pub fn record_closed(&self, reason: Reason) {

@@ -97,7 +97,7 @@ fn kernel() -> Vec<Finding> {
 
 /// `None` without cgroup v2, which another check reports.
 fn names() -> Option<Finding> {
-    Some(match Names::load(1, &Hierarchy::find().ok()?, 0) {
+    Some(match Names::load(&Hierarchy::find().ok()?, 0) {
         Ok(_) => Finding::passed("kernel", "BTF", ""),
         Err(error) => Finding::warning(
             "kernel",
@@ -119,7 +119,7 @@ fn version() -> Result<String> {
 /// They are attached to a new cgroup with nothing in it.
 fn programs(own_cgroup: &Path) -> Result<String> {
     let path = own_cgroup.join(format!("egress-doctor-{}", sys::random_hex::<4>()?));
-    let (mut programs, cgroup) = (Programs::load(1)?, Cgroup::create(&path)?);
+    let (mut programs, cgroup) = (Programs::load()?, Cgroup::create(&path)?);
     let attached = programs.attach(&cgroup, Sandbox::new(1, Role::Alone, 0, Ipv4::default()));
     Cgroup::remove(&path)?;
     attached.map(|_| "they load and attach".into())

@@ -43,6 +43,8 @@ pub struct Service {
     sandboxes: BTreeMap<u32, Tenancy>,
     listeners: Vec<(u32, Listeners)>,
     doors: [Door; 2],
+    /// Whether [`Self::begin`] has been called.
+    has_begun: bool,
     /// Why a key of each of these sandboxes could not be revoked.
     unrevoked: BTreeMap<SandboxName, String>,
 }
@@ -96,10 +98,18 @@ impl Service {
             sandboxes,
             listeners,
             doors,
+            has_begun: false,
             unrevoked,
         };
         service.brief().flatten().context("cannot start the proxy")?;
         Ok(service)
+    }
+
+    /// Call it once the sandboxes that are older than this process have been put. Until then the
+    /// kernel's refusals wait, since the proxy could not tell whose they are.
+    pub fn begin(&mut self) -> Result<()> {
+        self.has_begun = true;
+        self.order(&Order::Begin, &[])
     }
 
     pub fn node(&self) -> &NodeSetup {
@@ -340,7 +350,7 @@ impl Service {
         let orders = first
             .into_iter()
             .chain(terms(&self.node, &self.sandboxes))
-            .chain([(Order::Begin, Vec::new())]);
+            .chain(self.has_begun.then_some((Order::Begin, Vec::new())));
         self.proxy.order_all(orders.chain(ports).chain(listen), &mut self.recorder)
     }
 

@@ -6,7 +6,7 @@
 use super::{Targets, sockets};
 use crate::kernel::{Cgroup, Hierarchy, Names, Pins, Programs};
 use anyhow::{Context, Result, anyhow};
-use egress_common::{Ipv4, MAX_SANDBOX_ID, NamedCgroup, Role, Sandbox};
+use egress_common::{Ipv4, NamedCgroup, Role, Sandbox};
 use std::{
     collections::{BTreeMap, BTreeSet},
     os::unix::fs::MetadataExt,
@@ -35,10 +35,10 @@ struct Held {
 
 impl Cgroups {
     pub fn load(hierarchy: &Hierarchy, namespace: u64) -> Result<(Self, Programs)> {
-        let (names, programs) = match Names::load(MAX_SANDBOX_ID, hierarchy, namespace) {
+        let (names, programs) = match Names::load(hierarchy, namespace) {
             Ok((names, programs)) => (Ok(names), programs),
             // Runs and units need no names.
-            Err(error) => (Err(error.to_string()), Programs::load(MAX_SANDBOX_ID)?),
+            Err(error) => (Err(error.to_string()), Programs::load_for_agent()?),
         };
         let (held, changed, host) = (BTreeMap::new(), BTreeSet::new(), hierarchy.of_host()?);
         Ok((Self { held, names, host, anchor: None, changed, namespace }, programs))
@@ -157,7 +157,7 @@ impl Cgroups {
             }
             self.changed.remove(&id);
         }
-        Ok(())
+        programs.pin_denials()
     }
 
     fn name(&mut self, programs: &mut Programs) -> Result<()> {

@@ -108,10 +108,11 @@ impl Boundary {
                     },
                     None,
                 )?;
-                let mut programs = Programs::load(1)?;
+                let mut programs = Programs::load()?;
                 programs.set_denied(&settings.node.ranges.ipv4(&net::own_addresses()?))?;
                 programs.forward_diagnostics()?;
                 let mut service = Service::start(&settings, ca, &mut programs, store)?;
+                service.begin()?;
                 board.wait_until_settled();
                 let grant = Grant::new(&tenancy, board);
                 let links = service.put_alone(tenancy, &mut programs, &cgroup, &network)?;

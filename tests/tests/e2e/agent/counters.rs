@@ -143,6 +143,43 @@ fn a_record_names_the_container_whose_cgroup_the_process_is_in() {
 }
 
 #[test]
+fn a_record_names_the_container_even_if_it_has_gone_before_the_proxy_looks() {
+    let lab = node("");
+    attach_cgroup(&lab, "ci", "");
+    let proxy = crate::process(&lab, "egress-proxy");
+    kill_process(proxy, Signal::STOP).unwrap();
+    let scope = format!("ci/libpod-0123456789ab{}.scope", "c".repeat(52));
+    worker(&lab, &format!("{scope}/container"), "! curl -s http://169.254.77.1/").succeeds();
+    lab.sh(&format!("rmdir {0}/container {0}", cgroup(&lab, &scope))).succeeds();
+    kill_process(proxy, Signal::CONT).unwrap();
+    egress(&lab, "stop");
+    lab.record(json!({"kind": "connect", "process": "curl", "container": "0123456789ab"}));
+}
+
+#[test]
+fn what_a_cgroup_is_refused_while_the_agent_is_down_is_recorded_when_it_is_back() {
+    let lab = node("");
+    attach_cgroup(&lab, "job", "");
+    // That is more than the kernel's ring holds.
+    let script = r#"
+for n in range(20000):
+    try: tcp("169.254.77.1", 80)
+    except PermissionError: pass"#;
+    let refusals = || lab.counted("connections", json!({"sandbox": "job", "host": "169.254.77.1"}));
+    for (is_killed, expected) in [(false, 20_000), (true, 40_000)] {
+        if is_killed {
+            crate::journal::kill_all(&lab);
+        }
+        egress(&lab, "stop");
+        python_worker(&lab, "job", script).succeeds();
+        egress(&lab, "start && egress stop && egress start");
+        assert_eq!(refusals(), expected);
+    }
+    lab.record(json!({"sandbox": "job", "reason": "denied-address", "process": "python3"}));
+    lab.sh("egress detach job; test ! -e /run/egress/bpf").succeeds();
+}
+
+#[test]
 fn an_interface_can_learn_too_and_explain_knows_its_flags() {
     let lab = node("");
     add_bridge(&lab, "br0", 0);

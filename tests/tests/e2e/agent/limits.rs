@@ -3,6 +3,7 @@
 use super::*;
 use crate::{VERDICT, load::peak_memory, process};
 use egress_lab::{Running, eventually};
+use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
 /// Frames of HTTP/2, for what no client library would send.
@@ -261,4 +262,36 @@ fn a_sandboxs_threads_and_descriptors_go_with_it() {
     worker(&lab, "third", parallel).succeeds();
     egress(&lab, "detach third");
     eventually("they have gone", || held() == before);
+}
+
+#[test]
+fn a_flood_while_the_proxy_is_away_costs_no_other_sandbox_its_waiting_connections() {
+    let lab = two_sandboxes("");
+    let proxy = process(&lab, "egress-proxy");
+    let script = r#"
+request = "GET / HTTP/1.1\r\nHost: a.test\r\n\r\n"
+address = gethostbyname("a.test")
+print("resolved", flush=True); input()
+eager, silent = tcp(address, 80), tcp(address, 80)
+eager.sendall(request.encode())
+print("waiting", flush=True); input()
+ask(eager, "")
+# The proxy gives up on a connection that it cannot place, and this one must outlast that.
+import select
+assert not select.select([silent], [], [], 4)[0]
+ask(silent, request)"#;
+    let quiet = python_worker(&lab, "quiet", script).start();
+    assert_eq!(quiet.line(), "resolved");
+    kill_process(proxy, Signal::STOP).unwrap();
+    quiet.say("");
+    assert_eq!(quiet.line(), "waiting");
+    let flood = r#"
+for n in range(40000):
+    with socket() as stream:
+        stream.setblocking(False); stream.bind((f"127.1.{n // 250}.{n % 250 + 1}", 0))
+        stream.connect_ex(("203.0.113.10", 80))"#;
+    python_worker(&lab, "hostile", flood).succeeds();
+    kill_process(proxy, Signal::CONT).unwrap();
+    quiet.say("");
+    assert_eq!([quiet.line(), quiet.line()], ["200", "200"]);
 }

@@ -93,6 +93,7 @@ impl Node {
             node.serve(&name, &attachment)
                 .with_context(|| format!("cannot adopt the sandbox {name}"))?;
         }
+        node.service.begin()?;
         let doors = node.service.prepare_doors(&node.settings.config)?;
         node.service.open_doors(doors)?;
         node.update_kernel()?;
