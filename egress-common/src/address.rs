@@ -87,3 +87,7 @@ impl From<SocketAddr> for Endpoint {
         Self { ip, port: address.port().into() }
     }
 }
+
+/// Where the addresses that egress makes up come from: 198.18.0.0/15, which is set aside for benchmarks.
+pub const SYNTHETIC_START: core::net::Ipv4Addr = core::net::Ipv4Addr::new(198, 18, 0, 0);
+pub const SYNTHETIC_PREFIX_BITS: u8 = 15;

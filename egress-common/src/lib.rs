@@ -8,7 +8,7 @@ mod maps;
 mod names;
 mod verdict;
 
-pub use address::{Endpoint, Ip, Ipv4};
+pub use address::{Endpoint, Ip, Ipv4, SYNTHETIC_PREFIX_BITS, SYNTHETIC_START};
 pub use maps::*;
 pub use names::*;
 pub use verdict::{Protocol, Reason, Tables, Verdict, decide};

@@ -187,4 +187,13 @@ mod plain_data {
         crate::NamedCgroup = 32,
         crate::Naming = 64
     );
+
+    impl Denial {
+        /// Reads an entry of the ring buffer. Returns `None` if it has another length.
+        pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+            let bytes: &[u8; size_of::<Self>()] = bytes.try_into().ok()?;
+            // SAFETY: the length is checked, and a `Denial` is integers only, so any bytes are one.
+            Some(unsafe { bytes.as_ptr().cast::<Self>().read_unaligned() })
+        }
+    }
 }

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| egress_agent::fuzzing::git_object(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| egress_fuzz::git_object(input));

@@ -1,39 +1,59 @@
-//! Replays the seeds. An input that a fuzzer has found goes among them once its fault is fixed.
+//! What must hold of each parser of our own, for any input. A function here panics where it does not.
+//!
+//! The targets in `fuzz/` call these, and its test replays their seeds.
 
-#![cfg(test)]
+#![forbid(unsafe_code)]
 
-use std::{fs, path::Path};
+mod policy;
+mod scanner;
 
-macro_rules! replay {
-    ($($target:ident),*) => {$(
-        #[test]
-        fn $target() {
-            replay(stringify!($target), egress_agent::fuzzing::$target);
-        }
-    )*};
+pub use egress_files::git::fuzzing::git_directory;
+pub use egress_helpers::docker::fuzzing::docker;
+pub use egress_helpers::publish::fuzzing::git_object;
+pub use egress_proxy::fuzzing::head;
+pub use policy::{host, path, rule};
+pub use scanner::scanner;
+
+#[cfg(test)]
+mod replay;
+
+use egress_audit::{Flow, fuzzing::frames};
+use egress_config::{Config, Document};
+use egress_ipc::proxy::Order;
+use egress_policy::Inquiry;
+use egress_supervisor::node::{Reply, Request};
+use egress_sys::Environment;
+use serde::{Serialize, de::DeserializeOwned};
+
+/// A body that passes for a read has no room for binary data.
+pub fn inquiry(body: &[u8]) {
+    use Inquiry::*;
+    let [is_fetch, rest @ ..] = [GitFetch, GithubQuery, LfsDownload, NpmAdvisories, NpmAudit]
+        .map(|inquiry| inquiry.is_borne_out_by(body));
+    assert!(!is_fetch || body.iter().all(|byte| !byte.is_ascii_control() || *byte == b'\n'));
+    assert!(!rest.contains(&true) || serde_json::from_slice::<serde::de::IgnoredAny>(body).is_ok());
 }
 
-replay!(
-    config,
-    control,
-    docker,
-    git_directory,
-    git_object,
-    head,
-    host,
-    inquiry,
-    path,
-    rule,
-    scanner
-);
+/// The messages between egress's processes, and what the supervisor takes from the proxy's memory.
+pub fn control(message: &[u8]) {
+    fn reads_back<T: Serialize + DeserializeOwned>(message: &[u8]) {
+        let Ok(parsed) = serde_json::from_slice::<T>(message) else { return };
+        let written = serde_json::to_string(&parsed).unwrap();
+        let again = serde_json::from_str::<T>(&written).unwrap();
+        assert_eq!(serde_json::to_string(&again).unwrap(), written);
+    }
+    reads_back::<Request>(message);
+    reads_back::<Reply>(message);
+    reads_back::<Order>(message);
+    reads_back::<Flow>(message);
+    frames(message);
+}
 
-fn replay(target: &str, check: fn(&[u8])) {
-    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("seeds").join(target);
-    let seeds: Vec<_> = fs::read_dir(directory).unwrap().map(|seed| seed.unwrap().path()).collect();
-    assert!(!seeds.is_empty());
-    for seed in seeds {
-        println!("{}", seed.display());
-        let whole = fs::read(seed).unwrap();
-        (0..=whole.len()).for_each(|length| check(&whole[..length]));
+/// An error says where it is, and holds nothing that a terminal would act on.
+pub fn config(text: &[u8]) {
+    let document = Document::new("egress.toml".into(), String::from_utf8_lossy(text).into());
+    if let Err(error) = Config::parse(&document, &Environment::default()) {
+        let said = format!("{error:#}");
+        assert!(said.starts_with("egress.toml:") && !said.contains(char::is_control), "{said:?}");
     }
 }

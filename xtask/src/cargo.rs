@@ -3,10 +3,25 @@
 use crate::shell;
 use anyhow::{Context, Result};
 use serde_json::Value;
-use std::{path::PathBuf, process::Command};
+use std::{collections::BTreeSet, path::PathBuf, process::Command};
 
 pub fn command() -> Command {
     Command::new(env!("CARGO"))
+}
+
+/// The crates of the workspace that the `egress` binary is made of, its own included.
+pub fn published_crates() -> Result<Vec<String>> {
+    let mut crates = dependencies_of("egress-agent")?;
+    crates.retain(|name| name.starts_with("egress-"));
+    Ok(crates.into_iter().collect())
+}
+
+/// All that is linked into a crate when it is built by itself, and the crate too.
+pub fn dependencies_of(package: &str) -> Result<BTreeSet<String>> {
+    let flags =
+        ["--edges=normal,no-proc-macro", "--prefix=none", "--format={p}", "--package", package];
+    let tree = shell::output(command().arg("tree").args(flags))?;
+    Ok(tree.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect())
 }
 
 #[derive(Clone, Copy)]

@@ -98,8 +98,7 @@ fn furnish(egress: &Path, tree: &Path, root: &Path, prefix: &str) -> Result<()> 
         write(&tree.join(path), &format!("{script}\n"), 0o644)?;
     }
     for unit in UNITS {
-        let template =
-            fs::read_to_string(Path::new("egress-agent/src/supervisor/agent").join(unit))?;
+        let template = fs::read_to_string(Path::new("crates/supervisor/src/systemd").join(unit))?;
         // As `egress install` would write it, so that it knows this one for its own.
         let text = template
             .replace("@EGRESS@", &format!("{prefix}/bin/egress --state-dir /var/lib/egress"));

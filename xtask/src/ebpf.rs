@@ -1,4 +1,4 @@
-//! Builds the eBPF object that `egress-agent` embeds.
+//! Builds the eBPF object that `egress-kernel` embeds.
 
 use crate::{
     cargo::{self, Built},
@@ -15,7 +15,7 @@ use std::{
     process::Command,
 };
 
-const OBJECT: &str = "egress-agent/src/kernel/egress.bpf.o";
+const OBJECT: &str = "crates/kernel/src/bpf/egress.bpf.o";
 
 /// Later versions need a system LLVM; this one borrows rustc's.
 const LINKER_VERSION: &str = "0.10.4";

@@ -8,8 +8,6 @@ use crate::{
 use anyhow::Result;
 use std::{fs, path::Path, process::Command};
 
-const CRATES: [&str; 3] = ["egress-common", "egress-scan", "egress-agent"];
-
 /// The checkout itself may have changes that are not committed, or be no repository at all.
 const COMMIT_A_COPY: &str = r#"mkdir "$1"; tar -c --exclude=./target --exclude=./.git . | tar -x --no-same-owner -C "$1"; cd "$1"
     git init --quiet; git add --all; git -c user.name=xtask -c user.email=xtask@example.com commit --quiet --message copy"#;
@@ -40,17 +38,20 @@ pub fn check(Packages { deb, tarball }: &Packages) -> Result<()> {
 
 /// Returns the arguments that install them. The patches stand in for a registry that has the libraries.
 fn unpack_crates(target: &Path, place: &Path) -> Result<Vec<String>> {
-    let each = CRATES.iter().flat_map(|name| ["--package", name]);
+    let crates = cargo::published_crates()?;
+    let each = crates.iter().flat_map(|name| ["--package", name]);
     shell::run(
         cargo::command().args(["package", "--quiet", "--no-verify", "--allow-dirty"]).args(each),
     )?;
-    for name in CRATES {
+    for name in &crates {
         let whole = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
         let archive = target.join(format!("package/{whole}.crate"));
         shell::run(Command::new("tar").arg("-xf").arg(archive).current_dir(place))?;
         fs::rename(place.join(whole), place.join(name))?;
     }
-    let patch =
-        |name| format!("--config=patch.crates-io.{name}.path='{}'", place.join(name).display());
-    Ok(CRATES[..2].iter().map(patch).chain(["--path=egress-agent".into()]).collect())
+    let patch = |name: &String| {
+        format!("--config=patch.crates-io.{name}.path='{}'", place.join(name).display())
+    };
+    let libraries = crates.iter().filter(|name| *name != "egress-agent");
+    Ok(libraries.map(patch).chain(["--path=egress-agent".into()]).collect())
 }

@@ -1,15 +1,17 @@
 //! `egress attach`.
 
-use super::{flags::PolicyOptions, say};
-use crate::{
-    config::{InterfacePattern, SandboxName},
-    kernel::{Hierarchy, firewall},
-    supervisor::agent::{
-        Connection, NOT_RUNNING, Reply, Request, Targets, UnitName, docker, lifecycle, systemd,
-    },
-};
+use super::flags::PolicyOptions;
 use anyhow::{Context, Result};
 use clap::Args;
+use egress_kernel::firewall;
+use egress_policy::{InterfacePattern, SandboxName};
+use egress_supervisor::{
+    daemon::lifecycle,
+    enforce::{Targets, host_docker},
+    node::{Connection, NOT_RUNNING, Reply, Request},
+    systemd::{self, UnitName},
+};
+use egress_sys::{Hierarchy, warn as say};
 use std::path::PathBuf;
 
 const EXAMPLES: &str = "\
@@ -69,7 +71,7 @@ impl Attach {
             explicit: self.explicit,
             ..Targets::default()
         };
-        let daemon = docker::add(&name, &self.docker_network, &mut targets, &hierarchy)?;
+        let daemon = host_docker::add(&name, &self.docker_network, &mut targets, &hierarchy)?;
         let (has_interfaces, need_sealing) = (targets.has_interfaces(), targets.need_sealing());
         let reply = Connection::require()?.ask(
             &Request::Attach { name: name.clone(), targets, policy: self.policy.read()? },

@@ -1,13 +1,15 @@
 //! The commands that report step by step: `doctor`, `verify` and `teardown`.
 
 use super::{flags::Output, paint, print};
-use crate::{
-    config::SandboxName,
-    report::Finding,
-    supervisor::{Locations, doctor, teardown, verify},
-};
+use crate::report::list_findings;
 use anyhow::Result;
 use clap::Args;
+use egress_policy::SandboxName;
+use egress_supervisor::{
+    Finding,
+    commands::{doctor, teardown, verify},
+    state::Locations,
+};
 use serde_json::json;
 use std::process::ExitCode;
 
@@ -68,7 +70,7 @@ fn conclude(findings: &[Finding], Output { json }: Output, if_well: &str) -> Res
     let verdict = if failures == 0 { if_well.into() } else { format!("{failures} failed.") };
     print(match json {
         true => serde_json::to_string_pretty(&json!({"ok": failures == 0, "checks": findings}))?,
-        false => format!("{}\n{verdict}", Finding::list(findings, paint(&std::io::stdout()))),
+        false => format!("{}\n{verdict}", list_findings(findings, paint(&std::io::stdout()))),
     })?;
     Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,13 +1,11 @@
 //! `egress clean`.
 
-use super::{print, say};
-use crate::{
-    filesystem::store::{self, KeptHome},
-    report::Size,
-    supervisor::{Locations, run},
-};
+use super::print;
 use anyhow::{Context, Result};
 use clap::Args;
+use egress_files::store::{self, KeptHome};
+use egress_supervisor::{run, state::Locations};
+use egress_sys::{Size, warn as say};
 use std::{
     env,
     os::unix::{fs::MetadataExt, process::CommandExt},

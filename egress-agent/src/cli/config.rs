@@ -1,13 +1,13 @@
 //! `egress config`.
 
 use super::{flags::Output, print};
-use crate::{
-    config::Config,
-    net::HostDns,
-    supervisor::{Locations, agent::setup},
-};
 use anyhow::Result;
 use clap::Subcommand;
+use egress_config::{Config, HostDns, SCHEMA};
+use egress_supervisor::{
+    commands::setup,
+    state::{Locations, read_config},
+};
 use serde_json::{Value, json};
 use std::{collections::BTreeMap, process::ExitCode};
 
@@ -28,7 +28,7 @@ impl Action {
     pub fn execute(self, locations: &Locations) -> Result<ExitCode> {
         match self {
             Self::Show(Output { json }) => {
-                let shown = describe(&setup::read_config(locations)?.0)?;
+                let shown = describe(&read_config(locations)?.0)?;
                 print(if json {
                     serde_json::to_string_pretty(&shown)?
                 } else {
@@ -55,7 +55,7 @@ impl Action {
                 let notes: String = notes.iter().map(|note| format!("\nnote: {note}")).collect();
                 print(format!("{} {verdict}{notes}", locations.config_path().display()))
             }),
-            Self::Schema => print(include_str!("../config/schema.json").into()),
+            Self::Schema => print(SCHEMA.into()),
         }?;
         Ok(ExitCode::SUCCESS)
     }

@@ -3,11 +3,9 @@
 //! The client stays the user's own process, so that its terminal, signals and status are the usual
 //! ones. sudo only starts the supervisor and ends; the job and its keys go over a socket.
 
-use crate::{
-    supervisor::run::{JobChannel, Tally},
-    sys,
-};
 use anyhow::{Context, Result, ensure};
+use egress_supervisor::run::{JobChannel, Tally};
+use egress_sys as sys;
 use std::{
     os::{
         fd::OwnedFd,

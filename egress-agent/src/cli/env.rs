@@ -1,15 +1,13 @@
 //! `egress env`.
 
 use super::{flags::Output, print};
-use crate::{
-    config::SandboxName,
-    supervisor::{
-        JAVA_OPTIONS,
-        agent::{Connection, Reply, Request},
-    },
-};
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
+use egress_policy::SandboxName;
+use egress_supervisor::{
+    node::{Connection, Reply, Request},
+    pki::trust::JAVA_OPTIONS,
+};
 
 /// Print the variables that a sandbox's workers need: placeholders and CA trust
 #[derive(Args)]

@@ -4,20 +4,19 @@ use super::{
     flags::{Output, PolicyOptions},
     paint, print,
 };
-use crate::{
-    audit::Verdict,
-    config::{Config, Credential, Located, PolicyFlags, SandboxName},
-    net,
-    policy::{Authority, Effect, Host, Permit, Policy, Rule},
-    proxy::{Proposal, Rehearsal, rehearse},
-    supervisor::{
-        Locations,
-        agent::{lifecycle, setup},
-        rules_of,
-    },
-};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use egress_audit::Verdict;
+use egress_config::{Config, Credential, Located, PolicyFlags};
+use egress_policy::{
+    Authority, Effect, Host, Permit, Policy, Proposal, Rehearsal, Rule, SandboxName, rehearse,
+};
+use egress_supervisor::{
+    daemon::lifecycle,
+    proxy::rules_of,
+    state::{Locations, read_config},
+};
+use egress_sys as sys;
 use http::{HeaderName, HeaderValue, Method, Request, Uri, header};
 use serde::Serialize;
 use std::{fmt::Write, process::ExitCode};
@@ -74,10 +73,10 @@ impl Explain {
             Some(name) => lifecycle::policy_of(locations, name)?,
             None => self.policy.read()?,
         };
-        let (config, _) = setup::read_config(locations)?;
+        let (config, _) = read_config(locations)?;
         let (rules, credentials) = rules_of(&config, &flags)?;
         let policy = Policy::new(rules);
-        let rehearsal = rehearse(proposal, &policy, &config.ranges, &net::own_addresses()?);
+        let rehearsal = rehearse(proposal, &policy, &config.ranges, &sys::own_addresses()?);
         let mut answer = Answer::new(&rehearsal, &credentials, is_named);
         rehearsal
             .rule

@@ -1,12 +1,10 @@
 //! The flags that several commands share.
 
-use crate::{
-    config::{Document, PolicyFlags, VariableName},
-    policy::{Entry, Repository},
-    supervisor::{DEFAULT_STATE_DIR, Locations},
-};
 use anyhow::Result;
 use clap::Args;
+use egress_config::{Document, PolicyFlags};
+use egress_policy::{Entry, Repository, VariableName};
+use egress_supervisor::state::{Locations, directory::DEFAULT_PATH as DEFAULT_STATE_DIR};
 use std::path::{PathBuf, absolute};
 
 #[derive(Args)]

@@ -4,16 +4,15 @@ use super::{
     flags::Output,
     paint, print,
     records::{catch_up, unreadable},
-    say, watch,
+    watch,
 };
-use crate::{
-    audit::{self, Rows},
-    config::SandboxName,
-    report::{self, Row},
-    supervisor::Locations,
-};
+use crate::report::{self, Row};
 use anyhow::Result;
 use clap::Args;
+use egress_audit::{self as audit, Rows};
+use egress_policy::SandboxName;
+use egress_supervisor::state::Locations;
+use egress_sys::warn as say;
 use std::{collections::BTreeMap, io, path::Path};
 
 const EXAMPLES: &str = "\

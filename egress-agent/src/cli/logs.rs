@@ -1,9 +1,12 @@
 //! `egress logs`.
 
-use super::{flags::Output, paint, records::Records, say};
-use crate::{config::SandboxName, report, supervisor::Locations};
+use super::{flags::Output, paint, records::Records};
+use crate::report;
 use anyhow::Result;
 use clap::Args;
+use egress_policy::SandboxName;
+use egress_supervisor::state::Locations;
+use egress_sys::warn as say;
 use std::{
     io::{self, BufWriter, Write},
     time::Duration,

@@ -1,6 +1,6 @@
 //! `egress completions` and `egress man`.
 
-use super::{PublicCommand, flags::NodeOptions, print};
+use super::{Cli, EXAMPLES, PublicCommand, flags::NodeOptions, print};
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Subcommand};
 use std::path::PathBuf;
@@ -25,14 +25,14 @@ pub struct Man {
 
 /// The command line without the roles in which egress starts itself.
 pub fn public() -> clap::Command {
-    let whole = super::Cli::command();
+    let whole = Cli::command();
     let own = clap::Command::new("egress")
         .version(env!("CARGO_PKG_VERSION"))
         .disable_help_subcommand(true);
     PublicCommand::augment_subcommands(NodeOptions::augment_args(own))
         .about(whole.get_about().cloned().unwrap_or_default())
         .long_about(None)
-        .after_help(super::EXAMPLES)
+        .after_help(EXAMPLES)
 }
 
 impl Completions {

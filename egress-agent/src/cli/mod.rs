@@ -22,19 +22,34 @@ mod suggest;
 mod terminal;
 mod watch;
 
-use crate::{
-    config::SandboxName,
-    docker::runc,
-    report::Paint,
-    supervisor::{
-        Locations,
-        agent::{self, Connection, Request, lifecycle, systemd},
-    },
-    sys::warn as say,
+use self::{
+    attach::Attach,
+    checks::{Doctor, Teardown, Verify},
+    clean::Clean,
+    env::Env,
+    explain::Explain,
+    flags::{NodeOptions, Output},
+    flows::Flows,
+    internal::Role,
+    logs::Logs,
+    manuals::{Completions, Man},
+    publish::Action,
+    run::Run,
+    setup::Setup,
+    suggest::Suggest,
 };
+use crate::report::Paint;
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
-use flags::{NodeOptions, Output};
+use egress_policy::SandboxName;
+use egress_supervisor::{
+    daemon::{self, lifecycle},
+    docker::runc,
+    node::{Connection, Request},
+    state::Locations,
+    systemd,
+};
+use egress_sys::{self as sys, warn as say};
 use std::{io::Write, process::ExitCode, time::Duration};
 
 /// For a mistake on the command line, and for any failure of a command whose status has another meaning.
@@ -62,17 +77,17 @@ enum Command {
     #[command(flatten)]
     Public(PublicCommand),
     #[command(hide = true, subcommand)]
-    Internal(internal::Role),
+    Internal(Role),
 }
 
 #[derive(Subcommand)]
 enum PublicCommand {
-    Run(Box<run::Run>),
-    Clean(clean::Clean),
-    Flows(flows::Flows),
-    Logs(logs::Logs),
-    Explain(Box<explain::Explain>),
-    Suggest(suggest::Suggest),
+    Run(Box<Run>),
+    Clean(Clean),
+    Flows(Flows),
+    Logs(Logs),
+    Explain(Box<Explain>),
+    Suggest(Suggest),
     #[command(flatten)]
     Node(NodeCommand),
     /// Check a job's change to a git repository, and open a pull request for it
@@ -80,20 +95,20 @@ enum PublicCommand {
         subcommand,
         after_help = "Examples:\n  egress publish check --repo . --base origin/main --head HEAD"
     )]
-    Publish(publish::Action),
+    Publish(Action),
     /// Show, check or describe the config
     #[command(subcommand, after_help = "Examples:\n  egress config check\n  egress config show")]
-    Config(config::Action),
-    Completions(manuals::Completions),
-    Man(manuals::Man),
+    Config(self::config::Action),
+    Completions(Completions),
+    Man(Man),
 }
 
 // These need root.
 #[derive(Subcommand)]
 enum NodeCommand {
-    Doctor(checks::Doctor),
-    Verify(checks::Verify),
-    Setup(setup::Setup),
+    Doctor(Doctor),
+    Verify(Verify),
+    Setup(Setup),
     /// Install the agent's systemd units and the proxy's user
     #[command(
         after_help = "Examples:\n  egress install\n  egress install --config /srv/egress.toml"
@@ -118,15 +133,15 @@ enum NodeCommand {
     /// Stop the agent and remove all enforcement
     #[command(after_help = "Examples:\n  egress disable")]
     Disable,
-    Attach(Box<attach::Attach>),
+    Attach(Box<Attach>),
     /// Release a sandbox, which opens its network
     #[command(after_help = "Examples:\n  egress detach ci")]
     Detach {
         /// The sandbox
         name: SandboxName,
     },
-    Env(env::Env),
-    Teardown(checks::Teardown),
+    Env(Env),
+    Teardown(Teardown),
 }
 
 pub fn main() -> ExitCode {
@@ -147,12 +162,11 @@ pub fn main() -> ExitCode {
             PublicCommand::Run(_) | PublicCommand::Explain(_) | PublicCommand::Publish(_),
         ) => NOT_RUN.into(),
         // To systemd, any other status of a condition is no failure, and `Restart=` would not retry.
-        Command::Internal(internal::Role::SealUnit) => u8::MAX.into(),
+        Command::Internal(Role::SealUnit) => u8::MAX.into(),
         _ => ExitCode::FAILURE,
     };
     // Every role may come to hold a key, if only in its environment.
-    let locations =
-        crate::sys::forbid_dumps().map_err(Into::into).and_then(|()| cli.node.locations());
+    let locations = sys::forbid_dumps().map_err(Into::into).and_then(|()| cli.node.locations());
     let outcome = locations.and_then(|locations| match cli.command {
         Command::Public(command) => command.execute(locations),
         Command::Internal(role) => role.play(&locations).map(|()| ExitCode::SUCCESS),
@@ -192,7 +206,7 @@ impl NodeCommand {
             Self::Teardown(teardown) => return teardown.execute(&locations),
             Self::Setup(setup) => setup.execute(&locations)?,
             Self::Install => systemd::install(&locations)?.iter().for_each(say),
-            Self::Start { foreground: true } => agent::in_foreground(locations)?,
+            Self::Start { foreground: true } => daemon::in_foreground(locations)?,
             Self::Start { foreground: false } => {
                 say(if lifecycle::start(&locations)? { "started" } else { "already running" })
             }
@@ -243,7 +257,7 @@ fn unless_reader_left(error: anyhow::Error) -> Result<()> {
 /// Waits that long, unless standard output is closed first.
 fn reader_leaves_within(time: Duration) -> Result<bool> {
     let closed = (rustix::stdio::stdout(), rustix::event::PollFlags::empty());
-    Ok(crate::sys::wait_for([closed], Some(time))? == [true])
+    Ok(sys::wait_for([closed], Some(time))? == [true])
 }
 
 /// Colour is for a terminal, and goes by `NO_COLOR`, `CLICOLOR_FORCE` and `TERM`.

@@ -1,16 +1,13 @@
 //! `egress publish`.
 
 use super::{flags::Output, paint, print};
-use crate::{
-    audit::Verdict,
-    config::SandboxName,
-    policy::Repository,
-    publish::{BranchName, Outcome, Proposal},
-    report::Inert,
-    supervisor::{Locations, publishing},
-};
+use crate::report::Inert;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
+use egress_audit::Verdict;
+use egress_ipc::publisher::{BranchName, Outcome, Proposal};
+use egress_policy::{Repository, SandboxName};
+use egress_supervisor::{commands::publish, state::Locations};
 use std::{fmt::Write, path::PathBuf, process::ExitCode};
 
 #[derive(Subcommand)]
@@ -75,7 +72,7 @@ impl Action {
     pub fn execute(self, locations: &Locations) -> Result<ExitCode> {
         let (outcome, Output { json }) = match self {
             Self::Check(Change { repo, base, head, output }) => {
-                (publishing::check(&repo, [base, head])?, output)
+                (publish::check(&repo, [base, head])?, output)
             }
             Self::Push(push) => {
                 ensure!(
@@ -93,7 +90,7 @@ impl Action {
                     draft,
                 } = *push;
                 let proposal = Proposal { branch, into, title, body, is_draft: draft };
-                (publishing::push(locations, &repo, [base, head], to, sandbox, proposal)?, output)
+                (publish::push(locations, &repo, [base, head], to, sandbox, proposal)?, output)
             }
         };
         print(if json { serde_json::to_string_pretty(&outcome)? } else { as_text(&outcome) })?;

@@ -1,11 +1,11 @@
 //! What `logs`, `suggest` and the live view have in common: the records of one sandbox or of all.
 
-use crate::{
-    audit::{Logged, Reader, Verdict},
-    config::SandboxName,
-    supervisor::{agent::Connection, recover_records},
-};
+use crate::report;
 use anyhow::{Error, Result};
+use egress_audit::{Logged, Reader, Verdict};
+use egress_policy::SandboxName;
+use egress_supervisor::{node::Connection, state::directory::recover_records};
+use egress_sys as sys;
 use memchr::memmem::Finder;
 use std::{
     io,
@@ -62,13 +62,13 @@ impl Records {
     /// Says what it has had to pass over since the last call.
     pub fn own_up(&mut self) {
         if let damaged @ 1.. = std::mem::take(&mut self.damaged) {
-            super::say(format_args!(
+            sys::warn(format_args!(
                 "passed over {} of the audit log",
-                crate::report::counted(damaged, "damaged line")
+                report::counted(damaged, "damaged line")
             ));
         }
         if std::mem::take(&mut self.reader.has_gap) {
-            super::say(
+            sys::warn(
                 "the log filled faster than it was read, so records may be missing or repeated here",
             );
         }

@@ -1,25 +1,23 @@
 //! `egress run`.
 
 use super::{
-    elevate::Supervisor, flags::PolicyOptions, paint, say, session, streams::Streams,
-    terminal::Terminal,
+    elevate::Supervisor, flags::PolicyOptions, paint, session, streams::Streams, terminal::Terminal,
 };
-use crate::{
-    audit::Verdict,
-    config::SandboxName,
-    report::{Finding, Summary},
-    supervisor::{
-        DEFAULT_STATE_DIR, Locations,
-        run::{Job, LimitFlags, Published, Room, Tally, Variable},
-    },
-    sys::Environment,
-    worker::{ControlChannel, Exit, Launch},
-};
+use crate::report::{Summary, list_findings};
 use anyhow::{Context, Result};
 use clap::{
     Args,
     builder::{OsStringValueParser, TypedValueParser},
 };
+use egress_audit::Verdict;
+use egress_init::{ControlChannel, Exit, Launch};
+use egress_policy::SandboxName;
+use egress_supervisor::{
+    Finding,
+    run::{Job, LimitFlags, Published, Room, Tally, Variable},
+    state::{Locations, directory::DEFAULT_PATH as DEFAULT_STATE_DIR},
+};
+use egress_sys::{Environment, warn as say};
 use rustix::{fs::Mode, process};
 use std::{
     env,
@@ -134,7 +132,7 @@ impl Run {
             .chain(tally.hints.iter().filter(|_| has_failed))
             .for_each(|note| say(note.replace(char::is_control, "?")));
         if tally.steps.iter().any(Finding::is_failure) {
-            anyhow::bail!("{}", Finding::list(&tally.steps, paint(&io::stderr())).trim_end());
+            anyhow::bail!("{}", list_findings(&tally.steps, paint(&io::stderr())).trim_end());
         }
         if tally.is_torn_down && ended.is_err() {
             say(format_args!("{} was torn down", tally.sandbox));

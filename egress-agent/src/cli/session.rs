@@ -4,14 +4,15 @@ use super::{
     streams::Streams,
     terminal::{Relay, Terminal},
 };
-use crate::{
-    sys,
-    worker::{Control, ControlChannel, Event, Exit},
-};
 use anyhow::Result;
+use egress_init::{Control, ControlChannel, Event, Exit};
+use egress_sys::{self as sys, restore_default_action};
 use nix::{
     sys::{
-        signal::{self, SigSet, Signal, Signal::*},
+        signal::{
+            self, SigSet,
+            Signal::{self, *},
+        },
         signalfd::{SfdFlags, SignalFd},
     },
     unistd::Pid,
@@ -102,9 +103,7 @@ pub fn die_of(signal: i32) -> ExitCode {
     let no_core =
         rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     if let (Ok(()), Ok(signal)) = (no_core, Signal::try_from(signal)) {
-        #[expect(unsafe_code, reason = "Rust's runtime ignores SIGPIPE and handles SIGSEGV")]
-        // SAFETY: the default action runs no code in this process.
-        let _ = unsafe { signal::signal(signal, signal::SigHandler::SigDfl) };
+        let _ = restore_default_action(signal);
         let _ = raise_unblocked(signal, false);
     }
     ExitCode::from(128 + signal as u8)

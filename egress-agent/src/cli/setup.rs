@@ -1,15 +1,13 @@
 //! `egress setup`.
 
-use super::say;
-use crate::{
-    config::ProjectId,
-    supervisor::{
-        Locations,
-        agent::setup::{self, Keys},
-    },
-};
 use anyhow::{Result, anyhow};
 use clap::Args;
+use egress_policy::ProjectId;
+use egress_supervisor::{
+    commands::setup::{self, Keys},
+    state::Locations,
+};
+use egress_sys::warn as say;
 
 const OTHER_STEPS: [&str; 3] = ["from_bitwarden", "no_bitwarden", "rotate_tokens"];
 

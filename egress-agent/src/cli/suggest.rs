@@ -1,14 +1,14 @@
 //! `egress suggest`.
 
-use super::{flags::Output, print, records::Records, say};
-use crate::{
-    audit::Kind,
-    config::{Config, Credential, SandboxName, providers},
-    report::Suggestion,
-    supervisor::{Locations, agent::setup},
-};
+use super::{flags::Output, print, records::Records};
+use crate::report::Suggestion;
 use anyhow::{Result, ensure};
 use clap::Args;
+use egress_audit::Kind;
+use egress_config::{Config, Credential, providers};
+use egress_policy::SandboxName;
+use egress_supervisor::state::{Locations, read_config};
+use egress_sys::warn as say;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -48,7 +48,7 @@ impl Suggest {
                 "there are too many destinations, so some are missing; name one sandbox, or write wildcards",
             );
         }
-        let (Config { presets, credentials, .. }, environment) = setup::read_config(locations)?;
+        let (Config { presets, credentials, .. }, environment) = read_config(locations)?;
         // Without a config, a run takes whichever providers' keys its caller has.
         let usual = providers()
             .filter(|_| !locations.has_config())

@@ -5,8 +5,9 @@
 //! background of its pty, until the worker turns to it.
 
 use super::streams;
-use crate::{sys, worker::Control};
 use anyhow::Result;
+use egress_init::Control;
+use egress_sys as sys;
 use rustix::{
     event::PollFlags,
     fs::FileType,

@@ -1,7 +1,8 @@
 //! A record, as a line for people.
 
-use super::{DIM, Inert, Paint, Size};
-use crate::audit::{Kind, Logged};
+use super::{DIM, Inert, Paint};
+use egress_audit::{Kind, Logged};
+use egress_sys::Size;
 use std::fmt::Write;
 
 const SANDBOX_WIDTH: usize = 12;

@@ -2,22 +2,20 @@
 //!
 //! Any text from the log may be a worker's, so it is shown only through [`Inert`].
 
-#![forbid(unsafe_code)]
-
-mod finding;
+mod findings;
 mod line;
 mod suggestion;
 mod summary;
 mod table;
 
-pub use finding::Finding;
+pub use findings::list_findings;
 pub use line::{details, push_json, write_line};
 pub use suggestion::Suggestion;
 pub use summary::Summary;
 pub use table::{Row, rows, table};
 
-use crate::audit::Verdict;
 use anstyle::{AnsiColor, Style};
+use egress_audit::Verdict;
 use std::fmt::{self, Display};
 
 pub const BOLD: Style = Style::new().bold();
@@ -29,9 +27,6 @@ pub struct Paint(pub bool);
 
 /// Shows all but printable ASCII as escapes.
 pub struct Inert<'t>(pub &'t str);
-
-/// To three figures, in binary units.
-pub struct Size(pub u64);
 
 impl Paint {
     /// `{style}` starts it, and `{style:#}` ends it.
@@ -68,50 +63,7 @@ impl Display for Inert<'_> {
     }
 }
 
-impl Display for Size {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (mut amount, mut units) =
-            (self.0 as f64, ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"].into_iter());
-        let mut unit = "B";
-        while amount >= 999.5
-            && let Some(next) = units.next()
-        {
-            (amount, unit) = (amount / 1024.0, next);
-        }
-        match (unit, amount) {
-            ("B", _) | (_, 99.95..) => write!(f, "{} {unit}", amount.round() as u64),
-            (_, 9.995..) => write!(
-                f,
-                "{}.{} {unit}",
-                (amount * 10.0).round() as u64 / 10,
-                (amount * 10.0).round() as u64 % 10
-            ),
-            _ => write!(
-                f,
-                "{}.{:02} {unit}",
-                (amount * 100.0).round() as u64 / 100,
-                (amount * 100.0).round() as u64 % 100
-            ),
-        }
-    }
-}
-
 /// Such as "1 time" and "2 times".
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_have_three_figures() {
-        let sizes = [0, 999, 1000, 1536, 10 << 10, 1023 << 10, 123 << 20, u64::MAX]
-            .map(|bytes| Size(bytes).to_string());
-        assert_eq!(
-            sizes,
-            ["0 B", "999 B", "0.98 KiB", "1.50 KiB", "10.0 KiB", "1.00 MiB", "123 MiB", "16.0 EiB"]
-        );
-    }
 }

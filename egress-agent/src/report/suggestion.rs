@@ -3,11 +3,9 @@
 //! Nothing of a record is copied into it: a host or method appears only as part of a parsed rule.
 
 use super::counted;
-use crate::{
-    audit::{Kind, Logged, RECORDS_DROPPED, Verdict},
-    config::Credential,
-    policy::{Entry, Host, HostPattern, List, Presets, Reason, Rule, proof},
-};
+use egress_audit::{Kind, Logged, RECORDS_DROPPED, Verdict};
+use egress_config::Credential;
+use egress_policy::{Entry, Host, HostPattern, List, Presets, Reason, Rule, verify_targets};
 use http::Method;
 use serde_json::{Value, json};
 use std::{
@@ -73,7 +71,7 @@ impl Suggestion {
         if !self.hosts.contains_key(&*record.host) {
             self.is_cut_short |= !has_room;
             if !has_room
-                || record.host.parse::<Host>().is_ok_and(|host| proof::is_target(&host))
+                || record.host.parse::<Host>().is_ok_and(|host| verify_targets::is_target(&host))
                 || record.host.len() > 253
             {
                 return;
@@ -310,7 +308,7 @@ mod tests {
             json!({"host": "leak.example", "kind": "dns", "query": "A"}),
             json!({"host": "leak.example", "method": "GET", "verdict": "deny", "reason": "credential-leak"}),
             json!({"host": "db.example", "kind": "connect", "port": 5432, "list": "tcp", "verdict": "deny", "reason": "port-not-allowed"}),
-            json!({"host": proof::ALLOWED, "method": "GET"}),
+            json!({"host": verify_targets::ALLOWED, "method": "GET"}),
         ]);
         let expected = json!({
             "http": {

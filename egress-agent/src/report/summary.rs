@@ -1,11 +1,9 @@
 //! What is said at the end of a run.
 
-use super::{Paint, Size, counted};
-use crate::{
-    audit::{Counts, Flow, Protocol, Rows, Verdict},
-    config::SandboxName,
-    policy::Rule,
-};
+use super::{Paint, counted};
+use egress_audit::{Counts, Flow, Protocol, Rows, Verdict};
+use egress_policy::{Host, Rule, SandboxName};
+use egress_sys::Size;
 use std::{cmp::Reverse, collections::HashSet, fmt::Write};
 
 const MAX_LINES: usize = 8;
@@ -167,8 +165,6 @@ fn reason(flow: &Flow) -> &'static str {
 fn flag(flow: &Flow) -> Option<String> {
     let (list, port) =
         (flow.list?, flow.port.filter(|_| flow.protocol != Protocol::Dns).unwrap_or(443));
-    let host = flow
-        .parsed_host()
-        .filter(|host| !matches!(host, crate::policy::Host::Ip(ip) if ip.is_ipv6()))?;
+    let host = flow.parsed_host().filter(|host| !matches!(host, Host::Ip(ip) if ip.is_ipv6()))?;
     Some(format!("--{} {}", <&str>::from(list), Rule::for_target(host, port, list)))
 }

@@ -1,10 +1,9 @@
 //! The rows of `egress flows`.
 
-use super::{BOLD, Paint, Size};
-use crate::{
-    audit::{Counts, Flow, Protocol, Rows, Verdict},
-    config::SandboxName,
-};
+use super::{BOLD, Paint};
+use egress_audit::{Counts, Flow, Protocol, Rows, Verdict};
+use egress_policy::SandboxName;
+use egress_sys::Size;
 use serde::{Serialize, ser::SerializeMap};
 use std::fmt::Write;
 

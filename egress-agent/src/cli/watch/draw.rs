@@ -1,10 +1,9 @@
 //! The layout of the live view.
 
-use super::board::{Board, LiveRow, Rates};
-use crate::{
-    audit::Verdict,
-    report::{self, Paint, Size},
-};
+use super::model::{Board, LiveRow, Rates};
+use crate::report::{self, Paint};
+use egress_audit::Verdict;
+use egress_sys::Size;
 use ratatui::{
     Frame,
     layout::{Constraint, Layout, Rect},

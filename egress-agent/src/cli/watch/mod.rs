@@ -1,16 +1,16 @@
 //! `egress flows --watch`: the terminal, the keys and the clock.
 
-mod board;
 mod draw;
+mod model;
 
-use self::board::Board;
+use self::model::Board;
 use super::{
     flows::Sample,
     paint,
     records::{Records, unreadable},
 };
-use crate::config::SandboxName;
 use anyhow::{Result, ensure};
+use egress_policy::SandboxName;
 use nix::sys::{
     signal::{SIGINT, SIGTERM, SigSet},
     signalfd::{SfdFlags, SignalFd},

@@ -1,0 +1,231 @@
+//! What counters are kept by, and the counters.
+
+use egress_policy::{self as policy, Host, List, Reason, verify_targets};
+use serde::{Deserialize, Serialize};
+use std::{fmt, ops, str::FromStr};
+use strum::{EnumString, IntoStaticStr, VariantArray};
+
+/// The host of a row that stands for all destinations past the limit.
+const OTHER: &str = "other";
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Verdict {
+    Deny,
+    WouldDeny,
+    #[default]
+    Allow,
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
+pub enum Protocol {
+    Https,
+    Http,
+    /// Passthrough.
+    Tls,
+    Tcp,
+    Udp,
+    Icmp,
+    Raw,
+    Other,
+    Docker,
+    Dns,
+}
+
+/// As text, it is its fields with a space between them, and `-` for what is missing.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Flow<H = String> {
+    pub host: Option<H>,
+    pub protocol: Protocol,
+    pub port: Option<u16>,
+    pub verdict: Verdict,
+    pub reason: Option<Reason>,
+    pub list: Option<List>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub connections: u64,
+    pub requests: u64,
+    pub bytes_out: u64,
+    pub bytes_in: u64,
+}
+
+impl<H: AsRef<str>> Flow<H> {
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        let mut digits = itoa::Buffer::new();
+        let fields = [
+            Some(self.verdict.into()),
+            self.reason.map(Reason::code),
+            Some(self.protocol.into()),
+            self.list.map(Into::into),
+            self.port.map(|port| digits.format(port)),
+            self.host.as_ref().map(H::as_ref),
+        ];
+        for field in fields {
+            out.extend_from_slice(field.unwrap_or("-").as_bytes());
+            out.push(b' ');
+        }
+        out.pop();
+    }
+}
+
+impl Flow {
+    /// The row that takes its counts when it can have none of its own. What is harmless stays so.
+    pub(super) fn as_other(&self) -> Self {
+        let host = if self.is_proof() { verify_targets::UNLISTED } else { OTHER };
+        Self {
+            host: Some(host.into()),
+            port: self.port.filter(|_| self.is_quic()),
+            list: None,
+            ..*self
+        }
+    }
+
+    /// Such flows are next to each other when sorted.
+    pub fn differs_only_in_list(&self, other: &Self) -> bool {
+        let rest = |flow: &Self| (flow.protocol, flow.port, flow.verdict, flow.reason);
+        rest(self) == rest(other) && self.host == other.host
+    }
+
+    /// Whether clients try this of their own accord, and carry on when it fails.
+    pub fn is_harmless(&self) -> bool {
+        matches!(self.reason, Some(Reason::SearchDomain | Reason::Ipv6NotAllowed)) || self.is_quic()
+    }
+
+    fn is_quic(&self) -> bool {
+        (self.protocol, self.port, self.reason)
+            == (Protocol::Udp, Some(443), Some(Reason::ProtocolNotAllowed))
+    }
+
+    /// Whether `egress verify` made it.
+    pub fn is_proof(&self) -> bool {
+        self.parsed_host().as_ref().is_some_and(verify_targets::is_target)
+    }
+
+    pub fn parsed_host(&self) -> Option<Host> {
+        self.host.as_ref().filter(|host| *host != OTHER || self.port.is_some())?.parse().ok()
+    }
+
+    /// `HOST[:PORT]`, or `-` for a socket that was refused before it had one.
+    pub fn destination(&self) -> String {
+        let host = self.host.as_deref().unwrap_or("-");
+        match self.port.filter(|_| self.protocol != Protocol::Dns) {
+            Some(port) => format!("{host}:{port}"),
+            None => host.into(),
+        }
+    }
+}
+
+/// A host that passes holds nothing that a terminal, a shell or Markdown in backticks would act on.
+impl FromStr for Flow {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        fn optional<T: FromStr>(field: &str) -> Option<Option<T>> {
+            if field == "-" { Some(None) } else { field.parse().ok().map(Some) }
+        }
+        let mut fields = text.splitn(6, ' ');
+        let mut read = || {
+            let (verdict, reason) = (fields.next()?.parse().ok()?, optional(fields.next()?)?);
+            let (protocol, list) = (fields.next()?.parse().ok()?, optional(fields.next()?)?);
+            let (port, host) = (optional(fields.next()?)?, fields.next()?);
+            let is_inert =
+                host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:[]".contains(&b));
+            let host = optional(host).filter(|_| is_inert && host.len() <= 253)?;
+            Some(Self { host, protocol, port, verdict, reason, list })
+        };
+        read().ok_or("not a flow")
+    }
+}
+
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut text = Vec::new();
+        self.write(&mut text);
+        f.write_str(&String::from_utf8_lossy(&text))
+    }
+}
+
+policy::serde_as_text!(Flow);
+
+impl Counts {
+    pub(super) const BYTES: usize = 32;
+
+    pub fn values(self) -> [u64; 4] {
+        [self.connections, self.requests, self.bytes_out, self.bytes_in]
+    }
+
+    /// Requests where there are any, and else connections or datagrams.
+    pub fn attempts(self) -> u64 {
+        self.requests.max(self.connections)
+    }
+
+    pub(super) fn to_bytes(self) -> [[u8; 8]; 4] {
+        self.values().map(u64::to_le_bytes)
+    }
+
+    pub(super) fn from_bytes(bytes: &[u8; Self::BYTES]) -> Self {
+        Self::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index]))
+    }
+
+    fn from_fn(value: impl FnMut(usize) -> u64) -> Self {
+        let [connections, requests, bytes_out, bytes_in] = std::array::from_fn(value);
+        Self { connections, requests, bytes_out, bytes_in }
+    }
+}
+
+impl ops::AddAssign for Counts {
+    fn add_assign(&mut self, more: Self) {
+        *self = Self::from_fn(|index| self.values()[index].saturating_add(more.values()[index]));
+    }
+}
+
+impl ops::Sub for Counts {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        Self::from_fn(|index| self.values()[index].saturating_sub(earlier.values()[index]))
+    }
+}
+
+impl From<egress_common::Protocol> for Protocol {
+    fn from(protocol: egress_common::Protocol) -> Self {
+        match protocol {
+            egress_common::Protocol::Tcp => Self::Tcp,
+            egress_common::Protocol::Udp => Self::Udp,
+            egress_common::Protocol::Icmp => Self::Icmp,
+            egress_common::Protocol::Raw => Self::Raw,
+            egress_common::Protocol::Other => Self::Other,
+        }
+    }
+}

@@ -1,0 +1,329 @@
+//! A credential: what the config says of it, and what its provider adds.
+
+use crate::{
+    SourceKind, Stored,
+    gateway::{Gateways, Terms},
+    source::Source,
+};
+use anyhow::{Context, Result, bail, ensure};
+use egress_policy::{
+    CredentialScope, HeaderName, Host, HostPattern, HttpsUrl, List, Repository, RepositoryLimit,
+    Rule, Template, VariableName, deserialize_from_text, near_miss,
+};
+use egress_sys::Environment;
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, str::FromStr, sync::LazyLock};
+
+static PROVIDERS: LazyLock<BTreeMap<VariableName, Provider>> =
+    LazyLock::new(|| toml::from_str(include_str!("providers.toml")).expect("the providers parse"));
+
+pub const AWS_KEY_ID: &str = "AWS_ACCESS_KEY_ID";
+pub const AWS_SECRET: &str = "AWS_SECRET_ACCESS_KEY";
+pub const AWS_SESSION: &str = "AWS_SESSION_TOKEN";
+
+const DEFAULT_PREFIX: &str = "egress-";
+const DEFAULT_DIGITS: usize = 40;
+
+#[derive(Clone, PartialEq, Serialize)]
+pub struct Credential {
+    #[serde(skip)]
+    pub name: VariableName,
+    pub aliases: Vec<VariableName>,
+    pub hosts: Vec<Rule>,
+    pub write: bool,
+    /// It allows nothing, and is only added to reads that a rule allows.
+    #[serde(skip)]
+    pub follows_rules: bool,
+    /// Endpoints that would turn the key into another.
+    pub refuse: Vec<Rule>,
+    #[serde(flatten)]
+    pub usage: Usage,
+    /// A placeholder is the prefix and this many random digits.
+    pub prefix: String,
+    #[serde(skip)]
+    pub digits: usize,
+    pub source: Source,
+    /// The variables that name its server, which the worker needs too.
+    #[serde(skip)]
+    pub endpoints: Vec<(VariableName, HttpsUrl)>,
+    /// The provider's base URLs that are set, and that the key does not follow.
+    #[serde(skip)]
+    pub(super) ignored_urls: Vec<VariableName>,
+}
+
+/// Where in a request the key goes.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub headers: Vec<HeaderName>,
+    pub query: Vec<String>,
+    pub add_headers: BTreeMap<HeaderName, Template>,
+    pub scheme: Scheme,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scheme {
+    #[default]
+    Plain,
+    /// `--repo` limits it, and git gets it without asking.
+    Github,
+    /// The request is signed anew.
+    Sigv4,
+}
+
+/// What is left out comes from the provider of that name.
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with a `source`; the key itself goes elsewhere")]
+pub(super) struct Written {
+    aliases: Option<Vec<VariableName>>,
+    hosts: Option<Vec<KeyHost>>,
+    write: Option<bool>,
+    headers: Option<Vec<HeaderName>>,
+    query: Option<Vec<String>>,
+    #[serde(default)]
+    add_headers: BTreeMap<HeaderName, Template>,
+    scheme: Option<Scheme>,
+    #[serde(default)]
+    refuse: Vec<Rule>,
+    prefix: Option<String>,
+    source: Option<Source>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Provider {
+    aliases: Vec<VariableName>,
+    hosts: Vec<Rule>,
+    hosts_from: Option<VariableName>,
+    base_urls: Vec<VariableName>,
+    write: bool,
+    headers: Option<Vec<HeaderName>>,
+    query: Vec<String>,
+    scheme: Scheme,
+    refuse: Vec<Rule>,
+    prefix: Option<String>,
+    digits: Option<usize>,
+}
+
+#[derive(Clone)]
+pub(super) struct KeyHost(pub Rule);
+
+impl Credential {
+    pub(super) fn new(
+        name: VariableName,
+        written: Written,
+        environment: &Environment,
+    ) -> Result<Self> {
+        let provider = providers().find(|(_, names)| names.contains(&name));
+        let known = provider.as_ref().map(|(own, _)| PROVIDERS[*own].clone()).unwrap_or_default();
+        let usual_names = provider.map(|(_, names)| names).unwrap_or_default();
+        let mut aliases = written.aliases.unwrap_or_else(|| usual_names.clone());
+        aliases.retain(|alias| *alias != name);
+        let endpoint = match known.hosts_from {
+            Some(variable) if written.hosts.is_none() || environment.is_set(variable.as_str()) => {
+                Some((variable.clone(), endpoint(&variable, environment)?))
+            }
+            _ => None,
+        };
+        let written_hosts: Option<Vec<_>> =
+            written.hosts.map(|hosts| hosts.into_iter().map(|host| host.0).collect());
+        let hosts = match (&written_hosts, &endpoint) {
+            (Some(hosts), _) => hosts.clone(),
+            (None, Some((_, url))) => {
+                vec![Rule::for_target(url.host().clone(), url.port(), List::Read)]
+            }
+            (None, None) => known.hosts.clone(),
+        };
+        if hosts.is_empty() {
+            let others = PROVIDERS.keys().filter(|known| **known != name).map(VariableName::as_str);
+            let guess =
+                near_miss(name.as_str(), others).map(|meant| format!(", or did you mean {meant}?"));
+            bail!(
+                "it has no hosts; add `hosts = [\"api.example.com\"]`{}",
+                guess.unwrap_or_default()
+            );
+        }
+        let source = written.source.unwrap_or_else(|| {
+            let set =
+                [&name].into_iter().chain(&aliases).find(|one| environment.is_set(one.as_str()));
+            Source::env(set.unwrap_or(&name).clone())
+        });
+        let terms = Terms {
+            providers_hosts: &known.hosts,
+            written_hosts: written_hosts.as_deref(),
+            is_key_from_environment: matches!(
+                &source.kind, SourceKind::Stored(Stored::Env(own)) if usual_names.contains(own)
+            ),
+        };
+        let gateways = Gateways::read(&known.base_urls, &terms, environment)?;
+        let refuse = [known.refuse, gateways.minting(), written.refuse].concat();
+        let hosts = if gateways.hosts.is_empty() { hosts } else { gateways.hosts };
+        let is_for_github = matches!(source.kind, SourceKind::GithubApp(_))
+            || hosts.iter().any(|rule| rule.host.is_at("github.com"));
+        let scheme = match written.scheme.unwrap_or(known.scheme) {
+            Scheme::Plain if is_for_github => Scheme::Github,
+            scheme => scheme,
+        };
+        let has_other_place = !written.add_headers.is_empty()
+            || written.query.as_ref().is_some_and(|query| !query.is_empty());
+        let usual = || (!has_other_place).then_some(HeaderName(http::header::AUTHORIZATION));
+        let usage = Usage {
+            headers: written.headers.or(known.headers).unwrap_or_else(|| Vec::from_iter(usual())),
+            query: written.query.unwrap_or(known.query),
+            add_headers: written.add_headers,
+            scheme,
+        };
+        ensure!(
+            usage.has_placeholder() || !usage.add_headers.is_empty(),
+            "it has no headers; name one, or remove `headers` to use the default"
+        );
+        let prefix = written.prefix.or(known.prefix).unwrap_or(DEFAULT_PREFIX.into());
+        ensure!(
+            prefix.len() <= 64
+                && prefix.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)),
+            "a `prefix` is up to 64 letters, digits, `-`, `_` and `.`"
+        );
+        Ok(Self {
+            name,
+            aliases,
+            hosts,
+            write: written.write.unwrap_or(known.write),
+            follows_rules: false,
+            refuse,
+            usage,
+            prefix,
+            digits: known.digits.unwrap_or(DEFAULT_DIGITS),
+            source,
+            endpoints: endpoint.into_iter().chain(gateways.passed).collect(),
+            ignored_urls: gateways.ignored,
+        })
+    }
+
+    /// The built-in provider of this name, if it needs no more config than `environment` holds.
+    pub fn of_provider(name: &VariableName, environment: &Environment) -> Option<Self> {
+        Self::new(name.clone(), Written::default(), environment).ok()
+    }
+
+    /// A package registry's login, whose secret is in the variable `name`.
+    pub fn for_registry(
+        name: VariableName,
+        host: Rule,
+        header: HeaderName,
+        template: Template,
+    ) -> Result<Self> {
+        let written = Written {
+            hosts: Some(vec![KeyHost(host)]),
+            add_headers: [(header, template)].into(),
+            ..Written::default()
+        };
+        let mut credential =
+            Self { follows_rules: true, ..Self::new(name, written, &Environment::default())? };
+        // A registry under github.com is not bound to `--repo`.
+        credential.usage.scheme = Scheme::Plain;
+        Ok(credential)
+    }
+
+    /// Whether it is minted for one repository, and so needs `--repo`.
+    pub fn is_minted(&self) -> bool {
+        matches!(self.source.kind, SourceKind::GithubApp(_))
+    }
+
+    /// What it allows in a job for `repository`.
+    pub fn scope(&self, repository: Option<&Repository>) -> CredentialScope {
+        let repository = repository.filter(|_| self.usage.scheme == Scheme::Github).cloned();
+        let limit = repository
+            .map(|repository| RepositoryLimit { repository, is_minted: self.is_minted() });
+        CredentialScope {
+            hosts: self.hosts.clone(),
+            write: self.write,
+            follows_rules: self.follows_rules,
+            refuse: self.refuse.clone(),
+            limit,
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &VariableName> {
+        [&self.name].into_iter().chain(&self.aliases)
+    }
+
+    /// The host's variables that it reads, or might: secrets, and also plain settings.
+    pub fn variables(&self) -> Vec<VariableName> {
+        let settings = self.endpoints.iter().map(|(name, _)| name).chain(&self.source.pass_env);
+        settings.cloned().chain(self.secret_variables()).collect()
+    }
+
+    pub fn secret_variables(&self) -> Vec<VariableName> {
+        let mut names: Vec<_> =
+            self.source.stored().iter().filter_map(Stored::variable).cloned().collect();
+        match &self.source.kind {
+            SourceKind::Stored(Stored::Env(_)) if self.usage.scheme == Scheme::Sigv4 => {
+                names.extend([AWS_SECRET, AWS_SESSION].map(VariableName::known))
+            }
+            SourceKind::Bitwarden(bitwarden) if bitwarden.allow_env_fallback => {
+                names.extend(self.names().cloned())
+            }
+            _ => {}
+        }
+        names
+    }
+}
+
+impl Written {
+    pub(super) fn of(hosts: [&Host; 2], source: Source) -> Self {
+        let hosts = hosts.map(|host| KeyHost(Rule::for_host(host.clone())));
+        Self {
+            hosts: Some(hosts.into()),
+            write: Some(true),
+            source: Some(source),
+            ..Self::default()
+        }
+    }
+}
+
+impl Usage {
+    pub fn has_placeholder(&self) -> bool {
+        !self.headers.is_empty() || !self.query.is_empty()
+    }
+}
+
+/// Each built-in provider, with all of its names.
+pub fn providers() -> impl Iterator<Item = (&'static VariableName, Vec<VariableName>)> {
+    PROVIDERS
+        .iter()
+        .map(|(name, one)| (name, [name].into_iter().chain(&one.aliases).cloned().collect()))
+}
+
+/// For each built-in provider, its names and the variables that hold its base URL.
+pub(super) fn base_urls() -> impl Iterator<Item = (Vec<VariableName>, &'static [VariableName])> {
+    providers().map(|(name, names)| (names, &PROVIDERS[name].base_urls[..]))
+}
+
+fn endpoint(variable: &VariableName, environment: &Environment) -> Result<HttpsUrl> {
+    let text = environment.get(variable.as_str()).filter(|text| !text.is_empty());
+    let text =
+        text.with_context(|| format!("${variable} is not set; export it, or add `hosts`"))?;
+    let url: HttpsUrl =
+        text.to_string_lossy().parse().map_err(|error| anyhow::anyhow!("${variable}: {error}"))?;
+    ensure!(!matches!(url.port(), 53 | 80), "${variable}: no key goes to that port; remove it");
+    Ok(url)
+}
+
+impl FromStr for KeyHost {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let problem = match text.parse::<Rule>().map_err(|error| error.to_string())? {
+            Rule { host: HostPattern::Any, .. } => {
+                "`*` would send the key anywhere; name its hosts"
+            }
+            Rule { method: Some(_), .. } => "a credential's host takes no method; remove it",
+            Rule { port: Some(80), .. } => {
+                "a key goes only over HTTPS, and port 80 is for plain HTTP; remove the port"
+            }
+            rule => return Ok(Self(rule)),
+        };
+        Err(problem.into())
+    }
+}
+
+deserialize_from_text!(KeyHost);

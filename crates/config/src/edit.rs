@@ -1,0 +1,108 @@
+//! The config file while `setup` changes it. Comments and layout stay as they are.
+
+use crate::{Bitwarden, Config, Credential, Document, SourceKind};
+use anyhow::{Context, Result};
+use egress_sys::{self as sys, Environment};
+use serde::Serialize;
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, chown},
+    path::{Path, PathBuf},
+};
+use toml_edit::{DocumentMut, InlineTable, Item, Table, Value};
+
+pub struct Draft {
+    path: PathBuf,
+    /// `None` if there is no file yet.
+    original: Option<Document>,
+    edited: Option<DocumentMut>,
+}
+
+impl Draft {
+    pub fn open(path: &Path) -> Result<Self> {
+        let original = path.symlink_metadata().is_ok().then(|| Document::read(path)).transpose()?;
+        let edited = original.is_none().then(|| include_str!("egress.toml").parse()).transpose()?;
+        Ok(Self { path: path.into(), original, edited })
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.original.is_none()
+    }
+
+    /// Call it before any change, since only this says well what is wrong with a file.
+    pub fn parse(&self, environment: &Environment) -> Result<Config> {
+        Config::parse(&Document::new(self.path.clone(), self.text()), environment)
+    }
+
+    pub fn read_from_environment(&mut self, credential: &Credential) {
+        let source = match &credential.source.kind {
+            SourceKind::Stored(stored) => to_value(stored).ok(),
+            _ => None,
+        };
+        self.table_of(credential)["source"] = source.map(Item::Value).unwrap_or_default();
+    }
+
+    pub fn read_from_bitwarden(
+        &mut self,
+        credential: &Credential,
+        source: &Bitwarden,
+    ) -> Result<()> {
+        let is_so_already = matches!(&credential.source.kind, SourceKind::Bitwarden(own) if own.project == source.project);
+        if !is_so_already {
+            let source = InlineTable::from_iter([("bitwarden", to_value(source)?)]);
+            self.table_of(credential)["source"] = Item::Value(source.into());
+        }
+        Ok(())
+    }
+
+    pub fn forget_source(&mut self, credential: &Credential) {
+        self.table_of(credential).as_table_like_mut().map(|table| table.remove("source"));
+    }
+
+    /// Returns whether anything was written. A file keeps its owner and mode, and a link its target.
+    pub fn save(self) -> Result<bool> {
+        let write = || {
+            self.path.parent().map(fs::create_dir_all).transpose()?;
+            let path = self.path.canonicalize().unwrap_or(self.path.clone());
+            let old = path.metadata().ok();
+            sys::write_atomically(
+                &path,
+                self.text().as_bytes(),
+                old.as_ref().map_or(0o600, |old| old.mode() & 0o777),
+            )?;
+            old.map_or(Ok(()), |old| chown(&path, Some(old.uid()), Some(old.gid())))
+        };
+        let written = self.edited.is_some().then(write).transpose();
+        Ok(written.with_context(|| format!("cannot write {}", self.path.display()))?.is_some())
+    }
+
+    fn text(&self) -> String {
+        match (&self.edited, &self.original) {
+            (Some(edited), _) => edited.to_string(),
+            (None, original) => original.as_ref().map(Document::text).unwrap_or_default().into(),
+        }
+    }
+
+    fn table_of(&mut self, credential: &Credential) -> &mut Item {
+        let text = self.text();
+        let document =
+            self.edited.get_or_insert_with(|| text.parse().expect("it has been parsed before"));
+        let mut table = Table::new();
+        table.set_implicit(true);
+        let all = document.entry("credentials").or_insert(table.clone().into());
+        let name = credential.name.as_str();
+        if all.is_table() && all.get(name).is_none() {
+            // The comments at the end of the file stay above what is added to it.
+            let comments = document.trailing().as_str().unwrap_or_default().to_owned();
+            table.decor_mut().set_prefix(comments + "\n");
+            table.set_implicit(false);
+            document.set_trailing("");
+            document["credentials"][name] = table.into();
+        }
+        &mut document["credentials"][name]
+    }
+}
+
+fn to_value(value: &impl Serialize) -> Result<Value> {
+    Ok(value.serialize(toml_edit::ser::ValueSerializer::new())?)
+}

@@ -1,0 +1,137 @@
+//! A sandbox's lists of rules, from the config, a policy file and the flags.
+
+use crate::{Config, Credential, Document, file};
+use anyhow::{Result, anyhow, ensure};
+use egress_policy::{Entry, Mode, Presets, Repository, Rule, Rules, Tunnel, VariableName};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use toml::Spanned;
+
+/// For each sandbox. The kernel's table of 16,384 is shared.
+const MAX_PORTS: usize = 1_000;
+
+const MAX_RULES: usize = 200_000;
+
+/// Each is checked against every deny rule.
+const MAX_TUNNELS: usize = 1_000;
+
+/// What the command line adds to the config for one sandbox.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PolicyFlags {
+    pub file: Option<Document>,
+    pub read: Vec<Entry>,
+    pub write: Vec<Entry>,
+    pub tcp: Vec<Entry>,
+    pub learn: bool,
+    /// Only these of the node's credentials; all of them if empty.
+    pub credentials: Vec<VariableName>,
+    pub repository: Option<Repository>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum List {
+    Read,
+    Tunnel(Tunnel),
+    Other,
+}
+
+impl PolicyFlags {
+    /// One that is minted for a repository cannot be had without one. Asked for by name, it is an error.
+    pub fn leaves_out(&self, credential: &Credential) -> bool {
+        credential.is_minted() && self.repository.is_none() && self.credentials.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.file.is_none()
+            && self.read.is_empty()
+            && self.write.is_empty()
+            && self.tcp.is_empty()
+            && !self.learn
+            && self.credentials.is_empty()
+            && self.repository.is_none()
+    }
+}
+
+impl Config {
+    /// One sandbox's rules, without those that its credentials bring.
+    pub fn rules_for(&self, flags: &PolicyFlags) -> Result<Rules> {
+        let mut rules = match &flags.file {
+            None => self.rules.clone(),
+            Some(document) => {
+                let file: file::Policy = document.parse()?;
+                let mut own = expand_rules(document, &file.http, &file.network.tcp, &self.presets)?;
+                own.deny.extend_from_slice(&self.rules.deny);
+                own
+            }
+        };
+        rules.mode = if flags.learn { Mode::Learn } else { self.rules.mode };
+        for (flag, entries, rules, list) in [
+            ("--read", &flags.read, &mut rules.read, List::Read),
+            ("--write", &flags.write, &mut rules.write, List::Other),
+            ("--tcp", &flags.tcp, &mut rules.tcp, List::Tunnel(Tunnel::Tcp)),
+        ] {
+            let added = entries.iter().try_for_each(|entry| add(rules, entry, list, &self.presets));
+            added.map_err(|error| anyhow!("{flag}: {error}"))?;
+        }
+        let hosts = self.credentials.iter().flat_map(|one| &one.value.hosts);
+        let ports: BTreeSet<_> =
+            hosts.filter_map(|rule| rule.port).chain(rules.named_ports()).collect();
+        ensure!(ports.len() <= MAX_PORTS, "the rules name over {MAX_PORTS} ports; name fewer");
+        Ok(rules)
+    }
+}
+
+pub fn check_tunnels<'c>(
+    rules: &Rules,
+    credentials: impl Iterator<Item = &'c Credential> + Clone,
+) -> Result<()> {
+    rules
+        .check_tunnels(credentials.map(|one| (one.name.as_str(), &one.hosts[..])))
+        .map_err(anyhow::Error::msg)
+}
+
+pub(super) fn expand_rules(
+    document: &Document,
+    http: &file::Http,
+    tcp: &[Spanned<Entry>],
+    presets: &Presets,
+) -> Result<Rules> {
+    let expand = |entries: &[Spanned<Entry>], list| {
+        let mut rules = Vec::new();
+        for entry in entries {
+            add(&mut rules, entry.get_ref(), list, presets)
+                .map_err(|e| document.error(entry, e))?;
+        }
+        anyhow::Ok(rules)
+    };
+    Ok(Rules {
+        read: expand(&http.read, List::Read)?,
+        write: expand(&http.write, List::Other)?,
+        deny: expand(&http.deny, List::Other)?,
+        passthrough: expand(&http.passthrough, List::Tunnel(Tunnel::Passthrough))?,
+        tcp: expand(tcp, List::Tunnel(Tunnel::Tcp))?,
+        ..Rules::default()
+    })
+}
+
+fn add(rules: &mut Vec<Rule>, entry: &Entry, list: List, presets: &Presets) -> Result<(), String> {
+    let added = presets.expand(entry)?;
+    if let Some(rule) = added.iter().find(|rule| list == List::Read && !rule.can_be_read()) {
+        return Err(format!("\"{rule}\" is a write; list it under `write`"));
+    }
+    let mut limit = MAX_RULES;
+    if let List::Tunnel(kind) = list {
+        if let Some((rule, objection)) =
+            added.iter().find_map(|rule| Some((rule, kind.objection(rule)?)))
+        {
+            return Err(format!("\"{rule}\" is no {kind} rule: {objection}"));
+        }
+        limit = MAX_TUNNELS;
+    }
+    if rules.len() + added.len() > limit {
+        return Err(format!("this list holds at most {limit} rules; use wildcards"));
+    }
+    rules.extend_from_slice(added);
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! Deleting a guarded path.
+
+use super::{
+    Gate,
+    caller::{Caller, Entry, Named, identity},
+    calls::Site,
+    rules::{Kind, is_hook},
+};
+use crate::git;
+use egress_kernel::{mount, notifications::Answer};
+use egress_sys as sys;
+use rustix::io::Errno;
+use std::{fs, io};
+
+impl Gate {
+    pub(super) fn remove(
+        &mut self,
+        caller: Caller,
+        named: &Named,
+        is_directory: bool,
+    ) -> io::Result<Answer> {
+        if is_directory && self.holds.all.iter().any(|held| held.is_gone) {
+            self.clear_deleted(caller, named)?;
+        }
+        // Deleting runs nothing, so the many calls that name no guarded path need not be followed.
+        let entry = self.rules.may_apply(&named.text).then(|| self.resolve(caller, named, false));
+        let Some(entry) = entry.transpose()?.flatten() else { return Ok(Answer::Continue) };
+        let Some(site) = self.site_of(&entry)? else { return Ok(Answer::Continue) };
+        let is_held = self.held_at(&site).is_some();
+        let is_settings = site.guard.as_ref().is_some_and(|(_, kind)| *kind == Kind::Settings);
+        if !is_held
+            && !self.rules.is_protected(&site.path)
+            && (!is_settings || is_directory && site.own_kind().is_some())
+        {
+            return Ok(Answer::Continue);
+        }
+        let is_tracked = !is_directory
+            && is_settings
+            && site.own_kind().is_some()
+            && git::is_tracked(&site.path);
+        self.change(caller, named, false, |gate, site, kind| {
+            if !gate.exists(site) {
+                return Err(Errno::NOENT.into());
+            }
+            let index = gate.hold_existing(caller, site, kind)?;
+            let held = &mut gate.holds.all[index];
+            match (is_directory, held.own.is_dir()) {
+                (true, true) if held.own.read_dir()?.next().is_some() => {
+                    return Err(Errno::NOTEMPTY.into());
+                }
+                (true, true) => {}
+                (true, false) => return Err(Errno::NOTDIR.into()),
+                (false, _) => fs::remove_file(&held.own)?,
+            }
+            held.is_gone = true;
+            match kind != Kind::Settings || held.is_only_the_jobs() {
+                true => gate.delete(index)?,
+                false if is_tracked || held.was_tracked && !is_directory => {
+                    gate.holds.set_aside(index)?
+                }
+                false => held.mount()?,
+            }
+            Ok(Answer::Done)
+        })
+    }
+
+    /// What the job moves to a held place would be lost to the host, which so gets it back at the end.
+    pub(super) fn spare_moved(&mut self, from: &Site, to: &Entry) -> io::Result<()> {
+        let guard = self.rules.may_apply(&to.path).then(|| self.guard(&to.path)).flatten();
+        if guard.is_none_or(|(_, kind)| kind != Kind::Settings) {
+            return Ok(());
+        }
+        // Under these names, it could come back into a directory that has become a repository's.
+        let is_ordinary = !self.rules.may_apply(&from.path) && !is_hook(&from.entry.name);
+        let found = from.entry.reachable().symlink_metadata();
+        // The job's own temporary files are not missed.
+        let is_older = found
+            .and_then(|found| found.created().or(found.modified()))
+            .is_ok_and(|made| made < self.started);
+        if !is_ordinary || !is_older {
+            return Ok(());
+        }
+        sys::as_user(self.user, || {
+            let held = self.holds.prepare(&self.trees, &from.path, Kind::Settings)?;
+            self.holds.spare(held).map(drop)
+        })
+    }
+
+    /// When a job removes a whole directory, the settings in it go for the host too.
+    fn clear_deleted(&mut self, caller: Caller, named: &Named) -> io::Result<()> {
+        let Some(entry) = self.resolve(caller, named, false)? else { return Ok(()) };
+        let Ok(directory) = mount::locate_beneath(&entry.directory, entry.name.as_ref()) else {
+            return Ok(());
+        };
+        let parent = identity(&directory)?;
+        let deleted = |gate: &Self, name: &std::ffi::OsStr| {
+            gate.holds.find(parent, name).filter(|index| gate.holds.all[*index].is_gone)
+        };
+        let names: Vec<_> = sys::path_of(&directory)
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.file_name())
+            .take(100)
+            .collect();
+        let stays = mount::is_mount_point(&entry.directory, &entry.name)
+            || self.rules.is_above_guarded(&entry.path);
+        if stays || !names.iter().all(|name| deleted(self, name).is_some()) {
+            return Ok(());
+        }
+        sys::as_user(self.user, || {
+            names
+                .iter()
+                .try_for_each(|name| deleted(self, name).map_or(Ok(()), |index| self.delete(index)))
+        })
+    }
+
+    /// Ends a hold, and removes the host's version too.
+    fn delete(&mut self, index: usize) -> io::Result<()> {
+        let mut held = self.holds.all.remove(index);
+        self.holds.keep(&held, &[])?;
+        held.release()?;
+        let hosts = held.hosts();
+        sys::if_found(if hosts.is_dir() && !hosts.is_symlink() {
+            fs::remove_dir_all(hosts)
+        } else {
+            fs::remove_file(hosts)
+        })
+        .map(drop)
+    }
+}

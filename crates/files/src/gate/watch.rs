@@ -1,0 +1,313 @@
+//! What really happens in the shared trees, as the kernel reports it.
+//!
+//! The gate reads the path of an `open` from the caller's memory, and the kernel reads it again. A job
+//! that swaps it in between shows up here: it is killed, and its file is disabled. A socket that the
+//! host makes in a shared tree shows up here too, and is covered.
+
+use super::{
+    Bound, Gate,
+    rules::{self, Kind},
+};
+use crate::masks;
+use anyhow::{Context, Result, bail};
+use egress_kernel::{
+    Cgroup,
+    fanotify::{self, Change, Changes, FileHandle, Subject},
+    mount,
+};
+use egress_sys::{self as sys, Hierarchy};
+use lru::LruCache;
+use std::{
+    collections::HashSet,
+    fs::{self, File, Metadata},
+    num::NonZeroUsize,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
+    },
+    path::{Path, PathBuf},
+};
+
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+/// A busy host could otherwise keep the job waiting for its answers.
+const MAX_READS: usize = 64;
+const NO_GROUP: &str = "cannot watch files; raise the sysctl fs.fanotify.max_user_groups";
+
+pub struct Watch {
+    names: Changes,
+    /// For the file systems whose names cannot be watched, once there is one.
+    files: Option<Changes>,
+    /// How many of the gate's trees are watched.
+    watched: usize,
+    cgroup: PathBuf,
+    hierarchy: Hierarchy,
+    is_frozen: bool,
+    /// The host's path of each, if it is in a tree.
+    directories: LruCache<FileHandle, Option<PathBuf>>,
+    /// The guarded files that the job has just opened, which it may have closed in a thread that has ended.
+    opened: LruCache<PathBuf, ()>,
+    /// The host's threads that have opened a guarded file.
+    hosts_threads: LruCache<u32, ()>,
+    disabled: Vec<PathBuf>,
+}
+
+impl Watch {
+    pub fn new(trees: &[Bound], cgroup: PathBuf) -> Result<Self> {
+        let mut watch = Self {
+            names: Changes::of_names().context(NO_GROUP)?,
+            files: None,
+            watched: 0,
+            cgroup,
+            hierarchy: Hierarchy::find()?,
+            is_frozen: false,
+            directories: LruCache::new(REMEMBERED),
+            opened: LruCache::new(REMEMBERED),
+            hosts_threads: LruCache::new(REMEMBERED),
+            disabled: Vec::new(),
+        };
+        watch.extend(trees).map(|()| watch)
+    }
+
+    /// Watches the trees that are new. Call it before the job can use them.
+    pub fn extend(&mut self, trees: &[Bound]) -> Result<()> {
+        for tree in &trees[self.watched..] {
+            for top in &tree.mounts {
+                let watched = self.watch_file_system(top).with_context(|| {
+                    format!(
+                        "cannot watch the file system of {:?}; move that to a local disk",
+                        tree.path
+                    )
+                });
+                if tree.is_writable {
+                    watched?;
+                }
+            }
+            self.forget_directories();
+        }
+        self.watched = trees.len();
+        Ok(())
+    }
+
+    /// Each reads as readable when it is time to [look](Self::look).
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        [&self.names].into_iter().chain(&self.files).map(AsFd::as_fd)
+    }
+
+    /// Returns whether it has seen all that there is. The job is frozen for as long as it has not, so
+    /// that no flood of changes buys it time.
+    pub fn look(&mut self, gate: &mut Gate) -> bool {
+        let is_done = (0..MAX_READS).any(|_| {
+            // Root is nobody on a network file system.
+            let files =
+                self.files.as_ref().and_then(|files| sys::as_user(gate.user, || files.read()));
+            let batches = [self.names.read(), files];
+            batches.iter().flatten().flatten().for_each(|change| _ = self.judge(change, gate));
+            batches.iter().all(Option::is_none)
+        });
+        if is_done {
+            self.opened.clear();
+        }
+        if self.is_frozen == is_done {
+            self.is_frozen = !is_done;
+            // It fails if the cgroup has been removed meanwhile.
+            let _ = fs::write(self.cgroup.join("cgroup.freeze"), if is_done { "0" } else { "1" });
+        }
+        is_done
+    }
+
+    pub fn tick(&mut self, gate: &mut Gate) {
+        // A thread's ID is soon used again, so it is forgotten once all of its changes have been read.
+        let ended: HashSet<_> = gate
+            .jobs_threads
+            .iter()
+            .copied()
+            .filter(|id| self.is_in_job(*id) != Some(true))
+            .collect();
+        if self.look(gate) {
+            gate.jobs_threads.retain(|id| !ended.contains(id));
+        }
+        if self.files.is_some() {
+            // No new name is reported there.
+            let sockets = masks::host_sockets(&gate.trees).unwrap_or_default();
+            sockets.iter().for_each(|path| _ = cover_socket(path, gate));
+        }
+    }
+
+    /// Kills what is left of the job, which is all of it if the supervisor has been killed.
+    pub fn finish(mut self, gate: &mut Gate) -> Result<()> {
+        // It fails if the cgroup has been removed meanwhile.
+        let _ = Cgroup::kill(&self.cgroup);
+        (0..MAX_READS).any(|_| self.look(gate));
+        match self.disabled.first() {
+            Some(path) => bail!(
+                "the job got round egress to write {path:?}, which could run on the host, so it was killed; that name now ends in .disabled"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn watch_file_system(&mut self, top: &File) -> Result<()> {
+        // A Btrfs subvolume can be watched only through the top of its file system.
+        let of_btrfs = || anyhow::Ok(self.names.watch_file_system(mount::top_of_btrfs(top)?)?);
+        if self.names.watch_file_system(top).is_ok() || of_btrfs().is_ok() {
+            return Ok(());
+        }
+        let files = self.files.take().map_or_else(Changes::of_files, Ok).context(NO_GROUP)?;
+        Ok(self.files.insert(files).watch_file_system(top)?)
+    }
+
+    fn judge(&mut self, change: &Change, gate: &mut Gate) -> Option<()> {
+        let is_caller = gate.jobs_threads.contains(&change.thread);
+        let path = self.path_of(change, gate)?;
+        if change.is_new_name && !is_caller {
+            cover_socket(&path, gate);
+        }
+        if !gate.rules.may_apply(&path) {
+            return None;
+        }
+        if change.is_opened && !is_caller {
+            self.hosts_threads.put(change.thread, ());
+        }
+        // Only a thread that has been stopped for it can have opened a file for writing.
+        let is_opened = change.is_opened && is_caller && gate.guard(&path).is_some();
+        if is_opened {
+            self.opened.put(path.clone(), ());
+        }
+        let is_unseen = || {
+            change.is_written
+                && self.opened.contains(&path)
+                && !self.hosts_threads.contains(&change.thread)
+        };
+        let is_jobs = || is_caller || self.is_in_job(change.thread).unwrap_or_else(is_unseen);
+        let is_breach =
+            (change.is_new_name || change.is_written) && is_jobs() && is_harmful(&path, gate)?
+                || is_opened && self.is_being_written(&path, gate)?;
+        if !is_breach {
+            return None;
+        }
+        if self.disabled.is_empty() {
+            // If this fails, the job's next change fails it all the same.
+            let _ = Cgroup::kill(&self.cgroup);
+            // The job may have deleted it since, to have egress put it back at the end.
+            sys::as_user(gate.user, || gate.holds.put_back(&mut |_| {})).ok();
+        }
+        if disable(&gate.trees, &path).is_ok() || self.disabled.is_empty() {
+            self.disabled.push(path);
+        }
+        Some(())
+    }
+
+    /// The host's path, if the change is in a tree.
+    fn path_of(&mut self, change: &Change, gate: &Gate) -> Option<PathBuf> {
+        let (directory, name) = match &change.subject {
+            Subject::Name { directory, name } => (directory, name),
+            Subject::File(file) => {
+                let seen_at = fs::read_link(sys::path_of(file)).ok()?;
+                return Bound::find(&gate.trees, file, &seen_at);
+            }
+        };
+        let find = || {
+            let found = Bound::find_handle(&gate.trees, directory);
+            let mounts =
+                gate.trees.iter().flat_map(|tree| &tree.mounts).filter(|_| found.is_none());
+            // This only saves time.
+            mounts
+                .flat_map(|top| directory.open(top))
+                .for_each(|one| _ = self.names.ignore_opens(one));
+            found
+        };
+        let path = self
+            .directories
+            .get_or_insert_ref(directory, find)
+            .as_ref()
+            .map(|found| found.join(name));
+        // The job's own moves stay in their tree, and are made by this thread.
+        let is_hosts = change.thread != rustix::thread::gettid().as_raw_pid() as u32;
+        match change.is_moved_directory {
+            true if is_hosts && path.is_some() => self.forget_directories(),
+            true => self.directories.clear(),
+            false => {}
+        }
+        // A directory that is opened is reported as `.` in itself.
+        path.filter(|_| name != ".")
+    }
+
+    /// One that was outside the trees may be in one now.
+    fn forget_directories(&mut self) {
+        self.directories.clear();
+        let _ = self.names.ignore_nothing();
+    }
+
+    /// `None` if the thread has ended.
+    fn is_in_job(&self, thread: u32) -> Option<bool> {
+        self.hierarchy.directory_of(thread).ok().map(|own| own.starts_with(&self.cgroup))
+    }
+
+    /// A write through a mapping is not reported, and a job can put off closing a file for ever.
+    fn is_being_written(&self, path: &Path, gate: &Gate) -> Option<bool> {
+        let place = Bound::open_raw(&gate.trees, path).ok()?;
+        let found = place.metadata().ok().filter(Metadata::is_file)?;
+        let has_writer = || {
+            let opened = File::options()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK)
+                .open(sys::path_of(&place));
+            opened.is_ok_and(fanotify::has_writer)
+        };
+        // A program of the host's may have closed it during the search.
+        Some(has_writer() && !self.host_writes(&found) && has_writer())
+    }
+
+    fn host_writes(&self, file: &Metadata) -> bool {
+        let writes = |link: &Path| {
+            link.symlink_metadata().is_ok_and(|found| found.mode() & libc::S_IWUSR != 0)
+                && link
+                    .metadata()
+                    .is_ok_and(|found| (found.dev(), found.ino()) == (file.dev(), file.ino()))
+        };
+        let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let ids = processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        ids.filter(|id| self.is_in_job(*id) == Some(false))
+            .flat_map(|id| fs::read_dir(format!("/proc/{id}/fd")).into_iter().flatten().flatten())
+            .any(|link| writes(&link.path()))
+    }
+}
+
+fn cover_socket(path: &Path, gate: &mut Gate) -> Option<()> {
+    let found = Bound::open_raw(&gate.trees, path).ok()?.metadata().ok()?;
+    let place =
+        gate.is_hosts_socket(path, &found).then(|| Bound::open_shown(&gate.trees, path).ok())??;
+    place.metadata().ok()?.file_type().is_socket().then(|| masks::close(&place).ok())?
+}
+
+/// Whether the gate cannot have allowed the job's change at `path`.
+fn is_harmful(path: &Path, gate: &Gate) -> Option<bool> {
+    let (directory, reach) = (path.parent()?, gate.reach());
+    let found = Bound::open_raw(&gate.trees, path).and_then(|file| file.metadata()).ok();
+    Some(match gate.guard(path) {
+        // A socket runs nothing.
+        _ if found.as_ref().is_some_and(|found| found.file_type().is_socket()) => false,
+        Some((_, Kind::Settings)) => true,
+        _ if found.is_none() => false,
+        Some((guarded, Kind::GitHooks)) if guarded == path => !reach.is_harmless(directory),
+        // It may have been written before the directory was a repository's.
+        Some((_, Kind::GitConfig)) if path.ends_with("config") => !reach.is_harmless(directory),
+        Some((guarded, _)) if guarded == path => !found?.is_dir(),
+        Some(_) => true,
+        None => rules::other_half_of_repository(path.file_name()?).is_some_and(|other| {
+            Bound::open_raw(&gate.trees, &directory.join(other)).is_ok()
+                && !reach.is_harmless(directory)
+        }),
+    })
+}
+
+fn disable(trees: &[Bound], path: &Path) -> std::io::Result<()> {
+    let (parent, name) =
+        path.parent().zip(path.file_name()).ok_or(std::io::ErrorKind::InvalidInput)?;
+    if Bound::open_shown(trees, parent).is_ok_and(|shown| mount::is_mount_point(shown, name)) {
+        mount::detach(Bound::open_shown(trees, path)?.into())?;
+    }
+    let parent = Bound::open_raw(trees, parent)?;
+    let place = sys::path_of(&parent).join(name);
+    fs::rename(&place, place.with_added_extension(format!("{}.disabled", sys::random_hex::<2>()?)))
+}

@@ -1,0 +1,136 @@
+//! Which networks a container may join, and which containers it may share with.
+
+use super::{
+    context::{Case, Judged, Question, Stop, refuse},
+    schema,
+    shape::is_default,
+};
+use egress_ipc::docker::bridge_of;
+use serde_json::Value;
+
+const BRIDGE_OPTIONS: [&str; 4] = [
+    "com.docker.network.bridge.enable_icc",
+    "com.docker.network.bridge.enable_ip_masquerade",
+    "com.docker.network.bridge.host_binding_ipv4",
+    "com.docker.network.driver.mtu",
+];
+
+/// On a shared daemon it gives the whole ID, so that the name cannot come to mean another.
+pub fn container(case: &Case, name: &str) -> Judged<String> {
+    let name = case.name(name.trim_start_matches('/'))?;
+    match case.scope.shared() {
+        None => Ok(name.into()),
+        Some(_) => Ok(case.own(Question::Container(name.into()), "/Config/Labels")?["Id"]
+            .as_str()
+            .unwrap_or_default()
+            .into()),
+    }
+}
+
+/// `CONTAINER[:MORE]`.
+pub fn link(case: &Case, text: &str) -> Judged<String> {
+    match text.split_once(':') {
+        Some((name, more)) => Ok(format!("{}:{more}", container(case, name)?)),
+        None => container(case, text),
+    }
+}
+
+pub fn ipc_mode(case: &Case, mode: &str) -> Judged<String> {
+    if matches!(mode, "none" | "private" | "shareable") {
+        Ok(mode.into())
+    } else {
+        pid_mode(case, mode)
+    }
+}
+
+pub fn pid_mode(case: &Case, mode: &str) -> Judged<String> {
+    match mode.strip_prefix("container:") {
+        Some(name) => Ok(format!("container:{}", container(case, name)?)),
+        None if mode.is_empty() => Ok(mode.into()),
+        None => refuse("a container shares no namespace with the host"),
+    }
+}
+
+pub fn network_mode(case: &Case, mode: &str) -> Judged<String> {
+    match mode {
+        _ if mode.starts_with("container:") => pid_mode(case, mode),
+        "" | "default" => network(case, "bridge").map(|_| mode.into()),
+        _ => network(case, mode),
+    }
+}
+
+pub fn network_id(case: &Case, id: &str) -> Judged<String> {
+    if id.is_empty() { Ok(id.into()) } else { network(case, id) }
+}
+
+/// It goes by what the daemon says that the network is, since the host's has an ID too.
+pub fn network(case: &Case, name: &str) -> Judged<String> {
+    let bridges = case.scope.shared().and_then(|shared| shared.bridges.as_ref());
+    if name == "none" || name == "bridge" && bridges.is_none() {
+        return Ok(name.into());
+    }
+    let found = case.existing(Question::Network(case.name(name)?.into()))?;
+    if found["Driver"] != "bridge" {
+        return refuse("a container joins only bridge networks, and never the host's");
+    }
+    let bridge = bridge_of(found).unwrap_or_default();
+    match bridges.is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(&bridge))) {
+        true => Ok(name.into()),
+        false => refuse(format!(
+            "the network {name} is not in this sandbox; attach it with --docker-network"
+        )),
+    }
+}
+
+pub fn endpoints(case: &Case, endpoints: Value) -> Judged<Value> {
+    let Value::Object(endpoints) = endpoints else { return refuse("it has the wrong type") };
+    let sift = |(name, endpoint): (String, Value)| {
+        let sifted = network_mode(case, &name)
+            .and_then(|own| Ok((own, schema::ENDPOINT.sift(&endpoint, case)?)));
+        sifted.map_err(|stop: Stop| stop.within(&name))
+    };
+    endpoints.into_iter().map(sift).collect::<Judged<_>>().map(Value::Object)
+}
+
+pub fn network_name(case: &Case, name: &str) -> Judged<String> {
+    let bridges = case.scope.shared().and_then(|shared| shared.bridges.as_ref());
+    match name {
+        _ if bridges.is_some_and(|patterns| {
+            !patterns.iter().any(|one| one.exact().is_none() && one.matches("br-"))
+        }) =>
+        {
+            refuse(
+                "a new network would not be confined; attach the sandbox with `--interface 'br-*'`",
+            )
+        }
+        // Once it was removed, the daemon would take it for the start of another network's ID.
+        _ if name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) => {
+            refuse("it could be taken for an ID; use a letter after f in it")
+        }
+        _ => Ok(name.into()),
+    }
+}
+
+pub fn bridge_options(_: &Case, options: Value) -> Judged<Value> {
+    let mut names = options.as_object().into_iter().flat_map(|options| options.keys());
+    match names.find(|name| !BRIDGE_OPTIONS.contains(&name.as_str())) {
+        Some(name) => refuse("it is not allowed in a sandbox").map_err(|stop| stop.within(name)),
+        None => Ok(options),
+    }
+}
+
+/// For what would take a port or a route from the host.
+pub fn unless_on_host(case: &Case, value: Value) -> Judged<Value> {
+    let is_on_host = case.scope.shared().is_some_and(|shared| shared.bridges.is_some());
+    // A binding with nothing in it still publishes its port.
+    let is_empty = match &value {
+        Value::Object(fields) => fields.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        plain => is_default(plain),
+    };
+    if is_on_host && !is_empty {
+        refuse("this daemon is on the host's own network, so it would change that")
+    } else {
+        Ok(value)
+    }
+}

@@ -1,0 +1,40 @@
+//! The unprivileged process that asks a network source for a key. It lives for one errand, so the
+//! secrets that it is given never enter the proxy, and root parses nothing from the network.
+
+mod github;
+mod https;
+mod oauth2;
+mod service;
+
+pub use github::call;
+pub use https::{Answer, Https};
+
+use anyhow::Result;
+use egress_ipc::fetcher::{ERRAND_TIME, Errand, Outcome, Task};
+use egress_sys::{self as sys, Channel};
+
+pub fn main() -> Result<()> {
+    let supervisor = Channel::<Outcome, Errand>::from_stdin()?;
+    let Some((errand, _)) = supervisor.receive()? else { return Ok(()) };
+    supervisor.send(&run(errand), &[])
+}
+
+fn run(Errand { user, route, task }: Errand) -> Outcome {
+    user.map(egress_sys::leave_root).transpose()?;
+    let work = async {
+        let https = Https::new(route)?;
+        match task {
+            Task::Service(call) => service::make(call, &https).await,
+            Task::MintGithubToken(installation) => {
+                github::mint(&installation, &https).await.map(Some)
+            }
+            Task::RevokeGithubToken { api, token } => {
+                github::revoke(&https, &api, &token).await.map(|()| None)
+            }
+            Task::OAuth2(grant) => oauth2::redeem(&grant, &https).await.map(Some),
+        }
+    };
+    let runtime = sys::runtime()?;
+    let outcome = runtime.block_on(async { tokio::time::timeout(ERRAND_TIME, work).await });
+    outcome.map_err(|_| anyhow::anyhow!("its server did not answer within {ERRAND_TIME:?}"))?
+}

@@ -1,0 +1,31 @@
+//! The publication gate: an unprivileged process that reads a job's commits, and may push them.
+//!
+//! git only looks objects up. Each is hashed here before it is believed, and only those that were
+//! checked are sent, so nothing else in the repository has a say.
+
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
+mod gate;
+mod github;
+mod objects;
+mod protected;
+mod trees;
+mod workflows;
+
+use self::{gate::Gate, objects::Objects};
+use anyhow::Result;
+use egress_ipc::publisher::{Order, Outcome};
+use egress_sys::{self as sys, Channel};
+
+pub fn main() -> Result<()> {
+    let supervisor = Channel::<Result<Outcome, String>, Order>::from_stdin()?;
+    let (Order { user, revisions, destination }, descriptors) =
+        supervisor.expect("the supervisor")?;
+    user.map(egress_sys::leave_root).transpose()?;
+    let mut objects = Objects::new(sys::take(descriptors)?);
+    let outcome = Gate::new(&mut objects, &revisions).and_then(|gate| match destination {
+        None => gate.check(),
+        Some(destination) => gate.push(&destination),
+    });
+    supervisor.send(&outcome.map_err(|error| format!("{error:#}")), &[])
+}

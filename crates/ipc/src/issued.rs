@@ -1,0 +1,49 @@
+//! A credential as one sandbox has it.
+
+use crate::FeedId;
+use aws_lc_rs::hmac;
+use egress_config::{AWS_KEY_ID, AWS_SECRET, Credential, Scheme, Usage};
+use egress_policy::VariableName;
+use egress_sys as sys;
+use serde::{Deserialize, Serialize};
+
+const AWS_SECRET_DIGITS: usize = 40;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Issued {
+    pub name: VariableName,
+    pub placeholder: String,
+    pub usage: Usage,
+    pub feed: FeedId,
+    /// What the worker's environment gets.
+    pub variables: Vec<(VariableName, String)>,
+}
+
+impl Issued {
+    /// The same `salt` gives the same placeholder, and one placeholder tells nothing of another.
+    pub fn new(credential: &Credential, feed: FeedId, salt: &str) -> Self {
+        let digits = |name: &str, count: usize| derive(salt, name)[..count].to_owned();
+        let Credential { name, usage, prefix, .. } = credential.clone();
+        let mut placeholder = prefix + &digits(name.as_str(), credential.digits);
+        let mut variables: Vec<_> = match usage.scheme {
+            Scheme::Sigv4 => {
+                placeholder.make_ascii_uppercase();
+                let unused_secret = digits("signing", AWS_SECRET_DIGITS);
+                let pair = [(AWS_KEY_ID, placeholder.clone()), (AWS_SECRET, unused_secret)];
+                pair.map(|(name, value)| (VariableName::known(name), value)).into()
+            }
+            _ if !usage.has_placeholder() => Vec::new(),
+            _ => credential.names().map(|name| (name.clone(), placeholder.clone())).collect(),
+        };
+        variables
+            .extend(credential.endpoints.iter().map(|(name, url)| (name.clone(), url.to_string())));
+        Self { name, placeholder, usage, feed, variables }
+    }
+}
+
+/// 64 hex digits that follow from `salt` and `name`, and tell nothing of the salt.
+pub fn derive(salt: &str, name: &str) -> String {
+    sys::hex(
+        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, salt.as_bytes()), name.as_bytes()).as_ref(),
+    )
+}

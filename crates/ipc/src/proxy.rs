@@ -1,0 +1,86 @@
+//! What the supervisor tells the proxy.
+
+use crate::{Issued, Keys, Route, Way, ca::Ca};
+use egress_policy::{DenyRanges, HostName, Limits, Rules, SandboxName};
+use egress_sys::{Channel, Ids};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+/// The eBPF maps that come with [`Order::Start`]. None of them can widen what a sandbox reaches.
+pub const PROXY_MAPS: [&str; 8] = [
+    "ORIGINS",
+    "ACCEPTED",
+    "ASKERS",
+    "ANCESTORS",
+    "SYNTHETIC",
+    "DENIALS",
+    "OVERFLOW",
+    "LAST_RESORT",
+];
+
+/// The supervisor's end. Each order is answered once it is in force.
+pub type OrderChannel = Channel<Order, Result<(), String>>;
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// The first. It comes with the journal and the eBPF maps.
+    Start { user: Ids },
+    /// The second, and whenever a value changes.
+    Keys(Keys),
+    /// The third, and each reload. It applies to each sandbox from its next `Put`.
+    Configure(NodeSetup),
+    /// Adds a sandbox, or changes its terms.
+    Put(Box<SandboxSetup>, Rulebook),
+    /// A new proxy has been told of all the sandboxes that there are.
+    Begin,
+    /// Comes with the listeners.
+    Listen { sandbox: u32, way: Way },
+    /// Comes with its listener, or with none to close it.
+    Open(Port),
+    /// When the proxy has asked for one.
+    Report(Report),
+    /// It is answered once all that the sandbox did is on record.
+    Remove(u32),
+    /// The last, which gets no answer. The proxy records what is open, and ends.
+    Stop,
+}
+
+/// Sandboxes with the same flags share theirs, which may be large.
+#[derive(Serialize, Deserialize)]
+pub enum Rulebook {
+    Own(Arc<Rules>),
+    SameAs(u32),
+}
+
+/// The listeners that belong to no sandbox.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Port {
+    Explicit,
+    Metrics,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Report {
+    /// In Prometheus's text format.
+    pub metrics: String,
+    pub is_healthy: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NodeSetup {
+    pub ranges: DenyRanges,
+    pub route: Route,
+    pub limits: Limits,
+    pub search: Vec<HostName>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SandboxSetup {
+    pub id: u32,
+    pub name: SandboxName,
+    /// The one that signs for it.
+    pub ca: Ca,
+    pub credentials: Vec<Issued>,
+    /// For a sandbox that comes to the explicit proxy.
+    pub proxy_token: Option<String>,
+}

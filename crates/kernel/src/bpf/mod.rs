@@ -1,0 +1,10 @@
+//! The eBPF programs: loading, attaching and pinning them.
+
+mod btf;
+mod names;
+mod pins;
+mod programs;
+
+pub use names::Names;
+pub use pins::Pins;
+pub use programs::{Links, Programs};

@@ -1,0 +1,23 @@
+//! What egress asks of the kernel: eBPF, cgroups, namespaces, mounts, nftables, routing, seccomp and Landlock.
+
+mod bpf;
+mod cgroup;
+mod controllers;
+pub mod fanotify;
+pub mod mount;
+mod network;
+mod nftables;
+pub mod notifications;
+mod privilege_drop;
+mod pty;
+pub mod seccomp;
+mod user_namespace;
+
+pub use self::nftables::{firewall, log_group};
+pub use bpf::{Links, Names, Pins, Programs};
+pub use cgroup::Cgroup;
+pub use controllers::{Controller, Resource};
+pub use network::{Cable, Network, Plan, Shortcuts, netlink, routing};
+pub use privilege_drop::{Descent, Rank, SUBORDINATE_IDS};
+pub use pty::Pty;
+pub use user_namespace::user_namespace;

@@ -1,0 +1,5 @@
+//! The nftables table that confines interfaces.
+
+pub mod firewall;
+pub mod log_group;
+mod ruleset;

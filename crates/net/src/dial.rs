@@ -1,0 +1,301 @@
+//! The one way out: resolves a name, checks the address, and connects to that very address.
+
+use crate::{
+    Alpn, Answer, Descriptors, Held, RateLimit, Resolver, Stream, Trouble, TroubleKind, Wire,
+    tls::TlsClient, upstream_proxy::tunnel,
+};
+use egress_config::ProxyTarget;
+use egress_ipc::{Route, UpstreamProxy};
+use egress_policy::{DenyRanges, Host, HostName, Limit, Limits, Refusal, VettedAddr};
+use egress_sys::{self as sys, Account, own_addresses};
+use futures_util::FutureExt;
+use hickory_proto::rr::RecordType;
+use rustix::net::sockopt;
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    pin::pin,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+use tokio::net::TcpStream;
+
+/// For all of a host's addresses together.
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+const MAX_ADDRESSES_TRIED: usize = 4;
+
+/// Listing the host's addresses costs more than a connection does, so the list is kept this long.
+const OWN_ADDRESSES_TIME: Duration = Duration::from_millis(100);
+
+/// A peer may be silent for any length of time, so only TCP can tell that it has gone.
+const KEEPALIVE_TIME: Duration = Duration::from_secs(60);
+
+pub struct Dialler {
+    pub ranges: Arc<DenyRanges>,
+    resolvers: Vec<SocketAddr>,
+    resolver: Resolver,
+    tls: TlsClient,
+    proxy: Option<UpstreamProxy>,
+    own: Arc<Mutex<Option<Listed>>>,
+    /// `None` for egress's own requests.
+    allowance: Option<Allowance>,
+}
+
+/// The host's addresses, and when they were listed.
+type Listed = (Instant, Arc<[Ipv4Addr]>);
+
+struct Allowance {
+    descriptors: Arc<Descriptors>,
+    lookups: RateLimit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    pub host: Host,
+    pub port: u16,
+    /// `None` for plain HTTP.
+    pub tls: Option<Alpn>,
+}
+
+/// Has the last word on each address, just before the first packet goes there. The ranges may have
+/// been reloaded since the dial began.
+pub trait Approval: Fn(SocketAddr) -> Result<(), Refusal> {}
+
+impl<F: Fn(SocketAddr) -> Result<(), Refusal>> Approval for F {}
+
+/// Why a request got no answer from its origin.
+#[derive(Debug)]
+pub enum Failure {
+    Refused(Refusal),
+    Trouble(Trouble),
+}
+
+impl Dialler {
+    pub fn new(
+        Route { resolvers, roots, proxy }: Route,
+        ranges: DenyRanges,
+    ) -> anyhow::Result<Self> {
+        let (resolver, tls) = (Resolver::new(&resolvers)?, TlsClient::trusting(&roots)?);
+        let (ranges, own) = (ranges.into(), Arc::default());
+        Ok(Self { ranges, resolvers, resolver, tls, proxy, own, allowance: None })
+    }
+
+    /// It has a cache of its own, which no other sandbox can empty or learn from.
+    pub fn for_sandbox(
+        &self,
+        limits: &Limits,
+        descriptors: Arc<Descriptors>,
+    ) -> anyhow::Result<Self> {
+        let lookups = RateLimit::per_second(limits.lookups_per_second);
+        Ok(Self {
+            ranges: self.ranges.clone(),
+            resolvers: self.resolvers.clone(),
+            resolver: Resolver::new(&self.resolvers)?,
+            tls: self.tls.clone(),
+            proxy: self.proxy.clone(),
+            own: self.own.clone(),
+            allowance: Some(Allowance { descriptors, lookups }),
+        })
+    }
+
+    /// For a socket that the sandbox is about to cause.
+    pub fn descriptor(&self) -> Result<Option<Held>, Limit> {
+        self.allowance.as_ref().map(|allowance| allowance.descriptors.take()).transpose()
+    }
+
+    /// `before_asking` is called only if a query is about to leave, and can prevent that.
+    pub async fn lookup(
+        &self,
+        name: &HostName,
+        kind: RecordType,
+        before_asking: impl FnOnce() -> Result<(), Failure>,
+    ) -> Result<Answer, Failure> {
+        let mut lookup = pin!(self.resolver.lookup(name, kind));
+        // What the cache has is ready at once. For the rest, no packet has left by then.
+        if let Some(cached) = lookup.as_mut().now_or_never() {
+            return Ok(cached?);
+        }
+        if self.allowance.as_ref().is_some_and(|allowance| !allowance.lookups.admits()) {
+            return Err(Limit::LookupsPerSecond.into());
+        }
+        if Account::of_this_thread().is_nearly_spent() {
+            return Err(Limit::MemoryMib.into());
+        }
+        // A query that goes unanswered is sent up to twice more, each time from a new socket.
+        let _sockets = [self.descriptor()?, self.descriptor()?, self.descriptor()?];
+        before_asking()?;
+        Ok(lookup.await?)
+    }
+
+    pub fn has_proxy_login(&self) -> bool {
+        self.proxy.as_ref().is_some_and(|proxy| proxy.login.is_some())
+    }
+
+    /// For egress's own requests.
+    pub async fn dial(&self, target: &Target) -> Result<Stream, Failure> {
+        self.dial_approved(target, &|_| Ok(())).await
+    }
+
+    pub async fn dial_approved(
+        &self,
+        target: &Target,
+        approve: &impl Approval,
+    ) -> Result<Stream, Failure> {
+        let wire = self.open(target, true, approve).await?;
+        match target.tls {
+            Some(alpn) => Ok(self.tls.connect(&target.host, alpn, wire).await?),
+            None => Ok(Stream::Plain(wire)),
+        }
+    }
+
+    /// The same for requests. Most proxies tunnel only to port 443, so where one is trusted with
+    /// names, it is returned too, and plain requests must be addressed to it.
+    pub async fn dial_for_http(
+        &self,
+        target: &Target,
+        approve: &impl Approval,
+    ) -> Result<(Stream, Option<&UpstreamProxy>), Failure> {
+        let Some(proxy) = self
+            .proxy
+            .as_ref()
+            .filter(|proxy| proxy.target == ProxyTarget::Name && target.tls.is_none())
+        else {
+            return Ok((self.dial_approved(target, approve).await?, None));
+        };
+        let stream = Stream::Plain(self.open(target, false, approve).await?);
+        let proxy = stream.is_relayed().then_some(proxy);
+        Ok((stream, proxy))
+    }
+
+    async fn open(
+        &self,
+        target: &Target,
+        tunnels: bool,
+        approve: &impl Approval,
+    ) -> Result<Wire, Failure> {
+        let addresses: Vec<_> =
+            self.vetted(target).await?.into_iter().map(VettedAddr::get).collect();
+        let Some(proxy) = self.proxy.as_ref().filter(|_| !DenyRanges::is_inner(addresses[0].ip()))
+        else {
+            return self.connect(&addresses, approve).await;
+        };
+        let mut failure = TroubleKind::Unreachable.because("it has no address");
+        for checked in addresses {
+            approve(checked)?;
+            let mut wire = self.reach(proxy).await.map_err(|failure| match failure {
+                Failure::Trouble(Trouble { kind, cause }) => {
+                    kind.because(format_args!("the upstream proxy: {cause}")).into()
+                }
+                refused => refused,
+            })?;
+            wire.relayed_to = Some(checked);
+            match if tunnels {
+                tunnel(proxy, &mut wire, &target.host, checked).await
+            } else {
+                Ok(())
+            } {
+                Ok(()) => return Ok(wire),
+                Err(trouble) => failure = trouble,
+            }
+        }
+        Err(failure.into())
+    }
+
+    /// The operator named it, so it may be in a denied range.
+    async fn reach(&self, proxy: &UpstreamProxy) -> Result<Wire, Failure> {
+        let port = proxy.address.port.unwrap_or(80);
+        let addresses =
+            self.resolve(&proxy.address.host).await?.into_iter().map(|ip| (ip, port).into());
+        self.connect(&addresses.take(MAX_ADDRESSES_TRIED).collect::<Vec<_>>(), &|_| Ok(())).await
+    }
+
+    async fn connect(
+        &self,
+        addresses: &[SocketAddr],
+        approve: &impl Approval,
+    ) -> Result<Wire, Failure> {
+        let counted = self.descriptor()?;
+        let mut wire = connect(addresses, approve).await?;
+        wire.counted = counted;
+        Ok(wire)
+    }
+
+    async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Failure> {
+        match host {
+            Host::Ip(ip) => Ok(vec![*ip]),
+            Host::Name(name) => match self.lookup(name, RecordType::A, || Ok(())).await? {
+                Answer::NoSuchName => {
+                    Err(TroubleKind::Dns.because("the name does not exist").into())
+                }
+                answer => Ok(answer.addresses().into_iter().map(IpAddr::V4).collect()),
+            },
+        }
+    }
+
+    pub fn own_addresses(&self) -> io::Result<Arc<[Ipv4Addr]>> {
+        let mut own = sys::lock(&self.own);
+        match &*own {
+            Some((listed, addresses)) if listed.elapsed() < OWN_ADDRESSES_TIME => {
+                Ok(addresses.clone())
+            }
+            _ => Ok(own.insert((Instant::now(), own_addresses()?.into())).1.clone()),
+        }
+    }
+
+    async fn vetted(&self, target: &Target) -> Result<Vec<VettedAddr>, Failure> {
+        let resolved = self.resolve(&target.host).await?;
+        let own = self.own_addresses()?;
+        let (mut vetted, mut failure) =
+            (Vec::new(), TroubleKind::Dns.because("it has no IPv4 address").into());
+        for ip in resolved {
+            match self.ranges.vet(&target.host, (ip, target.port).into(), &own) {
+                Ok(address) => vetted.push(address),
+                Err(refusal) => failure = refusal.into(),
+            }
+        }
+        vetted.truncate(MAX_ADDRESSES_TRIED);
+        if vetted.is_empty() { Err(failure) } else { Ok(vetted) }
+    }
+}
+
+pub fn keep_alive(socket: impl std::os::fd::AsFd) -> io::Result<()> {
+    sockopt::set_socket_keepalive(&socket, true)?;
+    Ok(sockopt::set_tcp_keepidle(&socket, KEEPALIVE_TIME)?)
+}
+
+async fn connect(addresses: &[SocketAddr], approve: &impl Approval) -> Result<Wire, Failure> {
+    let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
+    for address in addresses {
+        approve(*address)?;
+        let attempt = tokio::time::timeout(
+            CONNECT_TIME / addresses.len() as u32,
+            TcpStream::connect(address),
+        );
+        match attempt.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
+            Ok(stream) => {
+                keep_alive(&stream)?;
+                return Ok(Wire::new(stream)?);
+            }
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure.into())
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<Limit> for Failure {
+    fn from(limit: Limit) -> Self {
+        Self::Refused(limit.refusal())
+    }
+}
+
+impl<T: Into<Trouble>> From<T> for Failure {
+    fn from(trouble: T) -> Self {
+        Self::Trouble(trouble.into())
+    }
+}

@@ -1,0 +1,41 @@
+//! The site's own proxy, through which the public internet is reached.
+
+use crate::{Trouble, TroubleKind, Wire};
+use egress_config::ProxyTarget;
+use egress_ipc::UpstreamProxy;
+use egress_policy::Host;
+use std::net::SocketAddr;
+use tokio::io::AsyncWriteExt;
+use zeroize::Zeroizing;
+
+/// Has `proxy` connect `wire` to the origin.
+pub(super) async fn tunnel(
+    proxy: &UpstreamProxy,
+    wire: &mut Wire,
+    host: &Host,
+    checked: SocketAddr,
+) -> Result<(), Trouble> {
+    let target = match proxy.target {
+        ProxyTarget::Address => checked.to_string(),
+        ProxyTarget::Name => format!("{host}:{}", checked.port()),
+    };
+    let mut request = Zeroizing::new(format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n"));
+    if let Some(value) = proxy.authorization() {
+        request.extend(["Proxy-Authorization: ", &value, "\r\n"]);
+    }
+    request.push_str("\r\n");
+    wire.write_all(request.as_bytes()).await?;
+    let (head, mut fields) = (wire.read_head().await?, [httparse::EMPTY_HEADER; 64]);
+    let mut response = httparse::Response::new(&mut fields);
+    let problem = match response.parse(&head).ok().and(response.code) {
+        Some(200..300) => return Ok(()),
+        Some(407) => "wants a login; check `upstream.proxy_login`".into(),
+        Some(403) if proxy.target == ProxyTarget::Address => {
+            "answered CONNECT with 403; if it goes by host names, see `upstream.proxy_target`"
+                .into()
+        }
+        Some(status) => format!("answered CONNECT with {status}"),
+        None => "does not speak HTTP".into(),
+    };
+    Err(TroubleKind::Unreachable.because(format_args!("the upstream proxy {problem}")))
+}

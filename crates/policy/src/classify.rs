@@ -1,0 +1,49 @@
+//! What a request counts as, and whether it may go. The proxy and `egress explain` both ask here.
+
+use crate::{Class, Host, Inquiry, Permit, Reason, Refusal, head};
+use http::{Method, Version, request::Parts};
+
+pub struct Admission {
+    pub permit: Permit,
+    pub class: Class,
+    /// What it claims to be, if that is why it counts as a read.
+    pub inquiry: Option<Inquiry>,
+    pub is_websocket: bool,
+}
+
+/// `decide` gives policy's verdict on the request as one of a class. Its last call is the one that counts.
+pub fn judge(
+    head: &Parts,
+    host: &Host,
+    has_body: bool,
+    decide: impl Fn(Class) -> Result<Permit, Refusal>,
+) -> Result<Admission, Refusal> {
+    let marks = head::marks(head);
+    let mut class = Class::of(&head.method, has_body || marks.upgrade, marks.method_override);
+    let mut inquiry = (class == Class::Write).then(|| Inquiry::claimed_by(host, head)).flatten();
+    // Where any write is allowed, no body need be read. A rule that denies GET counts all the same.
+    let is_free = |permit: Permit| permit.needs_one_of.is_empty() && permit.would_deny.is_none();
+    inquiry.take_if(|_| decide(Class::Inquiry).and(decide(class)).is_ok_and(is_free));
+    if inquiry.is_some() {
+        class = Class::Inquiry;
+    }
+    let permit = decide(class)?;
+    if marks.dns && !permit.is_named {
+        return Err(Reason::DnsOverHttps.because(format!(
+            "This is DNS over HTTPS, which would go round the approved resolvers. `*` does not \
+             cover it; to allow it, name {host} in a rule."
+        )));
+    }
+    if marks.websocket {
+        check_websocket(head, has_body)?;
+    }
+    Ok(Admission { permit, class, inquiry, is_websocket: marks.websocket })
+}
+
+fn check_websocket(head: &Parts, has_body: bool) -> Result<(), Refusal> {
+    let is_handshake = head.method == Method::GET && head.version == Version::HTTP_11 && !has_body;
+    let refusal = || {
+        Reason::ProtocolNotAllowed.because("A WebSocket handshake is an HTTP/1.1 GET with no body.")
+    };
+    is_handshake.then_some(()).ok_or_else(refusal)
+}

@@ -1,0 +1,88 @@
+//! Names, rules and verdicts. No I/O and no clock: a table of cases can test all of it.
+
+#![forbid(unsafe_code)]
+
+mod body;
+pub mod classify;
+mod explain;
+mod fields;
+pub mod head;
+mod host;
+mod index;
+mod interface;
+mod limits;
+mod names;
+mod path;
+mod presets;
+mod ranges;
+mod refusal;
+mod repository;
+mod request;
+mod rotation;
+mod rule;
+mod rules;
+mod verdict;
+pub mod verify_targets;
+
+pub use body::Inquiry;
+pub use explain::{Proposal, Rehearsal, rehearse};
+pub use fields::{media_type, names_a_key, query_pairs};
+pub use host::{Authority, Host, HostName};
+pub use interface::InterfacePattern;
+pub use limits::{Amount, Limit, Limits};
+pub use names::{HeaderName, HttpsUrl, ProjectId, SandboxName, Template, VariableName};
+pub use presets::{Entry, PresetName, Presets};
+pub use ranges::{Cidr, DenyRanges, VettedAddr};
+pub use refusal::{Reason, Refusal};
+pub use repository::{Repository, RepositoryLimit};
+pub use request::{Action, Class, CredentialId, Permit, Request};
+pub use rotation::Rotation;
+pub use rule::{HostPattern, Rule};
+pub use rules::{CredentialScope, List, Mode, Rules, Tunnel};
+pub use verdict::{Effect, Policy};
+
+/// The one of `known` that `written` is most likely a slip for.
+pub fn near_miss<'k>(written: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
+    let distance =
+        |one: &str| strsim::damerau_levenshtein(&written.to_lowercase(), &one.to_lowercase());
+    // Anything long is no slip, and would take long to compare.
+    let candidates = known.into_iter().filter(|one| one.len().abs_diff(written.len()) <= 3);
+    candidates.filter(|one| distance(one) <= one.len().div_ceil(4)).min_by_key(|one| distance(one))
+}
+
+/// Stores a type as the text that its `Display` writes and its `FromStr` checks.
+#[macro_export]
+macro_rules! serde_as_text {
+    ($name:ty) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        $crate::deserialize_from_text!($name);
+    };
+}
+
+/// The same, for one that is only read.
+#[macro_export]
+macro_rules! deserialize_from_text {
+    ($name:ty) => {
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                struct Text;
+                impl serde::de::Visitor<'_> for Text {
+                    type Value = $name;
+                    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                        f.write_str("text in quotes")
+                    }
+                    // An error raised here gets the position of this value, not of its list.
+                    fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<$name, E> {
+                        text.parse().map_err(E::custom)
+                    }
+                }
+                deserializer.deserialize_str(Text)
+            }
+        }
+    };
+}

@@ -1,0 +1,124 @@
+//! What one sandbox may take of the proxy, so that it can neither starve another nor grow it.
+
+use crate::{Reason, Refusal};
+use serde::{Deserialize, Serialize};
+use std::{num::NonZeroU32, time::Duration};
+use strum::IntoStaticStr;
+
+const MAX_AMOUNT: u32 = 1_000_000;
+
+/// The ones that the config can set.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Limits {
+    pub connections: Amount,
+    pub requests: Amount,
+    pub memory_mib: Amount,
+    pub lookups_per_second: Amount,
+    pub certificates_per_second: Amount,
+    pub handshake_seconds: Amount,
+    pub idle_seconds: Amount,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "i64", into = "u32")]
+pub struct Amount(NonZeroU32);
+
+/// One that was reached. Those that the config can set have the names of their keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Limit {
+    Connections,
+    Requests,
+    MemoryMib,
+    LookupsPerSecond,
+    CertificatesPerSecond,
+    HandshakeSeconds,
+    ClientHello,
+    Descriptors,
+    Head,
+    Names,
+    Resets,
+    Unpacking,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let amount = |number| Amount(NonZeroU32::new(number).unwrap_or(NonZeroU32::MIN));
+        Self {
+            // With a second descriptor towards the origin, they are some 16,000 files.
+            connections: amount(8192),
+            requests: amount(16_384),
+            // A transfer that has backed up holds 1 to 3 MiB.
+            memory_mib: amount(1024),
+            // Half of what AWS's resolver takes from a whole machine.
+            lookups_per_second: amount(500),
+            certificates_per_second: amount(200),
+            handshake_seconds: amount(30),
+            // Longer than clients keep theirs, so that it is they who close.
+            idle_seconds: amount(900),
+        }
+    }
+}
+
+impl Limits {
+    pub fn memory_bytes(&self) -> usize {
+        self.memory_mib.count() << 20
+    }
+}
+
+impl Amount {
+    pub fn count(self) -> usize {
+        self.0.get() as usize
+    }
+
+    pub fn seconds(self) -> Duration {
+        Duration::from_secs(self.0.get().into())
+    }
+
+    pub fn get(self) -> NonZeroU32 {
+        self.0
+    }
+}
+
+impl TryFrom<i64> for Amount {
+    type Error = String;
+
+    fn try_from(number: i64) -> Result<Self, String> {
+        let number = u32::try_from(number).ok().filter(|number| *number <= MAX_AMOUNT);
+        (number.and_then(NonZeroU32::new).map(Self))
+            .ok_or_else(|| format!("expected a number from 1 to {MAX_AMOUNT}"))
+    }
+}
+
+impl From<Amount> for u32 {
+    fn from(amount: Amount) -> Self {
+        amount.0.get()
+    }
+}
+
+impl Limit {
+    pub fn refusal(self) -> Refusal {
+        let key: &str = self.into();
+        let or_raise = |advice: &str| format!("{advice}, or raise `limits.{key}` in the config.");
+        let explanation = match self {
+            Self::Requests => or_raise("Too many requests are open. Finish some"),
+            Self::MemoryMib => or_raise("Too much is waiting to be read. Finish some transfers"),
+            Self::LookupsPerSecond => or_raise("Too many queries went to the resolvers. Slow down"),
+            Self::Descriptors => {
+                "The proxy is short of file descriptors. Close some connections, or raise the \
+                 limit on open files that egress starts with."
+                    .into()
+            }
+            Self::Head => "The request's head is too long.".into(),
+            Self::Unpacking => {
+                "Too many bodies are being unpacked or read whole. Finish some, or raise \
+                 `limits.memory_mib` in the config."
+                    .into()
+            }
+            // These end a connection or a query, which has no room for a sentence.
+            _ => format!("The limit `{key}` was reached."),
+        };
+        Refusal { reason: Reason::LimitReached, limit: Some(self), explanation }
+    }
+}

@@ -1,0 +1,79 @@
+//! A request as policy sees it, and what it is permitted.
+
+use crate::{Host, List, Reason, rule::is_read_method};
+use http::Method;
+
+/// A position in [`Rules::credentials`].
+pub type CredentialId = usize;
+
+pub struct Request<'a> {
+    pub host: &'a Host,
+    pub port: u16,
+    pub tls: bool,
+    pub action: Action<'a>,
+    pub path: &'a str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Action<'a> {
+    pub method: &'a Method,
+    pub class: Class,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Read,
+    /// A POST that only reads, such as git's fetch.
+    Inquiry,
+    Write,
+    /// A request with a method override. The origin may take it for any method.
+    Disguised,
+}
+
+/// Proof that policy allows a request, and the terms on which it does.
+#[derive(Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Permit {
+    /// The credentials whose placeholders may be swapped.
+    pub credentials: Vec<CredentialId>,
+    /// If there are any, the request must carry the placeholder of one of these and no other key.
+    pub needs_one_of: Vec<CredentialId>,
+    /// Those that are kept to another repository. The request goes without their placeholders.
+    pub withheld: Vec<CredentialId>,
+    /// Whether a rule names the host, and it is not just one of `*`.
+    pub is_named: bool,
+    /// Whether a key goes to this host, on this path or another.
+    pub has_key: bool,
+    /// Why it would be refused, if the sandbox were not learning.
+    pub would_deny: Option<Reason>,
+}
+
+impl Class {
+    /// `has_payload` is whether the request has a body or asks for an upgrade.
+    pub fn of(method: &Method, has_payload: bool, has_override: bool) -> Self {
+        match (has_override, is_read_method(method) && !has_payload) {
+            (true, _) => Self::Disguised,
+            (false, true) => Self::Read,
+            (false, false) => Self::Write,
+        }
+    }
+
+    pub fn is_read(self) -> bool {
+        matches!(self, Self::Read | Self::Inquiry)
+    }
+
+    pub fn list(self) -> List {
+        if self.is_read() { List::Read } else { List::Write }
+    }
+}
+
+impl Action<'_> {
+    /// Whether a rule for `named` covers this; `None` if only the origin knows. GET covers HEAD and
+    /// inquiries.
+    pub(super) fn is(self, named: &Method) -> Option<bool> {
+        let same = |other: &Method| other.as_str().eq_ignore_ascii_case(self.method.as_str());
+        let is_like_get = same(&Method::HEAD) || self.class == Class::Inquiry;
+        (self.class != Class::Disguised)
+            .then(|| same(named) || *named == Method::GET && is_like_get)
+    }
+}

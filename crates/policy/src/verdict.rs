@@ -1,0 +1,335 @@
+//! The verdict on a request, and on a name.
+
+use crate::{
+    CredentialId, Host, HostName, HostPattern, List, Mode, Permit, Reason, Refusal, Request, Rule,
+    Rules, Tunnel,
+    index::Index,
+    path::{Case, Reading, needs_normalising},
+    repository::RepositoryPaths,
+    verify_targets,
+};
+use std::collections::BTreeSet;
+
+pub struct Policy {
+    index: Index<Effect>,
+    /// For each credential.
+    limits: Vec<Option<RepositoryPaths>>,
+    /// Those on which HTTP or TLS can be allowed.
+    web_ports: BTreeSet<u16>,
+    has_tunnels: bool,
+    mode: Mode,
+}
+
+/// What a rule does, which goes by the list that it is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Effect {
+    Read,
+    Write,
+    Deny,
+    Mint(CredentialId),
+    Tunnel(Tunnel),
+    Credential {
+        id: CredentialId,
+        write: bool,
+    },
+    /// The key is added to reads that another rule allows.
+    Login(CredentialId),
+}
+
+#[derive(PartialEq)]
+enum Denied<'p> {
+    ByRule(&'p Rule),
+    Minting,
+    Unlisted,
+    NeedsHttps,
+}
+
+/// A verdict on one reading of a path, and the rule that settled it.
+type Judged<'p> = (Result<Permit, Denied<'p>>, Option<&'p (Rule, Effect)>);
+
+impl Effect {
+    fn forbids(self) -> bool {
+        matches!(self, Self::Deny | Self::Mint(_))
+    }
+
+    fn allows(self) -> bool {
+        !self.forbids() && !matches!(self, Self::Login(_))
+    }
+}
+
+impl Policy {
+    pub fn new(rules: Rules) -> Self {
+        let web_ports = rules.web_rules().filter_map(|rule| rule.port).chain([80, 443]).collect();
+        let has_tunnels = rules.tunnels().next().is_some();
+        let for_proof = verify_targets::ALLOWED
+            .parse()
+            .into_iter()
+            .chain([Host::Ip(verify_targets::LINK_LOCAL.into())]);
+        let mut lists = vec![
+            (for_proof.map(Rule::for_host).collect(), Effect::Read),
+            (rules.passthrough, Effect::Tunnel(Tunnel::Passthrough)),
+            (rules.tcp, Effect::Tunnel(Tunnel::Tcp)),
+            (rules.read, Effect::Read),
+            (rules.write, Effect::Write),
+            (rules.deny, Effect::Deny),
+        ];
+        let mut limits = Vec::new();
+        for (id, scope) in rules.credentials.into_iter().enumerate() {
+            limits.push(scope.limit.as_ref().map(RepositoryPaths::new));
+            lists.push((scope.minting_rules(), Effect::Mint(id)));
+            let effect = if scope.follows_rules {
+                Effect::Login(id)
+            } else {
+                Effect::Credential { id, write: scope.write }
+            };
+            lists.push((scope.hosts, effect));
+        }
+        let mut index = Index::new();
+        for (rules, effect) in lists {
+            for rule in rules {
+                index.insert(rule, effect);
+            }
+        }
+        Self { index, limits, web_ports, has_tunnels, mode: rules.mode }
+    }
+
+    /// Whether any request to `name` could pass, and so whether a resolver may hear of it.
+    pub fn lists(&self, name: &HostName) -> Result<(), Reason> {
+        let entries = self.matching(&Host::Name(name.clone()), "");
+        if entries.iter().any(|(rule, effect)| *effect == Effect::Deny && rule.covers_whole_host())
+        {
+            return Err(Reason::DeniedByRule);
+        }
+        let is_listed = entries.iter().any(|(_, effect)| effect.allows());
+        is_listed.then_some(()).ok_or(Reason::HostNotListed)
+    }
+
+    /// Whether connections to `name` must tell which name they are for, on some port.
+    pub fn has_tcp_rule(&self, name: &HostName) -> bool {
+        let entries = || self.matching(&Host::Name(name.clone()), "");
+        self.has_tunnels
+            && entries().iter().any(|(_, effect)| *effect == Effect::Tunnel(Tunnel::Tcp))
+    }
+
+    /// Such a flow is not read, even if a deny rule then refuses it.
+    pub fn is_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> bool {
+        self.has_tunnels
+            && self
+                .entries(host, port, "")
+                .iter()
+                .any(|(_, effect)| *effect == Effect::Tunnel(kind))
+    }
+
+    pub fn decide_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Result<(), Refusal> {
+        match self.rule_for_tunnel(kind, host, port) {
+            Some((rule, Effect::Deny)) => Err(denied_by(rule)),
+            Some(_) => Ok(()),
+            None => {
+                Err(Reason::HostNotListed.because(format!("No {kind} rule names {host}:{port}.")))
+            }
+        }
+    }
+
+    pub fn rule_for_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Option<&(Rule, Effect)> {
+        let entries = self.entries(host, port, "");
+        let denial =
+            entries.iter().find(|(rule, effect)| *effect == Effect::Deny && rule.is_bare());
+        denial
+            .or_else(|| entries.iter().find(|(_, effect)| *effect == Effect::Tunnel(kind)))
+            .copied()
+    }
+
+    /// Whether some rule could allow HTTP or TLS on this port.
+    pub fn is_web_port(&self, port: u16) -> bool {
+        self.web_ports.contains(&port)
+    }
+
+    /// Refuses a connection that no request on it could change the fate of.
+    pub fn check_web_port(&self, host: &Host, port: u16) -> Result<(), Refusal> {
+        (self.mode == Mode::Learn || self.is_web_port(port)).then_some(()).ok_or_else(|| {
+            Reason::PortNotAllowed.because(format!(
+                "No rule names {host}:{port}. To allow it, pass `--read {host}:{port}` for HTTP, \
+                 or `--tcp {host}:{port}` for any protocol."
+            ))
+        })
+    }
+
+    pub fn learns(&self, host: &Host) -> bool {
+        self.mode == Mode::Learn && !verify_targets::is_own_name(host)
+    }
+
+    fn matching(&self, host: &Host, path: &str) -> Vec<&(Rule, Effect)> {
+        let mut entries = self.index.matching(host, path);
+        if verify_targets::is_own_name(host) {
+            entries.retain(|(rule, _)| rule.host == HostPattern::Exact(host.clone()));
+        }
+        entries
+    }
+
+    fn entries(&self, host: &Host, port: u16, path: &str) -> Vec<&(Rule, Effect)> {
+        let mut entries = self.matching(host, path);
+        // A deny rule without a port covers every port, so that naming one cannot get round it.
+        entries.retain(|(rule, effect)| match rule.port {
+            Some(own) => own == port,
+            None => effect.forbids() || matches!(port, 80 | 443),
+        });
+        entries
+    }
+
+    pub fn decide(&self, request: &Request) -> Result<Permit, Refusal> {
+        self.decide_with_rule(request).0
+    }
+
+    /// With the rule that settled it, if one did.
+    pub fn decide_with_rule(
+        &self,
+        request: &Request,
+    ) -> (Result<Permit, Refusal>, Option<&(Rule, Effect)>) {
+        let mut entries = self.entries(request.host, request.port, request.path);
+        entries.retain(|(_, effect)| !matches!(effect, Effect::Tunnel(_)));
+        let path_matters = entries.iter().any(|(rule, effect)| match effect {
+            Effect::Credential { id, .. } if self.limits[*id].is_some() => true,
+            _ => rule.path.is_some(),
+        });
+        let raw = Reading::raw(if path_matters { request.path } else { "" });
+        let (verdict, rule) = self.judge(&entries, request, &raw);
+        if path_matters && needs_normalising(request.path) {
+            let agrees = |reading| {
+                self.judge(&entries, request, &reading).0.as_ref().ok() == verdict.as_ref().ok()
+            };
+            if !Reading::normalised(request.path).all(agrees) {
+                let refusal = Reason::AmbiguousPath.because(
+                    "Origins read this path in more than one way, and the rules judge those \
+                     differently. Send it without `..`, `//`, `;`, `\\` or needless escapes.",
+                );
+                return (Err(refusal), None);
+            }
+        }
+        let has_key = entries
+            .iter()
+            .any(|(_, effect)| matches!(effect, Effect::Credential { .. } | Effect::Login(_)));
+        let is_named =
+            entries.iter().any(|(rule, effect)| effect.allows() && rule.host != HostPattern::Any);
+        let verdict = verdict.map(|permit| Permit { is_named, has_key, ..permit });
+        (verdict.map_err(|denied| explain(denied, &entries, request)), rule)
+    }
+
+    fn judge<'p>(
+        &self,
+        entries: &[&'p (Rule, Effect)],
+        request: &Request,
+        path: &Reading,
+    ) -> Judged<'p> {
+        let is_read = request.action.class.is_read();
+        let (mut allowed_by, mut key_rule, mut permit) = (None, None, Permit::default());
+        for &entry @ (rule, effect) in entries {
+            let case = if effect.forbids() { Case::Ignore } else { Case::Exact };
+            if !rule.path.as_ref().is_none_or(|pattern| pattern.matches(path, case)) {
+                continue;
+            }
+            let method_matches =
+                rule.method.as_ref().map_or(Some(true), |named| request.action.is(named));
+            let allows = match *effect {
+                Effect::Deny if method_matches != Some(false) => {
+                    return (Err(Denied::ByRule(rule)), Some(entry));
+                }
+                Effect::Mint(_) if method_matches != Some(false) => {
+                    return (Err(Denied::Minting), Some(entry));
+                }
+                Effect::Deny | Effect::Mint(_) | Effect::Tunnel(_) => false,
+                Effect::Login(id) => {
+                    permit.credentials.extend(is_read.then_some(id));
+                    false
+                }
+                Effect::Read => is_read && method_matches == Some(true),
+                Effect::Write => is_read || method_matches == Some(true),
+                Effect::Credential { id, .. }
+                    if self.limits[id]
+                        .as_ref()
+                        .is_some_and(|own| !own.cover(request.host, path)) =>
+                {
+                    permit.withheld.push(id);
+                    is_read
+                }
+                Effect::Credential { id, write } => {
+                    permit.credentials.push(id);
+                    if write && !is_read {
+                        permit.needs_one_of.push(id);
+                        key_rule = Some(entry);
+                    }
+                    is_read
+                }
+            };
+            allowed_by = allowed_by.or(allows.then_some(entry));
+        }
+        // A host with no port is readable on port 80 too, but its key goes only to 443.
+        let may_inject = request.tls && request.port != 80;
+        match (allowed_by, key_rule) {
+            (Some(_), _) => permit.needs_one_of.clear(),
+            (None, Some(_)) if !may_inject => return (Err(Denied::NeedsHttps), key_rule),
+            (None, Some(_)) => {}
+            (None, None) if !self.learns(request.host) => return (Err(Denied::Unlisted), None),
+            // A key that is only for reading must not come to write.
+            (None, None) => {
+                permit.withheld.append(&mut permit.credentials);
+                permit.would_deny = Some(why_unlisted(entries, request));
+            }
+        }
+        if !may_inject {
+            permit.credentials.clear();
+        }
+        // Two of a credential's hosts may match at once; that must not make two readings differ.
+        for ids in [&mut permit.credentials, &mut permit.needs_one_of, &mut permit.withheld] {
+            ids.sort_unstable();
+            ids.dedup();
+        }
+        (Ok(permit), allowed_by.or(key_rule))
+    }
+}
+
+fn why_unlisted(entries: &[&(Rule, Effect)], request: &Request) -> Reason {
+    match entries.iter().any(|(_, effect)| effect.allows()) {
+        false => Reason::HostNotListed,
+        true if request.action.class.is_read() => Reason::PathNotListed,
+        true => Reason::WriteNotAllowed,
+    }
+}
+
+fn denied_by(rule: &Rule) -> Refusal {
+    Reason::DeniedByRule.because(format!(
+        "The rule \"{rule}\" in `http.deny` covers this, and no other rule beats it."
+    ))
+}
+
+fn explain(denied: Denied, entries: &[&(Rule, Effect)], request: &Request) -> Refusal {
+    let list: &str = request.action.class.list().into();
+    let target = Rule::for_target(request.host.clone(), request.port, List::Read);
+    let fix =
+        format!("To allow it, pass `--{list} {target}` or add \"{target}\" to `http.{list}`.");
+    match denied {
+        Denied::ByRule(rule) => denied_by(rule),
+        Denied::Minting => Reason::TokenMinting.because(
+            "This endpoint would turn the managed key into another that the worker could keep. \
+             No rule allows it; call it outside the sandbox.",
+        ),
+        Denied::NeedsHttps => Reason::CredentialRequired.because(format!(
+            "{target} is writable only with its credential, which goes only over HTTPS. {fix}"
+        )),
+        Denied::Unlisted => {
+            let reason = why_unlisted(entries, request);
+            reason.because(match reason {
+                Reason::HostNotListed => format!("No rule names {target}. {fix}"),
+                Reason::PathNotListed => {
+                    format!("The rules for {target} do not cover this method and path. {fix}")
+                }
+                _ => format!(
+                    "No rule allows this write to {target}. Reads are GET, HEAD and OPTIONS with no body, \
+                     upgrade or method override, and the POSTs with which git, npm and GitHub read. {fix}"
+                ),
+            })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

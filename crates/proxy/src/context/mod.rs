@@ -1,0 +1,7 @@
+//! What is known of each open connection and request, and how that goes on record.
+
+mod request;
+mod shard;
+
+pub use request::{Entry, Side, Subject};
+pub use shard::Tenant;

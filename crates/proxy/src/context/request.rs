@@ -1,0 +1,364 @@
+//! What is known of an open request or tunnel. It is in the journal before anything of it leaves, and
+//! is written to the audit log once both of its bodies have ended, however they do.
+
+use super::shard::Outfit;
+use crate::{
+    downstream::connection::Client,
+    sandbox::{Terms, unrecorded},
+};
+use egress_audit::{Counts, Protocol, Record, Stalled, Ticket};
+use egress_net::Failure;
+use egress_policy::{
+    Action, Class, CredentialId, Host, Limit, List, Permit, Reason, Refusal, Request, Tunnel,
+};
+use egress_scan::{Room, Scanner};
+use http::{Method, StatusCode, Uri};
+use std::{
+    cell::{Cell, OnceCell},
+    future::poll_fn,
+    net::SocketAddr,
+    pin::Pin,
+    rc::Rc,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Instant,
+};
+
+pub struct Entry {
+    pub outfit: Rc<Outfit>,
+    pub host: OnceCell<Host>,
+    pub port: Cell<u16>,
+    pub credential: Cell<Option<CredentialId>>,
+    pub status: Cell<Option<StatusCode>>,
+    pub bytes_out: Cell<u64>,
+    pub bytes_in: Cell<u64>,
+    pub error: Cell<Option<&'static str>>,
+    pub masked: Cell<bool>,
+    /// The origin's, from when it is dialled.
+    address: Cell<Option<SocketAddr>>,
+    is_connected: Cell<bool>,
+    /// What it was admitted as, so that a reload can judge it again.
+    admitted: Cell<Option<Admission>>,
+    class: Cell<Option<Class>>,
+    /// What its row of counters has had from it. `None` once it is on record.
+    counted: Cell<Option<Counts>>,
+    /// Of its provisional record.
+    ticket: Cell<Option<Ticket>>,
+    /// The status that this has.
+    noted_status: Cell<Option<StatusCode>>,
+    /// A connection counts for the first request on it.
+    is_first: bool,
+    revoked: OnceCell<Refusal>,
+    waiting: [Cell<Option<Waker>>; 2],
+    denied: Cell<Option<Reason>>,
+    limit: Cell<Option<Limit>>,
+    pub client: Rc<Client>,
+    slot: usize,
+    subject: Subject,
+    started: Instant,
+    _counted: Arc<()>,
+}
+
+pub enum Subject {
+    Request(Method, Uri),
+    Tunnel(Tunnel),
+}
+
+#[derive(Clone, Copy)]
+struct Admission {
+    needed_credential: bool,
+    would_deny: Option<Reason>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Side {
+    Request,
+    Response,
+}
+
+impl Entry {
+    pub fn new(client: Rc<Client>, outfit: Rc<Outfit>, subject: Subject) -> Rc<Self> {
+        client.open_requests.update(|open| open + 1);
+        Rc::new_cyclic(|own| {
+            let slot = client.tenant.open_requests.borrow_mut().insert(own.clone());
+            Self {
+                outfit,
+                host: OnceCell::new(),
+                port: client.channel.port.unwrap_or(80).into(),
+                credential: Cell::default(),
+                address: Cell::default(),
+                is_connected: Cell::default(),
+                status: Cell::default(),
+                bytes_out: Cell::default(),
+                bytes_in: Cell::default(),
+                error: Cell::default(),
+                masked: Cell::default(),
+                admitted: Cell::default(),
+                class: Cell::default(),
+                counted: Some(Counts::default()).into(),
+                ticket: Cell::default(),
+                noted_status: Cell::default(),
+                is_first: !client.is_counted.replace(true),
+                revoked: OnceCell::new(),
+                waiting: Default::default(),
+                denied: Cell::default(),
+                limit: Cell::default(),
+                _counted: client.tenant.sandbox.requests.clone(),
+                client,
+                slot,
+                subject,
+                started: Instant::now(),
+            }
+        })
+    }
+
+    pub fn judge(&self, host: &Host, class: Class) -> Result<Permit, Refusal> {
+        self.class.set(Some(class));
+        let permit = self.decide(&self.outfit.terms, host, class)?;
+        let needed_credential = !permit.needs_one_of.is_empty();
+        self.admitted.set(Some(Admission { needed_credential, would_deny: permit.would_deny }));
+        Ok(permit)
+    }
+
+    /// Call it before anything is sent to `address`. A reload that has come since the request began
+    /// is applied now, and a later one will find the address here.
+    pub fn approach(&self, address: SocketAddr) -> Result<(), Refusal> {
+        self.address.set(Some(address));
+        let current = self.client.tenant.outfit();
+        if !Rc::ptr_eq(&current, &self.outfit) {
+            self.review(&current.terms);
+        }
+        self.revocation().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The same for a connection that stands, which an earlier request may have dialled.
+    pub fn connected(&self, address: SocketAddr) -> Result<(), Refusal> {
+        self.approach(address)?;
+        self.is_connected.set(true);
+        Ok(())
+    }
+
+    /// Call it before anything leaves, even the look-up of its host.
+    pub fn begin(&self) -> Result<(), Failure> {
+        let counted = self.counted.get().ok_or(Stalled).map_err(unrecorded)?;
+        self.outfit.terms.audit.begin(&self.ticket, self.last_record(counted)).map_err(unrecorded)
+    }
+
+    /// Notes how far it has come, so that a long flow shows while it lasts, and if it is interrupted.
+    pub fn count_progress(&self) {
+        let (Some(ticket), Some(counted)) = (self.ticket.get(), self.counted.get()) else { return };
+        let (so_far, status) = (self.record().counts, self.status.get());
+        let has_moved = so_far != counted && so_far.bytes_out.max(so_far.bytes_in) > 0;
+        let so_far = if has_moved { so_far } else { counted };
+        if (has_moved || status != self.noted_status.get())
+            && self.denied.get().is_none()
+            && self.outfit.terms.audit.update(ticket, so_far - counted, self.last_record(so_far))
+        {
+            self.counted.set(Some(so_far));
+            self.noted_status.set(status);
+        }
+    }
+
+    /// Only the first call does.
+    pub fn put_on_record(&self) {
+        if let Some(counted) = self.counted.take() {
+            self.outfit.terms.audit.end(self.ticket.get(), &self.last_record(counted));
+        }
+    }
+
+    /// Ends the request if `terms` would not have let it through.
+    pub fn review(&self, terms: &Terms) {
+        if let Err(refusal) = self.still_allowed(terms) {
+            self.revoke(refusal);
+        }
+    }
+
+    /// Breaks off both of its bodies. If it has no answer yet, it gets this one.
+    pub fn revoke(&self, refusal: Refusal) {
+        self.note(self.revoked.get_or_init(|| refusal));
+        self.waiting.iter().filter_map(Cell::take).for_each(Waker::wake);
+    }
+
+    /// As it is now, so that a long stream is searched for a key that is newer than itself.
+    pub fn scanner(&self) -> arc_swap::Guard<Arc<Scanner>> {
+        self.outfit.terms.keyring.vault.scanner.load()
+    }
+
+    pub fn room(&self) -> &Room {
+        &self.outfit.terms.room
+    }
+
+    pub fn bytes(&self, side: Side) -> &Cell<u64> {
+        match side {
+            Side::Request => &self.bytes_out,
+            Side::Response => &self.bytes_in,
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.denied.get().is_some() || self.error.get().is_some()
+    }
+
+    pub fn revocation(&self) -> Option<&Refusal> {
+        self.revoked.get()
+    }
+
+    /// Passes on `polled`, and if that has to wait, sees to it that a revocation ends the wait.
+    pub fn wake_if_revoked<T>(&self, side: Side, cx: &Context, polled: Poll<T>) -> Poll<T> {
+        if polled.is_pending() {
+            let slot = &self.waiting[side as usize];
+            slot.set(
+                slot.take()
+                    .filter(|waker| waker.will_wake(cx.waker()))
+                    .or_else(|| Some(cx.waker().clone())),
+            );
+        }
+        polled
+    }
+
+    /// Gives up `work` as soon as the request loses its permission.
+    pub async fn unless_revoked<T>(
+        &self,
+        mut work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
+    ) -> Result<T, Failure> {
+        poll_fn(|cx| {
+            // The work itself revokes the request when it finds a secret in the body.
+            let polled =
+                if self.revocation().is_none() { work.as_mut().poll(cx) } else { Poll::Pending };
+            match self.revocation() {
+                Some(refusal) => Poll::Ready(Err(refusal.clone().into())),
+                None => self.wake_if_revoked(Side::Response, cx, polled),
+            }
+        })
+        .await
+    }
+
+    pub fn failed(&self, failure: &Failure) {
+        match failure {
+            Failure::Refused(refusal) => {
+                self.note(refusal);
+                self.credential.update(|used| used.filter(|_| self.is_connected.get()));
+            }
+            Failure::Trouble(trouble) => self.error.set(Some(trouble.kind.code())),
+        }
+    }
+
+    pub fn check_load(&self) -> Result<(), Refusal> {
+        self.client.tenant.sandbox.check_load(&self.outfit.terms.limits).map_err(Limit::refusal)
+    }
+
+    fn note(&self, refusal: &Refusal) {
+        self.denied.set(Some(refusal.reason));
+        self.limit.set(refusal.limit);
+    }
+
+    fn decide(&self, terms: &Terms, host: &Host, class: Class) -> Result<Permit, Refusal> {
+        let (port, tls) = (self.port.get(), self.client.channel.tls_name.is_some());
+        match &self.subject {
+            Subject::Request(method, uri) => {
+                let action = Action { method, class };
+                terms.policy.decide(&Request { host, port, tls, action, path: uri.path() })
+            }
+            Subject::Tunnel(kind) => {
+                terms.policy.decide_tunnel(*kind, host, port).map(|()| Permit::default())
+            }
+        }
+    }
+
+    fn still_allowed(&self, terms: &Terms) -> Result<(), Refusal> {
+        let (Some(host), Some(class), Some(was)) =
+            (self.host.get(), self.class.get(), self.admitted.get())
+        else {
+            return Ok(());
+        };
+        let permit = self.decide(terms, host, class)?;
+        let used = self.credential.get().map(|id| self.outfit.terms.keyring.name(id));
+        let is_among =
+            |ids: &[CredentialId]| ids.iter().any(|id| Some(terms.keyring.name(*id)) == used);
+        let keeps_key = used.is_none() || is_among(&permit.credentials);
+        let meets_terms = permit.needs_one_of.is_empty()
+            || was.needed_credential && is_among(&permit.needs_one_of);
+        if !(keeps_key && meets_terms) {
+            return Err(Reason::CredentialRequired
+                .because("The credentials for this host changed while the request was open."));
+        }
+        let own = terms.dialler.own_addresses().unwrap_or_default();
+        self.address
+            .get()
+            .map_or(Ok(()), |address| terms.dialler.ranges.vet(host, address, &own).map(drop))
+    }
+
+    fn list(&self) -> Option<List> {
+        let is_by_key = |list| match list {
+            List::Read => self.credential.get().is_some(),
+            _ => self.admitted.get().is_some_and(|was| was.needed_credential),
+        };
+        let list = match self.subject {
+            Subject::Request(..) => {
+                self.class.get().map(Class::list).filter(|list| !is_by_key(*list))
+            }
+            Subject::Tunnel(kind) => Some(kind.into()),
+        };
+        list.filter(|_| self.denied.get().is_none_or(Reason::wants_a_rule))
+    }
+
+    /// Its record if it ended now, when the counters have had `counted` from it.
+    fn last_record(&self, counted: Counts) -> Record<'_> {
+        let (record, is_request) = (self.record(), matches!(self.subject, Subject::Request(..)));
+        Record {
+            counts: Counts { requests: is_request.into(), ..record.counts - counted },
+            ..record
+        }
+    }
+
+    fn record(&self) -> Record<'_> {
+        let own = match &self.subject {
+            Subject::Request(method, uri) => Record {
+                protocol: Some(if self.client.channel.tls_name.is_some() {
+                    Protocol::Https
+                } else {
+                    Protocol::Http
+                }),
+                method: Some(method.as_str()),
+                method_override: self.class.get() == Some(Class::Disguised),
+                path: Some(uri.path()),
+                error: self.status.get().is_none().then_some("client_left"),
+                ..Record::default()
+            },
+            Subject::Tunnel(Tunnel::Passthrough) => {
+                Record { protocol: Some(Protocol::Tls), ..Record::default() }
+            }
+            Subject::Tunnel(Tunnel::Tcp) => {
+                Record { protocol: Some(Protocol::Tcp), ..Record::default() }
+            }
+        };
+        let (bytes_out, bytes_in) = (self.bytes_out.get(), self.bytes_in.get());
+        Record {
+            denied: self.denied.get(),
+            limit: self.limit.get(),
+            would_deny: self.admitted.get().and_then(|was| was.would_deny),
+            host: self.host.get(),
+            port: Some(self.port.get()),
+            list: self.list(),
+            status: self.status.get().map(u16::from),
+            bytes_out: Some(bytes_out),
+            bytes_in: Some(bytes_in),
+            duration: Some(self.started.elapsed()),
+            credential: self.credential.get().map(|id| self.outfit.terms.keyring.name(id)),
+            masked: self.masked.get(),
+            actor: self.client.actor.as_ref(),
+            error: self.error.get().or(own.error),
+            counts: Counts { connections: self.is_first.into(), requests: 0, bytes_out, bytes_in },
+            ..own
+        }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.client.tenant.open_requests.borrow_mut().try_remove(self.slot);
+        self.client.open_requests.update(|open| open - 1);
+        self.client.last_used.set(tokio::time::Instant::now());
+        self.put_on_record();
+    }
+}

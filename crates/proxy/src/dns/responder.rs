@@ -1,0 +1,295 @@
+//! Turns a query into its reply.
+
+use super::{
+    names::Names,
+    plan::{Plan, is_searched, plan},
+};
+use crate::{
+    kernel_events::{Issued, SyntheticMap},
+    sandbox::{Current, Terms, unrecorded},
+};
+use egress_audit::{Actor, Audit, Record, Ticket};
+use egress_net::{Answer, Failure, Held};
+use egress_policy::{Host, HostName, Limit, List, Reason};
+use egress_sys as sys;
+use hickory_proto::{
+    op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode},
+    rr::{self, DNSClass, RData, RecordType},
+    serialize::binary::{BinEncodable, BinEncoder},
+};
+use std::{
+    cell::Cell,
+    net::{IpAddr, Ipv4Addr},
+    sync::Mutex,
+};
+
+/// For answers of our own: short, so that a client lets go of an address before the pool does.
+const OWN_TTL: u32 = 30;
+const MAX_UDP_BYTES: u16 = 1232;
+
+pub struct Responder {
+    terms: Current,
+    sandbox: u32,
+    names: Mutex<Names>,
+    kernel: SyntheticMap,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    Udp,
+    Tcp,
+}
+
+impl Responder {
+    pub fn new(sandbox: u32, terms: Current, kernel: SyntheticMap, issued: Issued) -> Self {
+        Self { terms, sandbox, names: Names::new(issued).into(), kernel }
+    }
+
+    /// Call it when the sandbox has gone, since its ID will be used again.
+    pub fn withdraw_all(&self) {
+        self.kernel.withdraw(self.sandbox, sys::lock(&self.names).synthetic_addresses());
+    }
+
+    /// `None` for a packet that is no query.
+    pub(super) async fn reply(
+        &self,
+        packet: &[u8],
+        transport: Transport,
+        actor: Option<&Actor>,
+    ) -> Option<Vec<u8>> {
+        let request =
+            Message::from_vec(packet).ok().filter(|m| m.message_type == MessageType::Query);
+        let Some(request) = request else {
+            self.record_unreadable(actor);
+            return None;
+        };
+        let mut reply = Message::response(request.id, request.op_code);
+        reply.metadata = Metadata::response_from_request(&request.metadata);
+        reply.metadata.recursion_available = true;
+        reply.metadata.response_code = match &request.queries[..] {
+            [query] if request.op_code == OpCode::Query && query.query_class == DNSClass::IN => {
+                reply.add_query(query.clone());
+                self.answer(query, actor, &mut reply.answers).await
+            }
+            _ => {
+                self.record_unreadable(actor);
+                ResponseCode::NotImp
+            }
+        };
+        if request.edns.is_some() {
+            reply.edns.insert(Edns::new()).set_max_payload(MAX_UDP_BYTES);
+        }
+        let room = match transport {
+            Transport::Udp => request.max_payload().min(MAX_UDP_BYTES),
+            Transport::Tcp => u16::MAX,
+        };
+        // As many records as fit, and the flag that there are more: older musl never asks again by TCP.
+        let mut packet = Vec::with_capacity(512);
+        let mut encoder = BinEncoder::new(&mut packet);
+        encoder.set_max_size(room);
+        reply.emit(&mut encoder).ok()?;
+        Some(packet)
+    }
+
+    /// For a connection over TCP. A refusal is on record.
+    pub(super) fn descriptor(&self) -> Result<Option<Held>, Limit> {
+        let terms = self.terms.load();
+        terms.dialler.descriptor().inspect_err(|limit| terms.audit.record(&Record::over(*limit, 1)))
+    }
+
+    pub fn name_of(&self, address: IpAddr) -> Option<HostName> {
+        let IpAddr::V4(address) = address else { return None };
+        sys::lock(&self.names).name_of(address).cloned()
+    }
+
+    /// The name that this address was made up for. A real address may be that of many.
+    pub fn synthetic_name(&self, address: IpAddr) -> Option<HostName> {
+        let IpAddr::V4(address) = address else { return None };
+        sys::lock(&self.names).synthetic_name(address).cloned()
+    }
+
+    async fn answer(
+        &self,
+        query: &Query,
+        actor: Option<&Actor>,
+        answers: &mut Vec<rr::Record>,
+    ) -> ResponseCode {
+        let Some(name) = host_name(&query.name) else {
+            self.record_unreadable(actor);
+            return ResponseCode::NXDomain;
+        };
+        let terms = self.terms.load_full();
+        let (host, kind) = (Host::Name(name.clone()), query.query_type);
+        let mut entry = Entry {
+            audit: &terms.audit,
+            host,
+            kind,
+            actor,
+            denied: None,
+            would_deny: None,
+            limit: None,
+            error: None,
+            ticket: Cell::default(),
+        };
+        match self.carry_out(&terms, &name, &mut entry).await {
+            Ok(Answer::Records { data, ttl }) => {
+                answers.extend(
+                    data.into_iter()
+                        .map(|data| rr::Record::from_rdata(query.name.clone(), ttl, data)),
+                );
+                ResponseCode::NoError
+            }
+            Ok(Answer::NoSuchName) => ResponseCode::NXDomain,
+            Err(Failure::Refused(refusal)) => {
+                (entry.denied, entry.limit) = (Some(refusal.reason), refusal.limit);
+                ResponseCode::Refused
+            }
+            Err(Failure::Trouble(trouble)) => {
+                entry.error = Some(trouble.kind.code());
+                ResponseCode::ServFail
+            }
+        }
+    }
+
+    async fn carry_out(
+        &self,
+        terms: &Terms,
+        name: &HostName,
+        entry: &mut Entry<'_>,
+    ) -> Result<Answer, Failure> {
+        let listed = match terms.keyring.vault.scanner.load().finds_in_name(name.as_str()) {
+            true => Err(Reason::CredentialLeak),
+            false => terms.policy.lists(name),
+        };
+        let is_learnt = terms.policy.learns(&entry.host) && listed == Err(Reason::HostNotListed);
+        let kind = entry.kind;
+        let plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, &terms.search);
+        entry.would_deny =
+            listed.err().filter(|_| is_learnt && matches!(plan, Plan::Resolve | Plan::Empty(None)));
+        let answer;
+        (answer, entry.denied) = match plan {
+            Plan::Resolve => {
+                let answer = terms.dialler.lookup(name, kind, || entry.begin()).await?;
+                match kind {
+                    RecordType::A => self.screen_addresses(terms, name, answer)?,
+                    _ => (answer, None),
+                }
+            }
+            Plan::Synthesise(reason) => (self.synthesise(name)?, Some(reason)),
+            Plan::Own => (self.synthesise(name)?, None),
+            Plan::Loopback(has_address) => {
+                (addresses(has_address.then_some(Ipv4Addr::LOCALHOST).as_slice(), OWN_TTL), None)
+            }
+            Plan::Empty(reason) => (addresses(&[], 0), reason),
+            Plan::NoSuchName(reason) => (Answer::NoSuchName, Some(reason)),
+        };
+        // It was a step of the client's search, and no rule should come to name it.
+        let is_miss = matches!(answer, Answer::NoSuchName) || plan == Plan::Empty(None);
+        if is_miss && entry.denied.is_none() && is_searched(name, &terms.search) {
+            match entry.would_deny.as_mut() {
+                Some(reason) => *reason = Reason::SearchDomain,
+                None => entry.error = Some("search_domain"),
+            }
+        }
+        Ok(answer)
+    }
+
+    /// The real addresses that the kernel would let through, or else a synthetic one.
+    fn screen_addresses(
+        &self,
+        terms: &Terms,
+        name: &HostName,
+        answer: Answer,
+    ) -> Result<(Answer, Option<Reason>), Failure> {
+        let (Answer::Records { ttl, .. }, real @ [_, ..]) = (&answer, &answer.addresses()[..])
+        else {
+            return Ok((answer, None));
+        };
+        let (ranges, own) = (&terms.dialler.ranges, terms.dialler.own_addresses()?);
+        let open: Vec<_> =
+            real.iter().copied().filter(|ip| !ranges.denies((*ip).into(), &own)).collect();
+        if open.is_empty() {
+            let host = Host::Name(name.clone());
+            let is_private = real.iter().any(|ip| ranges.vet(&host, (*ip, 0).into(), &own).is_ok());
+            return Ok((self.synthesise(name)?, (!is_private).then_some(Reason::DeniedAddress)));
+        }
+        // Such a connection names no host, so its address must.
+        if terms.policy.has_tcp_rule(name) {
+            return Ok((self.synthesise(name)?, None));
+        }
+        let mut names = sys::lock(&self.names);
+        open.iter().for_each(|address| names.note_real(*address, name));
+        Ok((addresses(&open, *ttl), None))
+    }
+
+    fn synthesise(&self, name: &HostName) -> Result<Answer, Failure> {
+        let store =
+            |address, name: Option<&HostName>| self.kernel.store(self.sandbox, address, name);
+        let address = sys::lock(&self.names).synthesise(name, store);
+        Ok(addresses(&[address.or(Err(Limit::Names))?], OWN_TTL))
+    }
+
+    fn record_unreadable(&self, actor: Option<&Actor>) {
+        let denied = Some(Reason::BadRequest);
+        self.terms.load().audit.record(&Record { denied, actor, ..Record::query() });
+    }
+}
+
+/// Recorded when dropped, so that a query is on record even if the job ends before its answer.
+struct Entry<'a> {
+    audit: &'a Audit,
+    host: Host,
+    kind: RecordType,
+    actor: Option<&'a Actor>,
+    denied: Option<Reason>,
+    would_deny: Option<Reason>,
+    limit: Option<Limit>,
+    error: Option<&'static str>,
+    ticket: Cell<Option<Ticket>>,
+}
+
+impl Entry<'_> {
+    /// Call it before the name goes to a resolver.
+    fn begin(&self) -> Result<(), Failure> {
+        self.audit.begin(&self.ticket, self.record()).map_err(unrecorded)
+    }
+
+    fn record(&self) -> Record<'_> {
+        Record {
+            denied: self.denied,
+            host: Some(&self.host),
+            query: Some(self.kind.into()),
+            would_deny: self.would_deny,
+            limit: self.limit,
+            list: self
+                .denied
+                .or(self.would_deny)
+                .filter(|reason| reason.wants_a_rule())
+                .map(|_| List::Read),
+            actor: self.actor,
+            error: self.error,
+            ..Record::query()
+        }
+    }
+}
+
+impl Drop for Entry<'_> {
+    fn drop(&mut self) {
+        self.audit.end(self.ticket.get(), &self.record());
+    }
+}
+
+/// A dot inside a label would pass for two labels.
+fn host_name(name: &rr::Name) -> Option<HostName> {
+    let mut text = String::with_capacity(name.len());
+    for label in name.iter() {
+        text +=
+            str::from_utf8(label).ok().filter(|label| label.is_ascii() && !label.contains('.'))?;
+        text.push('.');
+    }
+    text.parse().ok()
+}
+
+fn addresses(addresses: &[Ipv4Addr], ttl: u32) -> Answer {
+    Answer::Records { data: addresses.iter().map(|ip| RData::A((*ip).into())).collect(), ttl }
+}

@@ -1,0 +1,57 @@
+//! What must hold of this module's parsers, for the fuzz targets.
+
+use crate::{
+    inject::fuzzing::present,
+    leak,
+    upstream::{for_http1, for_http2, remove_hop_headers},
+};
+use egress_policy::{
+    Class, Permit, classify,
+    head::{self, Channel},
+};
+use egress_scan::Content;
+use http::{Method, Request, header, request::Parts};
+
+/// An HTTP/1 head, through all that the proxy itself makes of one.
+pub fn head(text: &[u8]) {
+    let Some(mut head) = parse(text) else { return };
+    leak::format(&head.headers, Content::Unstated);
+    leak::accept_only_readable(&mut head.headers);
+    let Ok((named, host)) = head::host(&head) else { return };
+    let channel =
+        Channel { port: Some(443), connected_to: None, tls_name: Some(named.host.clone()) };
+    if head::check(&head, &named, &channel).is_err() {
+        return;
+    }
+    if let Ok(admitted) = classify::judge(&head, &named.host, false, |_| Ok(Permit::default())) {
+        let reads = [Method::GET, Method::HEAD, Method::OPTIONS].contains(&head.method);
+        assert!(
+            reads && !admitted.is_websocket
+                || admitted.class == Class::Inquiry
+                || !admitted.class.is_read()
+        );
+    }
+    let path = head.uri.path().to_owned();
+    remove_hop_headers(&mut head.headers, |_| false);
+    assert!(!head.headers.contains_key(header::UPGRADE));
+    present(head.clone(), &host);
+    // The origin gets the host and the path that were judged.
+    let mut other = head.clone();
+    for_http1(&mut head, &host, true);
+    assert_eq!((head::host(&head).unwrap().0, head.uri.path()), (named.clone(), &*path));
+    if for_http2(&mut other, &host).is_ok() {
+        assert_eq!((head::host(&other).unwrap().0, other.uri.path()), (named, &*path));
+    }
+}
+
+fn parse(text: &[u8]) -> Option<Parts> {
+    let (mut fields, text) = ([httparse::EMPTY_HEADER; 32], [text, b"\n\n"].concat());
+    let mut parsed = httparse::Request::new(&mut fields);
+    parsed.parse(&text).ok()?.is_complete().then_some(())?;
+    let request = Request::builder().method(parsed.method?).uri(parsed.path?);
+    let request = parsed
+        .headers
+        .iter()
+        .fold(request, |request, field| request.header(field.name, field.value));
+    Some(request.body(()).ok()?.into_parts().0)
+}

@@ -1,0 +1,301 @@
+//! The proxy's life: leave root, and serve as it is ordered to until it is stopped or its supervisor dies.
+
+use crate::{
+    dns::Responder,
+    downstream::oversize,
+    explicit::{Door, Guests},
+    inject::{Keyring, Vault},
+    kernel_events::{Denials, Issued, ProxyMaps, SharedMaps},
+    metrics::Desk,
+    request::Searches,
+    sandbox::{Certificates, Sandbox, Terms},
+    shards::Lanes,
+};
+use anyhow::{Context, Result, bail};
+use arc_swap::ArcSwap;
+use egress_audit::{Audit, Format, Ring};
+use egress_common::Denial;
+use egress_ipc::{
+    Listeners,
+    proxy::{NodeSetup, Order, Port, Rulebook, SandboxSetup},
+};
+use egress_net::{Descriptors, Dialler, Held};
+use egress_policy::{HostName, Limits, Policy};
+use egress_scan::Room;
+use egress_sys::{self as sys, Account, Channel, Ids, jail};
+use foldhash::HashMap;
+use rustix::process::{Resource, getrlimit};
+use std::{
+    num::NonZero,
+    os::fd::OwnedFd,
+    rc::Rc,
+    sync::Arc,
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+use tokio::{net::TcpListener, runtime::LocalRuntime, sync::mpsc, task::JoinSet};
+
+/// How soon the records that a full disk has kept back follow, if no other record brings them along.
+const CATCH_UP_INTERVAL: Duration = Duration::from_secs(5);
+
+type Supervisor = Channel<Result<(), String>, Order>;
+
+struct Proxy {
+    sandboxes: HashMap<u32, Served>,
+    node: Option<Node>,
+    guests: Rc<Guests>,
+    desk: Rc<Desk>,
+    /// The task that serves each [`Port`].
+    ports: [JoinSet<()>; 2],
+    ring: Arc<Ring>,
+    vault: Arc<Vault>,
+    maps: SharedMaps,
+    /// What an earlier proxy has issued, until [`Order::Begin`].
+    inherited: Option<HashMap<u32, Issued>>,
+    /// See [`Sandbox::all_lanes`].
+    lanes: Arc<()>,
+    denials: Denials,
+    /// Those that belong to no sandbox.
+    descriptors: Arc<Descriptors>,
+    cores: usize,
+}
+
+struct Served {
+    lanes: Lanes,
+    thread: JoinHandle<()>,
+    _maps: Held,
+}
+
+/// What the terms of all sandboxes have in common.
+struct Node {
+    dialler: Dialler,
+    search: Vec<HostName>,
+    limits: Limits,
+}
+
+pub fn main() -> Result<()> {
+    let supervisor = Arc::new(Supervisor::from_stdin()?);
+    let Some((Order::Start { user }, descriptors)) = supervisor.receive()? else {
+        return Ok(());
+    };
+    let started = start(user, descriptors);
+    answer(&supervisor, &started)?;
+    let Ok((runtime, proxy)) = started else { return Ok(()) };
+    runtime.block_on(proxy.serve(supervisor))
+}
+
+fn start(user: Ids, descriptors: Vec<OwnedFd>) -> Result<(LocalRuntime, Proxy)> {
+    sys::allow_many_files()?;
+    sys::leave_root(user).context("cannot become the proxy's user")?;
+    oversize::start_counting()?;
+    let runtime = sys::runtime()?;
+    let proxy = runtime.block_on(async { Proxy::new(descriptors) })?;
+    jail::lock_in_proxy()?;
+    Ok((runtime, proxy))
+}
+
+fn answer<T>(supervisor: &Supervisor, outcome: &Result<T>) -> Result<()> {
+    supervisor.send(&outcome.as_ref().map(drop).map_err(|error| format!("{error:#}")), &[])
+}
+
+impl Proxy {
+    fn new(descriptors: Vec<OwnedFd>) -> Result<Self> {
+        let mut descriptors = descriptors.into_iter();
+        let ring = Arc::new(Ring::open(sys::take(&mut descriptors)?)?);
+        let ProxyMaps { shared, denials } = ProxyMaps::open(sys::take(&mut descriptors)?)?;
+        Ok(Self {
+            sandboxes: HashMap::default(),
+            node: None,
+            guests: Rc::default(),
+            desk: Desk::new(ring.clone()),
+            ports: Default::default(),
+            ring,
+            vault: Vault::new(),
+            inherited: Some(shared.for_sandbox()?.1.issued()),
+            maps: shared,
+            denials,
+            lanes: Arc::default(),
+            descriptors: Descriptors::new(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)),
+            cores: thread::available_parallelism().map_or(1, NonZero::get),
+        })
+    }
+
+    async fn serve(mut self, supervisor: Arc<Supervisor>) -> Result<()> {
+        let ((sender, mut orders), reader) = (mpsc::unbounded_channel(), supervisor.clone());
+        let ring = self.ring.clone();
+        thread::Builder::new().spawn(move || {
+            while let Ok(Some(order)) = reader.receive()
+                && sender.send(order).is_ok()
+            {}
+            ring.abandon();
+        })?;
+        let mut catching_up = tokio::time::interval(CATCH_UP_INTERVAL);
+        let is_stopped = loop {
+            tokio::select! {
+                // Until then, it could not tell whose they are.
+                denials = self.denials.next(), if self.inherited.is_none() => self.record(denials?),
+                order = orders.recv() => match order {
+                    None => break false,
+                    Some((Order::Stop, _)) => break true,
+                    Some((order, descriptors)) => {
+                        answer(&supervisor, &self.obey(order, descriptors).await)?
+                    }
+                },
+                _ = catching_up.tick() => {
+                    self.ring.catch_up();
+                    for served in self.sandboxes.values() {
+                        served.lanes.sandbox().searches.drop_idle();
+                    }
+                }
+            }
+        };
+        let last = self.denials.last(|_| true);
+        self.record(last);
+        // Otherwise what is open stays so in the journal, and is logged as interrupted.
+        if is_stopped {
+            self.sandboxes.values().for_each(|served| served.lanes.close());
+            self.sandboxes.into_values().for_each(|served| drop(served.thread.join()));
+            self.ring.catch_up();
+        }
+        Ok(())
+    }
+
+    async fn obey(&mut self, order: Order, descriptors: Vec<OwnedFd>) -> Result<()> {
+        match order {
+            Order::Start { .. } | Order::Stop => bail!("the proxy is running"),
+            Order::Keys(keys) => {
+                self.vault.update(keys);
+                Ok(())
+            }
+            Order::Configure(node) => Node::new(node).map(|node| self.node = Some(node)),
+            Order::Put(setup, rules) => self.put(*setup, rules),
+            Order::Begin => {
+                let (_, synthetic) = self.maps.for_sandbox()?;
+                // These sandboxes went while there was no proxy, and their IDs will be used again.
+                for (id, issued) in self.inherited.take().unwrap_or_default() {
+                    synthetic.withdraw(id, issued.into_iter().map(|(address, _)| address));
+                }
+                Ok(())
+            }
+            Order::Listen { sandbox, way } => {
+                let listeners = Listeners::from_descriptors(way, &mut descriptors.into_iter())?;
+                self.lanes_of(sandbox)?.listen(listeners).await
+            }
+            Order::Open(port) => self.open(port, descriptors).await,
+            Order::Report(report) => {
+                self.desk.post(report);
+                Ok(())
+            }
+            Order::Remove(id) => {
+                let last = self.denials.last(|sandbox| sandbox == id);
+                self.record(last);
+                if let Some(Served { lanes, thread, .. }) = self.sandboxes.remove(&id) {
+                    self.guests.set(&lanes, None);
+                    lanes.close();
+                    lanes.closed().await;
+                    drop(thread.join());
+                    lanes.sandbox().responder.withdraw_all();
+                }
+                Ok(())
+            }
+        }
+    }
+
+    async fn open(&mut self, port: Port, descriptors: Vec<OwnedFd>) -> Result<()> {
+        let serving = &mut self.ports[port as usize];
+        serving.shutdown().await;
+        for listener in descriptors {
+            let listener = TcpListener::from_std(listener.into())?;
+            match port {
+                Port::Explicit => {
+                    let audit =
+                        Audit::new(Format::new(self.vault.scanner.clone()), self.ring.clone());
+                    let door = Door {
+                        guests: self.guests.clone(),
+                        descriptors: self.descriptors.clone(),
+                        audit,
+                    };
+                    serving.spawn_local(door.serve(listener))
+                }
+                Port::Metrics => serving.spawn_local(self.desk.clone().serve(listener)),
+            };
+        }
+        Ok(())
+    }
+
+    fn put(&mut self, setup: SandboxSetup, rules: Rulebook) -> Result<()> {
+        let node = self.node.as_ref().context("the proxy is not configured")?;
+        let SandboxSetup { id, name, ca, credentials, proxy_token } = setup;
+        let known = self.sandboxes.get(&id).map(|served| &served.lanes);
+        let descriptors = known.map_or_else(
+            || self.descriptors.neighbour(),
+            |lanes| lanes.sandbox().descriptors.clone(),
+        );
+        let format = Format::new(self.vault.scanner.clone()).named(name.as_str());
+        let terms = Arc::new(Terms {
+            policy: match rules {
+                Rulebook::Own(rules) => Policy::new(Arc::unwrap_or_clone(rules)).into(),
+                Rulebook::SameAs(other) => {
+                    self.lanes_of(other)?.sandbox().terms.load().policy.clone()
+                }
+            },
+            limits: node.limits,
+            room: Room::new(node.limits.memory_bytes() / 2),
+            keyring: Keyring::new(credentials, self.vault.clone()),
+            dialler: node.dialler.for_sandbox(&node.limits, descriptors.clone())?.into(),
+            search: node.search.clone(),
+            audit: Audit::new(format, self.ring.clone()),
+        });
+        let rate = node.limits.certificates_per_second;
+        Account::of(id).set_limit(node.limits.memory_bytes());
+        if let Some(lanes) = known {
+            let sandbox = lanes.sandbox();
+            if !sandbox.certificates.load().is_for(&ca, rate) {
+                sandbox.certificates.store(Certificates::new(&ca, rate)?.into());
+            }
+            sandbox.terms.store(terms);
+            self.guests.set(lanes, proxy_token.as_deref());
+            lanes.review();
+            return Ok(());
+        }
+        let (terms, (callers, synthetic)) =
+            (Arc::new(ArcSwap::new(terms)), self.maps.for_sandbox()?);
+        let _maps = descriptors.count(SharedMaps::COUNT);
+        let issued = self.inherited.as_mut().and_then(|all| all.remove(&id)).unwrap_or_default();
+        let sandbox = Sandbox {
+            id,
+            responder: Responder::new(id, terms.clone(), synthetic, issued).into(),
+            terms,
+            certificates: ArcSwap::from_pointee(Certificates::new(&ca, rate)?),
+            callers,
+            searches: Searches::new(),
+            descriptors,
+            all_lanes: self.lanes.clone(),
+            connections: Arc::default(),
+            requests: Arc::default(),
+        };
+        let (lanes, thread) = Lanes::start(sandbox.into(), self.cores)?;
+        self.guests.set(&lanes, proxy_token.as_deref());
+        self.sandboxes.insert(id, Served { lanes, thread, _maps });
+        Ok(())
+    }
+
+    fn lanes_of(&self, sandbox: u32) -> Result<&Lanes> {
+        Ok(&self.sandboxes.get(&sandbox).context("there is no such sandbox")?.lanes)
+    }
+
+    fn record(&self, denials: Vec<(Denial, u64)>) {
+        for (denial, count) in denials {
+            if let Some(served) = self.sandboxes.get(&denial.sandbox) {
+                served.lanes.sandbox().record_denial(denial, count);
+            }
+        }
+    }
+}
+
+impl Node {
+    fn new(setup: NodeSetup) -> Result<Self> {
+        let dialler = Dialler::new(setup.route, setup.ranges)?;
+        Ok(Self { dialler, search: setup.search, limits: setup.limits })
+    }
+}

@@ -1,0 +1,88 @@
+//! The answers that the proxy gives itself.
+
+use crate::upstream::Reply;
+use egress_net::{Failure, TroubleKind};
+use egress_policy::{Host, Limit, Reason};
+use egress_scan::Scanner;
+use http::{HeaderName, HeaderValue, Response, StatusCode, header};
+
+pub const EGRESS_REASON: HeaderName = HeaderName::from_static("egress-reason");
+const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
+
+pub fn explain(failure: &Failure, host: Option<&Host>, secrets: &Scanner) -> Response<Reply> {
+    let host = host.map(Host::to_string).filter(|host| !secrets.finds_in_name(host));
+    let host = host.as_deref().unwrap_or("an unknown host");
+    match failure {
+        Failure::Refused(refusal) => {
+            let (status, error) = match refusal.reason {
+                Reason::BadRequest => (StatusCode::BAD_REQUEST, "http_request_error"),
+                Reason::LimitReached if refusal.limit == Some(Limit::Head) => {
+                    (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "http_request_error")
+                }
+                Reason::LimitReached => {
+                    (StatusCode::SERVICE_UNAVAILABLE, "connection_limit_reached")
+                }
+                Reason::CredentialUnavailable => {
+                    (StatusCode::BAD_GATEWAY, "proxy_configuration_error")
+                }
+                Reason::DeniedAddress => (StatusCode::FORBIDDEN, "destination_ip_prohibited"),
+                _ => (StatusCode::FORBIDDEN, "http_request_denied"),
+            };
+            let code = refusal.reason.code();
+            let text =
+                format!("egress refused a request to {host} ({code}).\n{}\n", refusal.explanation);
+            let mut response = respond(status, error, text.into());
+            response.headers_mut().insert(EGRESS_REASON, HeaderValue::from_static(code));
+            response
+        }
+        Failure::Trouble(trouble) if trouble.kind == TroubleKind::Unrecorded => cannot_record(),
+        Failure::Trouble(trouble) => {
+            let status = match trouble.kind {
+                TroubleKind::Timeout | TroubleKind::DnsTimeout => StatusCode::GATEWAY_TIMEOUT,
+                _ => StatusCode::BAD_GATEWAY,
+            };
+            // The cause can quote the origin: its certificate, or its reason for hanging up.
+            let (error, cause) =
+                (trouble.kind.code(), trouble.cause.replace(char::is_control, " "));
+            let mut text =
+                format!("egress got no answer from {host} ({error}): {cause}\n").into_bytes();
+            secrets.mask(&mut text);
+            respond(status, error, text)
+        }
+    }
+}
+
+pub fn ask_for_token() -> Response<Reply> {
+    let text =
+        "egress needs a sandbox's proxy token. `egress env NAME` prints a proxy URL with it.\n";
+    let mut response =
+        respond(StatusCode::PROXY_AUTHENTICATION_REQUIRED, "http_request_denied", text.into());
+    response.headers_mut().extend([
+        (header::PROXY_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"egress\"")),
+        (EGRESS_REASON, HeaderValue::from_static(Reason::ProxyTokenRequired.code())),
+    ]);
+    response
+}
+
+/// What `egress verify` asks for.
+pub fn greet(sandbox: &str) -> Response<Reply> {
+    Response::new(Reply::Own(format!("{sandbox}\n").into()))
+}
+
+fn cannot_record() -> Response<Reply> {
+    let text =
+        "egress forwards nothing while its audit log cannot be written. Free some disk space.\n";
+    respond(StatusCode::SERVICE_UNAVAILABLE, TroubleKind::Unrecorded.code(), text.into())
+}
+
+fn respond(status: StatusCode, error: &str, text: Vec<u8>) -> Response<Reply> {
+    let mut response = Response::new(Reply::Own(text.into()));
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.extend(
+        HeaderValue::try_from(format!("egress; error={error}")).map(|value| (PROXY_STATUS, value)),
+    );
+    response
+}

@@ -1,0 +1,144 @@
+//! An origin's response, made fit for the worker.
+
+use super::local_response;
+use crate::{
+    context::Entry,
+    leak::{
+        self, Broken, Screen,
+        range::{self, Asked, Cut},
+    },
+    upstream::{Download, Reply, remove_hop_headers},
+};
+use egress_net::{Failure, TroubleKind};
+use egress_policy::{head, media_type};
+use egress_scan::{Content, Filter, Format, OnMatch, Stop};
+use http::{Response, StatusCode, Version, header, response::Parts};
+use hyper::body::Body;
+use std::{rc::Rc, time::Duration};
+
+/// This much of a compressed body is searched before its head goes out, while there is still a
+/// choice of how to answer.
+const AHEAD_BYTES: usize = 4 << 20;
+/// The longest that the head waits for that. Clients give up on silence after 10 s or more.
+const AHEAD_TIME: Duration = Duration::from_secs(5);
+/// The same for a body of no stated length, which may be a live stream.
+const STREAM_AHEAD_TIME: Duration = Duration::from_secs(1);
+
+/// What the response guard needs to know of the request.
+#[derive(Clone, Copy)]
+pub struct Watch {
+    pub range: Asked,
+}
+
+pub async fn pass_on(
+    response: Response<Download>,
+    watch: Option<Watch>,
+    entry: &Rc<Entry>,
+) -> Result<Response<Reply>, Failure> {
+    let (mut head, mut download) = response.into_parts();
+    if head.status == StatusCode::SWITCHING_PROTOCOLS || !head::has_plain_framing(&head.headers) {
+        return Err(TroubleKind::Http
+            .because("it used an upgrade or transfer coding that was not offered")
+            .into());
+    }
+    clean_head(&mut head, watch, entry);
+    // hyper reads `5, 5` as a length, but will not write it.
+    if let Some(length) = download.length()
+        && let Some(stated) = head.headers.get_mut(header::CONTENT_LENGTH)
+        && stated.as_bytes().contains(&b',')
+    {
+        *stated = length.into();
+    }
+    let mut screen = None;
+    if let Some(watch) = watch.filter(|_| !download.is_end_stream()) {
+        let is_from_start = range::is_from_start(&head);
+        let cut = watch.range.narrow(&mut head, download.length())?;
+        if cut == Cut::Drop {
+            return Ok(Response::from_parts(head, Reply::Own(Default::default())));
+        }
+        let made = screen.insert(screen_for(&mut head, &mut download, is_from_start, entry).await?);
+        if let Cut::Trim(part) = cut {
+            made.trim(part);
+        }
+    }
+    Ok(Response::from_parts(head, Reply::Origin { download, screen, entry: entry.clone() }))
+}
+
+pub fn clean_head(head: &mut Parts, watch: Option<Watch>, entry: &Entry) {
+    // `Alt-Svc` would send clients to try QUIC.
+    remove_hop_headers(&mut head.headers, |name| {
+        name == header::ALT_SVC || name == local_response::EGRESS_REASON
+    });
+    head.version = Version::default();
+    entry.masked.set(watch.is_some() && leak::mask_head(&entry.scanner(), head));
+}
+
+/// A clean body passes as it was sent. A secret cannot be masked within compressed bytes, so a body
+/// that is seen to hold one in time is unpacked for the worker, and any other is broken off.
+async fn screen_for(
+    head: &mut Parts,
+    download: &mut Download,
+    is_from_start: bool,
+    entry: &Entry,
+) -> Result<Box<Screen>, Failure> {
+    let format = format_of(head)?;
+    let content = match format.content {
+        Content::Coded(coding) if is_from_start => Content::Claimed(coding),
+        Content::Coded(_) => Content::Unstated,
+        content => content,
+    };
+    let length = download.length();
+    let lets_go = length.is_none() && !leak::marks_its_events(&head.headers);
+    let masking = |format| Filter::new(format, OnMatch::Mask, entry.room());
+    let mut screen = Screen::new(masking(Format { content, ..format }), OnMatch::Mask, lets_go);
+    let Some(patience) = time_to_search_ahead(head, content, length) else { return Ok(screen) };
+    let mut body = download.rewindable();
+    let search = tokio::time::timeout(patience, screen.search_ahead(&mut body, AHEAD_BYTES, entry));
+    let stop = match Box::pin(search).await {
+        Ok(Ok(())) | Err(_) => return Ok(screen),
+        Ok(Err(Broken::Source(error))) => return Err(error.into()),
+        Ok(Err(Broken::Stopped(stop))) => stop,
+    };
+    match (stop, content) {
+        (Stop::Secret, Content::Claimed(coding)) if head.status != StatusCode::PARTIAL_CONTENT => {
+            entry.masked.set(true);
+            body.rewind();
+            head.headers.remove(header::CONTENT_ENCODING);
+            head.headers.remove(header::CONTENT_LENGTH);
+            let plain = leak::format(&head.headers, Content::Unstated).unwrap_or(format);
+            Ok(Screen::new(masking(plain).unpacking(coding, entry.room()), OnMatch::Mask, lets_go))
+        }
+        _ => Err(explain(stop, entry)),
+    }
+}
+
+pub fn format_of(head: &Parts) -> Result<Format, Failure> {
+    leak::format(&head.headers, Content::Unstated).ok_or_else(|| {
+        TroubleKind::Http.because("its Content-Encoding cannot be searched for secrets").into()
+    })
+}
+
+/// What the worker is told of a search that stopped before the response's head went out.
+pub fn explain(stop: Stop, entry: &Entry) -> Failure {
+    entry.masked.update(|masked| masked || stop == Stop::Secret);
+    match stop {
+        Stop::Secret => TroubleKind::Http
+            .because("its body holds a secret within compressed bytes, where it cannot be masked")
+            .into(),
+        Stop::NoRoom => leak::refusal(stop).into(),
+        other => TroubleKind::Http
+            .because(format!("its body cannot be searched for secrets, since {other}"))
+            .into(),
+    }
+}
+
+/// `None` for a body whose head must not wait, or that is unlikely to be compressed.
+fn time_to_search_ahead(head: &Parts, content: Content, length: Option<u64>) -> Option<Duration> {
+    let kind = media_type(&head.headers);
+    match (content, length) {
+        (Content::Unstated, _) if kind.starts_with("text/") || kind.contains("json") => None,
+        (_, Some(_)) => Some(AHEAD_TIME),
+        (Content::Unstated, None) => None,
+        (_, None) => (kind != "text/event-stream").then_some(STREAM_AHEAD_TIME),
+    }
+}

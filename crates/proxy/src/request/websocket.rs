@@ -1,0 +1,107 @@
+//! WebSocket: the handshake is a request like any other, and the messages meet both guards.
+
+use super::{exchange::Admitted, response};
+use crate::{
+    context::{Entry, Side},
+    relay::{self, Pump},
+    upstream::{Download, Reply, Upload, connection, for_http1},
+};
+use egress_net::Failure;
+use egress_scan::{Content, Filter, Format, Framing, OnMatch};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header, request::Parts};
+use hyper::upgrade::{self, OnUpgrade};
+use hyper_util::rt::TokioIo;
+use std::{cell::Cell, rc::Rc, time::Duration};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+
+const POLICY_VIOLATION: u16 = 1008;
+/// For the worker to read why it was closed. Closing on one that still sends resets the connection.
+const CLOSING_TIME: Duration = Duration::from_secs(2);
+
+pub async fn open(
+    admitted: &Admitted,
+    mut head: Parts,
+    entry: &Rc<Entry>,
+) -> Result<Response<Reply>, Failure> {
+    let worker = head.extensions.remove::<OnUpgrade>();
+    for_http1(&mut head, &admitted.host_header, true);
+    // Compression, above all, would hide messages from the guards. Every client does without.
+    head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
+    state_upgrade(&mut head.headers);
+    let stream = entry.outfit.pool.dial_apart(&admitted.target, entry).await?;
+    let (mut sender, connection) =
+        connection::http1_client().handshake(TokioIo::new(stream)).await?;
+    tokio::task::spawn_local(connection.with_upgrades());
+    let mut response = sender.send_request(Request::from_parts(head, Upload::default())).await?;
+    let agrees = response.status() == StatusCode::SWITCHING_PROTOCOLS
+        && response
+            .headers()
+            .get(header::UPGRADE)
+            .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    let Some(worker) = worker.filter(|_| agrees) else {
+        return response::pass_on(
+            response.map(|body| Download::new(body, None)),
+            admitted.watch,
+            entry,
+        )
+        .await;
+    };
+    let origin = TokioIo::new(upgrade::on(&mut response).await?);
+    let mut head = response.into_parts().0;
+    response::clean_head(&mut head, admitted.watch, entry);
+    state_upgrade(&mut head.headers);
+    let own = entry.clone();
+    entry.client.succeed_with(async move {
+        if let Ok(worker) = worker.await {
+            converse(TokioIo::new(worker), origin, &own).await;
+        }
+    });
+    Ok(Response::from_parts(head, Reply::Own(Default::default())))
+}
+
+fn state_upgrade(headers: &mut HeaderMap) {
+    headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+}
+
+async fn converse(
+    worker: impl AsyncRead + AsyncWrite,
+    origin: impl AsyncRead + AsyncWrite,
+    entry: &Entry,
+) {
+    let ((mut from_worker, mut to_worker), (from_origin, to_origin)) =
+        (tokio::io::split(worker), tokio::io::split(origin));
+    let filter = |on_match| {
+        Some(Filter::new(
+            Format { framing: Some(Framing::WebSocket), content: Content::Unstated },
+            on_match,
+            entry.room(),
+        ))
+    };
+    let (unused, can_close) = (Cell::default(), Cell::new(true));
+    let out = Pump {
+        entry,
+        side: Side::Request,
+        filter: filter(OnMatch::Stop),
+        is_between_frames: &unused,
+    };
+    let back = filter(OnMatch::Mask);
+    let back = Pump { entry, side: Side::Response, filter: back, is_between_frames: &can_close };
+    relay::both_ways(
+        entry,
+        out.run(&mut from_worker, to_origin),
+        back.run(from_origin, &mut to_worker),
+    )
+    .await;
+    if let Some(refusal) = entry.revocation().filter(|_| can_close.get()) {
+        let code = refusal.reason.code().as_bytes();
+        let frame = [&[0x88, 2 + code.len() as u8], &POLICY_VIOLATION.to_be_bytes(), code].concat();
+        let close = async {
+            to_worker.write_all(&frame).await?;
+            to_worker.shutdown().await?;
+            tokio::io::copy(&mut from_worker, &mut tokio::io::sink()).await
+        };
+        // The connection closes either way.
+        let _ = tokio::time::timeout(CLOSING_TIME, close).await;
+    }
+}

@@ -1,0 +1,26 @@
+//! All that decides the fate of one sandbox's flows. A reload replaces it whole, so no request or
+//! query sees a mix of old and new.
+
+use crate::inject::Keyring;
+use egress_audit::{Audit, Stalled};
+use egress_net::{Dialler, Failure, TroubleKind};
+use egress_policy::{HostName, Limits, Policy};
+use std::sync::Arc;
+
+pub type Current = Arc<arc_swap::ArcSwap<Terms>>;
+
+pub struct Terms {
+    pub policy: Arc<Policy>,
+    pub limits: Limits,
+    /// For the bodies that are being unpacked or read whole.
+    pub room: egress_scan::Room,
+    pub keyring: Keyring,
+    pub dialler: Arc<Dialler>,
+    pub search: Vec<HostName>,
+    pub audit: Audit,
+}
+
+/// Why a request or a query that could not be put on record is not sent.
+pub fn unrecorded(_: Stalled) -> Failure {
+    TroubleKind::Unrecorded.because("the audit log cannot be written").into()
+}

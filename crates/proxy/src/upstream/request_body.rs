@@ -1,0 +1,265 @@
+//! A request's body on its way to the origin.
+
+use super::response_body::{Error, Polled, data_length, while_allowed};
+use crate::{
+    context::{Entry, Side},
+    leak::{self, Broken, Screen},
+};
+use bytes::{Bytes, BytesMut};
+use egress_policy::{Reason, Refusal};
+use egress_scan::{Content, Filter, OnMatch, Share};
+use http::{HeaderMap, Request, StatusCode, header};
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    rc::Rc,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+use tokio::sync::Notify;
+
+/// How long a refused request's body is read and thrown away. Closing on a client that is still
+/// sending resets the connection, and it would never see why.
+const LINGER_TIME: Duration = Duration::from_secs(10);
+
+/// An origin need not answer `Expect` at all. Clients wait about as long.
+const CONTINUE_TIME: Duration = Duration::from_secs(1);
+
+/// A body up to this size is read before its head goes out, so the origin hears nothing of a leak,
+/// and both share a packet.
+const SMALL_BODY_BYTES: usize = 64 << 10;
+
+/// A request's body, if it has one. What is left of a refused one is drained when it is dropped.
+#[derive(Default)]
+pub struct Upload(Option<Box<Source>>);
+
+struct Source {
+    /// Until it has ended.
+    body: Option<Incoming>,
+    entry: Rc<Entry>,
+    screen: Option<Box<Screen>>,
+    /// Nothing is read until this has ended.
+    hold: Option<Pin<Box<dyn Future<Output = ()>>>>,
+    length: Option<u64>,
+    sent: u64,
+    /// What was read ahead.
+    data: Bytes,
+    trailers: Option<HeaderMap>,
+    memory: Share,
+    passes_trailers: bool,
+    /// A client that waits for `100 Continue` sends nothing, unless reading makes hyper ask for it.
+    is_sending: bool,
+}
+
+impl Upload {
+    pub fn new(body: Incoming, headers: &HeaderMap, entry: &Rc<Entry>) -> Self {
+        let length = body.size_hint().exact();
+        let has_body = !body.is_end_stream() && length != Some(0);
+        let mut source = has_body.then(|| Source::new(Some(body), length, entry));
+        source
+            .iter_mut()
+            .for_each(|source| source.is_sending = !headers.contains_key(header::EXPECT));
+        Self(source)
+    }
+
+    /// Whether the client still waits for `100 Continue`.
+    pub fn is_awaited(&self) -> bool {
+        self.0.as_ref().is_some_and(|source| !source.is_sending)
+    }
+
+    pub fn drop_trailers(&mut self) {
+        self.0.iter_mut().for_each(|source| source.passes_trailers = false);
+    }
+
+    /// Has the body searched for secrets from here on.
+    pub fn screen(&mut self, headers: &HeaderMap) -> Result<(), Refusal> {
+        let Some(source) = &mut self.0 else { return Ok(()) };
+        let format = leak::format(headers, Content::Unstated).ok_or_else(|| {
+            Reason::UnreadableBody.because(
+                "The body cannot be searched for secrets in its Content-Encoding. Use one of \
+                 gzip, deflate, br, zstd and snappy, or none.",
+            )
+        })?;
+        source.screen = Some(Screen::new(
+            Filter::new(format, OnMatch::Stop, source.entry.room()),
+            OnMatch::Stop,
+            false,
+        ));
+        Ok(())
+    }
+
+    pub async fn read_if_small(&mut self) -> Result<(), Refusal> {
+        let is_small = |length| length <= SMALL_BODY_BYTES as u64;
+        if self
+            .0
+            .as_ref()
+            .is_some_and(|source| source.is_sending && source.length.is_some_and(is_small))
+        {
+            self.read_whole(SMALL_BODY_BYTES).await?;
+        }
+        Ok(())
+    }
+
+    /// Sends `text` in place of a body that has been read whole.
+    pub fn replace(&mut self, text: Bytes) -> Result<(), Refusal> {
+        let Some(source) = &mut self.0 else { return Ok(()) };
+        source.memory.grow_to(text.len()).map_err(leak::refusal)?;
+        (source.length, source.data) = (Some(text.len() as u64), text);
+        Ok(())
+    }
+
+    /// One to send if this is lost, if all of it is at hand.
+    pub fn spare(&self) -> Option<Self> {
+        let Some(source) = &self.0 else { return Some(Self(None)) };
+        let Source { body: None, entry, length, data, trailers, passes_trailers, .. } = &**source
+        else {
+            return None;
+        };
+        let (data, trailers, passes_trailers) = (data.clone(), trailers.clone(), *passes_trailers);
+        let mut spare = Source::new(None, *length, entry);
+        (spare.data, spare.trailers, spare.passes_trailers) = (data, trailers, passes_trailers);
+        Some(Self(Some(spare)))
+    }
+
+    /// Has a client that waits for `100 Continue` get it from the origin, not from the proxy.
+    pub fn await_continue(request: &mut Request<Self>) {
+        let Some(source) = request.body_mut().0.as_mut().filter(|source| !source.is_sending) else {
+            return;
+        };
+        let go_on = Arc::new(Notify::new());
+        let heard = go_on.clone();
+        source.hold = Some(Box::pin(async move {
+            drop(tokio::time::timeout(CONTINUE_TIME, heard.notified()).await)
+        }));
+        hyper::ext::on_informational(request, move |response| {
+            if response.status() == StatusCode::CONTINUE {
+                go_on.notify_one();
+            }
+        });
+    }
+
+    /// All of the body, which stays to be sent. `None` if it is longer than `limit`.
+    pub async fn read_whole(&mut self, limit: usize) -> Result<Option<Bytes>, Refusal> {
+        let Some(source) = &mut self.0 else { return Ok(Some(Bytes::new())) };
+        if source.length.is_some_and(|length| length > limit as u64) {
+            return Ok(None);
+        }
+        let mut whole = BytesMut::from(if source.body.is_some() { &source.data[..] } else { &[] });
+        while source.body.is_some() && whole.len() <= limit {
+            let frame = poll_fn(|cx| source.poll_source(cx)).await.transpose().map_err(|_| {
+                let own = source.entry.revocation().cloned();
+                own.unwrap_or_else(|| {
+                    Reason::BadRequest.because("The body broke off, or its framing is not valid.")
+                })
+            })?;
+            match frame.map(Frame::into_data) {
+                // Most small bodies come in one piece.
+                Some(Ok(data)) if whole.is_empty() && source.body.is_none() => source.data = data,
+                Some(Ok(data)) => {
+                    source.memory.grow_to(whole.len() + data.len()).map_err(leak::refusal)?;
+                    whole.extend_from_slice(&data);
+                }
+                last => source.trailers = last.and_then(|frame| frame.err()?.into_trailers().ok()),
+            }
+        }
+        if !whole.is_empty() {
+            source.data = whole.freeze();
+        }
+        Ok(Some(source.data.clone()).filter(|data| data.len() <= limit))
+    }
+}
+
+impl Source {
+    fn new(body: Option<Incoming>, length: Option<u64>, entry: &Rc<Entry>) -> Box<Self> {
+        Box::new(Self {
+            body,
+            entry: entry.clone(),
+            screen: None,
+            hold: None,
+            length,
+            sent: 0,
+            data: Bytes::new(),
+            trailers: None,
+            memory: entry.room().share(),
+            passes_trailers: true,
+            is_sending: true,
+        })
+    }
+
+    fn poll_source(&mut self, cx: &mut Context) -> Polled {
+        if let Some(hold) = &mut self.hold {
+            ready!(hold.as_mut().poll(cx));
+            self.hold = None;
+        }
+        let Self { body: Some(body), entry, screen, .. } = self else { return Poll::Ready(None) };
+        self.is_sending = true;
+        let frame = ready!(while_allowed(entry, Side::Request, cx, |cx| {
+            leak::poll_through(screen, cx, body, entry).map_err(|broken| match broken {
+                Broken::Source(error) => Error::from(error),
+                Broken::Stopped(stop) => {
+                    entry.revoke(leak::refusal(stop));
+                    stop.into()
+                }
+            })
+        }));
+        let is_last = |frame: &Frame<_>| {
+            frame.is_trailers()
+                || screen.as_ref().map_or(body.is_end_stream(), |screen| screen.has_ended())
+        };
+        if frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(is_last)) {
+            self.body = None;
+        }
+        Poll::Ready(frame)
+    }
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        if let Some(body) = self.body.take().filter(|_| self.is_sending && self.entry.has_failed())
+        {
+            drain(body);
+        }
+    }
+}
+
+/// It does nothing while the lane is shutting down.
+fn drain(mut body: Incoming) {
+    let read_all = async move { while let Some(Ok(_)) = body.frame().await {} };
+    if tokio::runtime::Handle::try_current().is_ok() {
+        tokio::task::spawn_local(async { tokio::time::timeout(LINGER_TIME, read_all).await });
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+        let Some(source) = &mut self.0 else { return Poll::Ready(None) };
+        let frame = match std::mem::take(&mut source.data) {
+            data if !data.is_empty() => Some(Ok(Frame::data(data))),
+            _ if source.body.is_none() => source.trailers.take().map(Frame::trailers).map(Ok),
+            _ => ready!(source.poll_source(cx)),
+        };
+        source.sent += data_length(&frame);
+        source.entry.bytes_out.set(source.sent);
+        Poll::Ready(frame.filter(|frame| {
+            source.passes_trailers || !frame.as_ref().is_ok_and(Frame::is_trailers)
+        }))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(|source| {
+            source.body.is_none() && source.data.is_empty() && source.trailers.is_none()
+        })
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let Some(source) = &self.0 else { return SizeHint::with_exact(0) };
+        let left = source.length.map(|length| length.saturating_sub(source.sent));
+        left.map(SizeHint::with_exact).unwrap_or_default()
+    }
+}

@@ -1,0 +1,204 @@
+//! Responses' bodies on their way through, a frame at a time.
+
+use super::pool::Lease;
+use crate::{
+    context::{Entry, Side},
+    leak::{self, Broken, Screen},
+};
+use bytes::Bytes;
+use egress_policy::Limit;
+use http_body_util::Full;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use std::{
+    collections::VecDeque,
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, Waker, ready},
+};
+
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+pub type Polled<E = Error> = Poll<Option<Result<Frame<Bytes>, E>>>;
+
+/// An origin's body, and the connection that brings it.
+pub struct Download {
+    body: Incoming,
+    /// Until the body has ended.
+    lease: Option<Lease>,
+    /// What was read once, and is to be read again.
+    unread: VecDeque<Frame<Bytes>>,
+}
+
+/// A download that is being read, and can go back to its start.
+pub struct Rewindable<'d> {
+    download: &'d mut Download,
+    read: VecDeque<Frame<Bytes>>,
+}
+
+pub enum Reply {
+    Own(Full<Bytes>),
+    Origin { download: Download, screen: Option<Box<Screen>>, entry: Rc<Entry> },
+}
+
+impl Download {
+    pub fn new(body: Incoming, lease: Option<Lease>) -> Self {
+        let mut download = Self { body, lease, unread: VecDeque::new() };
+        if download.body.is_end_stream() {
+            download.finish();
+        }
+        download
+    }
+
+    /// For a response that has begun while its request is still being sent. The worker may send all
+    /// before it reads anything, so the connection cannot wait to be driven by that reading.
+    pub fn run_by_itself(&mut self) {
+        if let Some(link) = self.lease.as_mut().and_then(Lease::driven_here) {
+            link.detach();
+            self.lease = None;
+        }
+    }
+
+    pub fn length(&self) -> Option<u64> {
+        self.body.size_hint().exact()
+    }
+
+    pub fn rewindable(&mut self) -> Rewindable<'_> {
+        Rewindable { download: self, read: VecDeque::new() }
+    }
+
+    fn poll_origin(&mut self, cx: &mut Context) -> Polled<hyper::Error> {
+        let mut body = Pin::new(&mut self.body);
+        let frame = ready!(match self.lease.as_mut().and_then(Lease::driven_here) {
+            // Only the connection can make the body ready, and it holds the waker.
+            Some(link) => match body.as_mut().poll_frame(&mut Context::from_waker(Waker::noop())) {
+                Poll::Pending => {
+                    link.drive(cx);
+                    body.poll_frame(&mut Context::from_waker(Waker::noop()))
+                }
+                frame => frame,
+            },
+            None => body.poll_frame(cx),
+        });
+        // hyper stops asking as soon as it has the stated length, or the trailers.
+        match &frame {
+            Some(Err(_)) => self.lease = None,
+            Some(Ok(frame)) if frame.is_data() && !self.body.is_end_stream() => {}
+            _ => self.finish(),
+        }
+        Poll::Ready(frame)
+    }
+
+    fn finish(&mut self) {
+        if let Some(lease) = self.lease.take() {
+            lease.give_back();
+        }
+    }
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled<hyper::Error> {
+        match self.unread.pop_front() {
+            Some(frame) => Poll::Ready(Some(Ok(frame))),
+            None => self.poll_origin(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.unread.is_empty() && self.body.is_end_stream()
+    }
+}
+
+impl Rewindable<'_> {
+    pub fn rewind(self) {
+        self.download.unread = self.read;
+    }
+}
+
+impl Body for Rewindable<'_> {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled<hyper::Error> {
+        let frame = ready!(self.download.poll_origin(cx));
+        if let Some(Ok(frame)) = &frame {
+            let data = frame.data_ref().cloned().map(Frame::data);
+            self.read.extend(data.or_else(|| frame.trailers_ref().cloned().map(Frame::trailers)));
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.download.is_end_stream()
+    }
+}
+
+impl Body for Reply {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+        match self.get_mut() {
+            Self::Own(text) => Pin::new(text).poll_frame(cx).map_err(|never| match never {}),
+            Self::Origin { download, screen, entry } => {
+                let frame = ready!(while_allowed(entry, Side::Response, cx, |cx| {
+                    leak::poll_through(screen, cx, download, entry).map_err(|broken| match broken {
+                        Broken::Source(error) => error.into(),
+                        Broken::Stopped(stop) => {
+                            entry
+                                .masked
+                                .update(|masked| masked || stop == egress_scan::Stop::Secret);
+                            if stop == egress_scan::Stop::NoRoom {
+                                entry.revoke(Limit::Unpacking.refusal());
+                            }
+                            stop.into()
+                        }
+                    })
+                }));
+                entry.bytes_in.update(|received| received + data_length(&frame));
+                if let Some(Err(_)) = frame {
+                    entry.error.set(Some("http_response_incomplete"));
+                }
+                Poll::Ready(frame)
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match self {
+            Self::Own(text) => text.is_end_stream(),
+            Self::Origin { screen: Some(screen), .. } => screen.has_ended(),
+            Self::Origin { download, .. } => download.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self {
+            Self::Own(text) => text.size_hint(),
+            // The origin's own header says it. For a HEAD, an exact zero would pass for the length.
+            Self::Origin { .. } => SizeHint::default(),
+        }
+    }
+}
+
+/// An error breaks off the stream, so that neither end takes what it has for the whole.
+pub fn while_allowed(
+    entry: &Entry,
+    side: Side,
+    cx: &mut Context,
+    poll: impl FnOnce(&mut Context) -> Polled,
+) -> Polled {
+    if let Some(refusal) = entry.revocation() {
+        return Poll::Ready(Some(Err(refusal.reason.code().into())));
+    }
+    let polled = poll(cx);
+    entry.wake_if_revoked(side, cx, polled)
+}
+
+pub fn data_length(frame: &Option<Result<Frame<Bytes>, Error>>) -> u64 {
+    match frame {
+        Some(Ok(frame)) => frame.data_ref().map_or(0, |data| data.len() as u64),
+        _ => 0,
+    }
+}

@@ -1,0 +1,8 @@
+//! The commands of several steps that the command line calls.
+
+pub mod doctor;
+mod prober;
+pub mod publish;
+pub mod setup;
+pub mod teardown;
+pub mod verify;

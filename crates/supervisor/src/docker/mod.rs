@@ -1,0 +1,4 @@
+//! The Docker filter's process, and the stand-in for `runc`.
+
+pub mod filter;
+pub mod runc;

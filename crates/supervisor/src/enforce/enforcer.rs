@@ -1,0 +1,292 @@
+//! Makes the kernel match what is attached. Nothing that it puts there needs a process to last.
+
+use super::{Attachment, Attachments, Lock, Targets, cgroups::Cgroups, seals};
+use crate::state::directory::StateDir;
+use anyhow::{Context, Result, bail, ensure};
+use egress_kernel::{
+    Cgroup, Pins, Programs,
+    firewall::{self, Guarded, Known},
+    netlink::{self, Link},
+    routing,
+};
+use egress_policy::{InterfacePattern, SandboxName};
+use egress_sys::{self as sys, Hierarchy};
+use ipnet::Ipv4Net;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    os::unix::net::UnixDatagram,
+    path::Path,
+};
+
+/// Makes the reverse-path check see the mark that lets a published port's packets past our routing rule.
+const SRC_VALID_MARK: &str = "/proc/sys/net/ipv4/conf/all/src_valid_mark";
+
+pub struct Enforcer {
+    pub programs: Programs,
+    pub hierarchy: Hierarchy,
+    pub attachments: Attachments,
+    /// What the sandboxes hold whose own files are damaged or missing, by ID. They stay sealed.
+    pub lost: BTreeMap<u32, Targets>,
+    pub cgroups: Cgroups,
+    known: Known,
+    denied: Vec<Ipv4Net>,
+    ports: BTreeMap<u32, Vec<u16>>,
+    /// The nftables table as it was applied, if there is one.
+    table: Option<Vec<serde_json::Value>>,
+    guards_host_sockets: bool,
+    namespace: u64,
+    _lock: Lock,
+}
+
+impl Enforcer {
+    /// Enforces all that is stored. Each of an earlier agent's pins goes only once its successor holds.
+    pub fn seal(lock: Lock, state_dir: &Path) -> Result<Self> {
+        sys::allow_many_files()?;
+        let state = StateDir::open(state_dir)?;
+        let (attachments, damage) = Attachment::load_readable(&state)?;
+        if let Err(error) = check_ownership(&lock, &state_dir.canonicalize()?, &attachments) {
+            return Err(damage.unwrap_or(error));
+        }
+        let mut lost = seals::load(&state)?;
+        for one in attachments.values() {
+            lost.remove(&one.id);
+            // On a full disk it must be sealed all the same, and the next start tries again.
+            let _ = seals::store(&state, one.id, &one.targets);
+        }
+        drop(state);
+        let hierarchy = Hierarchy::find()?;
+        let namespace = sys::namespace_cookie(UnixDatagram::unbound()?)?;
+        let (mut cgroups, programs) = Cgroups::load(&hierarchy, namespace)?;
+        sealed(&attachments, &lost).for_each(|(id, _)| cgroups.note_change(id));
+        let mut enforcer = Self {
+            attachments,
+            lost,
+            programs,
+            hierarchy,
+            cgroups,
+            known: Known::new(),
+            denied: Vec::new(),
+            ports: BTreeMap::new(),
+            table: None,
+            guards_host_sockets: false,
+            namespace,
+            _lock: lock,
+        };
+        // One that fails must not leave the others open.
+        let interfaces = enforcer.enforce_interfaces();
+        enforcer.enforce_all_cgroups().and(interfaces)?;
+        damage.map_or(Ok(enforcer), Err)
+    }
+
+    /// Removes all enforcement, whatever is stored.
+    pub fn release_all(_: &Lock) -> Result<()> {
+        if firewall::snapshot().is_some() {
+            firewall::apply(&[], &[], &Known::new())?;
+        }
+        routing::guard(&BTreeSet::new(), None)?;
+        let pins = Pins::all().into_iter().chain([0]).map(Pins::of).chain([Pins::of_anchor()]);
+        pins.into_iter().try_for_each(|pins| pins.keep_only(&[]))?;
+        Ok(Pins::tidy()?)
+    }
+
+    /// Stores and enforces a sandbox's new state, or with `None` releases it.
+    ///
+    /// A kill at any point leaves a record of all that is enforced, for the next start to complete.
+    pub fn set(
+        &mut self,
+        state_dir: &Path,
+        name: &SandboxName,
+        new: Option<Attachment>,
+    ) -> Result<()> {
+        let old = match &new {
+            Some(new) => {
+                let state = StateDir::open(state_dir)?;
+                Attachment::store(&state, name, Some(new))?;
+                let old = self.attachments.insert(name.clone(), new.clone());
+                seals::store(&state, new.id, &new.targets)?;
+                old
+            }
+            None => self.attachments.remove(name),
+        };
+        let has_interfaces = old.iter().chain(&new).any(|one| one.targets.has_interfaces());
+        if let Some(id) = new.as_ref().or(old.as_ref()).map(|one| one.id) {
+            let targets = new.as_ref().map(|new| new.targets.clone()).unwrap_or_default();
+            self.cgroups.note_change(id);
+            self.cgroups.enforce(&mut self.programs, [(id, &targets)])?;
+        }
+        if has_interfaces {
+            self.enforce_interfaces()?;
+        }
+        if new.is_none() {
+            let state = StateDir::open(state_dir)?;
+            old.iter().try_for_each(|old| seals::forget(&state, old.id))?;
+            Attachment::store(&state, name, None)?;
+            Pins::tidy()?;
+        }
+        Ok(())
+    }
+
+    /// The part of policy that the kernel applies.
+    pub fn set_policy(
+        &mut self,
+        denied: Vec<Ipv4Net>,
+        ports: BTreeMap<u32, Vec<u16>>,
+    ) -> Result<()> {
+        let ports: BTreeMap<_, _> =
+            ports.into_iter().filter(|(_, ports)| !ports.is_empty()).collect();
+        // A run that has joined sets its own ports, so these are written even if they look the same.
+        self.programs.set_ports(&ports)?;
+        if (&denied, &ports) == (&self.denied, &self.ports) {
+            return Ok(());
+        }
+        self.programs.set_denied(&denied)?;
+        (self.denied, self.ports) = (denied, ports);
+        if self.has_interfaces() { self.enforce_table() } else { Ok(()) }
+    }
+
+    pub fn holds(&self, cgroup: &Path) -> bool {
+        sealed(&self.attachments, &self.lost).any(|(_, targets)| targets.holds(cgroup))
+    }
+
+    pub fn has_interfaces(&self) -> bool {
+        self.patterns().next().is_some()
+    }
+
+    /// Returns whether it had to.
+    pub fn restore_table(&mut self) -> Result<bool> {
+        let is_damaged =
+            self.has_interfaces() && (self.table.is_none() || firewall::snapshot() != self.table);
+        is_damaged.then(|| self.enforce_table()).transpose().map(|_| is_damaged)
+    }
+
+    /// Returns the sandboxes that have had a cgroup made anew.
+    pub fn enforce_all_cgroups(&mut self) -> Result<Vec<SandboxName>> {
+        let sandboxes = sealed(&self.attachments, &self.lost);
+        let renewed = self.cgroups.enforce(&mut self.programs, sandboxes)?;
+        let renewed = self.attachments.iter().filter(|(_, one)| renewed.contains(&one.id));
+        Ok(renewed.map(|(name, _)| name.clone()).collect())
+    }
+
+    /// Brings the layer beneath nftables up to date with the interfaces that exist.
+    pub fn enforce_links(&mut self) -> Result<()> {
+        let links = netlink::links()?;
+        let mut guarded: BTreeSet<_> =
+            self.patterns().filter_map(|pattern| pattern.exact().map(String::from)).collect();
+        let names = links.iter().map(|link| link.name.clone());
+        guarded.extend(names.filter(|name| self.patterns().any(|pattern| pattern.matches(name))));
+        let has_wildcard = self.patterns().any(|pattern| pattern.exact().is_none());
+        let known = if has_wildcard { routed_from(&links) } else { Known::new() };
+        let others = known.keys().filter(|name| !guarded.contains(*name)).cloned().collect();
+        routing::guard(&guarded, has_wildcard.then_some(&others))
+            .context("cannot set the routing rules")?;
+        if known != self.known && self.table.is_some() {
+            // It fails if the table has just been flushed, and the next one is made with these.
+            let _ = firewall::set_known(&known);
+        }
+        self.known = known;
+        Ok(())
+    }
+
+    fn patterns(&self) -> impl Iterator<Item = &InterfacePattern> {
+        sealed(&self.attachments, &self.lost).flat_map(|(_, targets)| targets.all_interfaces())
+    }
+
+    fn enforce_interfaces(&mut self) -> Result<()> {
+        let host = Pins::of(0);
+        if !self.has_interfaces() && !host.exist() {
+            return Ok(());
+        }
+        self.enforce_links()?;
+        if let Ok(names) = self.cgroups.names() {
+            let patterns =
+                sealed(&self.attachments, &self.lost).flat_map(|(_, one)| one.all_interfaces());
+            names.set_interfaces(&mut self.programs, patterns.map(InterfacePattern::as_str))?;
+        }
+        if self.has_interfaces() && !self.guards_host_sockets {
+            fs::write(SRC_VALID_MARK, "1")
+                .with_context(|| format!("cannot set {SRC_VALID_MARK}"))?;
+            let links = self.programs.guard_host_sockets(&Cgroup::create(self.cgroups.host())?)?;
+            host.keep_only(&[&host.add(links)?])?;
+        }
+        self.guards_host_sockets = self.has_interfaces();
+        if !self.has_interfaces() {
+            host.keep_only(&[])?;
+        }
+        if self.has_interfaces() || firewall::snapshot().is_some() {
+            self.enforce_table()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn enforce_table(&mut self) -> Result<()> {
+        let guarded = sealed(&self.attachments, &self.lost).map(|(sandbox, targets)| Guarded {
+            sandbox,
+            interfaces: targets.all_interfaces().map(|pattern| pattern.as_str()).collect(),
+            ports: self.ports.get(&sandbox).map_or(&[], Vec::as_slice),
+        });
+        self.table = None;
+        firewall::apply(
+            &guarded.filter(|one| !one.interfaces.is_empty()).collect::<Vec<_>>(),
+            &self.denied,
+            &self.known,
+        )?;
+        self.table = firewall::snapshot();
+        Ok(())
+    }
+
+    pub fn namespace(&self) -> u64 {
+        self.namespace
+    }
+}
+
+/// Enforcing these records replaces what is enforced now. It must not open what they do not know of.
+fn check_ownership(lock: &Lock, state_dir: &Path, attachments: &Attachments) -> Result<()> {
+    if let Some(owner) =
+        lock.last_state_dir()?.filter(|owner| owner != state_dir && Pins::have_a_place())
+    {
+        bail!(
+            "the sandboxes of {0} are sealed; pass `--state-dir {0}`, or run `egress disable`",
+            owner.display()
+        );
+    }
+    let guarded = if Pins::of(0).exist() {
+        firewall::rejected().unwrap_or_default()
+    } else {
+        BTreeMap::new()
+    };
+    ensure!(
+        guarded.keys().all(|id| attachments.values().any(|one| one.id == *id)),
+        "some interfaces are sealed that {} has no record of; restore it, or run `egress disable`",
+        state_dir.display()
+    );
+    Ok(lock.note_state_dir(state_dir)?)
+}
+
+/// What each sandbox holds, with its ID.
+fn sealed<'a>(
+    attachments: &'a Attachments,
+    lost: &'a BTreeMap<u32, Targets>,
+) -> impl Iterator<Item = (u32, &'a Targets)> {
+    let attached = attachments.values().map(|one| (one.id, &one.targets));
+    attached.chain(lost.iter().map(|(id, targets)| (*id, targets)))
+}
+
+/// The links at which packets come in to be routed. That leaves out a container's port on a bridge,
+/// which is an unplugged veth first, so that its coming and going changes no rule.
+fn routed_from(links: &[Link]) -> Known {
+    let is = |link: &Link, kind| link.kind.as_deref() == Some(kind);
+    let is_port = |link: &Link| {
+        links.iter().any(|one| Some(one.index) == link.controller && is(one, "bridge"))
+    };
+    // nft would read some names as something else. Such a link stays unknown, which the table allows for.
+    let is_plain = |link: &Link| {
+        link.name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'))
+    };
+    let is_routed = |link: &&Link| {
+        link.is_loopback
+            || is_plain(link) && !is_port(link) && (link.has_carrier || !is(link, "veth"))
+    };
+    links.iter().filter(is_routed).map(|link| (link.name.clone(), link.index)).collect()
+}

@@ -1,0 +1,14 @@
+//! Keeps attached sandboxes confined in the kernel, whether or not an agent runs.
+
+mod attachment;
+mod cgroups;
+mod enforcer;
+pub mod hazards;
+pub mod host_docker;
+mod lock;
+pub mod seals;
+mod sockets;
+
+pub use attachment::{Attachment, Attachments, Targets};
+pub use enforcer::Enforcer;
+pub use lock::Lock;

@@ -1,0 +1,22 @@
+//! The root processes: one for each `egress run`, and the node's agent. They own every kernel object
+//! and file, and parse nothing that a worker or the network sent.
+
+#![forbid(unsafe_code)]
+
+pub mod commands;
+pub mod daemon;
+pub mod docker;
+pub mod enforce;
+mod finding;
+pub mod node;
+pub mod pki;
+pub mod proxy;
+mod records;
+pub mod run;
+mod run_lock;
+mod secrets;
+pub mod state;
+pub mod systemd;
+mod teardown;
+
+pub use finding::{Finding, Outcome};

@@ -1,0 +1,205 @@
+//! Attaching sandboxes, and letting them go.
+
+use super::{MAX_PROBLEMS_SHOWN, Node};
+use crate::{
+    enforce::{Attachment, Targets, hazards},
+    pki::Authorities,
+    proxy::{Wanted, bind_listeners},
+    run_lock,
+    state::{directory::StateDir, single_use},
+};
+use anyhow::{Result, bail, ensure};
+use egress_config::PolicyFlags;
+use egress_ipc::Way;
+use egress_kernel::Shortcuts;
+use egress_policy::SandboxName;
+use egress_sys as sys;
+
+impl Node {
+    /// Adds targets to a sandbox, new or not. Policy flags, if there are any, replace its earlier ones.
+    pub fn attach(
+        &mut self,
+        name: &SandboxName,
+        added: Targets,
+        policy: PolicyFlags,
+    ) -> Result<()> {
+        ensure!(
+            run_lock::running()?.iter().all(|(run, _)| run != name),
+            "{name} is the name of a run; choose another"
+        );
+        let old = self.enforcer.attachments.get(name).cloned();
+        ensure!(
+            old.as_ref().is_none_or(|old| !old.has_ended),
+            "{name} is being torn down; choose another name"
+        );
+        if old.is_none() {
+            single_use::check(&StateDir::open(&self.locations.state_dir)?)?;
+        }
+        let mut new = match old.clone() {
+            Some(old) => old,
+            None => Attachment {
+                id: self.free_id()?,
+                salt: sys::random_hex::<16>()?,
+                ca: Some(self.cas.current.id.clone()),
+                policy: PolicyFlags::default(),
+                targets: Targets::default(),
+                has_ended: false,
+            },
+        };
+        if !policy.is_empty() {
+            new.policy = policy;
+        }
+        new.targets.add(added.clone());
+        self.check(name, &new.targets)?;
+        let mut shortcuts = Shortcuts::default();
+        // What was there before is no reason to refuse more confinement.
+        let known = old
+            .as_ref()
+            .map(|old| hazards::of_targets(&old.targets, &self.enforcer, &mut shortcuts))
+            .transpose()?
+            .unwrap_or_default();
+        refuse(
+            hazards::of_targets(&new.targets, &self.enforcer, &mut shortcuts)?
+                .into_iter()
+                .filter(|hazard| !known.contains(hazard))
+                .collect(),
+        )?;
+
+        if old.is_none() {
+            self.service.recorder.store.ledgers.start_anew(name)?;
+        }
+        let attached = self.set(name, new.clone()).and_then(|()| {
+            let is_new =
+                |path: &_| old.as_ref().is_none_or(|old| !old.targets.cgroups.contains(path));
+            refuse(hazards::of_sockets(
+                &Targets {
+                    cgroups: added.cgroups.into_iter().filter(is_new).collect(),
+                    ..Targets::default()
+                },
+                &mut self.enforcer,
+            ))
+        });
+        let attached = attached.and_then(|()| match old {
+            None => {
+                single_use::take(&self.locations.state_dir, name, self.settings.config.single_use)
+            }
+            Some(_) => Ok(()),
+        });
+        match (&attached, old) {
+            (Ok(()), _) => self.service.recorder.event(Some(name), "attach"),
+            (Err(_), None) => self.release(name, new.id)?,
+            (Err(_), Some(old)) => self.set(name, old)?,
+        }
+        attached
+    }
+
+    pub fn detach(&mut self, name: &SandboxName) -> Result<()> {
+        self.release(name, self.attachment(name)?.id)?;
+        self.service.recorder.event(Some(name), "detach");
+        Ok(())
+    }
+
+    /// It stays sealed, through a restart too, and nothing serves it any more.
+    pub fn end(&mut self, name: &SandboxName) -> Result<()> {
+        let ended = Attachment { has_ended: true, ..self.attachment(name)?.clone() };
+        let id = ended.id;
+        // Even if that cannot be stored, its network and keys must go now.
+        let stored = self.enforcer.set(&self.locations.state_dir, name, Some(ended));
+        self.service.remove(id)?;
+        self.service.recorder.event(Some(name), "teardown");
+        self.update_filters().and(stored)
+    }
+
+    pub fn check(&self, name: &SandboxName, targets: &Targets) -> Result<()> {
+        ensure!(
+            !targets.explicit || *targets == Targets { explicit: true, ..Targets::default() },
+            "a confined worker cannot reach the explicit proxy; give --explicit a sandbox of its own"
+        );
+        let own = self.enforcer.hierarchy.directory_of("self")?;
+        ensure!(
+            !targets.holds(&own),
+            "the agent itself runs in that cgroup, at {}; attach one beside it",
+            own.display()
+        );
+        ensure!(
+            targets.docker_socket.is_none() || !targets.cgroups.is_empty(),
+            "only a sandbox's own processes may use its Docker filter; attach their --cgroup or --unit too"
+        );
+        if let Some(nested) = targets.nested_cgroup() {
+            bail!(
+                "{} lies within another cgroup of this sandbox; attach only the outer one",
+                nested.display()
+            );
+        }
+        if let Some(shared) = self.enforcer.lost.values().find_map(|lost| targets.overlap(lost)) {
+            bail!(
+                "{shared} is sealed for a sandbox that the state directory has no record of; restore it, or run `egress disable`"
+            );
+        }
+        for (other, attachment) in
+            self.enforcer.attachments.iter().filter(|(other, _)| *other != name)
+        {
+            if let Some(shared) = targets.overlap(&attachment.targets) {
+                bail!(
+                    "{shared} would be in the sandbox {other} too; attach it there, or detach {other}"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The listeners stand before anything is steered to them.
+    pub fn set(&mut self, name: &SandboxName, attachment: Attachment) -> Result<()> {
+        self.serve(name, &attachment)?;
+        self.update_kernel()?;
+        self.enforcer.set(&self.locations.state_dir, name, Some(attachment))?;
+        self.update_filters()
+    }
+
+    pub fn release(&mut self, name: &SandboxName, id: u32) -> Result<()> {
+        self.enforcer.set(&self.locations.state_dir, name, None)?;
+        self.service.remove(id)?;
+        self.update_kernel().and(self.update_filters())
+    }
+
+    pub fn serve(&mut self, name: &SandboxName, attachment: &Attachment) -> Result<()> {
+        let Attachment { id, targets, .. } = attachment;
+        let tenancy = self
+            .settings
+            .sandbox(attachment.wanted(name, &self.cas), self.service.sandboxes().get(id))?;
+        self.service.put(tenancy)?;
+        self.service.recorder.metrics.iter_mut().for_each(|metrics| metrics.name(name));
+        let ways = [
+            (Way::Redirected, targets.all_cgroups().next().is_some()),
+            (Way::Translated, targets.has_interfaces()),
+        ];
+        for (way, is_needed) in ways {
+            if is_needed && !self.service.listens(*id, way) {
+                self.service.listen(*id, bind_listeners(way, *id)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn refuse(hazards: Vec<String>) -> Result<()> {
+    ensure!(
+        hazards.is_empty(),
+        "there is a way out that egress cannot cover:\n  {}",
+        hazards[..hazards.len().min(MAX_PROBLEMS_SHOWN)].join("\n  ")
+    );
+    Ok(())
+}
+
+impl Attachment {
+    pub fn wanted<'a>(&'a self, name: &'a SandboxName, cas: &'a Authorities) -> Wanted<'a> {
+        Wanted {
+            id: self.id,
+            name,
+            flags: &self.policy,
+            salt: &self.salt,
+            is_explicit: self.targets.explicit,
+            ca: cas.signer(self.ca.as_ref(), jiff::Timestamp::now()),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Which CA signs for each sandbox, and the files that make workers trust it.
+
+use super::Node;
+use crate::{
+    pki::{Authorities, trust},
+    state::directory::StateDir,
+};
+use anyhow::Result;
+use egress_sys as sys;
+use jiff::Timestamp;
+use std::path::Path;
+
+impl Node {
+    pub fn read_cas(&mut self) -> Result<()> {
+        let cas = Authorities::load(&StateDir::open(&self.locations.state_dir)?)?;
+        if cas != self.cas {
+            let before = std::mem::replace(&mut self.cas, cas);
+            // No sandbox is signed for by one that its files lack.
+            self.publish_trust().inspect_err(|_| self.cas = before)?;
+            self.service.ca_expiry = self.cas.current.expiry();
+            self.service.recorder.event(None, "ca-changed");
+        }
+        self.assign_cas()
+    }
+
+    /// Another process has changed them, or one comes to be renewed or expires.
+    pub fn follow_cas(&mut self) -> Result<()> {
+        let changed = self.locations.state_dir.metadata()?.modified()?;
+        if self.cas_read == Some(changed) && !self.cas.is_due(Timestamp::now()) {
+            return self.assign_cas();
+        }
+        self.read_cas().map(|()| self.cas_read = Some(changed))
+    }
+
+    pub fn assign_cas(&mut self) -> Result<()> {
+        let attached = self.enforcer.attachments.values().map(|one| (one.id, &one.ca));
+        let joined = self.runs.iter().map(|(id, run)| (*id, &run.terms.ca));
+        for (id, first) in attached.chain(joined) {
+            let ca = self.cas.signer(first.as_ref(), Timestamp::now());
+            if let Some(stale) = self.service.sandboxes().get(&id).filter(|one| one.setup.ca != *ca)
+            {
+                let mut tenancy = stale.clone();
+                tenancy.setup.ca = ca.clone();
+                self.service.put(tenancy)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn publish_trust(&self) -> Result<()> {
+        for (path, bytes) in trust::files(&self.roots, &self.cas.all())? {
+            sys::write_public(Path::new(path), &bytes)?;
+        }
+        Ok(())
+    }
+}

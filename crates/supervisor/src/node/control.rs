@@ -1,0 +1,183 @@
+//! The control socket, which only root can use.
+
+use super::Status;
+use crate::{
+    enforce::Targets,
+    proxy::Tenancy,
+    secrets::Board,
+    state::{CONTROL_SOCKET, Locations},
+};
+use anyhow::{Context, Error, Result};
+use egress_config::PolicyFlags;
+use egress_ipc::{Guarded, Issued, ca::CaId};
+use egress_policy::SandboxName;
+use egress_sys::{self as sys, Channel};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::BTreeMap,
+    io::ErrorKind,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+};
+
+const ANSWER_TIME: std::time::Duration = std::time::Duration::from_secs(60);
+
+pub const NOT_RUNNING: &str = "the agent is not running; run `egress start`";
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Where its config and state are.
+    Locations,
+    Status,
+    Reload,
+    /// Read the CAs again.
+    FollowCas,
+    Attach {
+        name: SandboxName,
+        targets: Targets,
+        policy: PolicyFlags,
+    },
+    Detach(SandboxName),
+    /// Serve it no more, and revoke its keys.
+    End(SandboxName),
+    Variables(SandboxName),
+    /// Enforce at once whatever has come undone.
+    Seal,
+    /// From `egress run`, with its cgroup and network namespace. The sandbox lasts as long as the connection.
+    Join {
+        name: SandboxName,
+        policy: PolicyFlags,
+        salt: String,
+        /// The one that its worker trusts.
+        #[serde(default)]
+        ca: Option<CaId>,
+        locations: Locations,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    /// All that a process in a sandbox hears, whatever it asked.
+    Confined,
+    Locations(Locations),
+    Status(Status),
+    Variables(BTreeMap<String, String>),
+    /// To `Attach` and `Join`, once the sandbox's own keys have been fetched.
+    Granted(Grant),
+}
+
+/// What a sandbox was given.
+#[derive(Serialize, Deserialize)]
+pub struct Grant {
+    pub credentials: Vec<Issued>,
+    /// The node's secrets, to be kept out of the worker's environment.
+    pub guarded: Vec<Guarded>,
+    pub notes: Vec<String>,
+    troubles: Vec<String>,
+}
+
+impl Grant {
+    pub fn new(Tenancy { setup, notes, .. }: &Tenancy, board: &Board) -> Self {
+        Self {
+            credentials: setup.credentials.clone(),
+            guarded: board.keys().guarded,
+            notes: notes.clone(),
+            troubles: board.troubles(Some(&setup.name)),
+        }
+    }
+
+    /// Fails if a key of the sandbox's own could not be fetched.
+    pub fn check(&self) -> Result<()> {
+        anyhow::ensure!(self.troubles.is_empty(), "{}", self.troubles.join("; "));
+        Ok(())
+    }
+}
+
+/// The agent's end.
+pub type Caller = Channel<Result<Reply, String>, Request>;
+
+/// Good for one request.
+pub struct Connection(Channel<Request, Result<Reply, String>>);
+
+impl Connection {
+    /// `None` if no agent runs.
+    pub fn open() -> Result<Option<Self>> {
+        match UnixStream::connect(CONTROL_SOCKET) {
+            Ok(socket) => Ok(Some(Self(OwnedFd::from(socket).into()))),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error).context("cannot reach the agent; run this as root"),
+        }
+    }
+
+    pub fn require() -> Result<Self> {
+        Self::open()?.context(NOT_RUNNING)
+    }
+
+    pub fn ask(&self, request: &Request, descriptors: &[BorrowedFd]) -> Result<Reply> {
+        self.ask_if_alive(request, descriptors)?.context("the agent ended unexpectedly")
+    }
+
+    /// `None` if the agent was on its way out.
+    pub fn ask_if_alive(
+        &self,
+        request: &Request,
+        descriptors: &[BorrowedFd],
+    ) -> Result<Option<Reply>> {
+        match self.exchange(request, descriptors)? {
+            Some(Reply::Confined) => {
+                anyhow::bail!("this process is in a sandbox, and may not control the agent")
+            }
+            reply => Ok(reply),
+        }
+    }
+
+    /// Has the agent write all that it has recorded. One that is busy is not waited for long.
+    pub fn nudge() {
+        if let Ok(Some(agent)) = Self::open() {
+            // It does so before any answer.
+            let _ = agent.0.send(&Request::Locations, &[]);
+            let _ = sys::wait_readable([agent.as_fd()], Some(std::time::Duration::from_secs(1)));
+        }
+    }
+
+    /// Whether this process is in a sandbox that the agent has just made sure of.
+    pub fn is_confined(&self) -> Result<bool> {
+        Ok(matches!(self.exchange(&Request::Locations, &[])?, Some(Reply::Confined)))
+    }
+
+    fn exchange(&self, request: &Request, descriptors: &[BorrowedFd]) -> Result<Option<Reply>> {
+        // The agent may have answered already without listening. If it has died, that shows next.
+        let _ = self.0.send(request, descriptors);
+        let [has_answered] = sys::wait_readable([self.as_fd()], Some(ANSWER_TIME))?;
+        anyhow::ensure!(
+            has_answered,
+            "the agent does not answer; run `egress stop` and `egress start`"
+        );
+        self.0.receive()?.map(|(reply, _)| reply.map_err(Error::msg)).transpose()
+    }
+
+    /// Waits until the agent has let go of what this connection joined. Fails if a key was not
+    /// revoked, or the agent cannot write its records.
+    pub fn leave(self) -> Result<()> {
+        self.0.hang_up();
+        // An agent that stops revokes them all.
+        self.0
+            .receive()
+            .ok()
+            .flatten()
+            .map_or(Ok(()), |(reply, _)| reply.map(drop).map_err(Error::msg))
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

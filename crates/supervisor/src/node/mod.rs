@@ -1,0 +1,255 @@
+//! What the running agent knows, and what it does for each request.
+
+mod attach;
+mod ca;
+mod control;
+mod docker_filters;
+mod health;
+mod runs;
+mod status;
+
+pub use control::{Caller, Connection, Grant, NOT_RUNNING, Reply, Request};
+pub use health::uncovered;
+pub use runs::Joined;
+pub use status::{Maker, Status};
+
+use self::{docker_filters::Filters, runs::Run};
+use crate::{
+    enforce::{Attachment, Enforcer},
+    pki::{Authorities, Roots, trust},
+    proxy::{Service, Settings, Tenancy, Wanted},
+    records::Metrics,
+    secrets::{Board, Surroundings},
+    state::{Locations, directory::StateDir},
+};
+use anyhow::{Context, Result, bail};
+use egress_common::MAX_SANDBOX_ID;
+use egress_ipc::docker;
+use egress_kernel::Pins;
+use egress_policy::{Rotation, SandboxName};
+use egress_sys::{self as sys, Environment};
+use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
+
+/// A worker can start any number of processes that each have a way out.
+const MAX_PROBLEMS_SHOWN: usize = 10;
+
+pub struct Node {
+    pub locations: Locations,
+    pub enforcer: Enforcer,
+    pub service: Service,
+    pub filters: Filters,
+    settings: Settings,
+    roots: Roots,
+    cas: Authorities,
+    /// The time stamp that the state directory had then.
+    cas_read: Option<SystemTime>,
+    /// The agent's own variables, and those that `setup` had stored when they were last read.
+    environment: [Environment; 2],
+    runs: BTreeMap<u32, Run>,
+    last_id: u32,
+}
+
+impl Node {
+    pub fn start(
+        mut enforcer: Enforcer,
+        locations: Locations,
+        own: Environment,
+        board: Arc<Board>,
+    ) -> Result<Self> {
+        let own_cgroup = enforcer.hierarchy.directory_of("self")?;
+        if let Some((name, _)) =
+            enforcer.attachments.iter().find(|(_, one)| one.targets.holds(&own_cgroup))
+        {
+            bail!("this process is in the sandbox {name}; start the agent from outside it");
+        }
+        let state = StateDir::open(&locations.state_dir)?;
+        let (cas, environment) = (Authorities::load(&state)?, [own, state.environment()?]);
+        let mut store = state.audit_store(Rotation::DEFAULT)?;
+        drop(state);
+        let (settings, roots) = read_settings(&locations, &environment, board)?;
+        store.log.rotation = settings.config.rotation;
+        let mut service = Service::start(&settings, &cas.current, &mut enforcer.programs, store)?;
+        service.recorder.metrics = Some(Metrics::new()?);
+        let mut node = Self {
+            locations,
+            enforcer,
+            service,
+            filters: Filters::default(),
+            settings,
+            roots,
+            cas,
+            cas_read: None,
+            environment,
+            runs: BTreeMap::new(),
+            last_id: 0,
+        };
+        for (name, attachment) in
+            node.enforcer.attachments.clone().into_iter().filter(|(_, one)| !one.has_ended)
+        {
+            node.serve(&name, &attachment)
+                .with_context(|| format!("cannot adopt the sandbox {name}"))?;
+        }
+        node.service.begin()?;
+        let doors = node.service.prepare_doors(&node.settings.config)?;
+        node.service.open_doors(doors)?;
+        node.update_kernel()?;
+        node.service.recorder.event(None, "start");
+        node.service.recorder.flush()?;
+        node.publish_trust()?;
+        node.update_filters()?;
+        Ok(node)
+    }
+
+    /// Everything is read and checked before anything changes.
+    pub fn reload(&mut self) -> Result<()> {
+        let state = StateDir::open(&self.locations.state_dir)?;
+        let (stored, attachments) = (state.environment()?, Attachment::load_all(&state)?);
+        drop(state);
+        // A key that `setup` has stored since is newer than the one that the agent started with.
+        let [mut own, stored_before] = self.environment.clone();
+        own.0.retain(|(name, _)| stored.get(name) == stored_before.get(name));
+        let environment = [own, stored];
+        let salt = |name: &SandboxName, one: &Attachment| {
+            attachments.get(name).map_or(&one.salt, |stored| &stored.salt).clone()
+        };
+        let salts: Vec<_> =
+            self.enforcer.attachments.iter().map(|(name, one)| salt(name, one)).collect();
+        let attached = self
+            .enforcer
+            .attachments
+            .iter()
+            .zip(&salts)
+            .filter(|((_, one), _)| !one.has_ended)
+            .map(|((name, one), salt)| Wanted { salt, ..one.wanted(name, &self.cas) });
+        let wanted = attached
+            .chain(self.runs.iter().map(|(id, run)| run.terms.wanted(*id, &run.name, &self.cas)));
+        let (board, before) = (self.service.board.clone(), self.service.sandboxes().clone());
+        // The sources may take long to answer.
+        let (settings, roots, setups) = self.service.attend_during(|| {
+            let (settings, roots) = read_settings(&self.locations, &environment, board.clone())?;
+            let setups = wanted.map(|wanted| {
+                let (name, before) = (wanted.name, before.get(&wanted.id));
+                settings.sandbox(wanted, before).with_context(|| format!("sandbox {name}"))
+            });
+            let setups: Vec<_> = setups.collect::<Result<_>>()?;
+            setups
+                .iter()
+                .try_for_each(|one| one.await_leases(before.get(&one.setup.id), &board))?;
+            Ok((settings, roots, setups))
+        })?;
+        let doors = self.service.prepare_doors(&settings.config)?;
+        self.service.configure(settings.node.clone(), setups)?;
+        self.service.open_doors(doors)?;
+        self.service.recorder.store.log.rotation = settings.config.rotation;
+
+        for (name, one) in &mut self.enforcer.attachments {
+            one.salt = salt(name, one);
+        }
+        (self.settings, self.roots, self.environment) = (settings, roots, environment);
+        self.service.recorder.event(None, "reload");
+        self.update_kernel().and(self.publish_trust()).and(self.update_filters())
+    }
+
+    pub fn update_filters(&mut self) -> Result<()> {
+        let mut wanted = BTreeMap::new();
+        for (name, one) in
+            self.enforcer.attachments.iter().filter(|(_, one)| one.targets.docker_socket.is_some())
+        {
+            if let Some(tenancy) = self.service.sandboxes().get(&one.id) {
+                let variables = trust::variables(&tenancy.setup.credentials);
+                wanted.extend(
+                    docker_filters::setup_for(name, &one.targets, variables)?
+                        .map(|setup| (name.clone(), setup)),
+                );
+            }
+        }
+        self.filters.set(wanted, &mut self.service.recorder)
+    }
+
+    pub fn variables(&self, name: &SandboxName) -> Result<BTreeMap<String, String>> {
+        let setup = &self.tenancy(name)?.setup;
+        let for_proxy = self
+            .settings
+            .config
+            .listen
+            .into_iter()
+            .flat_map(|address| trust::proxy_variables(setup, address));
+        let has_filter = self.attachment(name).is_ok_and(|one| one.targets.docker_socket.is_some());
+        let for_docker = has_filter
+            .then(|| docker::variables(&docker_filters::socket_of(name), true))
+            .into_iter()
+            .flatten();
+        Ok(trust::variables(&setup.credentials)
+            .into_iter()
+            .chain(for_proxy)
+            .chain(for_docker)
+            .collect())
+    }
+
+    pub fn grant(&self, name: &SandboxName) -> Result<Grant> {
+        Ok(Grant::new(self.tenancy(name)?, &self.service.board))
+    }
+
+    /// The host's addresses are among the denied ones, so this follows a change of them too.
+    pub fn update_kernel(&mut self) -> Result<()> {
+        self.enforcer.set_policy(
+            self.service.node().ranges.ipv4(&sys::own_addresses()?),
+            self.service.ports(),
+        )
+    }
+
+    /// The host may get its resolvers after the agent has started, or change them.
+    pub fn follow_resolvers(&mut self) -> Result<()> {
+        if self.settings.follow_host_dns()? {
+            self.service.configure(
+                self.settings.node.clone(),
+                self.service.sandboxes().values().cloned().collect(),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn is_taken(&self, id: u32) -> bool {
+        self.service.sandboxes().contains_key(&id)
+            || self.enforcer.attachments.values().any(|one| one.id == id)
+    }
+
+    fn tenancy(&self, name: &SandboxName) -> Result<&Tenancy> {
+        let found = self.service.sandboxes().values().find(|one| one.setup.name == *name);
+        found.with_context(|| no_such_sandbox(name))
+    }
+
+    fn attachment(&self, name: &SandboxName) -> Result<&Attachment> {
+        self.enforcer.attachments.get(name).with_context(|| no_such_sandbox(name))
+    }
+
+    /// They are handed out in turn, so that nothing on its way to an old sandbox reaches a new one.
+    fn free_id(&mut self) -> Result<u32> {
+        let mut pinned = Pins::all();
+        pinned.extend(self.enforcer.lost.keys());
+        let mut ids = (0..MAX_SANDBOX_ID).map(|step| (self.last_id + step) % MAX_SANDBOX_ID + 1);
+        let free = ids.find(|id| !self.is_taken(*id) && !pinned.contains(id));
+        self.last_id = free.with_context(|| {
+            format!("a node holds at most {MAX_SANDBOX_ID} sandboxes; detach one")
+        })?;
+        Ok(self.last_id)
+    }
+}
+
+fn read_settings(
+    locations: &Locations,
+    [own, stored]: &[Environment; 2],
+    board: Arc<Board>,
+) -> Result<(Settings, Roots)> {
+    let environment = own.or(stored);
+    let config = locations.read_config(&environment)?;
+    let roots = Roots::read(&config, &environment)?;
+    Ok((
+        Settings::new(config, &[], Surroundings::new(locations, environment), &roots, board)?,
+        roots,
+    ))
+}
+
+pub fn no_such_sandbox(name: &SandboxName) -> String {
+    format!("there is no sandbox called {name}; `egress status` lists them")
+}

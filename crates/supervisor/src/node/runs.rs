@@ -1,0 +1,68 @@
+//! The runs that have joined the agent.
+
+use super::Node;
+use crate::{pki::Authorities, proxy::Wanted};
+use anyhow::{Result, ensure};
+use egress_config::PolicyFlags;
+use egress_ipc::ca::CaId;
+use egress_kernel::{Cgroup, Links, Network};
+use egress_policy::SandboxName;
+use jiff::Timestamp;
+
+pub struct Run {
+    pub name: SandboxName,
+    pub terms: Joined,
+    _links: Links,
+}
+
+/// What a run brings along.
+pub struct Joined {
+    pub policy: PolicyFlags,
+    pub salt: String,
+    pub ca: Option<CaId>,
+}
+
+impl Joined {
+    pub fn wanted<'a>(
+        &'a self,
+        id: u32,
+        name: &'a SandboxName,
+        cas: &'a Authorities,
+    ) -> Wanted<'a> {
+        let ca = cas.signer(self.ca.as_ref(), Timestamp::now());
+        Wanted { id, name, flags: &self.policy, salt: &self.salt, is_explicit: false, ca }
+    }
+}
+
+impl Node {
+    /// Returns the sandbox's ID.
+    pub fn join(
+        &mut self,
+        name: SandboxName,
+        terms: Joined,
+        cgroup: &Cgroup,
+        network: &Network,
+    ) -> Result<u32> {
+        ensure!(
+            !self.enforcer.attachments.contains_key(&name),
+            "a sandbox called {name} is attached; pass another --name"
+        );
+        let id = self.free_id()?;
+        // The run may have renewed it just now.
+        if terms.ca.as_ref() != Some(&self.cas.current.id) {
+            self.read_cas()?;
+        }
+        let tenancy = self.settings.sandbox(terms.wanted(id, &name, &self.cas), None)?;
+        match self.service.put_alone(tenancy, &mut self.enforcer.programs, cgroup, network) {
+            Ok(links) => self.runs.insert(id, Run { name, terms, _links: links }),
+            Err(error) => return self.leave(id).and(Err(error)),
+        };
+        Ok(id)
+    }
+
+    pub fn leave(&mut self, id: u32) -> Result<()> {
+        self.service.remove(id)?;
+        self.runs.remove(&id);
+        self.enforcer.programs.set_ports(&self.service.ports())
+    }
+}

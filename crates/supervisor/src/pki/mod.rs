@@ -1,0 +1,10 @@
+//! The node's CAs, and the files that make workers trust them.
+
+mod ca_set;
+mod java;
+mod nss;
+mod roots;
+pub mod trust;
+
+pub use ca_set::Authorities;
+pub use roots::Roots;

@@ -1,0 +1,63 @@
+//! A sandbox's listening sockets. None is ever on 0.0.0.0 or `::`.
+
+use anyhow::{Context, Result};
+use egress_common::{DNS_PORT, Ipv4, PROXY_PORT};
+use egress_ipc::{Listeners, Way};
+use egress_kernel::log_group;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use std::{
+    io,
+    net::{SocketAddr, TcpListener, UdpSocket},
+    os::fd::OwnedFd,
+};
+
+const BACKLOG: i32 = 4096;
+
+/// In the calling thread's network namespace.
+pub fn bind_listeners(way: Way, sandbox: u32) -> Result<Listeners> {
+    let addresses = way.addresses(sandbox);
+    let dns_udp =
+        addresses.iter().map(|ip| open(SocketType::DGRAM, *ip, DNS_PORT).map(UdpSocket::from));
+    let proxy = open(SocketType::STREAM, addresses[0], PROXY_PORT)?;
+    // These connections never leave the machine, so the pacing of a default such as BBR is waste.
+    sockopt::set_tcp_congestion(&proxy, "reno")?;
+    Ok(Listeners {
+        way,
+        proxy: proxy.into(),
+        dns_tcp: open(SocketType::STREAM, addresses[0], DNS_PORT)?.into(),
+        dns_udp: dns_udp.collect::<Result<_>>()?,
+        rejections: (way == Way::Translated).then(|| log_group::subscribe(sandbox)).transpose()?,
+    })
+}
+
+/// For the explicit proxy, and for metrics.
+pub fn listen_on(address: SocketAddr) -> Result<TcpListener> {
+    Ok(open_at(SocketType::STREAM, address)?.into())
+}
+
+fn open(kind: SocketType, ip: Ipv4, port: u16) -> Result<OwnedFd> {
+    open_at(kind, (ip.0, port).into())
+}
+
+fn open_at(kind: SocketType, address: SocketAddr) -> Result<OwnedFd> {
+    let (port, family) = (
+        address.port(),
+        if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 },
+    );
+    let open = || {
+        let socket =
+            net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+        // A gateway address is local only by a route, and a bridge's only once it is up.
+        sockopt::set_ip_freebind(&socket, true)?;
+        // The connections of the last proxy may linger.
+        sockopt::set_socket_reuseaddr(&socket, kind == SocketType::STREAM)?;
+        net::bind(&socket, &address)?;
+        if kind == SocketType::STREAM {
+            net::listen(&socket, BACKLOG)?;
+        }
+        io::Result::Ok(socket)
+    };
+    open().with_context(|| {
+        format!("cannot listen on {address}; no other program may use port {port}")
+    })
+}

@@ -1,0 +1,380 @@
+//! A proxy that is kept running, with all that it takes to start another on the same listeners.
+
+use super::{Settings, Tenancy, bind_listeners, child::ProxyChild, listen_on};
+use crate::{
+    records::{Recorder, Vitals},
+    secrets::{self, Board, Event},
+    state::account,
+};
+use anyhow::{Context, Result};
+use egress_audit::{Record, Store};
+use egress_common::{Role, Sandbox};
+use egress_config::Config;
+use egress_ipc::{
+    Listeners, Way,
+    ca::Ca,
+    proxy::{NodeSetup, Order, PROXY_MAPS, Port, Report, Rulebook},
+};
+use egress_kernel::{Cgroup, Links, Network, Programs};
+use egress_policy::{Mode, SandboxName};
+use egress_sys as sys;
+use std::{
+    collections::BTreeMap,
+    mem,
+    net::{SocketAddr, TcpListener},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+/// So that a proxy that keeps dying does not take a whole core.
+const MIN_LIFE: Duration = Duration::from_millis(100);
+const MAX_STARTS_IN_A_ROW: usize = 5;
+
+pub struct Service {
+    pub recorder: Recorder,
+    pub board: Arc<Board>,
+    /// Why the agent's last repair of its enforcement failed.
+    pub trouble: Option<String>,
+    /// Of the current CA.
+    pub ca_expiry: jiff::Timestamp,
+    proxy: ProxyChild,
+    /// The journal, its doorbell and the eBPF maps.
+    shared: Vec<OwnedFd>,
+    node: NodeSetup,
+    sandboxes: BTreeMap<u32, Tenancy>,
+    listeners: Vec<(u32, Listeners)>,
+    doors: [Door; 2],
+    /// Whether [`Self::begin`] has been called.
+    has_begun: bool,
+    /// Why a key of each of these sandboxes could not be revoked.
+    unrevoked: BTreeMap<SandboxName, String>,
+}
+
+const PORTS: [Port; 2] = [Port::Explicit, Port::Metrics];
+
+/// The listener of a [`Port`], if it has one.
+#[derive(Clone, Default)]
+pub struct Door(Option<Arc<TcpListener>>);
+
+impl Door {
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.0.iter().map(AsFd::as_fd).collect()
+    }
+
+    /// This one if it is at `address`, and else a new one.
+    fn at(&self, address: Option<SocketAddr>) -> Result<Self> {
+        match self.0.as_ref().and_then(|open| open.local_addr().ok()) == address {
+            true => Ok(self.clone()),
+            false => Ok(Self(address.map(listen_on).transpose()?.map(Arc::new))),
+        }
+    }
+}
+
+impl Service {
+    pub fn start(
+        settings: &Settings,
+        ca: &Ca,
+        programs: &mut Programs,
+        store: Store,
+    ) -> Result<Self> {
+        secrets::revoke_left_behind(&settings.around, &settings.board)?;
+        let recorder = Recorder::new(store)?;
+        let (node, board) = (settings.node.clone(), settings.board.clone());
+        let mut shared: Vec<_> = recorder
+            .drain
+            .descriptors()
+            .iter()
+            .map(BorrowedFd::try_clone_to_owned)
+            .collect::<Result<_, _>>()?;
+        shared.extend(programs.share_maps(&PROXY_MAPS)?);
+        let (sandboxes, listeners, doors, unrevoked) = Default::default();
+        let mut service = Self {
+            recorder,
+            board,
+            trouble: None,
+            proxy: ProxyChild::spawn()?,
+            ca_expiry: ca.expiry(),
+            shared,
+            node,
+            sandboxes,
+            listeners,
+            doors,
+            has_begun: false,
+            unrevoked,
+        };
+        service.brief().flatten().context("cannot start the proxy")?;
+        Ok(service)
+    }
+
+    /// Call it once the sandboxes that are older than this process have been put. Until then the
+    /// kernel's refusals wait, since the proxy could not tell whose they are.
+    pub fn begin(&mut self) -> Result<()> {
+        self.has_begun = true;
+        self.order(&Order::Begin, &[])
+    }
+
+    pub fn node(&self) -> &NodeSetup {
+        &self.node
+    }
+
+    pub fn sandboxes(&self) -> &BTreeMap<u32, Tenancy> {
+        &self.sandboxes
+    }
+
+    pub fn ports(&self) -> BTreeMap<u32, Vec<u16>> {
+        self.sandboxes.iter().map(|(id, one)| (*id, one.ports.clone())).collect()
+    }
+
+    /// `sandboxes` are all that there are. If it fails, the old terms are in force.
+    pub fn configure(&mut self, node: NodeSetup, sandboxes: Vec<Tenancy>) -> Result<()> {
+        self.pass_on_news()?;
+        let sandboxes = sandboxes.into_iter().map(|one| (one.setup.id, one)).collect();
+        let before =
+            (mem::replace(&mut self.node, node), mem::replace(&mut self.sandboxes, sandboxes));
+        let told = self.tell_terms().unwrap_or_else(|_| self.restart());
+        if told.is_err() {
+            (self.node, self.sandboxes) = before;
+            self.restart()?;
+        }
+        told
+    }
+
+    pub fn put(&mut self, tenancy: Tenancy) -> Result<()> {
+        self.pass_on_news()?;
+        self.order(&put(&tenancy, self.sandboxes.values()), &[])?;
+        self.sandboxes.insert(tenancy.setup.id, tenancy);
+        Ok(())
+    }
+
+    /// Gives the proxy the keys as they are now, and records what their sources have done.
+    pub fn pass_on_news(&mut self) -> Result<()> {
+        let (events, has_new_keys) = self.board.take_news();
+        if has_new_keys {
+            let keys = self.board.keys();
+            self.recorder.hide(&keys.guarded);
+            self.order(&Order::Keys(keys), &[])?;
+        }
+        events.iter().for_each(|event| self.note(event));
+        Ok(())
+    }
+
+    /// Changes nothing yet.
+    pub fn prepare_doors(&self, config: &Config) -> Result<[Door; 2]> {
+        let [explicit, metrics] = &self.doors;
+        Ok([
+            explicit.at(config.listen).context("proxy.listen")?,
+            metrics.at(config.metrics).context("metrics.listen")?,
+        ])
+    }
+
+    pub fn open_doors(&mut self, doors: [Door; 2]) -> Result<()> {
+        for (port, door) in PORTS.into_iter().zip(doors) {
+            if door.0.as_ref().map(Arc::as_ptr)
+                != self.doors[port as usize].0.as_ref().map(Arc::as_ptr)
+            {
+                self.order(&Order::Open(port), &door.descriptors())?;
+                self.doors[port as usize] = door;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn listens(&self, sandbox: u32, way: Way) -> bool {
+        self.listeners.iter().any(|(id, listeners)| *id == sandbox && listeners.way == way)
+    }
+
+    pub fn listen(&mut self, sandbox: u32, listeners: Listeners) -> Result<()> {
+        self.order(
+            &Order::Listen { sandbox, way: listeners.way },
+            &listeners.descriptors().collect::<Vec<_>>(),
+        )?;
+        self.listeners.push((sandbox, listeners));
+        Ok(())
+    }
+
+    /// Serves and confines the workers of `cgroup`, which have `network` to themselves.
+    pub fn put_alone(
+        &mut self,
+        tenancy: Tenancy,
+        programs: &mut Programs,
+        cgroup: &Cgroup,
+        network: &Network,
+    ) -> Result<Links> {
+        let id = tenancy.setup.id;
+        let listeners = network.enter(|| bind_listeners(Way::Redirected, id))?;
+        let sandbox = Sandbox::new(
+            id,
+            Role::Alone,
+            sys::namespace_cookie(&listeners.proxy)?,
+            Network::OWN_ADDRESS,
+        );
+        self.put(tenancy)?;
+        self.listen(id, listeners)?;
+        programs.set_ports(&self.ports())?;
+        programs.attach(cgroup, sandbox)
+    }
+
+    pub fn remove(&mut self, sandbox: u32) -> Result<()> {
+        let name = self.sandboxes.remove(&sandbox).map(|tenancy| tenancy.setup.name);
+        self.listeners.retain(|(id, _)| *id != sandbox);
+        self.order(&Order::Remove(sandbox), &[])?;
+        name.iter().for_each(|name| self.recorder.close(name));
+        Ok(())
+    }
+
+    /// What to wait on for [`Self::attend`].
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
+        [self.proxy.as_fd(), self.recorder.drain.as_fd(), self.board.as_fd()]
+    }
+
+    /// Returns how long the next wait may be.
+    pub fn attend(
+        &mut self,
+        [proxy_ended, doorbell_rang, _]: [bool; 3],
+    ) -> Result<Option<Duration>> {
+        // An order may have had it replaced since the wait.
+        if proxy_ended && sys::wait_readable([self.proxy.as_fd()], Some(Duration::ZERO))? == [true]
+        {
+            self.restart()?;
+        }
+        self.pass_on_news()?;
+        let timeout = self.recorder.tick(doorbell_rang);
+        // After the doorbell is silenced, so that a later wish rings it again.
+        if !self.recorder.drain.is_report_wanted() {
+            return Ok(timeout);
+        }
+        self.report()?;
+        Ok(self.recorder.tick(false))
+    }
+
+    fn report(&mut self) -> Result<()> {
+        let is_log_writable = self.recorder.write(false).is_ok();
+        let failing_credentials = self.board.troubles(None).len();
+        let signers = self.sandboxes.values().map(|one| &one.setup.ca);
+        let vitals = Vitals {
+            is_healthy: is_log_writable && failing_credentials == 0 && self.trouble.is_none(),
+            is_log_writable,
+            failing_credentials,
+            sandboxes: self.sandboxes.len(),
+            learning_sandboxes: self
+                .sandboxes
+                .values()
+                .filter(|one| one.rules.mode == Mode::Learn)
+                .count(),
+            ca_expiry: signers.map(Ca::expiry).fold(self.ca_expiry, Ord::min),
+        };
+        let metrics =
+            self.recorder.metrics.as_ref().map(|metrics| metrics.render(&vitals)).transpose()?;
+        let report = Report { metrics: metrics.unwrap_or_default(), is_healthy: vitals.is_healthy };
+        self.order(&Order::Report(report), &[])
+    }
+
+    /// Keeps the proxy, its keys and the log going while `work` is done on another thread.
+    pub fn attend_during<T: Send>(&mut self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let (done, working) = std::io::pipe()?;
+        std::thread::scope(|scope| {
+            let thread = scope.spawn(|| (work(), drop(working)).0);
+            let mut ready = [false; 4];
+            while let [false, for_service @ ..] = ready {
+                let timeout = self.attend(for_service)?;
+                let [proxy, doorbell, news] = self.descriptors();
+                ready = sys::wait_readable([done.as_fd(), proxy, doorbell, news], timeout)?;
+            }
+            thread.join().unwrap_or_else(|_| anyhow::bail!("a thread panicked"))
+        })
+    }
+
+    /// Returns once what was leased has been revoked.
+    pub fn stop(&mut self) -> Result<()> {
+        let stopped = self.proxy.stop(&mut self.recorder);
+        self.sandboxes.clear();
+        self.board.wait_until_settled();
+        self.board.take_news().0.iter().for_each(|event| self.note(event));
+        stopped
+    }
+
+    /// For a sandbox that has ended and settled. A failure is told only once.
+    pub fn check_revoked(&mut self, sandbox: &SandboxName) -> Result<()> {
+        self.unrevoked.remove(sandbox).map_or(Ok(()), |why| Err(anyhow::Error::msg(why)))
+    }
+
+    fn note(&mut self, Event { name, credential, sandbox, trouble }: &Event) {
+        let (credential, error) = (credential.as_str(), trouble.as_deref());
+        self.recorder.add(
+            sandbox.as_ref(),
+            &Record { credential: Some(credential), error, ..Record::event(name) },
+        );
+        let Some(said) = error.map(|trouble| format!("credential {credential}: {trouble}")) else {
+            return;
+        };
+        sys::warn(&said);
+        self.unrevoked
+            .extend(sandbox.clone().filter(|_| *name == "credential-not-revoked").zip(Some(said)));
+    }
+
+    fn order(&mut self, order: &Order, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.proxy.order(order, descriptors, &mut self.recorder).unwrap_or_else(|_| {
+            self.restart()?;
+            self.proxy.order(order, descriptors, &mut self.recorder).flatten()
+        })
+    }
+
+    /// Connections that arrive meanwhile wait in the listeners' queues.
+    fn restart(&mut self) -> Result<()> {
+        self.recorder.event(None, "proxy-restart");
+        for _ in 0..MAX_STARTS_IN_A_ROW {
+            std::thread::sleep(MIN_LIFE.saturating_sub(self.proxy.started.elapsed()));
+            self.proxy = ProxyChild::spawn()?;
+            self.recorder.store.proxy_ended();
+            if let Ok(answer) = self.brief() {
+                return answer;
+            }
+        }
+        anyhow::bail!("the proxy keeps dying")
+    }
+
+    /// Tells a new proxy everything. The errors are those of [`ProxyChild::order`].
+    fn brief(&mut self) -> Result<Result<()>> {
+        let start = Order::Start { user: account::user()? };
+        let first = [
+            (start, self.shared.iter().map(AsFd::as_fd).collect()),
+            (Order::Keys(self.board.keys()), Vec::new()),
+        ];
+        let ports = PORTS.map(|port| (Order::Open(port), self.doors[port as usize].descriptors()));
+        let listen = self.listeners.iter().map(|(sandbox, listeners)| {
+            (
+                Order::Listen { sandbox: *sandbox, way: listeners.way },
+                listeners.descriptors().collect(),
+            )
+        });
+        let orders = first
+            .into_iter()
+            .chain(terms(&self.node, &self.sandboxes))
+            .chain(self.has_begun.then_some((Order::Begin, Vec::new())));
+        self.proxy.order_all(orders.chain(ports).chain(listen), &mut self.recorder)
+    }
+
+    fn tell_terms(&mut self) -> Result<Result<()>> {
+        self.proxy.order_all(terms(&self.node, &self.sandboxes), &mut self.recorder)
+    }
+}
+
+/// One order for each sandbox, since all together could be any size.
+fn terms<'a>(
+    node: &NodeSetup,
+    sandboxes: &'a BTreeMap<u32, Tenancy>,
+) -> impl Iterator<Item = (Order, Vec<BorrowedFd<'a>>)> + use<'a> {
+    let each =
+        sandboxes.iter().map(|(id, one)| put(one, sandboxes.range(..id).map(|(_, told)| told)));
+    [Order::Configure(node.clone())].into_iter().chain(each).map(|order| (order, Vec::new()))
+}
+
+/// `told` are those whose terms the proxy has.
+fn put<'a>(tenancy: &Tenancy, mut told: impl Iterator<Item = &'a Tenancy>) -> Order {
+    let rules = match told.find(|other| Arc::ptr_eq(&other.rules, &tenancy.rules)) {
+        Some(other) => Rulebook::SameAs(other.setup.id),
+        None => Rulebook::Own(tenancy.rules.clone()),
+    };
+    Order::Put(tenancy.setup.clone().into(), rules)
+}

@@ -1,0 +1,10 @@
+//! The proxy's process, and all that it is told.
+
+mod child;
+mod listeners;
+mod manager;
+mod resolved_config;
+
+pub use listeners::{bind_listeners, listen_on};
+pub use manager::Service;
+pub use resolved_config::{Settings, Tenancy, Wanted, rules_of};

@@ -1,0 +1,287 @@
+//! The config, with all that it refers to read and checked.
+
+use crate::{
+    pki::Roots,
+    secrets::{Board, Feed, Job, Surroundings, Tap, stored},
+};
+use anyhow::{Context, Error, Result, bail, ensure};
+use egress_config::{self as config, Config, Credential, HostDns, Located, PolicyFlags};
+use egress_ipc::{
+    Issued, Route, Secret, UpstreamProxy,
+    ca::Ca,
+    derive,
+    proxy::{NodeSetup, SandboxSetup},
+};
+use egress_policy::{Rules, SandboxName, VariableName};
+use egress_scan::MIN_SECRET_BYTES;
+use egress_sys::{self as sys, Environment};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+};
+
+const PROXY_TOKEN_DIGITS: usize = 40;
+
+pub struct Settings {
+    pub config: Config,
+    pub node: NodeSetup,
+    /// What an operator should know of a config that works.
+    pub notes: Vec<String>,
+    pub board: Arc<Board>,
+    /// Each with its feed, unless every sandbox gets its own.
+    credentials: Vec<(Credential, Option<Feed>)>,
+    pub around: Arc<Surroundings>,
+    /// By the flags that they were made for.
+    in_use: Mutex<HashMap<String, SharedRules>>,
+    _proxy_password: Option<Feed>,
+}
+
+/// With the ports that they name.
+type SharedRules = (Weak<Rules>, Vec<u16>);
+
+pub struct Wanted<'a> {
+    pub id: u32,
+    pub name: &'a SandboxName,
+    pub flags: &'a PolicyFlags,
+    /// Determines the placeholders and the proxy token.
+    pub salt: &'a str,
+    pub is_explicit: bool,
+    pub ca: &'a Ca,
+}
+
+/// A sandbox as the proxy is told of it, and the values that are leased for as long as it lasts.
+#[derive(Clone)]
+pub struct Tenancy {
+    pub setup: SandboxSetup,
+    pub rules: Arc<Rules>,
+    /// Those that the rules name.
+    pub ports: Vec<u16>,
+    pub notes: Vec<String>,
+    leases: Vec<Arc<Lease>>,
+}
+
+struct Lease {
+    credential: Credential,
+    job: Job,
+    feed: Feed,
+}
+
+impl Tenancy {
+    /// Waits for the first value of each lease that it did not have `before`.
+    pub fn await_leases(&self, before: Option<&Self>, board: &Board) -> Result<()> {
+        let is_kept = |lease: &Arc<Lease>| {
+            before.iter().flat_map(|old| &old.leases).any(|old| Arc::ptr_eq(old, lease))
+        };
+        self.leases.iter().filter(|lease| !is_kept(lease)).try_for_each(|lease| {
+            let value = board.first_value(lease.feed.id).map_err(Error::msg);
+            value.map(drop).with_context(|| {
+                format!("sandbox {}: credential {}", self.setup.name, lease.credential.name)
+            })
+        })
+    }
+}
+
+impl Settings {
+    /// Fetches the credentials that `only` names, or all if it is empty.
+    pub fn new(
+        config: Config,
+        only: &[VariableName],
+        mut around: Surroundings,
+        roots: &Roots,
+        board: Arc<Board>,
+    ) -> Result<Self> {
+        let proxy = upstream_proxy(&config, &around.environment)?;
+        let login = proxy
+            .iter()
+            .flat_map(|proxy| &proxy.login)
+            .find_map(|login| login.expose().split_once(':'));
+        let password = login.and_then(|(_, password)| Secret::new(password).ok());
+        let _proxy_password = password.map(|password| Feed::guarding(password, &board));
+        around.from_bitwarden = board.from_bitwarden.clone();
+        around.route =
+            Route { resolvers: config.resolvers.clone(), roots: roots.files.clone(), proxy };
+        let node = NodeSetup {
+            ranges: config.ranges.clone(),
+            route: around.route.clone(),
+            limits: config.limits,
+            search: Vec::new(),
+        };
+        let around = Arc::new(around);
+        let chosen = choose(&config.credentials, |credential| &credential.value, only)?;
+        let taps: Vec<_> =
+            chosen.iter().map(|one| Tap::new(one.value.clone(), None, around.clone())).collect();
+        // All are started before any is waited for.
+        let start = |(tap, one): (Tap, &&Located<Credential>)| {
+            let feed = match one.value.source.is_leased() {
+                true => tap.parents().map(|_| None),
+                false => Feed::start(tap, &board).map(Some),
+            };
+            Ok((one.value.clone(), feed.with_context(|| one.describe())?))
+        };
+        let credentials: Vec<_> =
+            taps.into_iter().zip(&chosen).map(start).collect::<Result<_>>()?;
+        let unread = |(kind, rule)| {
+            format!(
+                "the {kind} rule \"{rule}\" is a write grant: that flow is relayed unread, so anything can leave by it, secrets too"
+            )
+        };
+        let mut notes: Vec<_> = config.rules.tunnels().map(unread).collect();
+        notes.extend_from_slice(&config.notes);
+        for (one, feed) in chosen
+            .iter()
+            .zip(&credentials)
+            .filter_map(|(one, (_, feed))| Some((one, feed.as_ref()?)))
+        {
+            let value =
+                board.first_value(feed.id).map_err(Error::msg).with_context(|| one.describe())?;
+            if value.secret.expose().len() < MIN_SECRET_BYTES {
+                notes.push(format!(
+                    "{}: the guards cannot look for a key of under {MIN_SECRET_BYTES} characters",
+                    one.describe()
+                ));
+            }
+        }
+        let mut settings = Self {
+            config,
+            node,
+            notes,
+            board,
+            credentials,
+            around,
+            in_use: Mutex::default(),
+            _proxy_password,
+        };
+        settings.follow_host_dns()?;
+        Ok(settings)
+    }
+
+    /// Returns whether that changed anything.
+    pub fn follow_host_dns(&mut self) -> Result<bool> {
+        let dns = HostDns::read()?;
+        let (search, resolvers) = (dns.search.clone(), dns.unless(&self.config.resolvers));
+        let has_changed = (&resolvers, &search) != (&self.node.route.resolvers, &self.node.search);
+        (self.node.route.resolvers, self.node.search) = (resolvers, search);
+        Ok(has_changed)
+    }
+
+    /// Of the leases that it had `before`, it keeps those that are still on the same terms.
+    pub fn sandbox(&self, wanted: Wanted, before: Option<&Tenancy>) -> Result<Tenancy> {
+        let Wanted { id, name, flags, salt, is_explicit, ca } = wanted;
+        ensure!(
+            !is_explicit || self.config.listen.is_some(),
+            "--explicit needs an address to listen on; set `listen` under [proxy] in the config, and run `egress reload`"
+        );
+        let chosen = choose(&self.credentials, |(credential, _)| credential, &flags.credentials)?;
+        let (rules, ports) = self.rules(flags)?;
+        // No credential can have this name.
+        let proxy_token =
+            is_explicit.then(|| derive(salt, "explicit proxy")[..PROXY_TOKEN_DIGITS].into());
+        let setup = SandboxSetup {
+            id,
+            name: name.clone(),
+            ca: ca.clone(),
+            credentials: Vec::new(),
+            proxy_token,
+        };
+        let notes = self.config.notes.clone();
+        let mut tenancy = Tenancy { setup, rules, ports, notes, leases: Vec::new() };
+        let job = Job { sandbox: name.clone(), repository: flags.repository.clone() };
+        for (credential, feed) in chosen {
+            if flags.leaves_out(credential) {
+                tenancy.notes.push(format!(
+                    "{} is left out: it is minted for one repository; pass --repo OWNER/NAME",
+                    credential.name
+                ));
+                continue;
+            }
+            let feed = match feed {
+                Some(feed) => feed.id,
+                None => tenancy.leases.push_mut(self.lease(credential, &job, before)?).feed.id,
+            };
+            tenancy.setup.credentials.push(Issued::new(credential, feed, salt));
+        }
+        Ok(tenancy)
+    }
+
+    fn rules(&self, flags: &PolicyFlags) -> Result<(Arc<Rules>, Vec<u16>)> {
+        let (key, mut in_use) = (serde_json::to_string(flags)?, sys::lock(&self.in_use));
+        in_use.retain(|_, (rules, _)| rules.strong_count() > 0);
+        if let Some((rules, ports)) = in_use.get(&key)
+            && let Some(rules) = rules.upgrade()
+        {
+            return Ok((rules, ports.clone()));
+        }
+        let rules = Arc::new(rules_of(&self.config, flags)?.0);
+        let ports = rules.named_ports();
+        in_use.insert(key, (Arc::downgrade(&rules), ports.clone()));
+        Ok((rules, ports))
+    }
+
+    fn lease(
+        &self,
+        credential: &Credential,
+        job: &Job,
+        before: Option<&Tenancy>,
+    ) -> Result<Arc<Lease>> {
+        let mut earlier = before.into_iter().flat_map(|tenancy| &tenancy.leases);
+        if let Some(same) =
+            earlier.find(|lease| lease.credential == *credential && lease.job == *job)
+        {
+            same.feed.move_to(self.around.clone());
+            return Ok(same.clone());
+        }
+        let tap = Tap::new(credential.clone(), Some(job.clone()), self.around.clone());
+        let feed = Feed::start(tap, &self.board)
+            .with_context(|| format!("credential {}", credential.name))?;
+        Ok(Lease { credential: credential.clone(), job: job.clone(), feed }.into())
+    }
+}
+
+/// The rules of a sandbox with these flags, and the credentials that they speak of. Nothing is fetched.
+pub fn rules_of<'c>(
+    config: &'c Config,
+    flags: &PolicyFlags,
+) -> Result<(Rules, Vec<&'c Located<Credential>>)> {
+    let mut chosen = choose(&config.credentials, |one| &one.value, &flags.credentials)?;
+    let mut rules = config.rules_for(flags)?;
+    config::check_tunnels(&rules, chosen.iter().map(|one| &one.value))?;
+    chosen.retain(|one| !flags.leaves_out(&one.value));
+    rules.credentials =
+        chosen.iter().map(|one| one.value.scope(flags.repository.as_ref())).collect();
+    Ok((rules, chosen))
+}
+
+/// Those of `all` that `only` names, or all of them if it is empty.
+fn choose<'a, T>(
+    all: &'a [T],
+    credential: fn(&T) -> &Credential,
+    only: &[VariableName],
+) -> Result<Vec<&'a T>> {
+    let is_called =
+        |one: &T, wanted: &VariableName| credential(one).names().any(|name| name == wanted);
+    if let Some(unknown) = only.iter().find(|wanted| !all.iter().any(|one| is_called(one, wanted)))
+    {
+        bail!(
+            "--credential: there is no credential {unknown}; add [credentials.{unknown}] to the config"
+        );
+    }
+    Ok(all
+        .iter()
+        .filter(|one| only.is_empty() || only.iter().any(|wanted| is_called(one, wanted)))
+        .collect())
+}
+
+fn upstream_proxy(config: &Config, environment: &Environment) -> Result<Option<UpstreamProxy>> {
+    let read = |Located { value, place }: &Located<_>| {
+        let login =
+            stored::secret(value, environment).with_context(|| format!("{place}: proxy_login"))?;
+        ensure!(login.expose().contains(':'), "{place}: proxy_login must hold USER:PASSWORD");
+        Ok(login.expose().to_owned().into())
+    };
+    let login = config.proxy_login().map(read).transpose()?;
+    Ok(config.upstream.as_ref().map(|proxy| UpstreamProxy {
+        address: proxy.address.clone(),
+        login,
+        target: proxy.target,
+    }))
+}

@@ -1,0 +1,191 @@
+//! The worker's environment: an allowlist, `--env`, placeholders and CA trust.
+
+use super::{Job, view::toolchains};
+use crate::{
+    node::Grant,
+    pki::trust::{self, JAVA_OPTIONS},
+};
+use anyhow::{Result, bail};
+use egress_config as config;
+use egress_ipc::{Guarded, docker};
+use egress_policy::VariableName;
+use egress_sys::{DEFAULT_SEARCH_PATH, Environment};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+    path::Path,
+};
+
+/// Besides `LC_*` and those that say where tools are. None of these is a place where people keep a key.
+const PASSED_ON: &[&str] = &[
+    "SHELL",
+    "TZ",
+    "LANG",
+    "LANGUAGE",
+    "CI",
+    "EDITOR",
+    "VISUAL",
+    "PAGER",
+    "TERM",
+    "TERM_PROGRAM",
+    "COLORTERM",
+    "COLUMNS",
+    "LINES",
+    "NO_COLOR",
+    "FORCE_COLOR",
+    "CLICOLOR",
+    "CLICOLOR_FORCE",
+    "AWS_DEFAULT_REGION",
+    "AWS_REGION",
+    "CONDA_DEFAULT_ENV",
+    "MISE_ENV",
+    "PYENV_VERSION",
+    "RBENV_VERSION",
+    "RUSTUP_TOOLCHAIN",
+];
+
+/// `--env NAME[=VALUE]`. Without a value it passes on the caller's, if there is one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Variable {
+    name: OsString,
+    value: Option<OsString>,
+}
+
+pub struct Sources<'a> {
+    pub caller: &'a Environment,
+    pub requested: &'a [Variable],
+    pub grant: &'a Grant,
+    /// The variables that any of the node's credentials is read from.
+    pub key_variables: Vec<String>,
+    /// Those of the caller's that name a registry or an author, without any login.
+    pub settings: &'a [(String, String)],
+    pub user: Option<&'a str>,
+    pub docker_socket: Option<&'a str>,
+    pub home: &'a Path,
+    pub workspace: &'a Path,
+}
+
+impl Variable {
+    pub fn parse(text: OsString) -> Result<Self, &'static str> {
+        let mut parts = text
+            .as_bytes()
+            .splitn(2, |byte| *byte == b'=')
+            .map(|part| OsStr::from_bytes(part).to_owned());
+        let name =
+            parts.next().filter(|name| !name.is_empty()).ok_or("expected NAME or NAME=VALUE")?;
+        Ok(Self { name, value: parts.next() })
+    }
+}
+
+/// Says of each provider's key in the caller's environment that the job does not use.
+pub fn unused_keys(Job { environment, policy, locations, .. }: &Job, grant: &Grant) -> Vec<String> {
+    let config = locations.config_path().display();
+    let about = |(own, names): (&VariableName, Vec<VariableName>)| {
+        let set = names.iter().find(|name| environment.is_set(name.as_str()))?;
+        let is_callers = |one: &Guarded| {
+            names
+                .iter()
+                .filter_map(|name| environment.get(name.as_str()))
+                .any(|value| value.as_bytes().trim_ascii() == one.secret.expose().as_bytes())
+        };
+        match grant.credentials.iter().any(|one| names.contains(&one.name)) {
+            _ if grant.guarded.iter().any(is_callers) => None,
+            true => Some(format!(
+                "the job uses the key and the server that {config} has for {own}, and not your ${set}"
+            )),
+            false
+                if policy.credentials.is_empty()
+                    && grant.notes.iter().all(|note| !note.contains(own.as_str())) =>
+            {
+                Some(format!(
+                    "your ${set} is not used, since {config} does not name it; add `[credentials.{own}]` there"
+                ))
+            }
+            false => None,
+        }
+    };
+    config::providers().filter(|_| locations.has_config()).filter_map(about).collect()
+}
+
+pub fn for_worker(sources: &Sources) -> Result<Environment> {
+    let Sources { caller, grant, key_variables, .. } = sources;
+    let is_key_variable = |name: &OsStr| key_variables.iter().any(|key| name == key.as_str());
+    let mut variables = BTreeMap::<OsString, OsString>::from([(
+        "PATH".into(),
+        caller.get("PATH").unwrap_or(DEFAULT_SEARCH_PATH.as_ref()).into(),
+    )]);
+    let is_passed_on = |name: &OsStr| {
+        PASSED_ON.iter().any(|known| name == *known)
+            || name.as_bytes().starts_with(b"LC_")
+            || toolchains::is_location_variable(name)
+    };
+    variables.extend(
+        caller.0.iter().filter(|(name, _)| is_passed_on(name) && !is_key_variable(name)).cloned(),
+    );
+    // The workspace is a mount of its own, and its repository may lie above it.
+    variables.insert("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into());
+    variables.extend(sources.settings.iter().map(|(name, value)| (name.into(), value.into())));
+    variables
+        .extend([("HOME".into(), sources.home.into()), ("PWD".into(), sources.workspace.into())]);
+    variables.extend(
+        sources
+            .user
+            .iter()
+            .flat_map(|user| ["USER", "LOGNAME"].map(|name| (name.into(), user.into()))),
+    );
+    variables.extend(
+        sources
+            .docker_socket
+            .into_iter()
+            .flat_map(|socket| docker::variables(socket.as_ref(), false))
+            .map(|(name, value)| (name.into(), value.into())),
+    );
+
+    let ours = trust::variables(&grant.credentials);
+    for Variable { name, value } in sources.requested {
+        let shown = name.display();
+        let own = name.to_str().and_then(|name| ours.get(name));
+        let value_given = value.as_deref().or_else(|| caller.get(name));
+        // A provider's endpoint is passed on as it is.
+        if own.is_some_and(|own| value_given != Some(own.as_ref())) {
+            bail!(
+                "--env {shown}: egress sets this itself, to a placeholder or its CA; remove the flag"
+            );
+        }
+        if value.is_none() && is_key_variable(name) {
+            bail!(
+                "--env {shown}: a credential is read from this variable, so it stays outside; remove the flag"
+            );
+        }
+        let Some(value) = value_given else { continue };
+        if own.is_none() && trust::is_undone_by(&name.to_string_lossy(), &value.to_string_lossy()) {
+            bail!(
+                "--env {shown}: this would keep the program from trusting egress's CA; leave the trust store out"
+            );
+        }
+        let holds = |one: &&Guarded| {
+            memchr::memmem::find(value.as_bytes(), one.secret.expose().as_bytes()).is_some()
+        };
+        match grant.guarded.iter().find(holds).map(|one| &one.value_of) {
+            Some(Some(key)) => bail!(
+                "--env {shown}: this holds the real key of {key}; remove the flag, and use ${key} inside"
+            ),
+            Some(None) => bail!(
+                "--env {shown}: this holds a secret that a credential is fetched with; remove the flag"
+            ),
+            None => {}
+        }
+        variables.insert(name.clone(), value.into());
+    }
+    let (name, ours_for_java) = JAVA_OPTIONS;
+    let options = variables.entry(name.into()).or_default();
+    options.push(if options.is_empty() {
+        ours_for_java.into()
+    } else {
+        format!(" {ours_for_java}")
+    });
+    variables.extend(ours.into_iter().map(|(name, value)| (name.into(), value.into())));
+    Ok(Environment(variables.into_iter().collect()))
+}

@@ -1,0 +1,121 @@
+//! The root process behind one `egress run`.
+
+mod boundary;
+mod dockerd;
+mod environment;
+mod files;
+mod identity;
+mod keeper;
+mod limits;
+mod plan;
+mod ports;
+mod sandbox;
+mod view;
+
+pub use dockerd::remove_data;
+pub use environment::Variable;
+pub use keeper::keep;
+pub use limits::LimitFlags;
+pub use ports::Published;
+
+use self::{
+    files::{End, Files},
+    sandbox::Sandbox,
+};
+use crate::{finding::Finding, secrets::Board, state::Locations};
+use anyhow::Result;
+use egress_audit::Rows;
+use egress_config::PolicyFlags;
+use egress_init::Launch;
+use egress_policy::SandboxName;
+use egress_sys::{self as sys, Channel, Environment};
+use serde::{Deserialize, Serialize};
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+/// Comes with the client's standard error, its socket to process 1, and the worker's three streams.
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub name: Option<SandboxName>,
+    pub locations: Locations,
+    pub policy: PolicyFlags,
+    pub user: Option<String>,
+    pub variables: Vec<Variable>,
+    pub environment: Environment,
+    pub workspace: PathBuf,
+    pub launch: Launch,
+    pub room: Room,
+}
+
+/// What the worker gets beyond the usual.
+#[derive(Serialize, Deserialize)]
+pub struct Room {
+    pub read_only: Vec<PathBuf>,
+    pub writable: Vec<PathBuf>,
+    pub ports: Vec<Published>,
+    pub is_root: bool,
+    pub has_docker: bool,
+    pub keeps_home: bool,
+    pub limits: LimitFlags,
+}
+
+/// What a run has done.
+#[derive(Serialize, Deserialize)]
+pub struct Tally {
+    pub sandbox: SandboxName,
+    pub rows: Rows,
+    pub steps: Vec<Finding>,
+    /// What was held back or discarded, and which limits were reached.
+    pub notes: Vec<String>,
+    /// What the job may have missed, to be said if it failed.
+    pub hints: Vec<String>,
+    /// `egress teardown` ended it.
+    pub is_torn_down: bool,
+}
+
+/// The client's end. It gets an empty answer when the sandbox stands and a tally when it is gone, or
+/// an error in place of either.
+pub type JobChannel = Channel<Job, Result<Option<Tally>, String>>;
+
+type Client = Channel<Result<Option<Tally>, String>, Job>;
+
+pub fn main() -> Result<()> {
+    let client = Client::from_stdin()?;
+    let Some((job, descriptors)) = client.receive()? else { return Ok(()) };
+    let [stderr, for_init @ ..] = sys::take::<5>(descriptors)?;
+    rustix::stdio::dup2_stderr(stderr)?;
+    if let Some(filter) = job.environment.get("EGRESS_LOG") {
+        env_logger::Builder::new().parse_filters(&filter.to_string_lossy()).init();
+    }
+    let outcome = Board::with(|board| supervise(job, for_init, &client, &board))
+        .map(Some)
+        .map_err(|error| format!("{error:#}"));
+    // If the client has been killed, there is nobody to tell.
+    let _ = client.send(&outcome, &[]);
+    Ok(())
+}
+
+/// Brings home the git work of the runs that were killed, and removes their files.
+pub fn recover(state_dir: &Path) -> Result<()> {
+    let End { notes, outcome } = Files::recover(&state_dir.canonicalize()?);
+    notes.iter().for_each(sys::warn);
+    outcome
+}
+
+fn supervise(
+    job: Job,
+    for_init: [OwnedFd; 4],
+    client: &Client,
+    board: &Arc<Board>,
+) -> Result<Tally> {
+    let caller = rustix::net::sockopt::socket_peercred(client)?;
+    let caller = sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() };
+    let plan = plan::prepare(job, (caller, client.as_fd()), board)?;
+    let sandbox = Sandbox::start(plan, for_init)?;
+    // If the client has gone, that shows next, and the job is torn down like any other.
+    let _ = client.send(&Ok(None), &[]);
+    Ok(sandbox.run_until_done(client))
+}

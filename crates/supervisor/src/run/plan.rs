@@ -1,0 +1,178 @@
+//! Checks a job against the config and the host, and works out what its worker gets.
+
+use super::{
+    Job, Room,
+    boundary::{Boundary, Terms},
+    environment::{self, Sources},
+    files::Files,
+    identity,
+    limits::Limits,
+    view::{
+        Given, Withheld,
+        paths::{self, Named, resolved},
+        registries,
+        toolchains::{Places, is_within},
+    },
+};
+use crate::{
+    pki::{Authorities, Roots, trust},
+    secrets::{Board, Surroundings},
+    state::{directory::StateDir, single_use},
+    teardown::Hook,
+};
+use anyhow::Result;
+use egress_config::{self as config, Config, HostDns, RESOLV_CONF};
+use egress_init::Spec;
+use egress_ipc::docker;
+use egress_kernel::Rank;
+use egress_policy::names_a_key;
+use egress_sys::{self as sys, Environment, Ids};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    os::fd::BorrowedFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+pub struct Plan {
+    pub boundary: Boundary,
+    pub files: Files,
+    /// The namespace that the worker's mounts are taken from.
+    pub mounts: File,
+    pub worker: Spec,
+    pub writable: Vec<PathBuf>,
+    pub room: Room,
+    pub is_single_use: bool,
+    pub hook: Option<Hook>,
+    /// To be said if the job fails.
+    pub hints: Vec<String>,
+}
+
+pub fn prepare(job: Job, client: (Ids, BorrowedFd), board: &Arc<Board>) -> Result<Plan> {
+    let user = identity::worker(job.user.as_deref(), client.0, &job.environment)?;
+    let homes = paths::homes(&job, &user)?;
+    paths::check_workspace(&job, &homes)?;
+    let (named, limits) = (Named::read(&job, &user)?, Limits::choose(job.room.limits)?);
+    let given = Given::find(&job, &user, client.0, named, &homes);
+    given.settings.problems.iter().for_each(sys::warn);
+    let state = StateDir::open(&job.locations.state_dir)?;
+    single_use::check(&state)?;
+    // Without a config, only the caller's own keys count.
+    let stored = job.locations.has_config().then(|| state.environment()).transpose()?;
+    let mut with_stored = config::with_stored(&job.environment, &stored.unwrap_or_default());
+    let mut config = job.locations.read_config(&with_stored)?;
+    paths::check_commands(&job, &config, &given.named.writable)?;
+    let key_variables = key_variables(&config);
+    // Keys that were found in the caller's environment or files are not the agent's.
+    let has_callers_keys = !job.locations.has_config() && !config.credentials.is_empty();
+    let (has_logins, unused) =
+        registries::add(&given.settings.logins, &job.policy, &mut config, &mut with_stored)?;
+    let mut around = Surroundings::new(&job.locations, with_stored);
+    around.workspace = Some(job.workspace.clone());
+
+    let (ca, roots) =
+        (Authorities::load(&state)?.current, Roots::read(&config, &around.environment)?);
+    let trusted = trust::files(&roots, &[&ca])?;
+    let hidden = paths::hidden(&job, &config, &around.environment);
+    let guarded = [hidden.clone(), paths::read_only(&job, &config, &given.named)];
+    let name = match &job.name {
+        Some(name) => name.clone(),
+        None => format!("run-{}", sys::random_hex::<4>()?).parse().map_err(anyhow::Error::msg)?,
+    };
+    // It works while the boundary is raised.
+    let mut files = Files::prepare(
+        given.setup(&job, &name, &user, &trusted[trust::NSS_FILE], guarded)?,
+        client.1,
+    )?;
+    let (is_single_use, hook) = (config.single_use, Hook::of(&config, &around));
+    let terms = Terms { name, config, around, limits, may_join: !has_callers_keys && !has_logins };
+    let boundary = Boundary::raise(&job, terms, &ca, state, &roots, board)?;
+    environment::unused_keys(&job, &boundary.grant).into_iter().for_each(sys::warn);
+
+    let environment = environment::for_worker(&Sources {
+        caller: &job.environment,
+        requested: &job.variables,
+        grant: &boundary.grant,
+        key_variables,
+        settings: &given.settings.variables,
+        user: if job.room.is_root { Some("root") } else { user.name.as_deref() },
+        docker_socket: job.room.has_docker.then_some(docker::SOCKET),
+        home: &given.home,
+        workspace: &job.workspace,
+    })?;
+    let hints = [hints(&job, &given, &hidden, &environment), unused].concat();
+    let (prepared, mounts) = files.await_prepared()?;
+    let worker = Spec {
+        ways: given.ways(&job.workspace),
+        launch: job.launch,
+        environment,
+        user: user.ids,
+        rank: if job.room.is_root { Rank::Root } else { Rank::User },
+        workspace: job.workspace,
+        mounts: prepared.mounts,
+        links: given.toolchains.links.into_iter().collect(),
+        scratch: prepared.scratch,
+        files: replaced_files(trusted, &roots)?,
+        writes_as_another: prepared.writes_as_another,
+        shared_memory_bytes: boundary.limits.memory_bytes / 2,
+    };
+    let writable =
+        given.trees.into_iter().filter(|tree| tree.is_writable).map(|tree| tree.path).collect();
+    Ok(Plan {
+        boundary,
+        files,
+        mounts,
+        worker,
+        writable,
+        room: job.room,
+        is_single_use,
+        hook,
+        hints,
+    })
+}
+
+/// The variables that any of the node's credentials is read from.
+fn key_variables(config: &Config) -> Vec<String> {
+    let variables = config.all_credentials().flat_map(|one| {
+        let passed = one.value.source.pass_env.iter().filter(|name| names_a_key(name.as_str()));
+        one.value.names().chain(passed).cloned().chain(one.value.secret_variables())
+    });
+    let login = config.proxy_login().and_then(|login| login.value.variable().cloned());
+    variables.chain(login).map(|name| name.to_string()).collect()
+}
+
+fn hints(job: &Job, given: &Given, hidden: &[PathBuf], environment: &Environment) -> Vec<String> {
+    let is_settled = |path: &Path| {
+        let is_own = given.settings.files.contains_key(path)
+            || [&given.home, &job.workspace].iter().any(|own| own.starts_with(path));
+        let is_private = path.starts_with("/dev") && !path.is_file()
+            || ["/tmp", "/var/tmp"].iter().any(|own| Path::new(own).starts_with(path));
+        given.has(path)
+            || is_within(path, hidden)
+            || paths::is_kernels(path)
+            || is_own
+            || is_private
+    };
+    let places = Places { home: &given.home, environment: &job.environment };
+    let withheld = Withheld {
+        places,
+        workspace: &job.workspace,
+        workers_environment: environment,
+        is_settled: &is_settled,
+    };
+    [withheld.hints(&job.launch, &given.settings.left_out), given.repositories.withheld.clone()]
+        .concat()
+}
+
+/// The system's bundle is replaced too, for the clients that read no variable.
+fn replaced_files(own: BTreeMap<&str, Vec<u8>>, roots: &Roots) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    let dns = HostDns::read()?;
+    let bundle = resolved(&roots.system_path)
+        .into_iter()
+        .map(|path| (path, own[trust::BUNDLE_FILE].clone()));
+    let resolv_conf =
+        resolved([RESOLV_CONF]).into_iter().map(|path| (path, dns.for_worker.clone().into()));
+    let replaced: Vec<_> = bundle.chain(resolv_conf).collect();
+    Ok(own.into_iter().map(|(path, bytes)| (path.into(), bytes)).chain(replaced).collect())
+}

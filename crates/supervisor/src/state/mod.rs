@@ -1,0 +1,10 @@
+//! Where egress keeps its files on the host.
+
+pub mod account;
+pub mod directory;
+mod locations;
+mod run_dir;
+pub mod single_use;
+
+pub use locations::{Locations, read_config};
+pub use run_dir::{CONTROL_SOCKET, RUN_DIR, lock_file};

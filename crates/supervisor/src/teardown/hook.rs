@@ -1,0 +1,33 @@
+//! The program that asks for the deletion of a single-use node.
+
+use crate::secrets::{Surroundings, command};
+use anyhow::Result;
+use egress_config::Config;
+use egress_policy::SandboxName;
+use std::process::Command;
+
+/// The operator's program that asks for the node's deletion.
+pub struct Hook {
+    words: Vec<String>,
+    around: Surroundings,
+}
+
+impl Hook {
+    pub fn of(config: &Config, around: &Surroundings) -> Option<Self> {
+        let words = config.hook.as_ref()?.value.clone();
+        let (environment, config_file, workspace) =
+            (around.environment.clone(), around.config_file.clone(), around.workspace.clone());
+        Some(Self {
+            words,
+            around: Surroundings { environment, config_file, workspace, ..Surroundings::default() },
+        })
+    }
+
+    pub fn run(&self, job: &SandboxName, is_clean: bool) -> Result<()> {
+        let mut command: Command = command::prepare(&self.words, &[], &self.around)?;
+        command
+            .env("EGRESS_SANDBOX", job.as_str())
+            .env("EGRESS_TEARDOWN", if is_clean { "ok" } else { "failed" });
+        command::output(&mut command).map(drop)
+    }
+}

@@ -1,0 +1,124 @@
+//! Keeps the proxy to the files and system calls that it needs, should a worker ever take it over.
+
+use crate::seccomp;
+use anyhow::{Context, Result};
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus,
+    Scope, path_beneath_rules,
+};
+use libc::{c_int, c_long};
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
+
+/// What an older kernel lacks of it is left out.
+const LANDLOCK: ABI = ABI::V6;
+
+/// With any arguments.
+const CALLS: &[c_long] = &[
+    libc::SYS_accept4,
+    libc::SYS_bind,
+    libc::SYS_brk,
+    libc::SYS_clock_gettime,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_close,
+    libc::SYS_connect,
+    libc::SYS_epoll_create1,
+    libc::SYS_epoll_ctl,
+    libc::SYS_epoll_pwait,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_epoll_wait,
+    libc::SYS_eventfd2,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+    libc::SYS_fcntl,
+    libc::SYS_fstat,
+    libc::SYS_futex,
+    libc::SYS_getcpu,
+    libc::SYS_getpeername,
+    libc::SYS_getpid,
+    libc::SYS_getrandom,
+    libc::SYS_getrusage,
+    libc::SYS_getsockname,
+    libc::SYS_getsockopt,
+    libc::SYS_gettid,
+    libc::SYS_gettimeofday,
+    libc::SYS_lseek,
+    libc::SYS_madvise,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_newfstatat,
+    libc::SYS_read,
+    libc::SYS_readv,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_restart_syscall,
+    libc::SYS_rseq,
+    libc::SYS_rt_sigaction,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_rt_sigreturn,
+    libc::SYS_sched_getaffinity,
+    libc::SYS_sched_yield,
+    libc::SYS_sendmmsg,
+    libc::SYS_sendmsg,
+    libc::SYS_sendto,
+    libc::SYS_set_robust_list,
+    libc::SYS_setsockopt,
+    libc::SYS_shutdown,
+    libc::SYS_sigaltstack,
+    libc::SYS_statx,
+    libc::SYS_write,
+    libc::SYS_writev,
+];
+
+/// From the kernel's `enum bpf_cmd`: look up, update, delete, next key, and describe.
+const MAP_COMMANDS: [c_int; 5] = [1, 2, 3, 4, 15];
+
+/// It binds the calling thread and those that it starts, so call it before there is another.
+pub fn lock_in_proxy() -> Result<()> {
+    restrict_files().context("cannot apply the proxy's Landlock rules")?;
+    restrict_calls()
+        .context("cannot install the proxy's seccomp filter (egress needs CONFIG_SECCOMP_FILTER)")
+}
+
+pub fn has_landlock() -> bool {
+    crate::on_own_thread(restrict_files).is_ok_and(|status| status != RulesetStatus::NotEnforced)
+}
+
+/// It reads `/proc` only to tell which container a process is in.
+fn restrict_files() -> Result<RulesetStatus> {
+    let ruleset = Ruleset::default()
+        .handle_access(AccessFs::from_all(LANDLOCK))?
+        .handle_access(AccessNet::BindTcp)?
+        .scope(Scope::from_all(LANDLOCK))?;
+    let readable = path_beneath_rules(["/proc"], AccessFs::ReadFile);
+    Ok(ruleset.create()?.add_rules(readable)?.restrict_self()?.ruleset)
+}
+
+fn restrict_calls() -> Result<()> {
+    let one_of = |argument, values: &[c_int]| {
+        values.iter().map(|value| seccomp::case(&[(argument, Eq, *value as u64)])).collect()
+    };
+    let masked = |argument, mask: c_int, value: c_int| {
+        seccomp::case(&[(argument, MaskedEq(mask as u64), value as u64)]).map(|case| vec![case])
+    };
+    // It lists the host's addresses over netlink.
+    let sockets = [
+        seccomp::case(&[(0, Eq, libc::AF_INET as u64)]),
+        seccomp::case(&[(0, Eq, libc::AF_INET6 as u64)]),
+        seccomp::case(&[(0, Eq, libc::AF_NETLINK as u64), (2, Eq, libc::NETLINK_ROUTE as u64)]),
+    ];
+    let limited = [
+        (libc::SYS_bpf, one_of(0, &MAP_COMMANDS)),
+        (libc::SYS_clone, masked(0, libc::CLONE_THREAD, libc::CLONE_THREAD)),
+        (libc::SYS_ioctl, one_of(1, &[libc::FIONBIO as c_int])),
+        (libc::SYS_mmap, masked(2, libc::PROT_EXEC, 0)),
+        (libc::SYS_mprotect, masked(2, libc::PROT_EXEC, 0)),
+        (libc::SYS_openat, masked(2, libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC, 0)),
+        (libc::SYS_prctl, one_of(0, &[libc::PR_SET_NAME])),
+        (libc::SYS_socket, sockets.into_iter().collect()),
+        // An abort signals its own thread.
+        (libc::SYS_tgkill, one_of(0, &[std::process::id() as c_int])),
+    ];
+    let free = CALLS.iter().map(|call| (*call, Ok(Vec::new())));
+    let calls = free.chain(limited).map(|(call, cases)| Ok((call, cases?)));
+    seccomp::allow_only(calls.collect::<Result<_>>()?)
+}

@@ -1,0 +1,93 @@
+//! What the live view shows, worked out from one sample after another.
+
+use crate::{
+    cli::flows::Sample,
+    report::{self, Inert},
+};
+use egress_audit::{Counts, Flow, Logged, Verdict};
+use egress_policy::SandboxName;
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+/// More than a wide terminal shows.
+const MAX_HISTORY: usize = 300;
+const MAX_DENIALS: usize = 50;
+
+#[derive(Default)]
+pub struct Board {
+    /// The most recently active first.
+    pub rows: Vec<LiveRow>,
+    /// The newest first.
+    pub history: VecDeque<Rates>,
+    pub denials: VecDeque<(Verdict, String)>,
+    pub first_shown: usize,
+    samples: u64,
+}
+
+pub struct LiveRow {
+    pub sandbox: SandboxName,
+    pub flow: Flow,
+    pub counts: Counts,
+    pub rates: Rates,
+    last_active: u64,
+}
+
+/// Each is for one second.
+#[derive(Clone, Copy, Default)]
+pub struct Rates {
+    /// Requests, or connections where there are none.
+    pub attempts: u64,
+    pub bytes_out: u64,
+    pub bytes_in: u64,
+    pub denials: u64,
+}
+
+impl Board {
+    /// `elapsed` is the time since the last sample, if there was one.
+    pub fn update(&mut self, sample: &Sample, elapsed: Option<Duration>) {
+        self.samples += 1;
+        let before: BTreeMap<_, _> = self
+            .rows
+            .drain(..)
+            .map(|row| ((row.sandbox, row.flow), (row.counts, row.last_active)))
+            .collect();
+        let rate = |count: u64| {
+            elapsed.map_or(0, |elapsed| (count as f64 / elapsed.as_secs_f64()).round() as u64)
+        };
+        let mut total = Rates::default();
+        for report::Row { sandbox, flow, counts } in sample.rows() {
+            let key = (sandbox.clone(), Flow { list: None, ..flow.clone() });
+            let (earlier, last_active) = before.get(&key).copied().unwrap_or_default();
+            let new = counts - earlier;
+            let denials = if flow.verdict == Verdict::Deny { rate(new.attempts()) } else { 0 };
+            let rates = Rates {
+                attempts: rate(new.attempts()),
+                bytes_out: rate(new.bytes_out),
+                bytes_in: rate(new.bytes_in),
+                denials,
+            };
+            total.attempts += rates.attempts;
+            total.bytes_out += rates.bytes_out;
+            total.bytes_in += rates.bytes_in;
+            total.denials += rates.denials;
+            let last_active = if new == Counts::default() { last_active } else { self.samples };
+            self.rows.push(LiveRow { sandbox: key.0, flow: key.1, counts, rates, last_active });
+        }
+        // Rows that were active in the last few samples keep their order, so that they can be read.
+        let recently = self.samples.saturating_sub(10);
+        self.rows.sort_by_key(|row| Reverse(row.last_active.min(recently.max(2))));
+        self.history.push_front(total);
+        self.history.truncate(MAX_HISTORY);
+    }
+
+    pub fn add_denial(&mut self, record: &Logged) {
+        let time = record.time.get(11..19).unwrap_or_default();
+        let mut text = format!("{}  {}  ", Inert(time), Inert(&record.sandbox));
+        report::details(record, &mut text);
+        self.denials.push_front((record.verdict, text));
+        self.denials.truncate(MAX_DENIALS);
+    }
+}
