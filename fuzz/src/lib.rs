@@ -19,17 +19,17 @@ mod replay;
 
 use egress_audit::{Flow, fuzzing::frames};
 use egress_config::{Config, Document};
-use egress_ipc::proxy::Order;
-use egress_policy::Inquiry;
+use egress_ipc::proxy::ProxyCommand;
+use egress_policy::ReadOnlyPost;
 use egress_supervisor::node::{Reply, Request};
 use egress_sys::Environment;
 use serde::{Serialize, de::DeserializeOwned};
 
 /// A body that passes for a read has no room for binary data.
-pub fn inquiry(body: &[u8]) {
-    use Inquiry::*;
+pub fn read_only_post(body: &[u8]) {
+    use ReadOnlyPost::*;
     let [is_fetch, rest @ ..] = [GitFetch, GithubQuery, LfsDownload, NpmAdvisories, NpmAudit]
-        .map(|inquiry| inquiry.is_borne_out_by(body));
+        .map(|read_only_post| read_only_post.matches_body(body));
     assert!(!is_fetch || body.iter().all(|byte| !byte.is_ascii_control() || *byte == b'\n'));
     assert!(!rest.contains(&true) || serde_json::from_slice::<serde::de::IgnoredAny>(body).is_ok());
 }
@@ -44,7 +44,7 @@ pub fn control(message: &[u8]) {
     }
     reads_back::<Request>(message);
     reads_back::<Reply>(message);
-    reads_back::<Order>(message);
+    reads_back::<ProxyCommand>(message);
     reads_back::<Flow>(message);
     frames(message);
 }

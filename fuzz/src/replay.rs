@@ -19,7 +19,7 @@ replay!(
     git_object,
     head,
     host,
-    inquiry,
+    read_only_post,
     path,
     rule,
     scanner

@@ -1,7 +1,7 @@
 //! The filter that streams pass.
 
 use bytes::Bytes;
-use egress_scan::{Coding, Content, Filter, Format, Framing, OnMatch, Room, Scanner};
+use egress_scan::{Coding, Content, Filter, Format, Framing, MemoryBudget, OnMatch, Scanner};
 use std::sync::LazyLock;
 
 const SECRET: &str = "sk-Fuzz0123456789/secret+value";
@@ -43,7 +43,7 @@ pub fn scanner(input: &[u8]) {
 /// What came out, and whether that was all.
 fn filter(format: Format, on_match: OnMatch, stream: &[u8], size: usize) -> (Vec<u8>, bool) {
     let (mut filter, mut passed) =
-        (Filter::new(format, on_match, &Room::new(64 << 20)), Vec::new());
+        (Filter::new(format, on_match, &MemoryBudget::new(64 << 20)), Vec::new());
     for chunk in stream.chunks(size).chain([&[][..]]) {
         filter.feed(Bytes::copy_from_slice(chunk), chunk.is_empty());
         while let Some(piece) = filter.next(&SCANNER).transpose() {

@@ -6,7 +6,7 @@ use crate::{
     Ticket,
     memory::{Memory, Queue},
 };
-use egress_sys::{self as sys, Bell};
+use egress_sys::{self as sys, EventFd};
 use std::{
     collections::VecDeque,
     fs::File,
@@ -29,7 +29,7 @@ const FAIR_BYTES: u64 = 64 << 10;
 /// The proxy's end.
 pub struct Ring {
     memory: Memory,
-    doorbell: Bell,
+    doorbell: EventFd,
     /// Holding it makes a thread the one writer. It has the [`Priority::Ending`] frames that found
     /// no room during a stall. Since nothing is forwarded then, they are bounded by what was open.
     writing: Mutex<VecDeque<Box<[u8]>>>,
@@ -56,7 +56,7 @@ pub(super) struct Turn {
 pub struct Drain {
     file: File,
     memory: Arc<Memory>,
-    doorbell: Bell,
+    doorbell: EventFd,
 }
 
 impl Ring {
@@ -127,7 +127,7 @@ impl Ring {
 
     pub fn ask_for_report(&self) {
         self.memory.header().wants_report.store(1, SeqCst);
-        self.doorbell.ring();
+        self.doorbell.notify();
     }
 
     /// The supervisor has died, so nothing may be forwarded, and nobody need wait for room.
@@ -157,14 +157,14 @@ impl Ring {
     fn wake_supervisor(&self) {
         let asleep = &self.memory.header().asleep;
         if asleep.load(SeqCst) != 0 && asleep.swap(0, SeqCst) != 0 {
-            self.doorbell.ring();
+            self.doorbell.notify();
         }
     }
 }
 
 impl Drain {
     pub(super) fn new(file: File, memory: Arc<Memory>) -> io::Result<Self> {
-        Ok(Self { file, memory, doorbell: Bell::new()? })
+        Ok(Self { file, memory, doorbell: EventFd::new()? })
     }
 
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
@@ -187,7 +187,7 @@ impl Drain {
     }
 
     pub fn silence_doorbell(&self) {
-        self.doorbell.silence();
+        self.doorbell.clear();
     }
 }
 

@@ -35,9 +35,9 @@ pub struct Store {
 }
 
 /// Hears of each addition to the counters, once.
-pub trait Tally: FnMut(Option<&SandboxName>, &Flow, Counts) {}
+pub trait RunReport: FnMut(Option<&SandboxName>, &Flow, Counts) {}
 
-impl<F: FnMut(Option<&SandboxName>, &Flow, Counts)> Tally for F {}
+impl<F: FnMut(Option<&SandboxName>, &Flow, Counts)> RunReport for F {}
 
 impl Store {
     pub(super) fn new(directory: Arc<Directory>, log: Log, journal: Journal) -> Self {
@@ -97,16 +97,16 @@ impl Store {
     }
 
     /// What fails is tried again next time, before more is taken in, so that memory stays bounded.
-    pub fn write(&mut self, with_repeats: bool, mut tally: impl Tally) -> io::Result<()> {
+    pub fn write(&mut self, with_repeats: bool, mut report: impl RunReport) -> io::Result<()> {
         let now = Instant::now();
-        self.save(&mut tally)?;
+        self.save(&mut report)?;
         self.take(Queue::Proxy, now);
         self.batch.settle(..self.first_live_ticket, now);
-        self.save(&mut tally)?;
+        self.save(&mut report)?;
         self.release_repeats(with_repeats, now)?;
         self.take_lost();
         self.take(Queue::Own, now);
-        self.save(&mut tally)?;
+        self.save(&mut report)?;
         self.release_repeats(with_repeats, now)
     }
 
@@ -174,13 +174,13 @@ impl Store {
         Ok(())
     }
 
-    fn save(&mut self, tally: &mut impl Tally) -> io::Result<()> {
+    fn save(&mut self, report: &mut impl RunReport) -> io::Result<()> {
         if self.may_repeat_lines {
             self.batch.lines = self.lines_not_in_log()?;
             self.may_repeat_lines = false;
         }
         self.batch.hold_repeats();
-        let counted = self.count(tally);
+        let counted = self.count(report);
         self.journal.write_held(&mut self.batch.held)?;
         self.log.append(&mut self.batch.lines)?;
         counted?;
@@ -195,7 +195,7 @@ impl Store {
     }
 
     /// Adds the batch's counts to the ledgers in memory, and holds the totals that they lead to.
-    fn count(&mut self, tally: &mut impl Tally) -> io::Result<()> {
+    fn count(&mut self, report: &mut impl RunReport) -> io::Result<()> {
         let (mut outcome, mut has_added) = (Ok(()), false);
         self.batch.counts.retain(|row, counts| {
             let Some((sandbox, flow)) = parse_row(row) else { return false };
@@ -206,7 +206,7 @@ impl Store {
                 return true;
             }
             has_added = true;
-            tally(sandbox.as_ref(), &flow, *counts);
+            report(sandbox.as_ref(), &flow, *counts);
             false
         });
         if has_added {

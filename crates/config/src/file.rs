@@ -2,7 +2,8 @@
 
 use crate::{Stored, credential, job};
 use egress_policy::{
-    Authority, Cidr, Entry, HostName, Limits, Mode, PresetName, VariableName, deserialize_from_text,
+    Authority, Cidr, HostName, Limits, Mode, PresetName, RuleEntry, VariableName,
+    deserialize_from_text,
 };
 use serde::{Deserialize, Serialize};
 use std::{
@@ -21,7 +22,7 @@ pub struct Config {
     pub teardown: job::WrittenTeardown,
     pub publish: Option<job::WrittenPublish>,
     pub http: Http,
-    pub presets: BTreeMap<Spanned<PresetName>, Vec<Spanned<Entry>>>,
+    pub presets: BTreeMap<Spanned<PresetName>, Vec<Spanned<RuleEntry>>>,
     pub network: Network,
     pub dns: Dns,
     pub upstream: Upstream,
@@ -42,22 +43,22 @@ pub struct Policy {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct PolicyNetwork {
-    pub tcp: Vec<Spanned<Entry>>,
+    pub tcp: Vec<Spanned<RuleEntry>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Http {
-    pub read: Vec<Spanned<Entry>>,
-    pub write: Vec<Spanned<Entry>>,
-    pub deny: Vec<Spanned<Entry>>,
-    pub passthrough: Vec<Spanned<Entry>>,
+    pub read: Vec<Spanned<RuleEntry>>,
+    pub write: Vec<Spanned<RuleEntry>>,
+    pub deny: Vec<Spanned<RuleEntry>>,
+    pub passthrough: Vec<Spanned<RuleEntry>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Network {
-    pub tcp: Vec<Spanned<Entry>>,
+    pub tcp: Vec<Spanned<RuleEntry>>,
     pub private: BTreeMap<HostName, Vec<Cidr>>,
     pub deny_cidrs: Vec<Spanned<Cidr>>,
     pub builtin_deny_cidrs: Option<bool>,

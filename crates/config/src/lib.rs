@@ -30,7 +30,9 @@ use self::{
     credential::Written, file::Listen, gateway::UnusableUrl, job::Publish, lists::expand_rules,
 };
 use anyhow::{Context, Result, anyhow, bail};
-use egress_policy::{Authority, DenyRanges, Entry, Limits, Presets, Rotation, Rules, VariableName};
+use egress_policy::{
+    Authority, DenyRanges, Limits, Presets, Rotation, RuleEntry, Rules, VariableName,
+};
 use egress_sys::Environment;
 use std::{
     collections::BTreeSet,
@@ -126,8 +128,8 @@ impl Config {
         let mut presets = Presets::built_in();
         for (name, entries) in file.presets {
             let rules = entries.into_iter().map(|entry| match entry.get_ref() {
-                Entry::Rule(rule) => Ok(rule.clone()),
-                Entry::Preset(_) => {
+                RuleEntry::Rule(rule) => Ok(rule.clone()),
+                RuleEntry::Preset(_) => {
                     Err(document.error(&entry, "a preset holds rules, not presets"))
                 }
             });

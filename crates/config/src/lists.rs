@@ -2,7 +2,7 @@
 
 use crate::{Config, Credential, Document, file};
 use anyhow::{Result, anyhow, ensure};
-use egress_policy::{Entry, Mode, Presets, Repository, Rule, Rules, Tunnel, VariableName};
+use egress_policy::{Mode, Presets, Repository, Rule, RuleEntry, Rules, Tunnel, VariableName};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use toml::Spanned;
@@ -20,9 +20,9 @@ const MAX_TUNNELS: usize = 1_000;
 #[serde(default)]
 pub struct PolicyFlags {
     pub file: Option<Document>,
-    pub read: Vec<Entry>,
-    pub write: Vec<Entry>,
-    pub tcp: Vec<Entry>,
+    pub read: Vec<RuleEntry>,
+    pub write: Vec<RuleEntry>,
+    pub tcp: Vec<RuleEntry>,
     pub learn: bool,
     /// Only these of the node's credentials; all of them if empty.
     pub credentials: Vec<VariableName>,
@@ -94,10 +94,10 @@ pub fn check_tunnels<'c>(
 pub(super) fn expand_rules(
     document: &Document,
     http: &file::Http,
-    tcp: &[Spanned<Entry>],
+    tcp: &[Spanned<RuleEntry>],
     presets: &Presets,
 ) -> Result<Rules> {
-    let expand = |entries: &[Spanned<Entry>], list| {
+    let expand = |entries: &[Spanned<RuleEntry>], list| {
         let mut rules = Vec::new();
         for entry in entries {
             add(&mut rules, entry.get_ref(), list, presets)
@@ -115,7 +115,12 @@ pub(super) fn expand_rules(
     })
 }
 
-fn add(rules: &mut Vec<Rule>, entry: &Entry, list: List, presets: &Presets) -> Result<(), String> {
+fn add(
+    rules: &mut Vec<Rule>,
+    entry: &RuleEntry,
+    list: List,
+    presets: &Presets,
+) -> Result<(), String> {
     let added = presets.expand(entry)?;
     if let Some(rule) = added.iter().find(|rule| list == List::Read && !rule.can_be_read()) {
         return Err(format!("\"{rule}\" is a write; list it under `write`"));

@@ -1,7 +1,7 @@
 //! Where a rule was written.
 
 use crate::{Config, Document, PolicyFlags, file};
-use egress_policy::{Effect, Entry, Rule, Tunnel};
+use egress_policy::{Effect, Rule, RuleEntry, Tunnel};
 use toml::Spanned;
 
 pub struct Provenance {
@@ -29,7 +29,7 @@ impl Config {
             Effect::Mint(_) | Effect::Login(_) | Effect::Credential { .. } => return None,
         };
         let holds =
-            |entry: &Entry| self.presets.expand(entry).is_ok_and(|rules| rules.contains(rule));
+            |entry: &RuleEntry| self.presets.expand(entry).is_ok_and(|rules| rules.contains(rule));
         let in_file = |document: &Document| {
             let found =
                 entries(document, *effect)?.into_iter().find(|entry| holds(entry.get_ref()))?;
@@ -47,7 +47,7 @@ impl Config {
 }
 
 /// A policy file is a config with fewer keys.
-fn entries(document: &Document, effect: Effect) -> Option<Vec<Spanned<Entry>>> {
+fn entries(document: &Document, effect: Effect) -> Option<Vec<Spanned<RuleEntry>>> {
     let file::Config { http, network, .. } = document.parse().ok()?;
     match effect {
         Effect::Read => Some(http.read),

@@ -1,7 +1,7 @@
 //! The process that is sent into a sandbox. It behaves as a client would, and then tries each way out.
 
 use anyhow::{Context, Result, ensure};
-use egress_ipc::probe::{Checks, Escape, Order, Task, dns_query, icmp_socket};
+use egress_ipc::probe::{Checks, Escape, ProbeRequest, Task, dns_query, icmp_socket};
 use egress_net::{self as net, Resolver};
 use egress_policy::{
     Reason, SandboxName,
@@ -25,8 +25,8 @@ const ANSWER_TIME: Duration = Duration::from_secs(5);
 const DNS_TRIES: u32 = 25;
 
 pub fn main() -> Result<()> {
-    let channel = Channel::<Checks, Order>::from_stdin()?;
-    let (Order { user, task }, network) = channel.expect("the supervisor")?;
+    let channel = Channel::<Checks, ProbeRequest>::from_stdin()?;
+    let (ProbeRequest { user, task }, network) = channel.expect("the supervisor")?;
     network.iter().try_for_each(|network| sched::setns(network, CloneFlags::CLONE_NEWNET))?;
     let icmp = icmp_socket();
     sys::leave_root(user)?;
@@ -54,7 +54,7 @@ fn try_resolver(address: SocketAddr) -> Result<()> {
     let runtime = sys::runtime()?;
     let (resolver, name) = (Resolver::new(&[address])?, "example.com".parse()?);
     let answer = runtime.block_on(async { resolver.lookup(&name, RecordType::A).await });
-    answer.map(drop).map_err(|trouble| anyhow::Error::msg(trouble.cause))
+    answer.map(drop).map_err(|error| anyhow::Error::msg(error.cause))
 }
 
 fn behave(sandbox: &SandboxName, ca: &str) -> Checks {

@@ -1,7 +1,7 @@
 //! Carries connections from a port on the host's loopback to one on the worker's.
 
 use anyhow::Result;
-use egress_ipc::relay::Order;
+use egress_ipc::relay::RelaySetup;
 use egress_net as net;
 use egress_sys::{self as sys, Channel};
 use nix::sched::{self, CloneFlags};
@@ -14,8 +14,8 @@ use tokio::{
 const MAX_CONNECTIONS: usize = 1024;
 
 pub fn main() -> Result<()> {
-    let (Order { user, port }, descriptors) =
-        Channel::<(), Order>::from_stdin()?.expect("the supervisor")?;
+    let (RelaySetup { user, port }, descriptors) =
+        Channel::<(), RelaySetup>::from_stdin()?.expect("the supervisor")?;
     let [listener, network] = sys::take(descriptors)?;
     sched::setns(network, CloneFlags::CLONE_NEWNET)?;
     sys::allow_many_files()?;

@@ -2,7 +2,7 @@
 
 use crate::{Exit, Spec};
 use anyhow::Result;
-use egress_kernel::{Descent, Pty};
+use egress_kernel::{PrivilegeDrop, Pty};
 use nix::sys::statfs::FsType;
 use rustix::{fs::Mode, process::Pid};
 use std::{
@@ -20,7 +20,7 @@ const PIPEFS_MAGIC: FsType = FsType(0x5049_5045);
 /// The inner error is a command that cannot be run, as opposed to a sandbox that failed.
 pub fn spawn(
     spec: &Spec,
-    descent: Descent,
+    privilege_drop: PrivilegeDrop,
     mut streams: [OwnedFd; 3],
     pty: Option<&Pty>,
     in_foreground: bool,
@@ -44,8 +44,11 @@ pub fn spawn(
         .stderr(stderr)
         .process_group(0);
     let terminal = pty.filter(|_| in_foreground).map(|pty| pty.as_fd().try_clone_to_owned());
-    let spawned =
-        descent.spawn(&mut command, terminal.transpose()?, Mode::from_raw_mode(launch.umask));
+    let spawned = privilege_drop.spawn(
+        &mut command,
+        terminal.transpose()?,
+        Mode::from_raw_mode(launch.umask),
+    );
     Ok(spawned.map(|child| Pid::from_child(&child)).map_err(|error| not_started(spec, &error)))
 }
 

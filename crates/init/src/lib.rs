@@ -9,7 +9,7 @@ mod view;
 
 pub use process::main;
 
-use egress_kernel::Rank;
+use egress_kernel::UserMode;
 use egress_sys::{Channel, Environment, Ids};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -29,7 +29,7 @@ pub struct Spec {
     pub launch: Launch,
     pub environment: Environment,
     pub user: Ids,
-    pub rank: Rank,
+    pub user_mode: UserMode,
     /// Like every path here, with symlinks resolved.
     pub workspace: PathBuf,
     pub mounts: Vec<Mount>,

@@ -5,7 +5,7 @@
 
 use crate::{Control, Event, Exit, Spec, command, input::InputFile, view};
 use anyhow::{Context, Result};
-use egress_kernel::{Descent, Pty, Rank, seccomp};
+use egress_kernel::{PrivilegeDrop, Pty, UserMode, seccomp};
 use egress_sys::{self as sys, Channel};
 use nix::{
     sched::{self, CloneFlags},
@@ -39,19 +39,21 @@ pub fn main() -> Result<()> {
     let client = Channel::from(client);
     let input = InputFile::reopen(&stdin);
     let streams = [input.as_ref().map_or(Ok(stdin), InputFile::for_worker)?, stdout, stderr];
-    let (pty, descent) = match confine(&spec, [network, mounts], descriptors.collect(), &client) {
-        Ok((pty, descent, listener)) => {
-            supervisor.send(&Ok(()), &[listener.as_fd()])?;
-            (pty, descent)
-        }
-        Err(error) => return supervisor.send(&Err(format!("{error:#}")), &[]),
-    };
+    let (pty, privilege_drop) =
+        match confine(&spec, [network, mounts], descriptors.collect(), &client) {
+            Ok((pty, privilege_drop, listener)) => {
+                supervisor.send(&Ok(()), &[listener.as_fd()])?;
+                (pty, privilege_drop)
+            }
+            Err(error) => return supervisor.send(&Err(format!("{error:#}")), &[]),
+        };
     let Some((Control::Start { in_foreground }, _)) = client.receive()? else { return Ok(()) };
     let mut init = Init { supervisor, client, pty, in_foreground };
-    let exit = match command::spawn(&spec, descent, streams, init.pty.as_ref(), in_foreground)? {
-        Ok(worker) => init.watch(worker, spec.launch.timeout)?,
-        Err(not_started) => Some(not_started),
-    };
+    let exit =
+        match command::spawn(&spec, privilege_drop, streams, init.pty.as_ref(), in_foreground)? {
+            Ok(worker) => init.watch(worker, spec.launch.timeout)?,
+            Err(not_started) => Some(not_started),
+        };
     drop(input);
     exit.map_or(Ok(()), |exit| init.client.send(&Event::Ended(exit), &[]))
 }
@@ -61,7 +63,7 @@ fn confine(
     [network, mounts]: [OwnedFd; 2],
     cgroups: Vec<OwnedFd>,
     client: &Channel<Event, Control>,
-) -> Result<(Option<Pty>, Descent, OwnedFd)> {
+) -> Result<(Option<Pty>, PrivilegeDrop, OwnedFd)> {
     SigSet::all().thread_block()?;
     process::setsid()?;
     sched::setns(mounts, CloneFlags::CLONE_NEWNS)?;
@@ -70,13 +72,13 @@ fn confine(
     sched::setns(network, CloneFlags::CLONE_NEWNET)?;
     view::build(spec)?;
     let (pty, master) = spec.launch.terminal.map(|_| Pty::open(spec.user)).transpose()?.unzip();
-    let descent = Descent::prepare(spec.user, spec.rank, cgroups)?;
-    let listener = match spec.rank {
-        Rank::Daemon { .. } => seccomp::confine_daemon()?,
+    let privilege_drop = PrivilegeDrop::prepare(spec.user, spec.user_mode, cgroups)?;
+    let listener = match spec.user_mode {
+        UserMode::Daemon { .. } => seccomp::confine_daemon()?,
         _ => seccomp::confine(spec.writes_as_another)?,
     };
     client.send(&Event::Ready, master.as_ref().map(AsFd::as_fd).as_slice())?;
-    Ok((pty, descent, listener))
+    Ok((pty, privilege_drop, listener))
 }
 
 impl Init {

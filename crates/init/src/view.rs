@@ -2,7 +2,7 @@
 
 use crate::{Access, Mount, Spec};
 use anyhow::{Context, Result};
-use egress_kernel::{Rank, mount};
+use egress_kernel::{UserMode, mount};
 use egress_sys::{self as sys, Ids};
 use rustix::{
     fs::{CWD, FileType, Mode},
@@ -38,7 +38,7 @@ enum Source {
     Tree(OwnedFd, Access),
     New(&'static str, MountFlags, String),
     /// A directory that has only the way to the mounts beneath it, so that a write there fails.
-    Way(Ids),
+    Redirection(Ids),
 }
 
 /// Call it in a new copy of the mount namespace of `egress-files`.
@@ -69,7 +69,7 @@ pub fn build(spec: &Spec) -> Result<()> {
     rustix::mount::unmount(".", UnmountFlags::DETACH)?;
     rustix::process::chdir("/")?;
     fs::create_dir_all(STAGING)?;
-    if matches!(spec.rank, Rank::Daemon { .. }) {
+    if matches!(spec.user_mode, UserMode::Daemon { .. }) {
         furnish_for_daemon(spec).context("cannot give the Docker daemon /dev/net/tun")?;
     }
     for (index, (path, text)) in spec.files.iter().enumerate() {
@@ -94,7 +94,7 @@ fn sources(spec: &Spec) -> Result<Vec<(PathBuf, Source)>> {
     ];
     let mut sources: Vec<_> =
         new.into_iter().map(|(target, source)| (target.into(), source)).collect();
-    sources.extend(spec.ways.iter().map(|way| (way.clone(), Source::Way(spec.user))));
+    sources.extend(spec.ways.iter().map(|way| (way.clone(), Source::Redirection(spec.user))));
     let scratch = tempfile::tempdir_in(&spec.scratch)?.keep();
     let mut own = Vec::new();
     for (name, target) in [("tmp", "/tmp"), ("var-tmp", "/var/tmp")] {
@@ -142,7 +142,7 @@ impl Root {
                 mount::new(kind, &sys::path_of(&self.make_place(target, true)?), flags, &options)?
             }
             // Git uses no checkout whose top belongs to another user.
-            Source::Way(Ids { uid, gid }) => {
+            Source::Redirection(Ids { uid, gid }) => {
                 let options = format!("mode=755,uid={uid},gid={gid}");
                 mount::new(
                     "tmpfs",
@@ -174,7 +174,7 @@ impl Root {
             .into_iter()
             .rev()
             .find(is_closed)
-            .map_or(Ok(()), |closed| self.mount(closed, Source::Way(user)))
+            .map_or(Ok(()), |closed| self.mount(closed, Source::Redirection(user)))
     }
 
     fn make_place(&self, target: &Path, is_directory: bool) -> std::io::Result<OwnedFd> {

@@ -8,16 +8,16 @@ use egress_sys::{Channel, Ids, SecretText};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, num::NonZeroU64, time::Duration};
 
-/// For all the requests of one errand.
-pub const ERRAND_TIME: Duration = Duration::from_secs(20);
+/// For all the requests of one request.
+pub const FETCH_TIME: Duration = Duration::from_secs(20);
 
 /// The supervisor's end. A revocation is answered with `None`.
-pub type ErrandChannel = Channel<Errand, Outcome>;
+pub type FetchChannel = Channel<FetchRequest, Outcome>;
 
-pub type Outcome = Result<Option<Fetched>, Failure>;
+pub type Outcome = Result<Option<Fetched>, FetchError>;
 
 #[derive(Serialize, Deserialize)]
-pub struct Errand {
+pub struct FetchRequest {
     /// `None` if the caller is not root.
     pub user: Option<Ids>,
     pub route: Route,
@@ -33,20 +33,20 @@ pub enum Task {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Failure {
+pub struct FetchError {
     /// It holds no secret.
     pub message: String,
     /// The source has said that the last value is no longer to be used.
     pub withdraws: bool,
 }
 
-impl Failure {
+impl FetchError {
     pub fn withdrawing(self, withdraws: bool) -> Self {
         Self { withdraws, ..self }
     }
 }
 
-impl<E: Into<anyhow::Error>> From<E> for Failure {
+impl<E: Into<anyhow::Error>> From<E> for FetchError {
     fn from(error: E) -> Self {
         Self { message: format!("{:#}", error.into()), withdraws: false }
     }

@@ -1,6 +1,6 @@
 //! A credential as one sandbox has it.
 
-use crate::FeedId;
+use crate::SecretId;
 use aws_lc_rs::hmac;
 use egress_config::{AWS_KEY_ID, AWS_SECRET, Credential, Scheme, Usage};
 use egress_policy::VariableName;
@@ -14,14 +14,14 @@ pub struct Issued {
     pub name: VariableName,
     pub placeholder: String,
     pub usage: Usage,
-    pub feed: FeedId,
+    pub secret_id: SecretId,
     /// What the worker's environment gets.
     pub variables: Vec<(VariableName, String)>,
 }
 
 impl Issued {
     /// The same `salt` gives the same placeholder, and one placeholder tells nothing of another.
-    pub fn new(credential: &Credential, feed: FeedId, salt: &str) -> Self {
+    pub fn new(credential: &Credential, secret_id: SecretId, salt: &str) -> Self {
         let digits = |name: &str, count: usize| derive(salt, name)[..count].to_owned();
         let Credential { name, usage, prefix, .. } = credential.clone();
         let mut placeholder = prefix + &digits(name.as_str(), credential.digits);
@@ -37,7 +37,7 @@ impl Issued {
         };
         variables
             .extend(credential.endpoints.iter().map(|(name, url)| (name.clone(), url.to_string())));
-        Self { name, placeholder, usage, feed, variables }
+        Self { name, placeholder, usage, secret_id, variables }
     }
 }
 

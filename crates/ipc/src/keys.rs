@@ -7,16 +7,16 @@ use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, sync::Arc};
 
 /// One source at work. No two are given the same, so a key never meets terms that were meant for another.
-pub type FeedId = u64;
+pub type SecretId = u64;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Keys {
-    pub supplies: BTreeMap<FeedId, Supply>,
-    pub guarded: Vec<Guarded>,
+    pub states: BTreeMap<SecretId, SecretState>,
+    pub guarded: Vec<KnownSecret>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Supply {
+pub struct SecretState {
     pub value: Option<Arc<Value>>,
     /// Whether the last fetch failed. If it did not, and there is no valid value, one is on its way.
     pub is_failing: bool,
@@ -24,7 +24,7 @@ pub struct Supply {
 
 /// A secret that must not leave: a credential's value, an earlier one, or one that fetches them.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Guarded {
+pub struct KnownSecret {
     /// `None` for one that fetches values.
     pub value_of: Option<VariableName>,
     pub secret: Secret,

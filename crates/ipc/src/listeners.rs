@@ -11,15 +11,15 @@ use std::{
 
 /// How traffic comes to a set of listeners, and so where its real destination is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Way {
+pub enum Redirection {
     /// By the eBPF programs, to loopback.
-    Redirected,
+    Ebpf,
     /// By NAT from an interface, to the sandbox's gateway address.
-    Translated,
+    Nat,
 }
 
 pub struct Listeners {
-    pub way: Way,
+    pub redirection: Redirection,
     pub proxy: TcpListener,
     pub dns_tcp: TcpListener,
     pub dns_udp: Vec<UdpSocket>,
@@ -27,12 +27,12 @@ pub struct Listeners {
     pub rejections: Option<OwnedFd>,
 }
 
-impl Way {
+impl Redirection {
     pub fn addresses(self, id: u32) -> Vec<Ipv4> {
         let sandbox = Sandbox::new(id, Role::Alone, 0, Ipv4::default());
         match self {
-            Self::Redirected => (0..DNS_SLOTS).map(|slot| sandbox.listener(slot)).collect(),
-            Self::Translated => vec![gateway(id)],
+            Self::Ebpf => (0..DNS_SLOTS).map(|slot| sandbox.listener(slot)).collect(),
+            Self::Nat => vec![gateway(id)],
         }
     }
 }
@@ -46,11 +46,12 @@ impl Listeners {
     }
 
     pub fn from_descriptors(
-        way: Way,
+        redirection: Redirection,
         descriptors: &mut impl Iterator<Item = OwnedFd>,
     ) -> Result<Self> {
         let [proxy, dns_tcp] = sys::take(&mut *descriptors)?.map(TcpListener::from);
-        let dns_udp = descriptors.take(way.addresses(1).len()).map(UdpSocket::from).collect();
-        Ok(Self { way, proxy, dns_tcp, dns_udp, rejections: descriptors.next() })
+        let dns_udp =
+            descriptors.take(redirection.addresses(1).len()).map(UdpSocket::from).collect();
+        Ok(Self { redirection, proxy, dns_tcp, dns_udp, rejections: descriptors.next() })
     }
 }

@@ -100,7 +100,7 @@ impl Escape {
 
 /// Comes with the network namespace to enter, if that is another.
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct ProbeRequest {
     pub user: Ids,
     pub task: Task,
 }

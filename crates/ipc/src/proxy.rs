@@ -1,12 +1,12 @@
 //! What the supervisor tells the proxy.
 
-use crate::{Issued, Keys, Route, Way, ca::Ca};
+use crate::{Issued, Keys, Redirection, Route, ca::Ca};
 use egress_policy::{DenyRanges, HostName, Limits, Rules, SandboxName};
 use egress_sys::{Channel, Ids};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
-/// The eBPF maps that come with [`Order::Start`]. None of them can widen what a sandbox reaches.
+/// The eBPF maps that come with [`ProxyCommand::Start`]. None of them can widen what a sandbox reaches.
 pub const PROXY_MAPS: [&str; 8] = [
     "ORIGINS",
     "ACCEPTED",
@@ -18,11 +18,11 @@ pub const PROXY_MAPS: [&str; 8] = [
     "LAST_RESORT",
 ];
 
-/// The supervisor's end. Each order is answered once it is in force.
-pub type OrderChannel = Channel<Order, Result<(), String>>;
+/// The supervisor's end. Each command is answered once it is in force.
+pub type CommandChannel = Channel<ProxyCommand, Result<(), String>>;
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum ProxyCommand {
     /// The first. It comes with the journal and the eBPF maps.
     Start { user: Ids },
     /// The second, and whenever a value changes.
@@ -30,11 +30,11 @@ pub enum Order {
     /// The third, and each reload. It applies to each sandbox from its next `Put`.
     Configure(NodeSetup),
     /// Adds a sandbox, or changes its terms.
-    Put(Box<SandboxSetup>, Rulebook),
+    Put(Box<SandboxSetup>, RuleSource),
     /// A new proxy has been told of all the sandboxes that there are.
     Begin,
     /// Comes with the listeners.
-    Listen { sandbox: u32, way: Way },
+    Listen { sandbox: u32, redirection: Redirection },
     /// Comes with its listener, or with none to close it.
     Open(Port),
     /// When the proxy has asked for one.
@@ -47,7 +47,7 @@ pub enum Order {
 
 /// Sandboxes with the same flags share theirs, which may be large.
 #[derive(Serialize, Deserialize)]
-pub enum Rulebook {
+pub enum RuleSource {
     Own(Arc<Rules>),
     SameAs(u32),
 }

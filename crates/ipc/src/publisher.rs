@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use std::{fmt, str::FromStr};
 
 /// The supervisor's end.
-pub type PublisherChannel = Channel<Order, Result<Outcome, String>>;
+pub type PublisherChannel = Channel<PublishRequest, Result<Outcome, String>>;
 
 /// Comes with the input and output of `git cat-file --batch`.
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct PublishRequest {
     pub user: Option<Ids>,
     /// The base and the head.
     pub revisions: [String; 2],

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// Comes with the host's listener and the worker's network namespace.
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct RelaySetup {
     pub user: Ids,
     pub port: u16,
 }

@@ -22,27 +22,27 @@ use std::{
     process::{Child, Command},
 };
 
-pub struct Descent {
+pub struct PrivilegeDrop {
     user: Ids,
-    rank: Rank,
+    user_mode: UserMode,
     namespace: Option<File>,
     /// The `tasks` files of the cgroups of v1 that hold the limits.
     cgroups: Vec<OwnedFd>,
 }
 
-impl Descent {
+impl PrivilegeDrop {
     /// Call it before the seccomp filter is in place.
-    pub fn prepare(user: Ids, rank: Rank, cgroups: Vec<OwnedFd>) -> Result<Self> {
-        let map = |own: u32| match rank {
-            Rank::Daemon { first_id } => format!("0 {own} 1\n1 {first_id} {SUBORDINATE_IDS}\n"),
+    pub fn prepare(user: Ids, user_mode: UserMode, cgroups: Vec<OwnedFd>) -> Result<Self> {
+        let map = |own: u32| match user_mode {
+            UserMode::Daemon { first_id } => format!("0 {own} 1\n1 {first_id} {SUBORDINATE_IDS}\n"),
             _ => format!("0 {own} 1\n"),
         };
-        let namespace = (rank != Rank::User)
+        let namespace = (user_mode != UserMode::User)
             .then(|| user_namespace(&map(user.uid), &map(user.gid)))
             .transpose();
         let namespace = namespace
             .context("cannot make a user namespace; check the sysctl user.max_user_namespaces")?;
-        Ok(Self { user, rank, namespace, cgroups })
+        Ok(Self { user, user_mode, namespace, cgroups })
     }
 
     /// Starts `command` as the worker, in the foreground of `terminal` if there is one.
@@ -82,7 +82,7 @@ impl Descent {
         thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
         thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
         // Containers need their set-ID programs. The host's have no effect here, since root has no ID.
-        if self.rank == Rank::Root {
+        if self.user_mode == UserMode::Root {
             thread::set_no_new_privs(true)?;
             // In a workspace that is stored as root's, file capabilities would be real ones.
             thread::remove_capability_from_bounding_set(CapabilitySet::SETFCAP)?;
@@ -92,7 +92,7 @@ impl Descent {
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Rank {
+pub enum UserMode {
     User,
     /// Root of a user namespace that has no other ID.
     Root,

@@ -1,8 +1,8 @@
 //! The one way out: resolves a name, checks the address, and connects to that very address.
 
 use crate::{
-    Alpn, Answer, Descriptors, Held, RateLimit, Resolver, Stream, Trouble, TroubleKind, Wire,
-    tls::TlsClient, upstream_proxy::tunnel,
+    Alpn, Answer, BufferedTcp, Descriptors, Held, RateLimit, Resolver, Stream, UpstreamError,
+    UpstreamErrorKind, tls::TlsClient, upstream_proxy::tunnel,
 };
 use egress_config::ProxyTarget;
 use egress_ipc::{Route, UpstreamProxy};
@@ -65,9 +65,9 @@ impl<F: Fn(SocketAddr) -> Result<(), Refusal>> Approval for F {}
 
 /// Why a request got no answer from its origin.
 #[derive(Debug)]
-pub enum Failure {
+pub enum ForwardError {
     Refused(Refusal),
-    Trouble(Trouble),
+    Upstream(UpstreamError),
 }
 
 impl Dialler {
@@ -108,8 +108,8 @@ impl Dialler {
         &self,
         name: &HostName,
         kind: RecordType,
-        before_asking: impl FnOnce() -> Result<(), Failure>,
-    ) -> Result<Answer, Failure> {
+        before_asking: impl FnOnce() -> Result<(), ForwardError>,
+    ) -> Result<Answer, ForwardError> {
         let mut lookup = pin!(self.resolver.lookup(name, kind));
         // What the cache has is ready at once. For the rest, no packet has left by then.
         if let Some(cached) = lookup.as_mut().now_or_never() {
@@ -132,7 +132,7 @@ impl Dialler {
     }
 
     /// For egress's own requests.
-    pub async fn dial(&self, target: &Target) -> Result<Stream, Failure> {
+    pub async fn dial(&self, target: &Target) -> Result<Stream, ForwardError> {
         self.dial_approved(target, &|_| Ok(())).await
     }
 
@@ -140,11 +140,11 @@ impl Dialler {
         &self,
         target: &Target,
         approve: &impl Approval,
-    ) -> Result<Stream, Failure> {
-        let wire = self.open(target, true, approve).await?;
+    ) -> Result<Stream, ForwardError> {
+        let socket = self.open(target, true, approve).await?;
         match target.tls {
-            Some(alpn) => Ok(self.tls.connect(&target.host, alpn, wire).await?),
-            None => Ok(Stream::Plain(wire)),
+            Some(alpn) => Ok(self.tls.connect(&target.host, alpn, socket).await?),
+            None => Ok(Stream::Plain(socket)),
         }
     }
 
@@ -154,7 +154,7 @@ impl Dialler {
         &self,
         target: &Target,
         approve: &impl Approval,
-    ) -> Result<(Stream, Option<&UpstreamProxy>), Failure> {
+    ) -> Result<(Stream, Option<&UpstreamProxy>), ForwardError> {
         let Some(proxy) = self
             .proxy
             .as_ref()
@@ -172,37 +172,37 @@ impl Dialler {
         target: &Target,
         tunnels: bool,
         approve: &impl Approval,
-    ) -> Result<Wire, Failure> {
+    ) -> Result<BufferedTcp, ForwardError> {
         let addresses: Vec<_> =
             self.vetted(target).await?.into_iter().map(VettedAddr::get).collect();
         let Some(proxy) = self.proxy.as_ref().filter(|_| !DenyRanges::is_inner(addresses[0].ip()))
         else {
             return self.connect(&addresses, approve).await;
         };
-        let mut failure = TroubleKind::Unreachable.because("it has no address");
+        let mut failure = UpstreamErrorKind::Unreachable.because("it has no address");
         for checked in addresses {
             approve(checked)?;
-            let mut wire = self.reach(proxy).await.map_err(|failure| match failure {
-                Failure::Trouble(Trouble { kind, cause }) => {
+            let mut socket = self.reach(proxy).await.map_err(|failure| match failure {
+                ForwardError::Upstream(UpstreamError { kind, cause }) => {
                     kind.because(format_args!("the upstream proxy: {cause}")).into()
                 }
                 refused => refused,
             })?;
-            wire.relayed_to = Some(checked);
+            socket.relayed_to = Some(checked);
             match if tunnels {
-                tunnel(proxy, &mut wire, &target.host, checked).await
+                tunnel(proxy, &mut socket, &target.host, checked).await
             } else {
                 Ok(())
             } {
-                Ok(()) => return Ok(wire),
-                Err(trouble) => failure = trouble,
+                Ok(()) => return Ok(socket),
+                Err(error) => failure = error,
             }
         }
         Err(failure.into())
     }
 
     /// The operator named it, so it may be in a denied range.
-    async fn reach(&self, proxy: &UpstreamProxy) -> Result<Wire, Failure> {
+    async fn reach(&self, proxy: &UpstreamProxy) -> Result<BufferedTcp, ForwardError> {
         let port = proxy.address.port.unwrap_or(80);
         let addresses =
             self.resolve(&proxy.address.host).await?.into_iter().map(|ip| (ip, port).into());
@@ -213,19 +213,19 @@ impl Dialler {
         &self,
         addresses: &[SocketAddr],
         approve: &impl Approval,
-    ) -> Result<Wire, Failure> {
+    ) -> Result<BufferedTcp, ForwardError> {
         let counted = self.descriptor()?;
-        let mut wire = connect(addresses, approve).await?;
-        wire.counted = counted;
-        Ok(wire)
+        let mut socket = connect(addresses, approve).await?;
+        socket.counted = counted;
+        Ok(socket)
     }
 
-    async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Failure> {
+    async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, ForwardError> {
         match host {
             Host::Ip(ip) => Ok(vec![*ip]),
             Host::Name(name) => match self.lookup(name, RecordType::A, || Ok(())).await? {
                 Answer::NoSuchName => {
-                    Err(TroubleKind::Dns.because("the name does not exist").into())
+                    Err(UpstreamErrorKind::Dns.because("the name does not exist").into())
                 }
                 answer => Ok(answer.addresses().into_iter().map(IpAddr::V4).collect()),
             },
@@ -242,11 +242,11 @@ impl Dialler {
         }
     }
 
-    async fn vetted(&self, target: &Target) -> Result<Vec<VettedAddr>, Failure> {
+    async fn vetted(&self, target: &Target) -> Result<Vec<VettedAddr>, ForwardError> {
         let resolved = self.resolve(&target.host).await?;
         let own = self.own_addresses()?;
         let (mut vetted, mut failure) =
-            (Vec::new(), TroubleKind::Dns.because("it has no IPv4 address").into());
+            (Vec::new(), UpstreamErrorKind::Dns.because("it has no IPv4 address").into());
         for ip in resolved {
             match self.ranges.vet(&target.host, (ip, target.port).into(), &own) {
                 Ok(address) => vetted.push(address),
@@ -263,7 +263,10 @@ pub fn keep_alive(socket: impl std::os::fd::AsFd) -> io::Result<()> {
     Ok(sockopt::set_tcp_keepidle(&socket, KEEPALIVE_TIME)?)
 }
 
-async fn connect(addresses: &[SocketAddr], approve: &impl Approval) -> Result<Wire, Failure> {
+async fn connect(
+    addresses: &[SocketAddr],
+    approve: &impl Approval,
+) -> Result<BufferedTcp, ForwardError> {
     let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
     for address in addresses {
         approve(*address)?;
@@ -274,7 +277,7 @@ async fn connect(addresses: &[SocketAddr], approve: &impl Approval) -> Result<Wi
         match attempt.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
             Ok(stream) => {
                 keep_alive(&stream)?;
-                return Ok(Wire::new(stream)?);
+                return Ok(BufferedTcp::new(stream)?);
             }
             Err(error) => failure = error,
         }
@@ -282,20 +285,20 @@ async fn connect(addresses: &[SocketAddr], approve: &impl Approval) -> Result<Wi
     Err(failure.into())
 }
 
-impl From<Refusal> for Failure {
+impl From<Refusal> for ForwardError {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
     }
 }
 
-impl From<Limit> for Failure {
+impl From<Limit> for ForwardError {
     fn from(limit: Limit) -> Self {
         Self::Refused(limit.refusal())
     }
 }
 
-impl<T: Into<Trouble>> From<T> for Failure {
-    fn from(trouble: T) -> Self {
-        Self::Trouble(trouble.into())
+impl<T: Into<UpstreamError>> From<T> for ForwardError {
+    fn from(error: T) -> Self {
+        Self::Upstream(error.into())
     }
 }

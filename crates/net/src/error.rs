@@ -3,13 +3,13 @@
 use std::{error::Error, fmt::Display, io};
 
 #[derive(Clone, Debug)]
-pub struct Trouble {
-    pub kind: TroubleKind,
+pub struct UpstreamError {
+    pub kind: UpstreamErrorKind,
     pub cause: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TroubleKind {
+pub enum UpstreamErrorKind {
     Dns,
     DnsTimeout,
     Refused,
@@ -25,7 +25,7 @@ pub enum TroubleKind {
     Unrecorded,
 }
 
-impl TroubleKind {
+impl UpstreamErrorKind {
     /// The error type of RFC 9209.
     pub fn code(self) -> &'static str {
         match self {
@@ -42,34 +42,35 @@ impl TroubleKind {
         }
     }
 
-    pub fn because(self, cause: impl Display) -> Trouble {
-        Trouble { kind: self, cause: cause.to_string() }
+    pub fn because(self, cause: impl Display) -> UpstreamError {
+        UpstreamError { kind: self, cause: cause.to_string() }
     }
 }
 
-impl From<io::Error> for Trouble {
+impl From<io::Error> for UpstreamError {
     fn from(error: io::Error) -> Self {
         let kind = match (error.get_ref().and_then(|inner| inner.downcast_ref()), error.kind()) {
-            (Some(rustls::Error::InvalidCertificate(_)), _) => TroubleKind::Certificate,
+            (Some(rustls::Error::InvalidCertificate(_)), _) => UpstreamErrorKind::Certificate,
             (
                 Some(rustls::Error::AlertReceived(rustls::AlertDescription::NoApplicationProtocol)),
                 _,
-            ) => TroubleKind::Alpn,
-            (Some(_), _) => TroubleKind::Tls,
-            (None, io::ErrorKind::ConnectionRefused) => TroubleKind::Refused,
-            (None, io::ErrorKind::TimedOut) => TroubleKind::Timeout,
+            ) => UpstreamErrorKind::Alpn,
+            (Some(_), _) => UpstreamErrorKind::Tls,
+            (None, io::ErrorKind::ConnectionRefused) => UpstreamErrorKind::Refused,
+            (None, io::ErrorKind::TimedOut) => UpstreamErrorKind::Timeout,
             (None, io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof) => {
-                TroubleKind::Terminated
+                UpstreamErrorKind::Terminated
             }
-            (None, _) => TroubleKind::Unreachable,
+            (None, _) => UpstreamErrorKind::Unreachable,
         };
         kind.because(error)
     }
 }
 
-impl From<hyper::Error> for Trouble {
+impl From<hyper::Error> for UpstreamError {
     fn from(error: hyper::Error) -> Self {
-        let kind = if error.is_parse() { TroubleKind::Http } else { TroubleKind::Terminated };
+        let kind =
+            if error.is_parse() { UpstreamErrorKind::Http } else { UpstreamErrorKind::Terminated };
         match error.source() {
             Some(source) => kind.because(format_args!("{error}: {source}")),
             None => kind.because(error),

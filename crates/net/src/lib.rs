@@ -10,9 +10,9 @@ mod resolver;
 mod tls;
 mod upstream_proxy;
 
-pub use self::io::{Descriptors, Held, Stream, Wire, accept, accept_or_tell, make_room};
-pub use dial::{Dialler, Failure, Target, keep_alive};
-pub use error::{Trouble, TroubleKind};
+pub use self::io::{BufferedTcp, Descriptors, Held, Stream, accept, accept_or_tell, make_room};
+pub use dial::{Dialler, ForwardError, Target, keep_alive};
+pub use error::{UpstreamError, UpstreamErrorKind};
 pub use rate::RateLimit;
 pub use resolver::{Answer, Resolver};
 pub use tls::{Alpn, crypto, parse_roots};

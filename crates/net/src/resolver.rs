@@ -1,6 +1,6 @@
 //! Asks the approved resolvers, and nobody else.
 
-use crate::{Trouble, TroubleKind};
+use crate::{UpstreamError, UpstreamErrorKind};
 use egress_policy::HostName;
 use hickory_proto::rr::{Name, RData, RecordType};
 use hickory_resolver::{
@@ -50,10 +50,11 @@ impl Resolver {
     }
 
     /// The query is built from these two values alone: nothing else of a worker's packet leaves.
-    pub async fn lookup(&self, name: &HostName, kind: RecordType) -> Result<Answer, Trouble> {
+    pub async fn lookup(&self, name: &HostName, kind: RecordType) -> Result<Answer, UpstreamError> {
         let labels = name.as_str().split('.').map(str::as_bytes);
-        let name = Name::from_labels(labels).map_err(|error| TroubleKind::Dns.because(error))?;
-        let mut outcome = Err(TroubleKind::Dns.because("there is no resolver"));
+        let name =
+            Name::from_labels(labels).map_err(|error| UpstreamErrorKind::Dns.because(error))?;
+        let mut outcome = Err(UpstreamErrorKind::Dns.because("there is no resolver"));
         for resolver in &self.0 {
             let lookup = tokio::time::timeout(
                 TIME_LIMIT / self.0.len() as u32,
@@ -76,7 +77,10 @@ impl Answer {
             .collect()
     }
 
-    fn from_lookup(lookup: Result<Lookup, NetError>, kind: RecordType) -> Result<Self, Trouble> {
+    fn from_lookup(
+        lookup: Result<Lookup, NetError>,
+        kind: RecordType,
+    ) -> Result<Self, UpstreamError> {
         match lookup {
             Ok(found) => {
                 let records = found.answers().iter().filter(|record| record.record_type() == kind);
@@ -89,9 +93,9 @@ impl Answer {
                 Ok(Self::Records { data: Vec::new(), ttl: 0 })
             }
             Err(NetError::Timeout) => {
-                Err(TroubleKind::DnsTimeout.because("no resolver answered in time"))
+                Err(UpstreamErrorKind::DnsTimeout.because("no resolver answered in time"))
             }
-            Err(error) => Err(TroubleKind::Dns.because(error)),
+            Err(error) => Err(UpstreamErrorKind::Dns.because(error)),
         }
     }
 }

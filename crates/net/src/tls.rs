@@ -1,6 +1,6 @@
 //! TLS towards origins.
 
-use crate::{Stream, Trouble, TroubleKind, Wire};
+use crate::{BufferedTcp, Stream, UpstreamError, UpstreamErrorKind};
 use anyhow::{Result, ensure};
 use egress_policy::Host;
 use rustls::{
@@ -79,13 +79,18 @@ impl TlsClient {
     }
 
     /// Succeeds only if the origin proves to be `host`.
-    pub async fn connect(&self, host: &Host, alpn: Alpn, wire: Wire) -> Result<Stream, Trouble> {
+    pub async fn connect(
+        &self,
+        host: &Host,
+        alpn: Alpn,
+        socket: BufferedTcp,
+    ) -> Result<Stream, UpstreamError> {
         let name = match host {
             Host::Ip(ip) => ServerName::from(*ip),
             Host::Name(name) => ServerName::try_from(name.to_string())
-                .map_err(|error| TroubleKind::Tls.because(error))?,
+                .map_err(|error| UpstreamErrorKind::Tls.because(error))?,
         };
         let connector = if alpn == Alpn::Http1 { &self.http1 } else { &self.either };
-        Ok(Stream::tls(connector.connect(name, wire).await?))
+        Ok(Stream::tls(connector.connect(name, socket).await?))
     }
 }

@@ -1,6 +1,6 @@
 //! The site's own proxy, through which the public internet is reached.
 
-use crate::{Trouble, TroubleKind, Wire};
+use crate::{BufferedTcp, UpstreamError, UpstreamErrorKind};
 use egress_config::ProxyTarget;
 use egress_ipc::UpstreamProxy;
 use egress_policy::Host;
@@ -11,10 +11,10 @@ use zeroize::Zeroizing;
 /// Has `proxy` connect `wire` to the origin.
 pub(super) async fn tunnel(
     proxy: &UpstreamProxy,
-    wire: &mut Wire,
+    socket: &mut BufferedTcp,
     host: &Host,
     checked: SocketAddr,
-) -> Result<(), Trouble> {
+) -> Result<(), UpstreamError> {
     let target = match proxy.target {
         ProxyTarget::Address => checked.to_string(),
         ProxyTarget::Name => format!("{host}:{}", checked.port()),
@@ -24,8 +24,8 @@ pub(super) async fn tunnel(
         request.extend(["Proxy-Authorization: ", &value, "\r\n"]);
     }
     request.push_str("\r\n");
-    wire.write_all(request.as_bytes()).await?;
-    let (head, mut fields) = (wire.read_head().await?, [httparse::EMPTY_HEADER; 64]);
+    socket.write_all(request.as_bytes()).await?;
+    let (head, mut fields) = (socket.read_head().await?, [httparse::EMPTY_HEADER; 64]);
     let mut response = httparse::Response::new(&mut fields);
     let problem = match response.parse(&head).ok().and(response.code) {
         Some(200..300) => return Ok(()),
@@ -37,5 +37,5 @@ pub(super) async fn tunnel(
         Some(status) => format!("answered CONNECT with {status}"),
         None => "does not speak HTTP".into(),
     };
-    Err(TroubleKind::Unreachable.because(format_args!("the upstream proxy {problem}")))
+    Err(UpstreamErrorKind::Unreachable.because(format_args!("the upstream proxy {problem}")))
 }

@@ -1,31 +1,32 @@
 //! What a request counts as, and whether it may go. The proxy and `egress explain` both ask here.
 
-use crate::{Class, Host, Inquiry, Permit, Reason, Refusal, head};
+use crate::{Class, Host, Permit, ReadOnlyPost, Reason, Refusal, head};
 use http::{Method, Version, request::Parts};
 
-pub struct Admission {
+pub struct Classified {
     pub permit: Permit,
     pub class: Class,
     /// What it claims to be, if that is why it counts as a read.
-    pub inquiry: Option<Inquiry>,
+    pub read_only_post: Option<ReadOnlyPost>,
     pub is_websocket: bool,
 }
 
 /// `decide` gives policy's verdict on the request as one of a class. Its last call is the one that counts.
-pub fn judge(
+pub fn classify(
     head: &Parts,
     host: &Host,
     has_body: bool,
     decide: impl Fn(Class) -> Result<Permit, Refusal>,
-) -> Result<Admission, Refusal> {
+) -> Result<Classified, Refusal> {
     let marks = head::marks(head);
     let mut class = Class::of(&head.method, has_body || marks.upgrade, marks.method_override);
-    let mut inquiry = (class == Class::Write).then(|| Inquiry::claimed_by(host, head)).flatten();
+    let mut read_only_post =
+        (class == Class::Write).then(|| ReadOnlyPost::from_head(host, head)).flatten();
     // Where any write is allowed, no body need be read. A rule that denies GET counts all the same.
     let is_free = |permit: Permit| permit.needs_one_of.is_empty() && permit.would_deny.is_none();
-    inquiry.take_if(|_| decide(Class::Inquiry).and(decide(class)).is_ok_and(is_free));
-    if inquiry.is_some() {
-        class = Class::Inquiry;
+    read_only_post.take_if(|_| decide(Class::ReadOnlyPost).and(decide(class)).is_ok_and(is_free));
+    if read_only_post.is_some() {
+        class = Class::ReadOnlyPost;
     }
     let permit = decide(class)?;
     if marks.dns && !permit.is_named {
@@ -37,7 +38,7 @@ pub fn judge(
     if marks.websocket {
         check_websocket(head, has_body)?;
     }
-    Ok(Admission { permit, class, inquiry, is_websocket: marks.websocket })
+    Ok(Classified { permit, class, read_only_post, is_websocket: marks.websocket })
 }
 
 fn check_websocket(head: &Parts, has_body: bool) -> Result<(), Refusal> {

@@ -1,14 +1,14 @@
 //! Takes a request through the proxy's own checks, and sends nothing.
 
 use crate::{
-    Action, DenyRanges, Effect, Host, Inquiry, Permit, Policy, Reason, Refusal, Request, Rule,
+    Action, DenyRanges, Effect, Host, Permit, Policy, ReadOnlyPost, Reason, Refusal, Request, Rule,
     Tunnel, classify,
-    head::{self, Channel},
+    head::{self, ConnectionInfo},
 };
 use http::{HeaderValue, header, request::Parts};
 use std::{cell::Cell, net::Ipv4Addr};
 
-pub struct Proposal {
+pub struct DryRunRequest {
     pub host: Host,
     pub port: u16,
     pub tls: bool,
@@ -16,23 +16,23 @@ pub struct Proposal {
     pub head: Option<Parts>,
 }
 
-pub struct Rehearsal<'p> {
+pub struct DryRun<'p> {
     pub verdict: Result<Permit, Refusal>,
     /// The rule that settled it, if one did.
     pub rule: Option<&'p (Rule, Effect)>,
     /// What its body has to be, for it to count as a read.
-    pub inquiry: Option<&'static str>,
+    pub read_only_post: Option<&'static str>,
 }
 
 /// `own` are the host's addresses.
-pub fn rehearse<'p>(
-    Proposal { host, port, tls, head }: Proposal,
+pub fn dry_run<'p>(
+    DryRunRequest { host, port, tls, head }: DryRunRequest,
     policy: &'p Policy,
     ranges: &DenyRanges,
     own: &[Ipv4Addr],
-) -> Rehearsal<'p> {
-    let (rule, mut inquiry) = (Cell::new(None), None);
-    let judge = || {
+) -> DryRun<'p> {
+    let (rule, mut read_only_post) = (Cell::new(None), None);
+    let decide = || {
         if let Host::Ip(ip) = host {
             ranges.vet(&host, (ip, port).into(), own)?;
         }
@@ -52,30 +52,33 @@ pub fn rehearse<'p>(
             )));
         };
         policy.check_web_port(&host, port)?;
-        let channel =
-            Channel { port: Some(port), connected_to: None, tls_name: tls.then(|| host.clone()) };
-        head::check(&head, &head::host(&head)?.0, &channel)?;
+        let info = ConnectionInfo {
+            port: Some(port),
+            connected_to: None,
+            tls_name: tls.then(|| host.clone()),
+        };
+        head::validate(&head, &head::host(&head)?.0, &info)?;
         // Nobody should have to know the type that git sends.
-        if let Some(usual) = Inquiry::at(&host, &head) {
+        if let Some(usual) = ReadOnlyPost::at(&host, &head) {
             let usual = HeaderValue::from_static(usual.media_type());
             head.headers.entry(header::CONTENT_TYPE).or_insert(usual);
         }
         let has_body = head.headers.contains_key(header::TRANSFER_ENCODING)
             || head.headers.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0");
-        let admitted = classify::judge(&head, &host, has_body, |class| {
+        let admitted = classify::classify(&head, &host, has_body, |class| {
             let (action, path) = (Action { method: &head.method, class }, head.uri.path());
             let (verdict, by) =
                 policy.decide_with_rule(&Request { host: &host, port, tls, action, path });
             rule.set(by);
             verdict
         })?;
-        inquiry = admitted.inquiry.map(Inquiry::describe);
+        read_only_post = admitted.read_only_post.map(ReadOnlyPost::describe);
         Ok(admitted.permit)
     };
-    let verdict = judge();
+    let verdict = decide();
     // A rule that allows is no cause of a refusal that came after it.
     let is_cause = |(_, effect): &&(Rule, Effect)| {
         verdict.is_ok() || !matches!(effect, Effect::Read | Effect::Write)
     };
-    Rehearsal { rule: rule.get().filter(is_cause), verdict, inquiry }
+    DryRun { rule: rule.get().filter(is_cause), verdict, read_only_post }
 }

@@ -11,7 +11,7 @@ const MAX_PATH_BYTES: usize = 8 << 10;
 
 /// What the connection says of where its requests go.
 #[derive(Default)]
-pub struct Channel {
+pub struct ConnectionInfo {
     /// `None` for plain HTTP to the explicit proxy, where each request names its own.
     pub port: Option<u16>,
     /// The host that a CONNECT to the explicit proxy named.
@@ -57,7 +57,7 @@ pub fn host(head: &Parts) -> Result<(Authority, HeaderValue), Refusal> {
 }
 
 /// Refuses what no rule can allow.
-pub fn check(head: &Parts, named: &Authority, channel: &Channel) -> Result<(), Refusal> {
+pub fn validate(head: &Parts, named: &Authority, info: &ConnectionInfo) -> Result<(), Refusal> {
     // TRACE and TRACK would show the worker the request as the origin got it, key and all.
     if ["CONNECT", "TRACE", "TRACK"]
         .iter()
@@ -67,24 +67,24 @@ pub fn check(head: &Parts, named: &Authority, channel: &Channel) -> Result<(), R
             "CONNECT, TRACE and TRACK are not forwarded. Connect directly, with no proxy variables.",
         ));
     }
-    if let Some(shown) = channel.tls_name.as_ref().filter(|shown| **shown != named.host) {
+    if let Some(shown) = info.tls_name.as_ref().filter(|shown| **shown != named.host) {
         let named = &named.host;
         return Err(Reason::HostMismatch
             .because(format!("The request is for {named}, but TLS was set up for {shown}.")));
     }
-    if let Some(Host::Name(asked)) = &channel.connected_to
+    if let Some(Host::Name(asked)) = &info.connected_to
         && named.host != Host::Name(asked.clone())
     {
         let named = &named.host;
         return Err(Reason::HostMismatch
             .because(format!("The request is for {named}, but the CONNECT was for {asked}.")));
     }
-    if channel.port.is_none() && head.uri.scheme() != Some(&Scheme::HTTP) {
+    if info.port.is_none() && head.uri.scheme() != Some(&Scheme::HTTP) {
         return Err(
             Reason::BadRequest.because("The explicit proxy takes CONNECT, or a whole http:// URL.")
         );
     }
-    if named.port.zip(channel.port).is_some_and(|(named, own)| named != own) {
+    if named.port.zip(info.port).is_some_and(|(named, own)| named != own) {
         return Err(Reason::HostMismatch
             .because("The Host header names another port than the connection's."));
     }

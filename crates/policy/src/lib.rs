@@ -24,14 +24,14 @@ mod rules;
 mod verdict;
 pub mod verify_targets;
 
-pub use body::Inquiry;
-pub use explain::{Proposal, Rehearsal, rehearse};
+pub use body::ReadOnlyPost;
+pub use explain::{DryRun, DryRunRequest, dry_run};
 pub use fields::{media_type, names_a_key, query_pairs};
 pub use host::{Authority, Host, HostName};
 pub use interface::InterfacePattern;
 pub use limits::{Amount, Limit, Limits};
 pub use names::{HeaderName, HttpsUrl, ProjectId, SandboxName, Template, VariableName};
-pub use presets::{Entry, PresetName, Presets};
+pub use presets::{PresetName, Presets, RuleEntry};
 pub use ranges::{Cidr, DenyRanges, VettedAddr};
 pub use refusal::{Reason, Refusal};
 pub use repository::{Repository, RepositoryLimit};

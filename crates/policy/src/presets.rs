@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 
 /// What a list of rules holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Entry {
+pub enum RuleEntry {
     Rule(Rule),
     Preset(PresetName),
 }
@@ -33,10 +33,10 @@ impl Presets {
         self.0.iter().map(|(name, rules)| (name, rules.as_slice()))
     }
 
-    pub fn expand<'a>(&'a self, entry: &'a Entry) -> Result<&'a [Rule], String> {
+    pub fn expand<'a>(&'a self, entry: &'a RuleEntry) -> Result<&'a [Rule], String> {
         match entry {
-            Entry::Rule(rule) => Ok(std::slice::from_ref(rule)),
-            Entry::Preset(name) => self.0.get(name).map(Vec::as_slice).ok_or_else(|| {
+            RuleEntry::Rule(rule) => Ok(std::slice::from_ref(rule)),
+            RuleEntry::Preset(name) => self.0.get(name).map(Vec::as_slice).ok_or_else(|| {
                 let known: Vec<_> = self.0.keys().map(|name| format!("@{name}")).collect();
                 match crate::near_miss(&entry.to_string(), known.iter().map(String::as_str)) {
                     Some(meant) => format!("there is no preset @{name}; did you mean {meant}?"),
@@ -64,7 +64,7 @@ impl FromStr for PresetName {
     }
 }
 
-impl FromStr for Entry {
+impl FromStr for RuleEntry {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -81,7 +81,7 @@ impl fmt::Display for PresetName {
     }
 }
 
-impl fmt::Display for Entry {
+impl fmt::Display for RuleEntry {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Rule(rule) => rule.fmt(f),
@@ -91,4 +91,4 @@ impl fmt::Display for Entry {
 }
 
 serde_as_text!(PresetName);
-serde_as_text!(Entry);
+serde_as_text!(RuleEntry);

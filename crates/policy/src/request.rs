@@ -24,10 +24,10 @@ pub struct Action<'a> {
 pub enum Class {
     Read,
     /// A POST that only reads, such as git's fetch.
-    Inquiry,
+    ReadOnlyPost,
     Write,
     /// A request with a method override. The origin may take it for any method.
-    Disguised,
+    MethodOverride,
 }
 
 /// Proof that policy allows a request, and the terms on which it does.
@@ -52,14 +52,14 @@ impl Class {
     /// `has_payload` is whether the request has a body or asks for an upgrade.
     pub fn of(method: &Method, has_payload: bool, has_override: bool) -> Self {
         match (has_override, is_read_method(method) && !has_payload) {
-            (true, _) => Self::Disguised,
+            (true, _) => Self::MethodOverride,
             (false, true) => Self::Read,
             (false, false) => Self::Write,
         }
     }
 
     pub fn is_read(self) -> bool {
-        matches!(self, Self::Read | Self::Inquiry)
+        matches!(self, Self::Read | Self::ReadOnlyPost)
     }
 
     pub fn list(self) -> List {
@@ -69,11 +69,11 @@ impl Class {
 
 impl Action<'_> {
     /// Whether a rule for `named` covers this; `None` if only the origin knows. GET covers HEAD and
-    /// inquiries.
+    /// read-only POSTs.
     pub(super) fn is(self, named: &Method) -> Option<bool> {
         let same = |other: &Method| other.as_str().eq_ignore_ascii_case(self.method.as_str());
-        let is_like_get = same(&Method::HEAD) || self.class == Class::Inquiry;
-        (self.class != Class::Disguised)
+        let is_like_get = same(&Method::HEAD) || self.class == Class::ReadOnlyPost;
+        (self.class != Class::MethodOverride)
             .then(|| same(named) || *named == Method::GET && is_like_get)
     }
 }

@@ -45,7 +45,7 @@ enum Denied<'p> {
 }
 
 /// A verdict on one reading of a path, and the rule that settled it.
-type Judged<'p> = (Result<Permit, Denied<'p>>, Option<&'p (Rule, Effect)>);
+type Decided<'p> = (Result<Permit, Denied<'p>>, Option<&'p (Rule, Effect)>);
 
 impl Effect {
     fn forbids(self) -> bool {
@@ -192,10 +192,11 @@ impl Policy {
             _ => rule.path.is_some(),
         });
         let raw = Reading::raw(if path_matters { request.path } else { "" });
-        let (verdict, rule) = self.judge(&entries, request, &raw);
+        let (verdict, rule) = self.decide_reading(&entries, request, &raw);
         if path_matters && needs_normalising(request.path) {
             let agrees = |reading| {
-                self.judge(&entries, request, &reading).0.as_ref().ok() == verdict.as_ref().ok()
+                self.decide_reading(&entries, request, &reading).0.as_ref().ok()
+                    == verdict.as_ref().ok()
             };
             if !Reading::normalised(request.path).all(agrees) {
                 let refusal = Reason::AmbiguousPath.because(
@@ -214,12 +215,12 @@ impl Policy {
         (verdict.map_err(|denied| explain(denied, &entries, request)), rule)
     }
 
-    fn judge<'p>(
+    fn decide_reading<'p>(
         &self,
         entries: &[&'p (Rule, Effect)],
         request: &Request,
         path: &Reading,
-    ) -> Judged<'p> {
+    ) -> Decided<'p> {
         let is_read = request.action.class.is_read();
         let (mut allowed_by, mut key_rule, mut permit) = (None, None, Permit::default());
         for &entry @ (rule, effect) in entries {

@@ -2,12 +2,13 @@
 //! first request says whose it is, and it is then served like any other of that sandbox.
 
 use crate::{
-    downstream::connection::Arrival, request::local_response, shards::Lanes, upstream::Reply,
+    downstream::connection::Arrival, request::local_response, shards::Shards,
+    upstream::ResponseBody,
 };
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::*;
 use egress_audit::{Actor, Audit, Protocol, Record};
-use egress_net::{self as net, Descriptors, Wire};
+use egress_net::{self as net, BufferedTcp, Descriptors};
 use egress_policy::{Authority, Host, Reason};
 use foldhash::HashMap;
 use http::Response;
@@ -27,7 +28,7 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-const KNOCK_TIME: Duration = Duration::from_secs(10);
+const FIRST_REQUEST_TIME: Duration = Duration::from_secs(10);
 /// Of connections that have not said whose they are. Past it, the oldest is closed, so that idle
 /// ones cannot keep a sandbox out.
 const MAX_STRANGERS: usize = 4096;
@@ -35,31 +36,31 @@ const MAX_HEADERS: usize = 100;
 
 /// By the hash of their tokens, so that the time of a look-up tells nothing of one.
 #[derive(Default)]
-pub struct Guests(RefCell<HashMap<Vec<u8>, Lanes>>);
+pub struct TokenTable(RefCell<HashMap<Vec<u8>, Shards>>);
 
 /// A connection's first request.
-pub struct Knock {
+pub struct FirstRequest {
     /// `None` for plain HTTP.
     pub connect: Option<(Host, u16)>,
     /// What has been read, and is still to be served.
     pub unread: Vec<u8>,
 }
 
-pub struct Door {
-    pub guests: Rc<Guests>,
+pub struct ExplicitListener {
+    pub tokens: Rc<TokenTable>,
     pub descriptors: Arc<Descriptors>,
     pub audit: Audit,
 }
 
-impl Guests {
-    pub fn set(&self, lanes: &Lanes, token: Option<&str>) {
-        let mut guests = self.0.borrow_mut();
-        guests.retain(|_, other| other.sandbox().id != lanes.sandbox().id);
-        guests.extend(token.map(|token| (hash(token.as_bytes()), lanes.clone())));
+impl TokenTable {
+    pub fn set(&self, shards: &Shards, token: Option<&str>) {
+        let mut tokens = self.0.borrow_mut();
+        tokens.retain(|_, other| other.sandbox().id != shards.sandbox().id);
+        tokens.extend(token.map(|token| (hash(token.as_bytes()), shards.clone())));
     }
 
     /// The token is the password of Basic authentication, or a bearer token.
-    fn find(&self, authorization: &[u8]) -> Option<Lanes> {
+    fn find(&self, authorization: &[u8]) -> Option<Shards> {
         let (scheme, value) = str::from_utf8(authorization).ok()?.split_once(' ')?;
         let token = match scheme.to_ascii_lowercase().as_str() {
             "basic" => BASE64_STANDARD
@@ -75,66 +76,67 @@ impl Guests {
     }
 }
 
-impl Door {
+impl ExplicitListener {
     /// Dropping this future closes the connections that are still strangers.
     pub async fn serve(self, listener: TcpListener) {
-        let (door, mut strangers, mut order) =
+        let (explicit, mut strangers, mut order) =
             (Rc::new(self), JoinSet::new(), VecDeque::<AbortHandle>::new());
         loop {
-            let ((stream, peer), door) = (net::accept(&listener).await, door.clone());
+            let ((stream, peer), explicit) = (net::accept(&listener).await, explicit.clone());
             while strangers.try_join_next().is_some() {}
             while order.pop_front_if(|oldest| oldest.is_finished()).is_some() {}
-            let counted = door.descriptors.take();
+            let counted = explicit.descriptors.take();
             if order.len() >= MAX_STRANGERS || counted.is_err() {
                 order.pop_front().iter().for_each(AbortHandle::abort);
             }
             order.push_back(strangers.spawn_local(async move {
                 let _counted = counted;
                 // One that says nothing in time, or leaves, is just closed.
-                let _ = tokio::time::timeout(KNOCK_TIME, door.answer(stream, peer)).await;
+                let _ =
+                    tokio::time::timeout(FIRST_REQUEST_TIME, explicit.answer(stream, peer)).await;
             }));
         }
     }
 
     async fn answer(&self, stream: TcpStream, peer: SocketAddr) -> io::Result<()> {
         net::keep_alive(&stream)?;
-        let mut wire = Wire::new(tokio::net::TcpStream::from_std(stream)?)?;
-        let (head, mut fields) = (wire.read_head().await?, [httparse::EMPTY_HEADER; MAX_HEADERS]);
+        let mut socket = BufferedTcp::new(tokio::net::TcpStream::from_std(stream)?)?;
+        let (head, mut fields) = (socket.read_head().await?, [httparse::EMPTY_HEADER; MAX_HEADERS]);
         let mut request = httparse::Request::new(&mut fields);
         request.parse(&head).map_err(io::Error::other)?;
         let login = request
             .headers
             .iter()
             .find(|field| field.name.eq_ignore_ascii_case("proxy-authorization"));
-        let Some(lanes) = login.and_then(|field| self.guests.find(field.value)) else {
+        let Some(shards) = login.and_then(|field| self.tokens.find(field.value)) else {
             // Many clients try without a token first, and send it when they are asked.
             if login.is_some() {
                 let refused = Record::refused(Protocol::Tcp, Reason::ProxyTokenRequired, 1);
                 self.audit.record(&Record { actor: Some(&Actor::Machine(peer.ip())), ..refused });
             }
-            send(&mut wire, local_response::ask_for_token()).await;
+            send(&mut socket, local_response::ask_for_token()).await;
             return Ok(());
         };
         let connect = match (request.method, request.path.map(str::parse)) {
             (Some("CONNECT"), Some(Ok(Authority { host, port: Some(port) }))) => Some((host, port)),
             // A CONNECT that is not valid is refused there too.
             _ => {
-                wire.unread(&head);
+                socket.unread(&head);
                 None
             }
         };
-        let (stream, unread) = wire.into_parts()?;
-        lanes.admit(Arrival::Explicit(Knock { connect, unread }), stream);
+        let (stream, unread) = socket.into_parts()?;
+        shards.admit(Arrival::Explicit(FirstRequest { connect, unread }), stream);
         Ok(())
     }
 }
 
-pub async fn confirm(wire: &mut Wire) -> io::Result<()> {
-    wire.write_all(b"HTTP/1.1 200 Connection established\r\n\r\n").await
+pub async fn confirm(socket: &mut BufferedTcp) -> io::Result<()> {
+    socket.write_all(b"HTTP/1.1 200 Connection established\r\n\r\n").await
 }
 
 /// One of the proxy's own responses, as the last on its connection.
-pub async fn send(wire: &mut Wire, response: Response<Reply>) {
+pub async fn send(socket: &mut BufferedTcp, response: Response<ResponseBody>) {
     let (head, body) = response.into_parts();
     let body = body.collect().await.unwrap_or_default().to_bytes();
     let mut text = format!(
@@ -147,13 +149,13 @@ pub async fn send(wire: &mut Wire, response: Response<Reply>) {
         text.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat())
     });
     let say = async {
-        wire.write_all(&[&text, &b"\r\n"[..], &body].concat()).await?;
-        wire.shutdown().await?;
+        socket.write_all(&[&text, &b"\r\n"[..], &body].concat()).await?;
+        socket.shutdown().await?;
         // Closing on a client that is still sending resets the connection, and it would never see why.
-        tokio::io::copy(wire, &mut tokio::io::sink()).await
+        tokio::io::copy(socket, &mut tokio::io::sink()).await
     };
     // The connection closes either way.
-    let _ = tokio::time::timeout(KNOCK_TIME, say).await;
+    let _ = tokio::time::timeout(FIRST_REQUEST_TIME, say).await;
 }
 
 fn hash(token: &[u8]) -> Vec<u8> {

@@ -7,7 +7,7 @@ use crate::{
 };
 use egress_policy::{
     Class, Permit, classify,
-    head::{self, Channel},
+    head::{self, ConnectionInfo},
 };
 use egress_scan::Content;
 use http::{Method, Request, header, request::Parts};
@@ -18,16 +18,16 @@ pub fn head(text: &[u8]) {
     leak::format(&head.headers, Content::Unstated);
     leak::accept_only_readable(&mut head.headers);
     let Ok((named, host)) = head::host(&head) else { return };
-    let channel =
-        Channel { port: Some(443), connected_to: None, tls_name: Some(named.host.clone()) };
-    if head::check(&head, &named, &channel).is_err() {
+    let info =
+        ConnectionInfo { port: Some(443), connected_to: None, tls_name: Some(named.host.clone()) };
+    if head::validate(&head, &named, &info).is_err() {
         return;
     }
-    if let Ok(admitted) = classify::judge(&head, &named.host, false, |_| Ok(Permit::default())) {
+    if let Ok(admitted) = classify::classify(&head, &named.host, false, |_| Ok(Permit::default())) {
         let reads = [Method::GET, Method::HEAD, Method::OPTIONS].contains(&head.method);
         assert!(
             reads && !admitted.is_websocket
-                || admitted.class == Class::Inquiry
+                || admitted.class == Class::ReadOnlyPost
                 || !admitted.class.is_read()
         );
     }

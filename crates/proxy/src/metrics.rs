@@ -24,13 +24,13 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
 const PLAIN_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub struct Desk {
+pub struct MetricsServer {
     ring: Arc<Ring>,
     reports: watch::Sender<Rc<Report>>,
     next_turn: Mutex<Instant>,
 }
 
-impl Desk {
+impl MetricsServer {
     pub fn new(ring: Arc<Ring>) -> Rc<Self> {
         Rc::new(Self { ring, reports: Default::default(), next_turn: Instant::now().into() })
     }
@@ -43,11 +43,11 @@ impl Desk {
         let mut connections = JoinSet::new();
         loop {
             net::make_room(&mut connections, MAX_CONNECTIONS).await;
-            let ((stream, _), desk) = (net::accept(&listener).await, self.clone());
+            let ((stream, _), metrics) = (net::accept(&listener).await, self.clone());
             let Ok(stream) = TcpStream::from_std(stream) else { continue };
             connections.spawn_local(async move {
                 let service =
-                    service_fn(async |request| Ok::<_, Infallible>(desk.answer(request).await));
+                    service_fn(async |request| Ok::<_, Infallible>(metrics.answer(request).await));
                 let mut builder = http1::Builder::new();
                 builder.keep_alive(false).header_read_timeout(None).max_buf_size(16 << 10);
                 // Only this scraper is affected by its failure.
@@ -89,7 +89,7 @@ impl Desk {
             time::sleep_until(*next_turn).await;
             *next_turn = Instant::now() + REPORT_INTERVAL;
             self.ring.ask_for_report();
-            // The sender is this desk's own, so it is still there.
+            // The sender is this server's own, so it is still there.
             let _ = reports.changed().await;
         }
         reports.borrow().clone()

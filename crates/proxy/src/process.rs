@@ -3,13 +3,13 @@
 use crate::{
     dns::Responder,
     downstream::oversize,
-    explicit::{Door, Guests},
-    inject::{Keyring, Vault},
-    kernel_events::{Denials, Issued, ProxyMaps, SharedMaps},
-    metrics::Desk,
+    explicit::{ExplicitListener, TokenTable},
+    inject::{Keyring, SecretCache},
+    kernel_events::{Denials, IssuedNames, ProxyMaps, SharedMaps},
+    metrics::MetricsServer,
     request::Searches,
-    sandbox::{Certificates, Sandbox, Terms},
-    shards::Lanes,
+    sandbox::{Certificates, Sandbox, SandboxConfig},
+    shards::Shards,
 };
 use anyhow::{Context, Result, bail};
 use arc_swap::ArcSwap;
@@ -17,11 +17,11 @@ use egress_audit::{Audit, Format, Ring};
 use egress_common::Denial;
 use egress_ipc::{
     Listeners,
-    proxy::{NodeSetup, Order, Port, Rulebook, SandboxSetup},
+    proxy::{NodeSetup, Port, ProxyCommand, RuleSource, SandboxSetup},
 };
 use egress_net::{Descriptors, Dialler, Held};
 use egress_policy::{HostName, Limits, Policy};
-use egress_scan::Room;
+use egress_scan::MemoryBudget;
 use egress_sys::{self as sys, Account, Channel, Ids, jail};
 use foldhash::HashMap;
 use rustix::process::{Resource, getrlimit};
@@ -38,22 +38,22 @@ use tokio::{net::TcpListener, runtime::LocalRuntime, sync::mpsc, task::JoinSet};
 /// How soon the records that a full disk has kept back follow, if no other record brings them along.
 const CATCH_UP_INTERVAL: Duration = Duration::from_secs(5);
 
-type Supervisor = Channel<Result<(), String>, Order>;
+type Supervisor = Channel<Result<(), String>, ProxyCommand>;
 
 struct Proxy {
     sandboxes: HashMap<u32, Served>,
     node: Option<Node>,
-    guests: Rc<Guests>,
-    desk: Rc<Desk>,
+    tokens: Rc<TokenTable>,
+    metrics: Rc<MetricsServer>,
     /// The task that serves each [`Port`].
     ports: [JoinSet<()>; 2],
     ring: Arc<Ring>,
-    vault: Arc<Vault>,
+    secret_cache: Arc<SecretCache>,
     maps: SharedMaps,
-    /// What an earlier proxy has issued, until [`Order::Begin`].
-    inherited: Option<HashMap<u32, Issued>>,
-    /// See [`Sandbox::all_lanes`].
-    lanes: Arc<()>,
+    /// What an earlier proxy has issued, until [`ProxyCommand::Begin`].
+    inherited: Option<HashMap<u32, IssuedNames>>,
+    /// See [`Sandbox::all_shards`].
+    shards: Arc<()>,
     denials: Denials,
     /// Those that belong to no sandbox.
     descriptors: Arc<Descriptors>,
@@ -61,12 +61,12 @@ struct Proxy {
 }
 
 struct Served {
-    lanes: Lanes,
+    shards: Shards,
     thread: JoinHandle<()>,
     _maps: Held,
 }
 
-/// What the terms of all sandboxes have in common.
+/// What the config of all sandboxes have in common.
 struct Node {
     dialler: Dialler,
     search: Vec<HostName>,
@@ -75,7 +75,7 @@ struct Node {
 
 pub fn main() -> Result<()> {
     let supervisor = Arc::new(Supervisor::from_stdin()?);
-    let Some((Order::Start { user }, descriptors)) = supervisor.receive()? else {
+    let Some((ProxyCommand::Start { user }, descriptors)) = supervisor.receive()? else {
         return Ok(());
     };
     let started = start(user, descriptors);
@@ -106,26 +106,26 @@ impl Proxy {
         Ok(Self {
             sandboxes: HashMap::default(),
             node: None,
-            guests: Rc::default(),
-            desk: Desk::new(ring.clone()),
+            tokens: Rc::default(),
+            metrics: MetricsServer::new(ring.clone()),
             ports: Default::default(),
             ring,
-            vault: Vault::new(),
+            secret_cache: SecretCache::new(),
             inherited: Some(shared.for_sandbox()?.1.issued()),
             maps: shared,
             denials,
-            lanes: Arc::default(),
+            shards: Arc::default(),
             descriptors: Descriptors::new(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)),
             cores: thread::available_parallelism().map_or(1, NonZero::get),
         })
     }
 
     async fn serve(mut self, supervisor: Arc<Supervisor>) -> Result<()> {
-        let ((sender, mut orders), reader) = (mpsc::unbounded_channel(), supervisor.clone());
+        let ((sender, mut commands), reader) = (mpsc::unbounded_channel(), supervisor.clone());
         let ring = self.ring.clone();
         thread::Builder::new().spawn(move || {
-            while let Ok(Some(order)) = reader.receive()
-                && sender.send(order).is_ok()
+            while let Ok(Some(command)) = reader.receive()
+                && sender.send(command).is_ok()
             {}
             ring.abandon();
         })?;
@@ -134,17 +134,17 @@ impl Proxy {
             tokio::select! {
                 // Until then, it could not tell whose they are.
                 denials = self.denials.next(), if self.inherited.is_none() => self.record(denials?),
-                order = orders.recv() => match order {
+                command = commands.recv() => match command {
                     None => break false,
-                    Some((Order::Stop, _)) => break true,
-                    Some((order, descriptors)) => {
-                        answer(&supervisor, &self.obey(order, descriptors).await)?
+                    Some((ProxyCommand::Stop, _)) => break true,
+                    Some((command, descriptors)) => {
+                        answer(&supervisor, &self.handle(command, descriptors).await)?
                     }
                 },
                 _ = catching_up.tick() => {
                     self.ring.catch_up();
                     for served in self.sandboxes.values() {
-                        served.lanes.sandbox().searches.drop_idle();
+                        served.shards.sandbox().searches.drop_idle();
                     }
                 }
             }
@@ -153,23 +153,23 @@ impl Proxy {
         self.record(last);
         // Otherwise what is open stays so in the journal, and is logged as interrupted.
         if is_stopped {
-            self.sandboxes.values().for_each(|served| served.lanes.close());
+            self.sandboxes.values().for_each(|served| served.shards.close());
             self.sandboxes.into_values().for_each(|served| drop(served.thread.join()));
             self.ring.catch_up();
         }
         Ok(())
     }
 
-    async fn obey(&mut self, order: Order, descriptors: Vec<OwnedFd>) -> Result<()> {
-        match order {
-            Order::Start { .. } | Order::Stop => bail!("the proxy is running"),
-            Order::Keys(keys) => {
-                self.vault.update(keys);
+    async fn handle(&mut self, command: ProxyCommand, descriptors: Vec<OwnedFd>) -> Result<()> {
+        match command {
+            ProxyCommand::Start { .. } | ProxyCommand::Stop => bail!("the proxy is running"),
+            ProxyCommand::Keys(keys) => {
+                self.secret_cache.update(keys);
                 Ok(())
             }
-            Order::Configure(node) => Node::new(node).map(|node| self.node = Some(node)),
-            Order::Put(setup, rules) => self.put(*setup, rules),
-            Order::Begin => {
+            ProxyCommand::Configure(node) => Node::new(node).map(|node| self.node = Some(node)),
+            ProxyCommand::Put(setup, rules) => self.put(*setup, rules),
+            ProxyCommand::Begin => {
                 let (_, synthetic) = self.maps.for_sandbox()?;
                 // These sandboxes went while there was no proxy, and their IDs will be used again.
                 for (id, issued) in self.inherited.take().unwrap_or_default() {
@@ -177,24 +177,25 @@ impl Proxy {
                 }
                 Ok(())
             }
-            Order::Listen { sandbox, way } => {
-                let listeners = Listeners::from_descriptors(way, &mut descriptors.into_iter())?;
+            ProxyCommand::Listen { sandbox, redirection } => {
+                let listeners =
+                    Listeners::from_descriptors(redirection, &mut descriptors.into_iter())?;
                 self.lanes_of(sandbox)?.listen(listeners).await
             }
-            Order::Open(port) => self.open(port, descriptors).await,
-            Order::Report(report) => {
-                self.desk.post(report);
+            ProxyCommand::Open(port) => self.open(port, descriptors).await,
+            ProxyCommand::Report(report) => {
+                self.metrics.post(report);
                 Ok(())
             }
-            Order::Remove(id) => {
+            ProxyCommand::Remove(id) => {
                 let last = self.denials.last(|sandbox| sandbox == id);
                 self.record(last);
-                if let Some(Served { lanes, thread, .. }) = self.sandboxes.remove(&id) {
-                    self.guests.set(&lanes, None);
-                    lanes.close();
-                    lanes.closed().await;
+                if let Some(Served { shards, thread, .. }) = self.sandboxes.remove(&id) {
+                    self.tokens.set(&shards, None);
+                    shards.close();
+                    shards.closed().await;
                     drop(thread.join());
-                    lanes.sandbox().responder.withdraw_all();
+                    shards.sandbox().responder.withdraw_all();
                 }
                 Ok(())
             }
@@ -208,86 +209,88 @@ impl Proxy {
             let listener = TcpListener::from_std(listener.into())?;
             match port {
                 Port::Explicit => {
-                    let audit =
-                        Audit::new(Format::new(self.vault.scanner.clone()), self.ring.clone());
-                    let door = Door {
-                        guests: self.guests.clone(),
+                    let audit = Audit::new(
+                        Format::new(self.secret_cache.scanner.clone()),
+                        self.ring.clone(),
+                    );
+                    let explicit = ExplicitListener {
+                        tokens: self.tokens.clone(),
                         descriptors: self.descriptors.clone(),
                         audit,
                     };
-                    serving.spawn_local(door.serve(listener))
+                    serving.spawn_local(explicit.serve(listener))
                 }
-                Port::Metrics => serving.spawn_local(self.desk.clone().serve(listener)),
+                Port::Metrics => serving.spawn_local(self.metrics.clone().serve(listener)),
             };
         }
         Ok(())
     }
 
-    fn put(&mut self, setup: SandboxSetup, rules: Rulebook) -> Result<()> {
+    fn put(&mut self, setup: SandboxSetup, rules: RuleSource) -> Result<()> {
         let node = self.node.as_ref().context("the proxy is not configured")?;
         let SandboxSetup { id, name, ca, credentials, proxy_token } = setup;
-        let known = self.sandboxes.get(&id).map(|served| &served.lanes);
+        let known = self.sandboxes.get(&id).map(|served| &served.shards);
         let descriptors = known.map_or_else(
             || self.descriptors.neighbour(),
-            |lanes| lanes.sandbox().descriptors.clone(),
+            |shards| shards.sandbox().descriptors.clone(),
         );
-        let format = Format::new(self.vault.scanner.clone()).named(name.as_str());
-        let terms = Arc::new(Terms {
+        let format = Format::new(self.secret_cache.scanner.clone()).named(name.as_str());
+        let config = Arc::new(SandboxConfig {
             policy: match rules {
-                Rulebook::Own(rules) => Policy::new(Arc::unwrap_or_clone(rules)).into(),
-                Rulebook::SameAs(other) => {
-                    self.lanes_of(other)?.sandbox().terms.load().policy.clone()
+                RuleSource::Own(rules) => Policy::new(Arc::unwrap_or_clone(rules)).into(),
+                RuleSource::SameAs(other) => {
+                    self.lanes_of(other)?.sandbox().config.load().policy.clone()
                 }
             },
             limits: node.limits,
-            room: Room::new(node.limits.memory_bytes() / 2),
-            keyring: Keyring::new(credentials, self.vault.clone()),
+            memory_budget: MemoryBudget::new(node.limits.memory_bytes() / 2),
+            keyring: Keyring::new(credentials, self.secret_cache.clone()),
             dialler: node.dialler.for_sandbox(&node.limits, descriptors.clone())?.into(),
             search: node.search.clone(),
             audit: Audit::new(format, self.ring.clone()),
         });
         let rate = node.limits.certificates_per_second;
         Account::of(id).set_limit(node.limits.memory_bytes());
-        if let Some(lanes) = known {
-            let sandbox = lanes.sandbox();
+        if let Some(shards) = known {
+            let sandbox = shards.sandbox();
             if !sandbox.certificates.load().is_for(&ca, rate) {
                 sandbox.certificates.store(Certificates::new(&ca, rate)?.into());
             }
-            sandbox.terms.store(terms);
-            self.guests.set(lanes, proxy_token.as_deref());
-            lanes.review();
+            sandbox.config.store(config);
+            self.tokens.set(shards, proxy_token.as_deref());
+            shards.review();
             return Ok(());
         }
-        let (terms, (callers, synthetic)) =
-            (Arc::new(ArcSwap::new(terms)), self.maps.for_sandbox()?);
+        let (config, (callers, synthetic)) =
+            (Arc::new(ArcSwap::new(config)), self.maps.for_sandbox()?);
         let _maps = descriptors.count(SharedMaps::COUNT);
         let issued = self.inherited.as_mut().and_then(|all| all.remove(&id)).unwrap_or_default();
         let sandbox = Sandbox {
             id,
-            responder: Responder::new(id, terms.clone(), synthetic, issued).into(),
-            terms,
+            responder: Responder::new(id, config.clone(), synthetic, issued).into(),
+            config,
             certificates: ArcSwap::from_pointee(Certificates::new(&ca, rate)?),
             callers,
             searches: Searches::new(),
             descriptors,
-            all_lanes: self.lanes.clone(),
+            all_shards: self.shards.clone(),
             connections: Arc::default(),
             requests: Arc::default(),
         };
-        let (lanes, thread) = Lanes::start(sandbox.into(), self.cores)?;
-        self.guests.set(&lanes, proxy_token.as_deref());
-        self.sandboxes.insert(id, Served { lanes, thread, _maps });
+        let (shards, thread) = Shards::start(sandbox.into(), self.cores)?;
+        self.tokens.set(&shards, proxy_token.as_deref());
+        self.sandboxes.insert(id, Served { shards, thread, _maps });
         Ok(())
     }
 
-    fn lanes_of(&self, sandbox: u32) -> Result<&Lanes> {
-        Ok(&self.sandboxes.get(&sandbox).context("there is no such sandbox")?.lanes)
+    fn lanes_of(&self, sandbox: u32) -> Result<&Shards> {
+        Ok(&self.sandboxes.get(&sandbox).context("there is no such sandbox")?.shards)
     }
 
     fn record(&self, denials: Vec<(Denial, u64)>) {
         for (denial, count) in denials {
             if let Some(served) = self.sandboxes.get(&denial.sandbox) {
-                served.lanes.sandbox().record_denial(denial, count);
+                served.shards.sandbox().record_denial(denial, count);
             }
         }
     }

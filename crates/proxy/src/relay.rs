@@ -1,7 +1,7 @@
 //! Bytes in both directions, once HTTP has no more say in them.
 
 use crate::{
-    context::{Entry, Side},
+    context::{RequestContext, Side},
     leak,
 };
 use bytes::{Bytes, BytesMut};
@@ -14,7 +14,7 @@ const MIN_READ_BYTES: usize = 2 << 10;
 const MAX_READ_BYTES: usize = 128 << 10;
 
 pub struct Pump<'e> {
-    pub entry: &'e Entry,
+    pub context: &'e RequestContext,
     pub side: Side,
     pub filter: Option<Filter>,
     /// Whether what has been written ends with a whole frame.
@@ -38,7 +38,7 @@ impl Pump<'_> {
             to.write_all(&clean).await?;
             to.flush().await?;
             self.is_between_frames.set(self.filter.as_ref().is_some_and(Filter::is_between_frames));
-            self.entry.bytes(self.side).update(|total| total + clean.len() as u64);
+            self.context.bytes(self.side).update(|total| total + clean.len() as u64);
             if length == 0 {
                 return to.shutdown().await;
             }
@@ -52,9 +52,9 @@ impl Pump<'_> {
         filter.feed(chunk, is_last);
         let mut pieces: Vec<Bytes> = Vec::new();
         loop {
-            let next = poll_fn(|cx| leak::poll_piece(filter, &self.entry.scanner(), cx)).await;
-            self.entry.masked.update(|masked| masked || filter.has_masked());
-            let next = next.inspect_err(|stop| self.entry.revoke(leak::refusal(*stop)));
+            let next = poll_fn(|cx| leak::poll_piece(filter, &self.context.scanner(), cx)).await;
+            self.context.masked.update(|masked| masked || filter.has_masked());
+            let next = next.inspect_err(|stop| self.context.revoke(leak::refusal(*stop)));
             let Some(piece) = next.map_err(io::Error::other)? else {
                 return Ok(pieces.concat().into());
             };
@@ -65,13 +65,13 @@ impl Pump<'_> {
 
 /// Returns true when both have ended, and false when either fails or the flow loses its permission.
 pub async fn both_ways(
-    entry: &Entry,
+    context: &RequestContext,
     out: impl Future<Output = io::Result<()>>,
     back: impl Future<Output = io::Result<()>>,
 ) -> bool {
-    let revoked = poll_fn(|cx| match entry.revocation() {
+    let revoked = poll_fn(|cx| match context.revocation() {
         Some(_) => Poll::Ready(()),
-        None => entry.wake_if_revoked(Side::Request, cx, Poll::Pending),
+        None => context.wake_if_revoked(Side::Request, cx, Poll::Pending),
     });
     tokio::select! {
         biased;

@@ -1,15 +1,15 @@
 //! A sandbox's threads: up to one for each core, each with a runtime and a pool of its own.
 //!
 //! No thread serves two sandboxes, so it is the kernel that shares out the CPU between them, however
-//! many connections one of them keeps busy. A connection stays on its lane for life, so a request
+//! many connections one of them keeps busy. A connection stays on its shard for life, so a request
 //! wakes no other thread.
 
 use crate::{
-    context::Tenant,
+    context::Shard,
     dns,
     downstream::connection::{self, Arrival},
     kernel_events::Rejections,
-    sandbox::{Sandbox, Seat},
+    sandbox::{ConnectionPermit, Sandbox},
 };
 use anyhow::{Context, Result};
 use egress_ipc::Listeners;
@@ -31,55 +31,55 @@ use tokio::{
     time,
 };
 
-/// A lane takes this many connections before another is started. A light job then keeps one warm
+/// A shard takes this many connections before another is started. A light job then keeps one warm
 /// pool, and costs one thread however many cores there are.
 const CONNECTIONS_BEFORE_SPREADING: usize = 2;
 /// How often the bytes of open flows are added to the counters.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 /// Past this many on the node, no sandbox gets another. Each takes four of 65,530 memory mappings.
-const MAX_LANES: usize = 4096;
+const MAX_SHARDS: usize = 4096;
 /// Those of a runtime.
-const LANE_DESCRIPTORS: usize = 3;
+const SHARD_DESCRIPTORS: usize = 3;
 
-/// The way to a sandbox's first lane, which listens for it and starts the others.
+/// The way to a sandbox's first shard, which listens for it and starts the others.
 #[derive(Clone)]
-pub struct Lanes {
+pub struct Shards {
     sandbox: Arc<Sandbox>,
-    first: Door,
+    first: ShardHandle,
 }
 
 #[derive(Clone)]
-struct Door(mpsc::UnboundedSender<Message>);
+struct ShardHandle(mpsc::UnboundedSender<Message>);
 
 enum Message {
     Listen(Listeners, oneshot::Sender<Result<()>>),
-    /// For the lane with the least to do.
-    Spread(Guest),
-    /// With a clone of the lane's load.
-    Serve(Guest, Arc<()>),
+    /// For the shard with the least to do.
+    Balance(Accepted),
+    /// With a clone of the shard's load.
+    Serve(Accepted, Arc<()>),
     Review,
     Close,
 }
 
-struct Guest {
+struct Accepted {
     arrival: Arrival,
     stream: TcpStream,
-    seat: Seat,
+    permit: ConnectionPermit,
 }
 
-/// All of a sandbox's lanes, as its first one knows them.
-struct Spreader {
+/// All of a sandbox's shards, as its first one knows them.
+struct Balancer {
     sandbox: Arc<Sandbox>,
-    /// Each open connection holds a clone of its lane's `Arc`, so the references are the load.
-    lanes: Vec<(Door, Arc<()>)>,
+    /// Each open connection holds a clone of its shard's `Arc`, so the references are the load.
+    shards: Vec<(ShardHandle, Arc<()>)>,
     threads: Vec<JoinHandle<()>>,
     cores: usize,
 }
 
-impl Lanes {
+impl Shards {
     /// The thread ends after [`Self::close`], once all that was open is on record.
     pub fn start(sandbox: Arc<Sandbox>, cores: usize) -> Result<(Self, JoinHandle<()>)> {
-        let (first, thread) = start_lane(&sandbox, cores).context("cannot start its thread")?;
+        let (first, thread) = start_shard(&sandbox, cores).context("cannot start its thread")?;
         Ok((Self { sandbox, first }, thread))
     }
 
@@ -95,12 +95,12 @@ impl Lanes {
 
     /// For a connection that did not come to one of its own listeners.
     pub fn admit(&self, arrival: Arrival, stream: TcpStream) {
-        if let Some(seat) = self.sandbox.seat() {
-            self.first.tell(Message::Spread(Guest { arrival, stream, seat }));
+        if let Some(permit) = self.sandbox.admit_connection() {
+            self.first.tell(Message::Balance(Accepted { arrival, stream, permit }));
         }
     }
 
-    /// Has the open requests judged by the new terms.
+    /// Has the open requests judged by the new config.
     pub fn review(&self) {
         self.first.tell(Message::Review);
     }
@@ -115,41 +115,41 @@ impl Lanes {
     }
 }
 
-impl Door {
+impl ShardHandle {
     fn tell(&self, message: Message) {
-        // A lane that has ended has nothing to be told of, and a connection just closes.
+        // A shard that has ended has nothing to be told of, and a connection just closes.
         let _ = self.0.send(message);
     }
 }
 
-impl Spreader {
-    fn spread(&mut self, guest: Guest) {
-        let load = |(_, load): &(Door, Arc<()>)| {
+impl Balancer {
+    fn balance(&mut self, accepted: Accepted) {
+        let load = |(_, load): &(ShardHandle, Arc<()>)| {
             (Arc::strong_count(load) - 1) / CONNECTIONS_BEFORE_SPREADING
         };
-        let may_grow =
-            self.lanes.len() < self.cores && Arc::strong_count(&self.sandbox.all_lanes) < MAX_LANES;
-        if may_grow && self.lanes.iter().all(|lane| load(lane) > 0) {
-            match start_lane(&self.sandbox, 1) {
-                Ok((door, thread)) => {
-                    self.lanes.push((door, Arc::default()));
+        let may_grow = self.shards.len() < self.cores
+            && Arc::strong_count(&self.sandbox.all_shards) < MAX_SHARDS;
+        if may_grow && self.shards.iter().all(|shard| load(shard) > 0) {
+            match start_shard(&self.sandbox, 1) {
+                Ok((handle, thread)) => {
+                    self.shards.push((handle, Arc::default()));
                     self.threads.push(thread);
                 }
                 // Those that there are will do.
-                Err(_) => self.cores = self.lanes.len(),
+                Err(_) => self.cores = self.shards.len(),
             }
         }
-        if let Some((door, load)) = self.lanes.iter().min_by_key(|lane| load(lane)) {
-            door.tell(Message::Serve(guest, load.clone()));
+        if let Some((handle, load)) = self.shards.iter().min_by_key(|shard| load(shard)) {
+            handle.tell(Message::Serve(accepted, load.clone()));
         }
     }
 
     fn tell_others(&self, message: fn() -> Message) {
-        self.lanes[1..].iter().for_each(|(door, _)| door.tell(message()));
+        self.shards[1..].iter().for_each(|(handle, _)| handle.tell(message()));
     }
 }
 
-impl Drop for Spreader {
+impl Drop for Balancer {
     fn drop(&mut self) {
         self.tell_others(|| Message::Close);
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
@@ -157,31 +157,31 @@ impl Drop for Spreader {
 }
 
 /// It may start others, up to `cores` in all.
-fn start_lane(sandbox: &Arc<Sandbox>, cores: usize) -> io::Result<(Door, JoinHandle<()>)> {
+fn start_shard(sandbox: &Arc<Sandbox>, cores: usize) -> io::Result<(ShardHandle, JoinHandle<()>)> {
     let ((sender, messages), (started, outcome)) =
         (mpsc::unbounded_channel(), std::sync::mpsc::channel());
-    let (door, sandbox) = (Door(sender), sandbox.clone());
-    let lanes = vec![(door.clone(), Arc::default())];
+    let (handle, sandbox) = (ShardHandle(sender), sandbox.clone());
+    let shards = vec![(handle.clone(), Arc::default())];
     let thread = thread::Builder::new().name("egress-lane".into()).spawn(move || {
         Account::charge_this_thread_to(sandbox.id);
-        let _counted = (sandbox.descriptors.count(LANE_DESCRIPTORS), sandbox.all_lanes.clone());
+        let _counted = (sandbox.descriptors.count(SHARD_DESCRIPTORS), sandbox.all_shards.clone());
         match sys::runtime() {
             // Dropping the runtime then drops each open request, which records it.
             Ok(runtime) => {
                 drop(started);
                 runtime.block_on(run(
-                    Spreader { sandbox, lanes, threads: Vec::new(), cores },
+                    Balancer { sandbox, shards, threads: Vec::new(), cores },
                     messages,
                 ))
             }
             Err(error) => drop(started.send(error)),
         }
     })?;
-    outcome.recv().map_or(Ok((door, thread)), Err)
+    outcome.recv().map_or(Ok((handle, thread)), Err)
 }
 
-async fn run(spreader: Spreader, mut messages: mpsc::UnboundedReceiver<Message>) {
-    let (tenant, spreader) = (Tenant::new(spreader.sandbox.clone()), Rc::new(spreader.into()));
+async fn run(balancer: Balancer, mut messages: mpsc::UnboundedReceiver<Message>) {
+    let (shard, balancer) = (Shard::new(balancer.sandbox.clone()), Rc::new(balancer.into()));
     let (mut listening, mut connections, mut counted) =
         (JoinSet::new(), JoinSet::new(), Vec::new());
     let mut progress = time::interval(PROGRESS_INTERVAL);
@@ -191,46 +191,46 @@ async fn run(spreader: Spreader, mut messages: mpsc::UnboundedReceiver<Message>)
             message = messages.recv() => message,
             _ = progress.tick(), if !connections.is_empty() => {
                 while connections.try_join_next().is_some() {}
-                tenant.open().iter().for_each(|entry| entry.count_progress());
-                tenant.sandbox.record_lack_of_memory();
+                shard.open().iter().for_each(|context| context.count_progress());
+                shard.sandbox.record_lack_of_memory();
                 continue;
             }
         };
         match message {
             Some(Message::Listen(listeners, answer)) => {
-                let listens = listen(&spreader, listeners, &mut listening);
+                let listens = listen(&balancer, listeners, &mut listening);
                 drop(answer.send(listens.map(|held| counted.push(held))));
             }
-            Some(Message::Spread(guest)) => spreader.borrow_mut().spread(guest),
-            Some(Message::Serve(Guest { arrival, stream, seat }, load)) => {
+            Some(Message::Balance(accepted)) => balancer.borrow_mut().balance(accepted),
+            Some(Message::Serve(Accepted { arrival, stream, permit }, load)) => {
                 while connections.try_join_next().is_some() {}
-                let tenant = tenant.clone();
+                let shard = shard.clone();
                 connections.spawn_local(async move {
-                    connection::serve(tenant, arrival, stream).await;
-                    drop((seat, load));
+                    connection::serve(shard, arrival, stream).await;
+                    drop((permit, load));
                 });
             }
             Some(Message::Review) => {
-                spreader.borrow().tell_others(|| Message::Review);
-                drop(tenant.outfit());
+                balancer.borrow().tell_others(|| Message::Review);
+                drop(shard.generation());
             }
             Some(Message::Close) | None => break,
         }
     }
     listening.shutdown().await;
-    tenant.open().iter().for_each(|entry| entry.put_on_record());
-    tenant.sandbox.record_lack_of_memory();
+    shard.open().iter().for_each(|context| context.put_on_record());
+    shard.sandbox.record_lack_of_memory();
 }
 
 fn listen(
-    spreader: &Rc<RefCell<Spreader>>,
+    balancer: &Rc<RefCell<Balancer>>,
     listeners: Listeners,
     tasks: &mut JoinSet<()>,
 ) -> Result<Held> {
-    let (sandbox, way) = (spreader.borrow().sandbox.clone(), listeners.way);
+    let (sandbox, redirection) = (balancer.borrow().sandbox.clone(), listeners.redirection);
     let counted = sandbox.descriptors.count(listeners.descriptors().count());
     let (own, responder) = (sandbox.clone(), &sandbox.responder);
-    let asker = move |peer| own.callers.asker(own.id, way, peer);
+    let asker = move |peer| own.callers.asker(own.id, redirection, peer);
     let dns_tcp = TcpListener::from_std(listeners.dns_tcp)?;
     tasks.spawn_local(dns::serve_tcp(dns_tcp, responder.clone(), asker.clone()));
     for socket in listeners.dns_udp {
@@ -240,13 +240,13 @@ fn listen(
     if let Some(socket) = listeners.rejections {
         tasks.spawn_local(sandbox.clone().watch_interfaces(Rejections::new(socket)?));
     }
-    let (listener, spreader) = (TcpListener::from_std(listeners.proxy)?, spreader.clone());
+    let (listener, balancer) = (TcpListener::from_std(listeners.proxy)?, balancer.clone());
     tasks.spawn_local(async move {
         loop {
             let (stream, peer) = sandbox.accept(&listener).await;
-            if let Some(seat) = sandbox.seat() {
-                let arrival = Arrival::Steered { way, peer };
-                spreader.borrow_mut().spread(Guest { arrival, stream, seat });
+            if let Some(permit) = sandbox.admit_connection() {
+                let arrival = Arrival::Steered { redirection, peer };
+                balancer.borrow_mut().balance(Accepted { arrival, stream, permit });
             }
         }
     });

@@ -2,7 +2,7 @@
 
 use base64::prelude::*;
 use bytes::Bytes;
-use egress_scan::{Content, Filter, Format, OnMatch, Room, Scanner};
+use egress_scan::{Content, Filter, Format, MemoryBudget, OnMatch, Scanner};
 use fastrand::Rng;
 use std::{fs, path::Path, time::Instant};
 
@@ -66,7 +66,7 @@ fn speed(scanner: &Scanner, body: &Bytes) -> f64 {
     let mut rounds = [0.0; ROUNDS].map(|_| {
         let format = Format { framing: None, content: Content::Unstated };
         let (mut filter, mut passed) =
-            (Filter::new(format, OnMatch::Stop, &Room::new(usize::MAX)), 0);
+            (Filter::new(format, OnMatch::Stop, &MemoryBudget::new(usize::MAX)), 0);
         let started = Instant::now();
         for start in (0..body.len()).step_by(CHUNK_BYTES) {
             let end = body.len().min(start + CHUNK_BYTES);

@@ -1,8 +1,8 @@
 //! A stream on its way past the scanner, in constant memory.
 
 use crate::{
-    Coding, Framing, OnMatch, Pieces, Room, Scanner, Stop, framed::Framed, gate::Gate,
-    inflate::Inflater, room::Budget,
+    Coding, Framing, MemoryBudget, OnMatch, Pieces, Scanner, Stop, framed::Framed,
+    inflate::Inflater, memory_budget::InflationLimit, message_filter::MessageFilter,
 };
 use bytes::Bytes;
 
@@ -30,7 +30,7 @@ pub struct Filter {
     unpacker: Option<Box<Inflater>>,
     stage: Stage,
     output: Pieces,
-    budget: Budget,
+    budget: InflationLimit,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,18 +44,22 @@ enum State {
 }
 
 enum Stage {
-    Whole(Gate),
+    Whole(MessageFilter),
     Framed(Box<Framed>),
 }
 
 impl Filter {
-    pub fn new(Format { framing, content }: Format, on_match: OnMatch, room: &Room) -> Self {
-        let budget = Budget::new(room);
+    pub fn new(
+        Format { framing, content }: Format,
+        on_match: OnMatch,
+        room: &MemoryBudget,
+    ) -> Self {
+        let budget = InflationLimit::new(room);
         let stage = match framing {
             Some(framing) => {
                 Stage::Framed(Framed::new(framing, content, on_match, budget.clone()).into())
             }
-            None => Stage::Whole(Gate::new(content, on_match, budget.clone())),
+            None => Stage::Whole(MessageFilter::new(content, on_match, budget.clone())),
         };
         Self {
             input: Bytes::new(),
@@ -68,7 +72,7 @@ impl Filter {
     }
 
     /// Takes this coding off the input first, and for good. Its reader's pace bounds the inflation.
-    pub fn unpacking(self, coding: Coding, room: &Room) -> Self {
+    pub fn unpacking(self, coding: Coding, room: &MemoryBudget) -> Self {
         Self { unpacker: Some(Inflater::new(coding, room).into()), ..self }
     }
 
@@ -111,7 +115,7 @@ impl Filter {
 
     pub fn has_masked(&self) -> bool {
         match &self.stage {
-            Stage::Whole(gate) => gate.has_masked(),
+            Stage::Whole(message_filter) => message_filter.has_masked(),
             Stage::Framed(framed) => framed.has_masked,
         }
     }
@@ -123,19 +127,19 @@ impl Filter {
 
     /// Whether it is within compressed bytes, where a secret would stop it.
     pub fn is_unpacking(&self) -> bool {
-        matches!(&self.stage, Stage::Whole(gate) if gate.is_unpacking())
+        matches!(&self.stage, Stage::Whole(message_filter) if message_filter.is_unpacking())
     }
 
     /// Whether [`Self::let_go`] could make a difference.
     pub fn is_holding(&self) -> bool {
-        matches!(&self.stage, Stage::Whole(gate) if gate.is_holding())
+        matches!(&self.stage, Stage::Whole(message_filter) if message_filter.is_holding())
     }
 
     /// For a stream that has paused, and that marks no ends of its events: passes on a line that
     /// has ended, or a word that is at most a third as long as any secret.
     pub fn let_go(&mut self, scanner: &Scanner) {
-        if let Stage::Whole(gate) = &mut self.stage
-            && let Err(stop) = gate.let_go(scanner, &mut self.output)
+        if let Stage::Whole(message_filter) = &mut self.stage
+            && let Err(stop) = message_filter.let_go(scanner, &mut self.output)
         {
             self.state = State::Stopped(stop);
         }
@@ -145,13 +149,15 @@ impl Filter {
     fn advance(&mut self, scanner: &Scanner) -> Result<bool, Stop> {
         if self.stage.is_busy() {
             match &mut self.stage {
-                Stage::Whole(gate) => gate.resume(scanner, &mut self.output),
+                Stage::Whole(message_filter) => message_filter.resume(scanner, &mut self.output),
                 Stage::Framed(framed) => framed.resume(scanner, &mut self.output),
             }?;
         } else {
             let Some((chunk, is_last)) = self.next_chunk()? else { return Ok(false) };
             match &mut self.stage {
-                Stage::Whole(gate) => gate.push(scanner, chunk, is_last, &mut self.output),
+                Stage::Whole(message_filter) => {
+                    message_filter.push(scanner, chunk, is_last, &mut self.output)
+                }
                 Stage::Framed(framed) => framed.push(scanner, chunk, is_last, &mut self.output),
             }?;
             if is_last {
@@ -184,7 +190,7 @@ impl Filter {
 impl Stage {
     fn is_busy(&self) -> bool {
         match self {
-            Self::Whole(gate) => gate.is_busy(),
+            Self::Whole(message_filter) => message_filter.is_busy(),
             Self::Framed(framed) => framed.is_busy(),
         }
     }

@@ -2,7 +2,8 @@
 //! of their own, and come out with the headers back in their places.
 
 use crate::{
-    Content, Framing, OnMatch, Pieces, Scanner, Stop, framing::Frame, gate::Gate, room::Budget,
+    Content, Framing, OnMatch, Pieces, Scanner, Stop, framing::Frame,
+    memory_budget::InflationLimit, message_filter::MessageFilter,
 };
 use bytes::{Buf, Bytes};
 use std::collections::VecDeque;
@@ -14,7 +15,7 @@ pub struct Framed {
     framing: Framing,
     content: Content,
     on_match: OnMatch,
-    budget: Budget,
+    budget: InflationLimit,
     /// What is left of the last chunk, if the turn ended first.
     input: Bytes,
     is_last: bool,
@@ -23,7 +24,7 @@ pub struct Framed {
     /// The frame that is being read, with what is left of its length.
     frame: Option<Frame>,
     /// Of the message that is being read.
-    gate: Option<Gate>,
+    message_filter: Option<MessageFilter>,
     /// The payload so far of a frame that stands apart.
     apart: Vec<u8>,
     waiting: VecDeque<Waiting>,
@@ -39,7 +40,12 @@ struct Waiting {
 }
 
 impl Framed {
-    pub fn new(framing: Framing, content: Content, on_match: OnMatch, budget: Budget) -> Self {
+    pub fn new(
+        framing: Framing,
+        content: Content,
+        on_match: OnMatch,
+        budget: InflationLimit,
+    ) -> Self {
         Self {
             framing,
             content,
@@ -50,7 +56,7 @@ impl Framed {
             is_busy: false,
             header: Vec::new(),
             frame: None,
-            gate: None,
+            message_filter: None,
             apart: Vec::new(),
             waiting: VecDeque::new(),
             clean: Pieces::new(),
@@ -81,8 +87,10 @@ impl Framed {
     pub fn resume(&mut self, scanner: &Scanner, out: &mut Pieces) -> Result<(), Stop> {
         self.is_busy = true;
         while !self.budget.is_spent() {
-            if let Some(gate) = self.gate.as_mut().filter(|gate| gate.is_busy()) {
-                gate.resume(scanner, &mut self.clean)?;
+            if let Some(message_filter) =
+                self.message_filter.as_mut().filter(|message_filter| message_filter.is_busy())
+            {
+                message_filter.resume(scanner, &mut self.clean)?;
                 self.check_gate();
             } else if let Some(frame) =
                 self.frame.take_if(|frame| frame.length == 0 || !self.input.is_empty())
@@ -97,7 +105,7 @@ impl Framed {
                 break;
             } else if let Some(cut) = self.frame.take_if(|frame| frame.stands_apart) {
                 self.finish_apart(scanner, cut.key)?;
-            } else if self.gate.is_some() {
+            } else if self.message_filter.is_some() {
                 self.search(scanner, None, Bytes::new(), true)?;
             } else {
                 self.pass_on(out);
@@ -175,17 +183,18 @@ impl Framed {
         piece: Bytes,
         is_last: bool,
     ) -> Result<(), Stop> {
-        let start =
-            || Gate::new(content.unwrap_or(self.content), self.on_match, self.budget.clone());
-        let gate = self.gate.get_or_insert_with(start);
-        gate.push(scanner, piece, is_last, &mut self.clean)?;
+        let start = || {
+            MessageFilter::new(content.unwrap_or(self.content), self.on_match, self.budget.clone())
+        };
+        let message_filter = self.message_filter.get_or_insert_with(start);
+        message_filter.push(scanner, piece, is_last, &mut self.clean)?;
         self.check_gate();
         Ok(())
     }
 
     fn check_gate(&mut self) {
-        self.has_masked |= self.gate.as_ref().is_some_and(Gate::has_masked);
-        self.gate.take_if(|gate| gate.has_ended());
+        self.has_masked |= self.message_filter.as_ref().is_some_and(MessageFilter::has_masked);
+        self.message_filter.take_if(|message_filter| message_filter.has_ended());
     }
 
     fn pass_on(&mut self, out: &mut Pieces) {

@@ -1,7 +1,7 @@
 //! Compressed bytes turned into text, a piece at a time.
 
 use crate::{
-    Coding, Room, Share, Stop,
+    Coding, MemoryBudget, Reservation, Stop,
     decoder::{Decoder, Progress},
     snappy::Snappy,
 };
@@ -17,7 +17,7 @@ pub struct Inflater {
     output_was_full: bool,
     has_caught_up: bool,
     inflated: usize,
-    memory: Share,
+    memory: Reservation,
 }
 
 enum State {
@@ -32,7 +32,7 @@ enum State {
 impl Coding {
     /// `None` if `packed` is not valid, or its text is longer than `limit`.
     pub fn unpack(self, mut packed: Bytes, limit: usize) -> Option<Vec<u8>> {
-        let room = Room::new(limit.saturating_mul(4).max(1 << 20));
+        let room = MemoryBudget::new(limit.saturating_mul(4).max(1 << 20));
         let (mut inflater, mut text) = (Inflater::new(self, &room), Vec::new());
         while let Some(piece) = inflater.next(&mut packed, true).ok()? {
             (text.len() + piece.len() <= limit).then(|| text.extend_from_slice(&piece))?;
@@ -42,7 +42,7 @@ impl Coding {
 }
 
 impl Inflater {
-    pub fn new(coding: Coding, room: &Room) -> Self {
+    pub fn new(coding: Coding, room: &MemoryBudget) -> Self {
         Self {
             coding,
             state: State::Start,
@@ -50,7 +50,7 @@ impl Inflater {
             output_was_full: false,
             has_caught_up: false,
             inflated: 0,
-            memory: room.share(),
+            memory: room.reserve(),
         }
     }
 

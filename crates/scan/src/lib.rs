@@ -11,24 +11,24 @@
 mod alphabet;
 mod coding;
 mod decoder;
+mod encodings;
 mod escapes;
 mod filter;
-mod forms;
 mod framed;
 mod framing;
-mod gate;
 mod inflate;
+mod matcher;
+mod memory_budget;
+mod message_filter;
 mod packed;
-mod room;
 mod scanner;
-mod sieve;
 mod snappy;
 mod window;
 
 pub use coding::Coding;
 pub use filter::{Content, Filter, Format};
 pub use framing::Framing;
-pub use room::{Room, Share};
+pub use memory_budget::{MemoryBudget, Reservation};
 pub use scanner::{MIN_SECRET_BYTES, Scanner};
 
 /// What a filter does about a secret.

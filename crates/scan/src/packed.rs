@@ -2,7 +2,8 @@
 //! pass unchanged.
 
 use crate::{
-    Coding, Content, OnMatch, Pieces, Scanner, Stop, gate::Gate, inflate::Inflater, room::Budget,
+    Coding, Content, OnMatch, Pieces, Scanner, Stop, inflate::Inflater,
+    memory_budget::InflationLimit, message_filter::MessageFilter,
 };
 use bytes::{Bytes, BytesMut};
 use std::collections::VecDeque;
@@ -19,7 +20,7 @@ pub struct Packed {
     must_be_valid: bool,
     /// What the inflater has yet to read of the last bytes that are waiting.
     piece: Bytes,
-    pub text: Gate,
+    pub text: MessageFilter,
     waiting: BytesMut,
     /// Each is a number of waiting bytes, which may go once this much text is clean.
     marks: VecDeque<(usize, u64)>,
@@ -28,7 +29,7 @@ pub struct Packed {
     reading: (usize, u64),
     inflated: u64,
     clean: u64,
-    budget: Budget,
+    budget: InflationLimit,
 }
 
 #[derive(PartialEq)]
@@ -41,14 +42,19 @@ pub enum Outcome {
 
 impl Packed {
     /// `magic` is how it starts, if that has been passed on already.
-    pub fn new(coding: Coding, magic: &'static [u8], must_be_valid: bool, outer: &Budget) -> Self {
+    pub fn new(
+        coding: Coding,
+        magic: &'static [u8],
+        must_be_valid: bool,
+        outer: &InflationLimit,
+    ) -> Self {
         let (budget, may_nest) = outer.for_text();
         let content = if may_nest { Content::Unstated } else { Content::Plain };
         Self {
             inflater: Inflater::new(coding, &budget.room),
             must_be_valid,
             piece: Bytes::from_static(magic),
-            text: Gate::new(content, OnMatch::Stop, budget.clone()),
+            text: MessageFilter::new(content, OnMatch::Stop, budget.clone()),
             waiting: BytesMut::new(),
             marks: VecDeque::new(),
             unmarked: 0,
@@ -102,7 +108,9 @@ impl Packed {
             self.budget.spend(text.len());
             self.inflated += text.len() as u64;
             let is_last = text.is_empty();
-            self.search(|gate, clean| gate.push(scanner, text, is_last, clean))?;
+            self.search(|message_filter, clean| {
+                message_filter.push(scanner, text, is_last, clean)
+            })?;
         }
     }
 
@@ -113,7 +121,7 @@ impl Packed {
     /// Counts the text that `work` finds clean.
     fn search(
         &mut self,
-        work: impl FnOnce(&mut Gate, &mut Pieces) -> Result<(), Stop>,
+        work: impl FnOnce(&mut MessageFilter, &mut Pieces) -> Result<(), Stop>,
     ) -> Result<(), Stop> {
         let mut clean = Pieces::new();
         work(&mut self.text, &mut clean)?;

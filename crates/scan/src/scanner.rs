@@ -1,6 +1,6 @@
 //! Finds the secrets in one piece of text.
 
-use crate::{alphabet::Alphabet, escapes::Escape, forms, sieve::Sieve};
+use crate::{alphabet::Alphabet, encodings, escapes::Escape, matcher::Matcher};
 use std::ops::Range;
 
 /// A shorter one would turn up in ordinary text, and could be guessed by asking.
@@ -15,7 +15,7 @@ const REACH_STEP: usize = 512;
 
 /// It ignores letter case, and sees a secret raw, in hex and in Base64, each under escapes too.
 pub struct Scanner {
-    sieves: Vec<Sieve>,
+    sieves: Vec<Matcher>,
     pub(crate) alphabet: Alphabet,
     pub(crate) shortest: usize,
     /// The longest match that a stream is held back for.
@@ -31,7 +31,9 @@ impl Scanner {
         secrets.dedup();
         let lengths = || secrets.iter().map(|secret| secret.len());
         Self {
-            sieves: Sieve::all(secrets.iter().flat_map(|secret| forms::patterns(secret)).collect()),
+            sieves: Matcher::all(
+                secrets.iter().flat_map(|secret| encodings::patterns(secret)).collect(),
+            ),
             alphabet: Alphabet::of(secrets.iter().copied()),
             shortest: lengths().min().unwrap_or(usize::MAX),
             reach: (lengths().max().unwrap_or(0) * MAX_GROWTH + REACH_STEP / 4)
@@ -107,7 +109,7 @@ impl Scanner {
 
     fn sift(&self, text: &[u8]) -> Vec<Range<usize>> {
         let mut found = Vec::new();
-        self.sieves.iter().for_each(|sieve| sieve.find(text, &mut found));
+        self.sieves.iter().for_each(|matcher| matcher.find(text, &mut found));
         found
     }
 }

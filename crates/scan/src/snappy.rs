@@ -1,6 +1,6 @@
 //! Snappy, which is read only once all of it has come: a block can refer back to any of its text.
 
-use crate::{Share, Stop};
+use crate::{Reservation, Stop};
 use std::io::{Cursor, Read};
 
 const STREAM_IDENTIFIER: &[u8] = b"\xff\x06\0\0sNaPpY";
@@ -19,7 +19,7 @@ impl Snappy {
         input: &[u8],
         is_last: bool,
         output: &mut [u8],
-        memory: &mut Share,
+        memory: &mut Reservation,
     ) -> Result<usize, Stop> {
         if let Self::Gathering(packed) = self {
             // Whoever waits to pass it on has a copy too.

@@ -2,7 +2,7 @@
 
 use base64::prelude::*;
 use bytes::Bytes;
-use egress_scan::{Coding, Content, Filter, Format, Framing, OnMatch, Room, Scanner, Stop};
+use egress_scan::{Coding, Content, Filter, Format, Framing, MemoryBudget, OnMatch, Scanner, Stop};
 use fastrand::Rng;
 use flate2::{Compression, write as flate};
 use std::io::{Read, Write};
@@ -150,8 +150,8 @@ fn masking(format: Format) -> Filter {
     Filter::new(format, OnMatch::Mask, &room())
 }
 
-fn room() -> Room {
-    Room::new(usize::MAX)
+fn room() -> MemoryBudget {
+    MemoryBudget::new(usize::MAX)
 }
 
 fn coded(coding: Coding) -> Format {
@@ -556,7 +556,7 @@ fn a_bomb_is_unpacked_in_turns_and_within_the_room() {
         assert!(pieces.iter().filter(|piece| piece.is_empty()).count() >= 75, "{format:?}");
     }
 
-    let room = Room::new(6 << 20);
+    let room = MemoryBudget::new(6 << 20);
     let stall = || {
         let mut filter = Filter::new(coded(Coding::Zstd), OnMatch::Stop, &room);
         filter.feed(bomb[..bomb.len() - 1].to_vec().into(), false);

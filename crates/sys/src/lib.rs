@@ -40,7 +40,7 @@ pub use size::Size;
 pub use socket::{
     dropped_messages, listen_for_root, namespace_cookie, own_addresses, set_low_water,
 };
-pub use wait::{Bell, poll, wait_any_readable, wait_for, wait_readable};
+pub use wait::{EventFd, poll, wait_any_readable, wait_for, wait_readable};
 pub use wiped::WipedBuffer;
 
 use anyhow::{Result, anyhow};

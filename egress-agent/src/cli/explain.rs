@@ -9,7 +9,7 @@ use clap::Args;
 use egress_audit::Verdict;
 use egress_config::{Config, Credential, Located, PolicyFlags};
 use egress_policy::{
-    Authority, Effect, Host, Permit, Policy, Proposal, Rehearsal, Rule, SandboxName, rehearse,
+    Authority, DryRun, DryRunRequest, Effect, Host, Permit, Policy, Rule, SandboxName, dry_run,
 };
 use egress_supervisor::{
     daemon::lifecycle,
@@ -76,12 +76,9 @@ impl Explain {
         let (config, _) = read_config(locations)?;
         let (rules, credentials) = rules_of(&config, &flags)?;
         let policy = Policy::new(rules);
-        let rehearsal = rehearse(proposal, &policy, &config.ranges, &sys::own_addresses()?);
-        let mut answer = Answer::new(&rehearsal, &credentials, is_named);
-        rehearsal
-            .rule
-            .into_iter()
-            .for_each(|rule| answer.cite(rule, &config, &flags, &credentials));
+        let outcome = dry_run(proposal, &policy, &config.ranges, &sys::own_addresses()?);
+        let mut answer = Answer::new(&outcome, &credentials, is_named);
+        outcome.rule.into_iter().for_each(|rule| answer.cite(rule, &config, &flags, &credentials));
         print(if self.output.json {
             serde_json::to_string_pretty(&answer)?
         } else {
@@ -90,7 +87,7 @@ impl Explain {
         Ok(if answer.verdict == Verdict::Deny { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
 
-    fn proposal(&self) -> Result<Proposal> {
+    fn proposal(&self) -> Result<DryRunRequest> {
         let url = self.url.trim();
         let (scheme, rest) = url.split_once("://").unwrap_or(("https", url));
         let uri: Uri =
@@ -108,7 +105,7 @@ impl Explain {
                 let port = port
                     .or((scheme == "ssh").then_some(22))
                     .context("a tcp:// URL needs a port")?;
-                return Ok(Proposal { host, port, tls: false, head: None });
+                return Ok(DryRunRequest { host, port, tls: false, head: None });
             }
             _ => bail!(
                 "{scheme:?} is no scheme that egress knows; use https://, http://, wss://, ws:// or tcp://"
@@ -146,14 +143,14 @@ impl Explain {
         }
         head.headers.entry(header::HOST).or_insert(named.parse()?);
         ensure!(port != Some(53), "port 53 always goes to egress's DNS");
-        Ok(Proposal { host, port: port.unwrap_or(usual_port), tls, head: Some(head) })
+        Ok(DryRunRequest { host, port: port.unwrap_or(usual_port), tls, head: Some(head) })
     }
 }
 
 impl Answer {
-    fn new(rehearsal: &Rehearsal, credentials: &[&Located<Credential>], is_named: bool) -> Self {
+    fn new(outcome: &DryRun, credentials: &[&Located<Credential>], is_named: bool) -> Self {
         let Permit { credentials: usable, needs_one_of, withheld, would_deny, .. } =
-            match &rehearsal.verdict {
+            match &outcome.verdict {
                 Ok(permit) => permit,
                 Err(refusal) => {
                     let (reason, explanation) =
@@ -165,8 +162,8 @@ impl Answer {
             ids.iter().map(|id| credentials[*id].value.name.to_string()).collect::<Vec<_>>()
         };
         let conditions = [
-            rehearsal
-                .inquiry
+            outcome
+                .read_only_post
                 .map(|what| format!("its body is that of {what}; otherwise it is a write")),
             (!needs_one_of.is_empty()).then(|| {
                 format!(

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use egress_config::{Document, PolicyFlags};
-use egress_policy::{Entry, Repository, VariableName};
+use egress_policy::{Repository, RuleEntry, VariableName};
 use egress_supervisor::state::{Locations, directory::DEFAULT_PATH as DEFAULT_STATE_DIR};
 use std::path::{PathBuf, absolute};
 
@@ -22,13 +22,13 @@ pub struct NodeOptions {
 pub struct PolicyOptions {
     /// Allow GET, HEAD, OPTIONS, git fetches and their like; '*' is any public host
     #[arg(long, value_name = "RULE")]
-    read: Vec<Entry>,
+    read: Vec<RuleEntry>,
     /// Allow writes and reads
     #[arg(long, value_name = "RULE")]
-    write: Vec<Entry>,
+    write: Vec<RuleEntry>,
     /// Allow any protocol to this port, unread; this is a write grant
     #[arg(long, value_name = "HOST:PORT")]
-    tcp: Vec<Entry>,
+    tcp: Vec<RuleEntry>,
     /// A file whose allow lists replace the config's, and whose denies add to it
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,

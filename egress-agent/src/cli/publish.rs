@@ -1,7 +1,7 @@
 //! `egress publish`.
 
 use super::{flags::Output, paint, print};
-use crate::report::Inert;
+use crate::report::Escaped;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use egress_audit::Verdict;
@@ -108,21 +108,20 @@ fn as_text(
     for one in refused {
         let commit =
             one.commit.as_ref().map(|commit| format!(" (commit {commit:.12})")).unwrap_or_default();
-        let _ = writeln!(text, "  {}: {}{commit}", Inert(&one.path), Inert(&one.why));
+        let _ = writeln!(text, "  {}: {}{commit}", Escaped(&one.path), Escaped(&one.why));
     }
     for one in exposed_workflows {
         let (triggers, secrets) = (one.triggers.join(", "), one.secrets.join(", "));
         let _ = writeln!(
             text,
             "note: on {}, {} would run the changed code with {}",
-            Inert(&triggers),
-            Inert(&one.path),
-            Inert(&secrets)
+            Escaped(&triggers),
+            Escaped(&one.path),
+            Escaped(&secrets)
         );
     }
-    branch
-        .iter()
-        .zip(pull_request)
-        .for_each(|(branch, url)| _ = writeln!(text, "pushed {branch}, and opened {}", Inert(url)));
+    branch.iter().zip(pull_request).for_each(|(branch, url)| {
+        _ = writeln!(text, "pushed {branch}, and opened {}", Escaped(url))
+    });
     text
 }

@@ -14,7 +14,7 @@ use egress_init::{ControlChannel, Exit, Launch};
 use egress_policy::SandboxName;
 use egress_supervisor::{
     Finding,
-    run::{Job, LimitFlags, Published, Room, Tally, Variable},
+    run::{Job, LimitFlags, Published, RunOptions, RunReport, Variable},
     state::{Locations, directory::DEFAULT_PATH as DEFAULT_STATE_DIR},
 };
 use egress_sys::{Environment, warn as say};
@@ -119,23 +119,23 @@ impl Run {
         let ended = session::attend(&control, terminal, streams);
         drop(control);
         // If the sandbox failed, that is why the session did too.
-        let tally = supervisor.expect_success()?.context("the supervisor gave no tally")?;
+        let report = supervisor.expect_success()?.context("the supervisor gave no tally")?;
         drop(supervisor);
-        let fails = ending.report(&tally);
+        let fails = ending.report(&report);
         if let Ok(Exit::NotStarted { why, .. }) = &ended {
             say(why);
         }
         let has_failed = matches!(ended, Ok(Exit::Code(1..) | Exit::NotStarted { .. }));
-        tally
+        report
             .notes
             .iter()
-            .chain(tally.hints.iter().filter(|_| has_failed))
+            .chain(report.hints.iter().filter(|_| has_failed))
             .for_each(|note| say(note.replace(char::is_control, "?")));
-        if tally.steps.iter().any(Finding::is_failure) {
-            anyhow::bail!("{}", list_findings(&tally.steps, paint(&io::stderr())).trim_end());
+        if report.steps.iter().any(Finding::is_failure) {
+            anyhow::bail!("{}", list_findings(&report.steps, paint(&io::stderr())).trim_end());
         }
-        if tally.is_torn_down && ended.is_err() {
-            say(format_args!("{} was torn down", tally.sandbox));
+        if report.is_torn_down && ended.is_err() {
+            say(format_args!("{} was torn down", report.sandbox));
             return Ok(TORN_DOWN.into());
         }
         Ok(match ended? {
@@ -175,7 +175,7 @@ impl Run {
             user: self.user,
             variables: self.env,
             environment: Environment::own(),
-            room: Room {
+            options: RunOptions {
                 read_only: self.ro.iter().map(|path| workspace.join(path)).collect(),
                 writable: self.rw.iter().map(|path| workspace.join(path)).collect(),
                 ports: self.publish,
@@ -244,7 +244,7 @@ impl Ending {
     }
 
     /// Returns whether the denials fail the run.
-    fn report(self, Tally { sandbox, rows, .. }: &Tally) -> bool {
+    fn report(self, RunReport { sandbox, rows, .. }: &RunReport) -> bool {
         let summary = Summary::new(sandbox, rows);
         summary.for_terminal(&self.options, paint(&io::stderr())).into_iter().for_each(say);
         if let Some(Err(error)) =

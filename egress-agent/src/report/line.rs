@@ -1,6 +1,6 @@
 //! A record, as a line for people.
 
-use super::{DIM, Inert, Paint};
+use super::{DIM, Escaped, Paint};
 use egress_audit::{Kind, Logged};
 use egress_sys::Size;
 use std::fmt::Write;
@@ -11,7 +11,7 @@ const VERDICT_WIDTH: usize = 5;
 pub fn write_line(record: &Logged, paint: Paint, out: &mut String) {
     let column = |out: &mut String, text: &str, width: usize, style| {
         paint.0.then(|| write!(out, "{style}"));
-        Inert(text).push_to(out);
+        Escaped(text).push_to(out);
         paint.0.then(|| write!(out, "{style:#}"));
         out.extend(std::iter::repeat_n(' ', width.saturating_sub(text.len()) + 2));
     };
@@ -35,7 +35,7 @@ pub fn details(record: &Logged, out: &mut String) {
     let text = |out: &mut String, before: &str, text: &str| {
         if !text.is_empty() {
             out.push_str(before);
-            Inert(text).push_to(out);
+            Escaped(text).push_to(out);
         }
     };
     let number = |out: &mut String, before: &str, number: Option<u64>, after: &str| {

@@ -1,6 +1,6 @@
 //! What operators read, made from records and counters. No I/O.
 //!
-//! Any text from the log may be a worker's, so it is shown only through [`Inert`].
+//! Any text from the log may be a worker's, so it is shown only through [`Escaped`].
 
 mod findings;
 mod line;
@@ -26,7 +26,7 @@ pub const DIM: Style = Style::new().dimmed();
 pub struct Paint(pub bool);
 
 /// Shows all but printable ASCII as escapes.
-pub struct Inert<'t>(pub &'t str);
+pub struct Escaped<'t>(pub &'t str);
 
 impl Paint {
     /// `{style}` starts it, and `{style:#}` ends it.
@@ -43,7 +43,7 @@ impl Paint {
     }
 }
 
-impl Inert<'_> {
+impl Escaped<'_> {
     pub fn push_to(&self, out: &mut String) {
         let is_plain = |c: char| matches!(c, ' '..='~');
         match self.0.bytes().all(|byte| is_plain(byte.into())) {
@@ -55,7 +55,7 @@ impl Inert<'_> {
     }
 }
 
-impl Display for Inert<'_> {
+impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut text = String::new();
         self.push_to(&mut text);

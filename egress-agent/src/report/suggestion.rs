@@ -5,7 +5,7 @@
 use super::counted;
 use egress_audit::{Kind, Logged, RECORDS_DROPPED, Verdict};
 use egress_config::Credential;
-use egress_policy::{Entry, Host, HostPattern, List, Presets, Reason, Rule, verify_targets};
+use egress_policy::{Host, HostPattern, List, Presets, Reason, Rule, RuleEntry, verify_targets};
 use http::Method;
 use serde_json::{Value, json};
 use std::{
@@ -52,7 +52,7 @@ enum Standing {
     Passed,
 }
 
-type Lists = BTreeMap<List, Vec<(Entry, Standing)>>;
+type Lists = BTreeMap<List, Vec<(RuleEntry, Standing)>>;
 
 impl Suggestion {
     pub fn add(&mut self, record: &Logged) {
@@ -145,7 +145,7 @@ impl Suggestion {
                     Standing::Passed => "",
                 };
                 let _ = write!(text, "\n  \"{entry}\",{note}");
-                let is_there = |key: &&Credential| matches!(entry, Entry::Rule(rule) if key.hosts.iter().any(|own| own.host.overlaps(&rule.host)));
+                let is_there = |key: &&Credential| matches!(entry, RuleEntry::Rule(rule) if key.hosts.iter().any(|own| own.host.overlaps(&rule.host)));
                 for key in keys.iter().filter(|_| list == List::Write).filter(is_there) {
                     let _ = write!(
                         text,
@@ -180,7 +180,7 @@ impl Suggestion {
                 looked_up.map(|standing| (List::Read, Rule::for_host(host.clone()), standing));
             for (list, rule, standing) in uses.rules(&host).into_iter().chain(looked_up) {
                 // Such as one for port 0.
-                let entry = rule.to_string().parse::<Entry>();
+                let entry = rule.to_string().parse::<RuleEntry>();
                 lists.entry(list).or_default().extend(entry.map(|entry| (entry, standing)));
             }
         }
@@ -253,18 +253,18 @@ fn list_of(record: &Logged) -> Option<List> {
 }
 
 /// Puts a preset in place of the hosts that it covers. A host that was refused keeps its own line.
-fn use_presets(reads: &mut Vec<(Entry, Standing)>, presets: &Presets) {
+fn use_presets(reads: &mut Vec<(RuleEntry, Standing)>, presets: &Presets) {
     let mut chosen = Vec::new();
     for (name, rules) in presets.iter() {
-        let is_covered = |(entry, standing): &(Entry, Standing)| {
+        let is_covered = |(entry, standing): &(RuleEntry, Standing)| {
             *standing == Standing::Passed
-                && matches!(entry, Entry::Rule(used) if rules.iter().any(|rule| rule.covers_reads_of(used)))
+                && matches!(entry, RuleEntry::Rule(used) if rules.iter().any(|rule| rule.covers_reads_of(used)))
         };
         let is_modest =
             rules.iter().all(|rule| rule.can_be_read() && rule.host != HostPattern::Any);
         if is_modest && reads.iter().filter(|read| is_covered(read)).count() >= MIN_PRESET_HOSTS {
             reads.retain(|read| !is_covered(read));
-            chosen.push((Entry::Preset(name.clone()), Standing::Passed));
+            chosen.push((RuleEntry::Preset(name.clone()), Standing::Passed));
         }
     }
     reads.splice(..0, chosen);

@@ -1,7 +1,7 @@
 //! What must hold of this module's parsers, for the fuzz targets.
 
 use super::{
-    context::{Case, Question, Stop, gist},
+    facts::{Facts, Question, Stop, gist},
     judge::{Approved, Call},
     shape::is_default,
 };
@@ -46,13 +46,13 @@ pub fn docker(request: &[u8]) {
 
 fn judge(scope: &Scope, method: &Method, uri: &Uri, body: &[u8]) -> Option<Approved> {
     let call = Call::parse(method, uri).ok()?;
-    let (json, mut case) =
-        (call.read_body(body).ok()?, Case { scope, answers: Default::default() });
+    let (json, mut facts) =
+        (call.read_body(body).ok()?, Facts { scope, answers: Default::default() });
     loop {
-        match call.judge(&json, &case) {
+        match call.judge(&json, &facts) {
             Err(Stop::Ask(question)) => {
                 let answer = gist(answer(&question));
-                assert!(case.answers.insert(question, answer).is_none(), "it asks in circles");
+                assert!(facts.answers.insert(question, answer).is_none(), "it asks in circles");
             }
             judged => return judged.ok(),
         }

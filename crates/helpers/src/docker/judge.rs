@@ -2,7 +2,7 @@
 //! know of the daemon or of a path, it asks for, and it is then called again with the answer.
 
 use super::{
-    context::{Case, Judged, Question, refuse},
+    facts::{Facts, Judged, Question, refuse},
     networks,
     routes::{Body, Role, Route},
     shape::{Strict, is_default},
@@ -104,8 +104,8 @@ impl Call {
         checked.map_err(|stop| stop.within("body"))
     }
 
-    pub fn judge(&self, body: &Value, case: &Case) -> Judged<Approved> {
-        let (shared, role) = (case.scope.shared(), self.route.role);
+    pub fn judge(&self, body: &Value, facts: &Facts) -> Judged<Approved> {
+        let (shared, role) = (facts.scope.shared(), self.route.role);
         let is_buildkit =
             role == Role::Build && self.parameter("version").is_some_and(|version| version != "1");
         if shared.is_some() && (is_buildkit || matches!(role, Role::BuildKit | Role::OwnDaemonOnly))
@@ -116,15 +116,15 @@ impl Call {
                 .map_err(|stop| stop.within(if is_buildkit { "version" } else { "endpoint" }));
         }
         let mut json = match self.route.body {
-            Body::Json(shape) if !body.is_null() => Some(shape.sift(body, case)?),
+            Body::Json(shape) if !body.is_null() => Some(shape.sift(body, facts)?),
             Body::Json(_) => Some(json!({})),
             _ => None,
         };
         if let Some((shared, json)) = shared.zip(json.as_mut()) {
-            mark(json, role, shared, case)?;
+            mark(json, role, shared, facts)?;
         }
         Ok(Approved {
-            target: format!("{}{}{}", self.version, self.path(case)?, self.query(case)?),
+            target: format!("{}{}{}", self.version, self.path(facts)?, self.query(facts)?),
             json,
         })
     }
@@ -135,35 +135,35 @@ impl Call {
         found.map(|(_, value)| value.as_str())
     }
 
-    fn path(&self, case: &Case) -> Judged<String> {
+    fn path(&self, facts: &Facts) -> Judged<String> {
         let (_, pattern) = self.route.pattern.split_once(' ').unwrap_or_default();
         let Some((kind, name)) = &self.subject else { return Ok(pattern.into()) };
-        let is_shared = case.scope.shared().is_some();
+        let is_shared = facts.scope.shared().is_some();
         let checked = || match *kind {
-            "container" => networks::container(case, name),
-            "network" => networks::network(case, name),
+            "container" => networks::container(facts, name),
+            "network" => networks::network(facts, name),
             "own network" if is_shared => {
-                let found = case.own(Question::Network(case.name(name)?.into()), "/Labels")?;
+                let found = facts.own(Question::Network(facts.name(name)?.into()), "/Labels")?;
                 Ok(found["Id"].as_str().unwrap_or_default().into())
             }
-            "volume" if is_shared => case
+            "volume" if is_shared => facts
                 .own(
-                    Question::Volume { name: case.name(name)?.into(), is_needed: false },
+                    Question::Volume { name: facts.name(name)?.into(), is_needed: false },
                     "/Labels",
                 )
                 .map(|_| name.clone()),
             "image" => name
                 .split(['/', ':', '@'])
-                .try_for_each(|part| case.name(part.trim_start_matches('_')).map(drop))
+                .try_for_each(|part| facts.name(part.trim_start_matches('_')).map(drop))
                 .map(|()| name.clone()),
-            _ => case.name(name).map(String::from),
+            _ => facts.name(name).map(String::from),
         };
         Ok(pattern.replace(&format!("{{{kind}}}"), &checked().map_err(|stop| stop.within(kind))?))
     }
 
-    fn query(&self, case: &Case) -> Judged<String> {
+    fn query(&self, facts: &Facts) -> Judged<String> {
         let (shared, role, mut parameters) =
-            (case.scope.shared(), self.route.role, self.parameters.clone());
+            (facts.scope.shared(), self.route.role, self.parameters.clone());
         // These count even when they are left out.
         let implied = [(Role::Build, "networkmode"), (Role::Filtered, "filters")];
         for (_, name) in implied.into_iter().filter(|(own, _)| shared.is_some() && *own == role) {
@@ -179,8 +179,8 @@ impl Call {
         let mut query = form_urlencoded::Serializer::for_suffix(String::from("?"), 1);
         for (name, value) in parameters {
             let checked = match (name.as_str(), shared) {
-                ("container", _) => networks::container(case, &value),
-                ("networkmode", _) => networks::network_mode(case, &value),
+                ("container", _) => networks::container(facts, &value),
+                ("networkmode", _) => networks::network_mode(facts, &value),
                 ("filters", Some(shared)) if role == Role::Filtered => with_label(&value, shared),
                 (name, Some(_))
                     if OWN_DAEMON_PARAMETERS.contains(&name) && !matches!(&*value, "" | "null") =>
@@ -196,7 +196,7 @@ impl Call {
 }
 
 /// Labels what is made on a shared daemon, and gives a container what a run's `runc` wrapper would.
-fn mark(body: &mut Value, role: Role, shared: &Shared, case: &Case) -> Judged<()> {
+fn mark(body: &mut Value, role: Role, shared: &Shared, facts: &Facts) -> Judged<()> {
     if !matches!(role, Role::Labelled | Role::CreateContainer) {
         return Ok(());
     }
@@ -205,7 +205,7 @@ fn mark(body: &mut Value, role: Role, shared: &Shared, case: &Case) -> Judged<()
     body["Labels"] = labels.into();
     if role == Role::CreateContainer {
         if body["HostConfig"]["NetworkMode"].is_null() {
-            networks::network_mode(case, "")
+            networks::network_mode(facts, "")
                 .map_err(|stop| stop.within("HostConfig.NetworkMode"))?;
         }
         // The daemon's default may be a remote driver, which the options could steer.

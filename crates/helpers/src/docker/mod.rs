@@ -3,7 +3,7 @@
 //! The daemon matches JSON keys in any case and also reads form bodies, so no request is passed on.
 //! Each is taken apart, checked against a list of what is known, and built anew.
 
-mod context;
+mod facts;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod judge;

@@ -1,7 +1,7 @@
 //! Which networks a container may join, and which containers it may share with.
 
 use super::{
-    context::{Case, Judged, Question, Stop, refuse},
+    facts::{Facts, Judged, Question, Stop, refuse},
     schema,
     shape::is_default,
 };
@@ -16,11 +16,11 @@ const BRIDGE_OPTIONS: [&str; 4] = [
 ];
 
 /// On a shared daemon it gives the whole ID, so that the name cannot come to mean another.
-pub fn container(case: &Case, name: &str) -> Judged<String> {
-    let name = case.name(name.trim_start_matches('/'))?;
-    match case.scope.shared() {
+pub fn container(facts: &Facts, name: &str) -> Judged<String> {
+    let name = facts.name(name.trim_start_matches('/'))?;
+    match facts.scope.shared() {
         None => Ok(name.into()),
-        Some(_) => Ok(case.own(Question::Container(name.into()), "/Config/Labels")?["Id"]
+        Some(_) => Ok(facts.own(Question::Container(name.into()), "/Config/Labels")?["Id"]
             .as_str()
             .unwrap_or_default()
             .into()),
@@ -28,48 +28,48 @@ pub fn container(case: &Case, name: &str) -> Judged<String> {
 }
 
 /// `CONTAINER[:MORE]`.
-pub fn link(case: &Case, text: &str) -> Judged<String> {
+pub fn link(facts: &Facts, text: &str) -> Judged<String> {
     match text.split_once(':') {
-        Some((name, more)) => Ok(format!("{}:{more}", container(case, name)?)),
-        None => container(case, text),
+        Some((name, more)) => Ok(format!("{}:{more}", container(facts, name)?)),
+        None => container(facts, text),
     }
 }
 
-pub fn ipc_mode(case: &Case, mode: &str) -> Judged<String> {
+pub fn ipc_mode(facts: &Facts, mode: &str) -> Judged<String> {
     if matches!(mode, "none" | "private" | "shareable") {
         Ok(mode.into())
     } else {
-        pid_mode(case, mode)
+        pid_mode(facts, mode)
     }
 }
 
-pub fn pid_mode(case: &Case, mode: &str) -> Judged<String> {
+pub fn pid_mode(facts: &Facts, mode: &str) -> Judged<String> {
     match mode.strip_prefix("container:") {
-        Some(name) => Ok(format!("container:{}", container(case, name)?)),
+        Some(name) => Ok(format!("container:{}", container(facts, name)?)),
         None if mode.is_empty() => Ok(mode.into()),
         None => refuse("a container shares no namespace with the host"),
     }
 }
 
-pub fn network_mode(case: &Case, mode: &str) -> Judged<String> {
+pub fn network_mode(facts: &Facts, mode: &str) -> Judged<String> {
     match mode {
-        _ if mode.starts_with("container:") => pid_mode(case, mode),
-        "" | "default" => network(case, "bridge").map(|_| mode.into()),
-        _ => network(case, mode),
+        _ if mode.starts_with("container:") => pid_mode(facts, mode),
+        "" | "default" => network(facts, "bridge").map(|_| mode.into()),
+        _ => network(facts, mode),
     }
 }
 
-pub fn network_id(case: &Case, id: &str) -> Judged<String> {
-    if id.is_empty() { Ok(id.into()) } else { network(case, id) }
+pub fn network_id(facts: &Facts, id: &str) -> Judged<String> {
+    if id.is_empty() { Ok(id.into()) } else { network(facts, id) }
 }
 
 /// It goes by what the daemon says that the network is, since the host's has an ID too.
-pub fn network(case: &Case, name: &str) -> Judged<String> {
-    let bridges = case.scope.shared().and_then(|shared| shared.bridges.as_ref());
+pub fn network(facts: &Facts, name: &str) -> Judged<String> {
+    let bridges = facts.scope.shared().and_then(|shared| shared.bridges.as_ref());
     if name == "none" || name == "bridge" && bridges.is_none() {
         return Ok(name.into());
     }
-    let found = case.existing(Question::Network(case.name(name)?.into()))?;
+    let found = facts.existing(Question::Network(facts.name(name)?.into()))?;
     if found["Driver"] != "bridge" {
         return refuse("a container joins only bridge networks, and never the host's");
     }
@@ -82,18 +82,18 @@ pub fn network(case: &Case, name: &str) -> Judged<String> {
     }
 }
 
-pub fn endpoints(case: &Case, endpoints: Value) -> Judged<Value> {
+pub fn endpoints(facts: &Facts, endpoints: Value) -> Judged<Value> {
     let Value::Object(endpoints) = endpoints else { return refuse("it has the wrong type") };
     let sift = |(name, endpoint): (String, Value)| {
-        let sifted = network_mode(case, &name)
-            .and_then(|own| Ok((own, schema::ENDPOINT.sift(&endpoint, case)?)));
+        let sifted = network_mode(facts, &name)
+            .and_then(|own| Ok((own, schema::ENDPOINT.sift(&endpoint, facts)?)));
         sifted.map_err(|stop: Stop| stop.within(&name))
     };
     endpoints.into_iter().map(sift).collect::<Judged<_>>().map(Value::Object)
 }
 
-pub fn network_name(case: &Case, name: &str) -> Judged<String> {
-    let bridges = case.scope.shared().and_then(|shared| shared.bridges.as_ref());
+pub fn network_name(facts: &Facts, name: &str) -> Judged<String> {
+    let bridges = facts.scope.shared().and_then(|shared| shared.bridges.as_ref());
     match name {
         _ if bridges.is_some_and(|patterns| {
             !patterns.iter().any(|one| one.exact().is_none() && one.matches("br-"))
@@ -111,7 +111,7 @@ pub fn network_name(case: &Case, name: &str) -> Judged<String> {
     }
 }
 
-pub fn bridge_options(_: &Case, options: Value) -> Judged<Value> {
+pub fn bridge_options(_: &Facts, options: Value) -> Judged<Value> {
     let mut names = options.as_object().into_iter().flat_map(|options| options.keys());
     match names.find(|name| !BRIDGE_OPTIONS.contains(&name.as_str())) {
         Some(name) => refuse("it is not allowed in a sandbox").map_err(|stop| stop.within(name)),
@@ -120,8 +120,8 @@ pub fn bridge_options(_: &Case, options: Value) -> Judged<Value> {
 }
 
 /// For what would take a port or a route from the host.
-pub fn unless_on_host(case: &Case, value: Value) -> Judged<Value> {
-    let is_on_host = case.scope.shared().is_some_and(|shared| shared.bridges.is_some());
+pub fn unless_on_host(facts: &Facts, value: Value) -> Judged<Value> {
+    let is_on_host = facts.scope.shared().is_some_and(|shared| shared.bridges.is_some());
     // A binding with nothing in it still publishes its port.
     let is_empty = match &value {
         Value::Object(fields) => fields.is_empty(),

@@ -4,7 +4,7 @@
 //! `Devices`, `CgroupParent`, `UTSMode`, `UsernsMode` and whatever a later daemon adds are kept out.
 
 use super::{
-    context::{Case, Judged, refuse},
+    facts::{Facts, Judged, refuse},
     networks,
     shape::{
         Fields,
@@ -221,7 +221,7 @@ const MOUNT: Shape = Object(&[&[
     ),
 ]]);
 
-fn not_negative(_: &Case, score: Value) -> Judged<Value> {
+fn not_negative(_: &Facts, score: Value) -> Judged<Value> {
     if score.is_u64() {
         Ok(score)
     } else {

@@ -2,7 +2,7 @@
 //! passed on unread unless the daemon has said that the connection is now a stream.
 
 use super::{
-    context::{Case, Judged, Question, Stop, gist, refuse},
+    facts::{Facts, Judged, Question, Stop, gist, refuse},
     judge::{Approved, Call},
     reporter::Reporter,
     routes::{Body, Role},
@@ -206,15 +206,15 @@ impl Filter {
             },
         };
         let _turn = self.judging.acquire().await?;
-        let (mut case, json) = match call.read_body(&bytes) {
-            Ok(json) => (Case { scope: &self.setup.scope, answers: Default::default() }, json),
+        let (mut facts, json) = match call.read_body(&bytes) {
+            Ok(json) => (Facts { scope: &self.setup.scope, answers: Default::default() }, json),
             Err(stop) => return Ok(Err(stop)),
         };
         loop {
-            match call.judge(&json, &case) {
-                Err(Stop::Ask(question)) if case.answers.len() < MAX_QUESTIONS => {
+            match call.judge(&json, &facts) {
+                Err(Stop::Ask(question)) if facts.answers.len() < MAX_QUESTIONS => {
                     let answer = self.find_out(&question).await?;
-                    case.answers.insert(question, gist(answer));
+                    facts.answers.insert(question, gist(answer));
                 }
                 Err(stop) => return Ok(Err(stop)),
                 Ok(approved) => {

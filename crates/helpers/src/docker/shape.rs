@@ -1,6 +1,6 @@
 //! JSON as it was sent, and how it is sifted through a description of what is allowed.
 
-use super::context::{Case, Judged, Stop, refuse};
+use super::facts::{Facts, Judged, Stop, refuse};
 use serde::{
     Deserialize, Deserializer,
     de::{Error, MapAccess, SeqAccess, Visitor},
@@ -23,9 +23,9 @@ pub enum Shape {
     Object(&'static [Fields]),
     List(&'static Shape),
     /// Text, which the function may replace.
-    Text(fn(&Case, &str) -> Judged<String>),
+    Text(fn(&Facts, &str) -> Judged<String>),
     /// That shape, and then a check of the whole.
-    Checked(&'static Shape, fn(&Case, Value) -> Judged<Value>),
+    Checked(&'static Shape, fn(&Facts, Value) -> Judged<Value>),
 }
 
 impl Shape {
@@ -35,7 +35,7 @@ impl Shape {
     }
 
     /// What may be sent on, with each field spelt as the API's documentation has it.
-    pub fn sift(&self, value: &Value, case: &Case) -> Judged<Value> {
+    pub fn sift(&self, value: &Value, facts: &Facts) -> Judged<Value> {
         match (self, value) {
             (Self::Any, _) | (_, Value::Null) => Ok(value.clone()),
             (Self::Word(words), Value::String(word))
@@ -45,18 +45,18 @@ impl Shape {
             }
             (Self::Word(words), _) => refuse(format!("it must be one of: {}", words.join(", "))),
             (Self::Null, _) => refuse("it must be left to the daemon"),
-            (Self::Object(lists), Value::Object(fields)) => sift_fields(lists, fields, case),
+            (Self::Object(lists), Value::Object(fields)) => sift_fields(lists, fields, facts),
             (Self::List(shape), Value::Array(items)) => {
-                items.iter().map(|item| shape.sift(item, case)).collect()
+                items.iter().map(|item| shape.sift(item, facts)).collect()
             }
-            (Self::Text(check), Value::String(text)) => check(case, text).map(Value::String),
-            (Self::Checked(shape, check), _) => check(case, shape.sift(value, case)?),
+            (Self::Text(check), Value::String(text)) => check(facts, text).map(Value::String),
+            (Self::Checked(shape, check), _) => check(facts, shape.sift(value, facts)?),
             _ => refuse("it has the wrong type"),
         }
     }
 }
 
-fn sift_fields(lists: &[Fields], fields: &Map<String, Value>, case: &Case) -> Judged<Value> {
+fn sift_fields(lists: &[Fields], fields: &Map<String, Value>, facts: &Facts) -> Judged<Value> {
     let mut kept = Map::new();
     for (name, value) in fields {
         let known =
@@ -66,7 +66,7 @@ fn sift_fields(lists: &[Fields], fields: &Map<String, Value>, case: &Case) -> Ju
             None => refuse("it is not allowed in a sandbox"),
             Some((known, _)) if kept.contains_key(*known) => refuse("it is given twice"),
             Some((known, shape)) => {
-                shape.sift(value, case).map(|value| kept.insert((*known).into(), value))
+                shape.sift(value, facts).map(|value| kept.insert((*known).into(), value))
             }
         };
         sifted.map_err(|stop: Stop| stop.within(known.map_or(name, |(known, _)| known)))?;

@@ -1,7 +1,7 @@
 //! The one rule for binds, mounts and volumes: of the host's files, only the workspace.
 
 use super::{
-    context::{Case, Judged, Question, Stop, refuse},
+    facts::{Facts, Judged, Question, Stop, refuse},
     shape::is_default,
 };
 use egress_ipc::docker::{SOCKET, Scope};
@@ -29,21 +29,21 @@ const TMPFS_OPTIONS: [&str; 15] = [
 ];
 
 /// `[SOURCE:]TARGET[:OPTIONS]`.
-pub fn bind(case: &Case, text: &str) -> Judged<String> {
+pub fn bind(facts: &Facts, text: &str) -> Judged<String> {
     let Some((source, rest)) = text.split_once(':') else { return Ok(text.into()) };
     if let Some((_, options)) = rest.split_once(':') {
         only_these(&BIND_OPTIONS, options)?;
     }
     let source =
-        if source.starts_with('/') { host_path(case, source) } else { volume(case, source) }?;
+        if source.starts_with('/') { host_path(facts, source) } else { volume(facts, source) }?;
     Ok(format!("{source}:{rest}"))
 }
 
-pub fn mount(case: &Case, mut mount: Value) -> Judged<Value> {
+pub fn mount(facts: &Facts, mut mount: Value) -> Judged<Value> {
     let source = match (mount["Type"].as_str(), &mount["Source"]) {
         (Some("volume" | "tmpfs"), source) if is_default(source) => return Ok(mount),
-        (Some("volume"), Value::String(name)) => volume(case, name),
-        (Some("bind"), Value::String(path)) => host_path(case, path),
+        (Some("volume"), Value::String(name)) => volume(facts, name),
+        (Some("bind"), Value::String(path)) => host_path(facts, path),
         _ => refuse("it does not go with this `Type`"),
     };
     mount["Source"] = source.map_err(|stop| stop.within("Source"))?.into();
@@ -51,7 +51,7 @@ pub fn mount(case: &Case, mut mount: Value) -> Judged<Value> {
 }
 
 /// The local driver hands these to `mount`.
-pub fn driver_options(case: &Case, options: Value) -> Judged<Value> {
+pub fn driver_options(facts: &Facts, options: Value) -> Judged<Value> {
     let Some(fields) = options.as_object().filter(|fields| !fields.is_empty()) else {
         return Ok(Value::Null);
     };
@@ -63,14 +63,14 @@ pub fn driver_options(case: &Case, options: Value) -> Judged<Value> {
         ["type", "o", "device"].map(|name| options[name].as_str().unwrap_or_default());
     let device = match flags.split(',').any(|flag| matches!(flag, "bind" | "rbind")) {
         true => only_these(&["bind", "rbind", "ro", "rw"], flags)
-            .and_then(|()| host_path(case, device))?,
+            .and_then(|()| host_path(facts, device))?,
         false if kind == "tmpfs" => only_these(&TMPFS_OPTIONS, flags).map(|()| "tmpfs".into())?,
         false => return refuse("a volume is a plain one, a tmpfs, or a bind of the workspace"),
     };
     Ok(serde_json::json!({"type": kind, "o": flags, "device": device}))
 }
 
-pub fn tmpfs(_: &Case, mounts: Value) -> Judged<Value> {
+pub fn tmpfs(_: &Facts, mounts: Value) -> Judged<Value> {
     let mut options = mounts.as_object().into_iter().flat_map(|mounts| mounts.values());
     options.try_for_each(|options| only_these(&TMPFS_OPTIONS, options.as_str().unwrap_or("?")))?;
     Ok(mounts)
@@ -86,8 +86,8 @@ fn only_these(allowed: &[&str], options: &str) -> Judged<()> {
 }
 
 /// With its symlinks resolved.
-fn host_path(case: &Case, path: &str) -> Judged<String> {
-    let Scope::Own { workspace } = case.scope else {
+fn host_path(facts: &Facts, path: &str) -> Judged<String> {
+    let Scope::Own { workspace } = facts.scope else {
         return refuse(
             "this daemon sees the whole host, so no path can be bound; use a volume, or `docker cp`",
         );
@@ -95,7 +95,7 @@ fn host_path(case: &Case, path: &str) -> Judged<String> {
     if path == SOCKET || path.strip_prefix("/var") == Some(SOCKET) {
         return Ok(SOCKET.into());
     }
-    match case.answer(Question::Path(path.into()))?.as_str() {
+    match facts.answer(Question::Path(path.into()))?.as_str() {
         // The daemon splits a bind at each colon.
         Some(real) if Path::new(real).starts_with(workspace) && !real.contains(':') => {
             Ok(real.into())
@@ -104,12 +104,12 @@ fn host_path(case: &Case, path: &str) -> Judged<String> {
     }
 }
 
-fn volume(case: &Case, name: &str) -> Judged<String> {
-    if case.scope.shared().is_some() {
-        match case
-            .own(Question::Volume { name: case.name(name)?.into(), is_needed: true }, "/Labels")
+fn volume(facts: &Facts, name: &str) -> Judged<String> {
+    if facts.scope.shared().is_some() {
+        match facts
+            .own(Question::Volume { name: facts.name(name)?.into(), is_needed: true }, "/Labels")
         {
-            Err(Stop::Refused { .. }) if case.answer(Question::Mounted(name.into()))? == true => {}
+            Err(Stop::Refused { .. }) if facts.answer(Question::Mounted(name.into()))? == true => {}
             owned => _ = owned?,
         }
     }

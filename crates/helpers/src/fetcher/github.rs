@@ -4,7 +4,7 @@ use super::{Answer, Https, https};
 use anyhow::{Context, Error, Result, anyhow};
 use egress_ipc::{
     Fetched, Secret, SigningKey,
-    fetcher::{Failure, Installation},
+    fetcher::{FetchError, Installation},
 };
 use egress_policy::HttpsUrl;
 use http::{Method, StatusCode, header};
@@ -14,7 +14,11 @@ use std::time::Duration;
 /// The most that GitHub accepts.
 const PROOF_LIFE: Duration = Duration::from_secs(600);
 
-pub(super) async fn revoke(https: &Https, api: &HttpsUrl, token: &Secret) -> Result<(), Failure> {
+pub(super) async fn revoke(
+    https: &Https,
+    api: &HttpsUrl,
+    token: &Secret,
+) -> Result<(), FetchError> {
     let answer =
         call(https, Method::DELETE, api, "installation/token", token.expose(), String::new())
             .await?;
@@ -42,7 +46,7 @@ pub async fn call(
     https.send(method, &url, headers, body).await
 }
 
-pub(super) async fn mint(wanted: &Installation, https: &Https) -> Result<Fetched, Failure> {
+pub(super) async fn mint(wanted: &Installation, https: &Https) -> Result<Fetched, FetchError> {
     let Installation { api, repository, .. } = wanted;
     let proof = SigningKey::parse(&wanted.private_key)?.sign(
         None,

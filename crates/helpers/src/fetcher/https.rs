@@ -3,7 +3,7 @@
 use anyhow::{Context, Error, Result, anyhow};
 use bytes::Bytes;
 use egress_ipc::{Fetched, Route, plain_words};
-use egress_net::{Alpn, Dialler, Failure, Target};
+use egress_net::{Alpn, Dialler, ForwardError, Target};
 use egress_policy::{DenyRanges, HttpsUrl};
 use http::{Method, Request, StatusCode, header, request::Builder};
 use http_body_util::{BodyExt, Full, Limited};
@@ -49,9 +49,9 @@ impl Https {
             let target =
                 Target { host: url.host().clone(), port: url.port(), tls: Some(Alpn::Http1) };
             let stream = self.0.dial(&target).await.map_err(|failure| match failure {
-                Failure::Refused(refusal) => anyhow!(refusal.explanation),
-                Failure::Trouble(trouble) => {
-                    anyhow!(trouble.cause.replace(char::is_control, " "))
+                ForwardError::Refused(refusal) => anyhow!(refusal.explanation),
+                ForwardError::Upstream(error) => {
+                    anyhow!(error.cause.replace(char::is_control, " "))
                 }
             })?;
             let (mut sender, connection) =

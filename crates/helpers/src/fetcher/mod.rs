@@ -1,4 +1,4 @@
-//! The unprivileged process that asks a network source for a key. It lives for one errand, so the
+//! The unprivileged process that asks a network source for a key. It lives for one request, so the
 //! secrets that it is given never enter the proxy, and root parses nothing from the network.
 
 mod github;
@@ -10,16 +10,16 @@ pub use github::call;
 pub use https::{Answer, Https};
 
 use anyhow::Result;
-use egress_ipc::fetcher::{ERRAND_TIME, Errand, Outcome, Task};
+use egress_ipc::fetcher::{FETCH_TIME, FetchRequest, Outcome, Task};
 use egress_sys::{self as sys, Channel};
 
 pub fn main() -> Result<()> {
-    let supervisor = Channel::<Outcome, Errand>::from_stdin()?;
-    let Some((errand, _)) = supervisor.receive()? else { return Ok(()) };
-    supervisor.send(&run(errand), &[])
+    let supervisor = Channel::<Outcome, FetchRequest>::from_stdin()?;
+    let Some((request, _)) = supervisor.receive()? else { return Ok(()) };
+    supervisor.send(&run(request), &[])
 }
 
-fn run(Errand { user, route, task }: Errand) -> Outcome {
+fn run(FetchRequest { user, route, task }: FetchRequest) -> Outcome {
     user.map(egress_sys::leave_root).transpose()?;
     let work = async {
         let https = Https::new(route)?;
@@ -35,6 +35,6 @@ fn run(Errand { user, route, task }: Errand) -> Outcome {
         }
     };
     let runtime = sys::runtime()?;
-    let outcome = runtime.block_on(async { tokio::time::timeout(ERRAND_TIME, work).await });
-    outcome.map_err(|_| anyhow::anyhow!("its server did not answer within {ERRAND_TIME:?}"))?
+    let outcome = runtime.block_on(async { tokio::time::timeout(FETCH_TIME, work).await });
+    outcome.map_err(|_| anyhow::anyhow!("its server did not answer within {FETCH_TIME:?}"))?
 }

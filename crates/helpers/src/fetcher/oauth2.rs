@@ -6,7 +6,7 @@ use base64::prelude::*;
 use egress_config::ClientAuth;
 use egress_ipc::{
     Fetched, Secret, SigningKey,
-    fetcher::{Client, Failure, Grant},
+    fetcher::{Client, FetchError, Grant},
 };
 use http::{Method, header};
 use serde_json::json;
@@ -21,7 +21,7 @@ fn basic(id: &str, secret: &str) -> String {
     format!("Basic {}", BASE64_STANDARD.encode([id, secret].map(encode).join(":")))
 }
 
-pub(super) async fn redeem(grant: &Grant, https: &Https) -> Result<Fetched, Failure> {
+pub(super) async fn redeem(grant: &Grant, https: &Https) -> Result<Fetched, FetchError> {
     let mut headers = https::accepting("application/json")
         .header(header::CONTENT_TYPE, "application/x-www-form-urlencoded");
     let (mut form, mut sent) = (form_urlencoded::Serializer::new(String::new()), Vec::new());

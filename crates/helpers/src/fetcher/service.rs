@@ -3,7 +3,7 @@
 use super::{Https, https};
 use egress_ipc::{
     Secret,
-    fetcher::{Action, Call, Failure, Outcome},
+    fetcher::{Action, Call, FetchError, Outcome},
 };
 use http::{Method, StatusCode, header};
 use serde_json::json;
@@ -21,7 +21,7 @@ pub(super) async fn make(call: Call, https: &Https) -> Outcome {
         "sandbox": sandbox, "repository": repository, "lease": lease,
     });
     let answer = https.send(Method::POST, &url, headers, body.to_string()).await?;
-    let checked = answer.check(token.as_slice()).map_err(Failure::from);
+    let checked = answer.check(token.as_slice()).map_err(FetchError::from);
     match (action, answer.status) {
         (Action::Revoke, StatusCode::GONE) => Ok(None),
         (Action::Revoke, _) => checked.map(|()| None),

@@ -14,12 +14,12 @@ mod workflows;
 
 use self::{gate::Gate, objects::Objects};
 use anyhow::Result;
-use egress_ipc::publisher::{Order, Outcome};
+use egress_ipc::publisher::{Outcome, PublishRequest};
 use egress_sys::{self as sys, Channel};
 
 pub fn main() -> Result<()> {
-    let supervisor = Channel::<Result<Outcome, String>, Order>::from_stdin()?;
-    let (Order { user, revisions, destination }, descriptors) =
+    let supervisor = Channel::<Result<Outcome, String>, PublishRequest>::from_stdin()?;
+    let (PublishRequest { user, revisions, destination }, descriptors) =
         supervisor.expect("the supervisor")?;
     user.map(egress_sys::leave_root).transpose()?;
     let mut objects = Objects::new(sys::take(descriptors)?);

@@ -6,6 +6,6 @@ pub mod routing;
 mod shortcuts;
 mod veth;
 
-pub use namespace::Network;
+pub use namespace::NetNs;
 pub use shortcuts::Shortcuts;
-pub use veth::{Cable, Plan};
+pub use veth::{VethPair, VethSpec};

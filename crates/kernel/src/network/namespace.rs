@@ -13,9 +13,9 @@ use std::{
     path::Path,
 };
 
-pub struct Network(OwnedFd);
+pub struct NetNs(OwnedFd);
 
-impl Network {
+impl NetNs {
     /// The dummy address of RFC 7600. `AI_ADDRCONFIG` finds nothing without a non-loopback address.
     pub const OWN_ADDRESS: Ipv4 = Ipv4([192, 0, 0, 8]);
 
@@ -60,13 +60,13 @@ impl Network {
     }
 }
 
-impl From<OwnedFd> for Network {
+impl From<OwnedFd> for NetNs {
     fn from(namespace: OwnedFd) -> Self {
         Self(namespace)
     }
 }
 
-impl AsFd for Network {
+impl AsFd for NetNs {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -74,7 +74,7 @@ impl AsFd for Network {
 
 /// With a route, a datagram gets as far as the packet hook, which refuses and records it.
 async fn route_everything_to_loopback(netlink: Handle) -> Result<()> {
-    let own = Ipv4Addr::from(Network::OWN_ADDRESS.0);
+    let own = Ipv4Addr::from(NetNs::OWN_ADDRESS.0);
     netlink.link().set(LinkUnspec::new_with_index(LOOPBACK_INDEX).up().build()).execute().await?;
     netlink.address().add(LOOPBACK_INDEX, own.into(), 32).execute().await?;
     let route =

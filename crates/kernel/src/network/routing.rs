@@ -36,7 +36,7 @@ enum Rule {
     /// Does nothing. The host's own rules come next.
     End,
     /// Drops what comes in at this interface, even for the host.
-    Guarded(String),
+    SandboxInterfaces(String),
     /// What version 0.1.0 had for that. It is only ever removed.
     Outdated(String),
     /// Skips to the end for this interface.
@@ -54,7 +54,7 @@ enum Rule {
 /// A rule cannot match the start of a name. So where a pattern ends in `*`, the caller lists all
 /// `others`, and nothing is forwarded from an interface that is in neither list either.
 pub fn guard(guarded: &BTreeSet<String>, others: Option<&BTreeSet<String>>) -> Result<()> {
-    let mut wanted: BTreeSet<_> = guarded.iter().cloned().map(Rule::Guarded).collect();
+    let mut wanted: BTreeSet<_> = guarded.iter().cloned().map(Rule::SandboxInterfaces).collect();
     if let Some(others) = others {
         wanted.extend(others.iter().cloned().map(Rule::Other).chain([Rule::End, Rule::Local]));
         wanted.extend([false, true].map(|is_upper_half| Rule::Unknown { is_upper_half }));
@@ -99,7 +99,8 @@ async fn set_rules(netlink: &Handle, version: IpVersion, wanted: &BTreeSet<Rule>
 /// for local addresses. So that one is added again behind ours, and then removed from its old place.
 async fn go_ahead_of_local_rule(netlink: &Handle, version: &IpVersion) -> Result<()> {
     let rules = list(netlink, version).await?;
-    let is_guard = |rule: &RuleMessage| matches!(Rule::read(rule), Some(Rule::Guarded(_)));
+    let is_guard =
+        |rule: &RuleMessage| matches!(Rule::read(rule), Some(Rule::SandboxInterfaces(_)));
     let is_local = |rule: &&RuleMessage| {
         rule.header.table == LOCAL_TABLE && priority_of(rule) == GUARDED_PRIORITY
     };
@@ -142,7 +143,7 @@ impl Rule {
         let mut message = RuleMessage::default();
         let (action, priority, attributes) = match self {
             Self::End => (RuleAction::Nop, END_PRIORITY, vec![]),
-            Self::Guarded(name) | Self::Outdated(name) => {
+            Self::SandboxInterfaces(name) | Self::Outdated(name) => {
                 (RuleAction::Blackhole, GUARDED_PRIORITY, vec![Iifname(name.clone())])
             }
             Self::Other(name) => {
@@ -181,7 +182,7 @@ impl Rule {
         }
         let rule = match (message.header.action, priority_of(message)) {
             (RuleAction::Nop, END_PRIORITY) => Self::End,
-            (RuleAction::Blackhole, GUARDED_PRIORITY) => Self::Guarded(interface?),
+            (RuleAction::Blackhole, GUARDED_PRIORITY) => Self::SandboxInterfaces(interface?),
             (RuleAction::Prohibit, OTHER_PRIORITY) => Self::Outdated(interface?),
             (RuleAction::Goto, OTHER_PRIORITY) => Self::Other(interface?),
             (RuleAction::ToTable, UNKNOWN_PRIORITY) => Self::Local,

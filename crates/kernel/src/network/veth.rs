@@ -1,7 +1,7 @@
 //! A veth from the host to a network namespace that is made for it.
 
 use super::{
-    Network,
+    NetNs,
     netlink::{self, Link},
 };
 use anyhow::{Context, Result};
@@ -30,14 +30,14 @@ const ROUTERS: [IpAddr; 2] = [
 const FAR_NAME: &str = "egress-far";
 
 /// Dropping it removes the link and its routes. If the process dies, the link goes with the namespace.
-pub struct Cable {
-    pub far: Network,
+pub struct VethPair {
+    pub far: NetNs,
     index: u32,
     routes: Vec<RouteMessage>,
 }
 
 /// IPv6 addresses are left out where the host has IPv6 turned off.
-pub struct Plan<'a> {
+pub struct VethSpec<'a> {
     pub name: &'a str,
     /// Makes the host's end a port of it.
     pub bridge: Option<&'a Link>,
@@ -45,15 +45,15 @@ pub struct Plan<'a> {
     pub far: &'a [IpAddr],
 }
 
-impl Cable {
-    pub fn lay(plan: &Plan) -> Result<Self> {
+impl VethPair {
+    pub fn create(plan: &VethSpec) -> Result<Self> {
         Self::try_lay(plan).with_context(|| format!("cannot make the veth {}", plan.name))
     }
 
-    fn try_lay(&Plan { name, bridge, near, far }: &Plan) -> Result<Self> {
-        let network = Network::create_empty()?;
+    fn try_lay(&VethSpec { name, bridge, near, far }: &VethSpec) -> Result<Self> {
+        let network = NetNs::create_empty()?;
         // Made at the far end, so that only one of its two names has to be free on the host.
-        let host = Network::open("/proc/self/ns/net")?;
+        let host = NetNs::open("/proc/self/ns/net")?;
         let mtu = bridge.map_or(1500, |bridge| bridge.mtu);
         network.enter(|| {
             netlink::with(async |netlink| {
@@ -66,27 +66,27 @@ impl Cable {
                 Ok(netlink.link().set(moved.build()).execute().await?)
             })
         })?;
-        let mut cable = Self { far: network, index: find(name)?.index, routes: Vec::new() };
+        let mut pair = Self { far: network, index: find(name)?.index, routes: Vec::new() };
         netlink::with(async |netlink| {
-            let link = LinkUnspec::new_with_index(cable.index).up();
+            let link = LinkUnspec::new_with_index(pair.index).up();
             let link = link.controller(bridge.map_or(0, |bridge| bridge.index));
             netlink.link().set(link.build()).execute().await?;
             for &ip in near {
-                unless_ipv6(ip, add_address(&netlink, cable.index, ip).await)?;
+                unless_ipv6(ip, add_address(&netlink, pair.index, ip).await)?;
             }
             for &ip in far {
                 let route = route_to(ip, full_length(ip))?;
                 let route =
-                    route.output_interface(bridge.map_or(cable.index, |bridge| bridge.index));
+                    route.output_interface(bridge.map_or(pair.index, |bridge| bridge.index));
                 let route = route.scope(RouteScope::Link).build();
                 unless_ipv6(ip, netlink.route().add(route.clone()).replace().execute().await)?;
-                cable.routes.push(route);
+                pair.routes.push(route);
             }
             Ok(())
         })?;
         let router = find(bridge.map_or(name, |bridge| &bridge.name))?.hardware_address;
-        cable.far.enter(|| set_up_far_end(far, &router))?;
-        Ok(cable)
+        pair.far.enter(|| set_up_far_end(far, &router))?;
+        Ok(pair)
     }
 }
 
@@ -140,7 +140,7 @@ fn find(name: &str) -> Result<Link> {
     netlink::links()?.into_iter().find(|link| link.name == name).context("it has gone")
 }
 
-impl Drop for Cable {
+impl Drop for VethPair {
     fn drop(&mut self) {
         // Each fails only if that part is gone already.
         let _ = netlink::with(async |netlink| {

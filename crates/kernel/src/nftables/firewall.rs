@@ -16,7 +16,7 @@ pub const GATEWAYS: Ipv4Net =
 /// The agent has no PATH.
 const PROGRAMS: [&str; 4] = ["/usr/sbin/nft", "/sbin/nft", "/usr/bin/nft", "/usr/local/sbin/nft"];
 
-pub struct Guarded<'a> {
+pub struct SandboxInterfaces<'a> {
     pub sandbox: u32,
     /// Names, which may end in `*`.
     pub interfaces: Vec<&'a str>,
@@ -28,7 +28,7 @@ pub struct Guarded<'a> {
 pub type Known = BTreeMap<String, u32>;
 
 /// Replaces the table in one transaction, or removes it if nothing is guarded.
-pub fn apply(guarded: &[Guarded], denied: &[Ipv4Net], known: &Known) -> Result<()> {
+pub fn apply(guarded: &[SandboxInterfaces], denied: &[Ipv4Net], known: &Known) -> Result<()> {
     submit(replacement(guarded, denied, known), &[])
 }
 
@@ -39,12 +39,12 @@ pub fn set_known(known: &Known) -> Result<()> {
 
 /// Whether `nft` and the kernel have all that the table needs. Nothing changes.
 pub fn check_support() -> Result<()> {
-    let example = Guarded { sandbox: 1, interfaces: vec!["example*"], ports: &[] };
+    let example = SandboxInterfaces { sandbox: 1, interfaces: vec!["example*"], ports: &[] };
     submit(replacement(&[example], &[], &Known::new()), &["--check"])?;
     subscribe(0).map(drop)
 }
 
-fn replacement(guarded: &[Guarded], denied: &[Ipv4Net], known: &Known) -> Vec<Value> {
+fn replacement(guarded: &[SandboxInterfaces], denied: &[Ipv4Net], known: &Known) -> Vec<Value> {
     let tables = FAMILIES.map(|family| json!({"table": {"family": family, "name": TABLE}}));
     let remove = |table| [json!({"add": table}), json!({"delete": table})];
     let mut commands: Vec<_> = tables.iter().flat_map(remove).collect();

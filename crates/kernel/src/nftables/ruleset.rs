@@ -3,7 +3,7 @@
 //! A set in a rule costs nft far more to apply and to list than another rule does, so there are few.
 
 use super::{
-    firewall::{GATEWAYS, Guarded, Known, TABLE},
+    firewall::{GATEWAYS, Known, SandboxInterfaces, TABLE},
     log_group::group,
 };
 use egress_common::{
@@ -22,7 +22,7 @@ const GUARD_PRIORITY: i32 = -90;
 /// The names and the indexes of the [`Known`] interfaces.
 pub const KNOWN_SETS: [&str; 2] = ["known_names", "known_indexes"];
 
-pub fn contents(guarded: &[Guarded], denied: &[Ipv4Net]) -> Vec<Value> {
+pub fn contents(guarded: &[SandboxInterfaces], denied: &[Ipv4Net]) -> Vec<Value> {
     let ranges: Vec<_> = Ipv4Net::aggregate(&denied.to_vec()).into_iter().map(prefix).collect();
     let mut set = json!({"name": "denied", "type": "ipv4_addr", "flags": ["interval"]});
     if !ranges.is_empty() {
@@ -100,7 +100,7 @@ fn for_unknown_interfaces() -> [Value; 2] {
     ]
 }
 
-fn sandbox(guarded: &Guarded) -> Vec<Value> {
+fn sandbox(guarded: &SandboxInterfaces) -> Vec<Value> {
     let id = guarded.sandbox;
     let (steer, guard, counter) =
         (format!("steer_{id}"), format!("guard_{id}"), format!("rejected_{id}"));

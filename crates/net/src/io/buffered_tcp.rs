@@ -3,7 +3,7 @@
 //! rustls asks for 4 KiB at a time, which would make a download mostly system calls. The buffer is
 //! borrowed only while it holds data, so an idle connection has none.
 
-use super::{Held, read_coalescer::Pace};
+use super::{Held, read_coalescer::ReadCoalescer};
 use egress_sys::Account;
 use std::{
     cell::RefCell,
@@ -26,13 +26,13 @@ thread_local! {
     static SPARE: RefCell<Vec<Box<[u8]>>> = const { RefCell::new(Vec::new()) };
 }
 
-pub struct Wire {
+pub struct BufferedTcp {
     pub(super) tcp: TcpStream,
     /// The origin, where the peer is an upstream proxy.
     pub(crate) relayed_to: Option<SocketAddr>,
     pub(crate) counted: Option<Held>,
     ahead: Option<Ahead>,
-    pace: Pace,
+    coalescer: ReadCoalescer,
 }
 
 /// Bytes that were read and not yet asked for.
@@ -42,10 +42,16 @@ struct Ahead {
     end: usize,
 }
 
-impl Wire {
+impl BufferedTcp {
     pub fn new(tcp: TcpStream) -> io::Result<Self> {
         tcp.set_nodelay(true)?;
-        Ok(Self { tcp, relayed_to: None, counted: None, ahead: None, pace: Pace::default() })
+        Ok(Self {
+            tcp,
+            relayed_to: None,
+            counted: None,
+            ahead: None,
+            coalescer: ReadCoalescer::default(),
+        })
     }
 
     /// While this is on, closing it shows the other end an error, even if this process is killed.
@@ -96,8 +102,8 @@ impl Wire {
         }
         let polled = self.poll_receive(cx);
         match &self.ahead {
-            Some(ahead) => self.pace.has_read(&self.tcp, ahead.end),
-            None => self.pace.waits(&self.tcp, cx),
+            Some(ahead) => self.coalescer.has_read(&self.tcp, ahead.end),
+            None => self.coalescer.waits(&self.tcp, cx),
         }
         polled
     }
@@ -131,7 +137,7 @@ fn give_back(buffer: Box<[u8]>) {
     });
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for BufferedTcp {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
@@ -150,7 +156,7 @@ impl AsyncRead for Wire {
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for BufferedTcp {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
@@ -164,13 +170,13 @@ impl AsyncWrite for Wire {
         cx: &mut Context,
         data: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let Self { tcp, pace, .. } = self.get_mut();
+        let Self { tcp, coalescer, .. } = self.get_mut();
         let written = ready!(match data {
             // `send` skips the file layer that `writev` goes through.
             [only] => Pin::new(&mut *tcp).poll_write(cx, only),
             _ => Pin::new(&mut *tcp).poll_write_vectored(cx, data),
         })?;
-        pace.has_written(tcp, written);
+        coalescer.has_written(tcp, written);
         Poll::Ready(Ok(written))
     }
 

@@ -7,6 +7,6 @@ mod read_coalescer;
 mod stream;
 
 pub use accept::{accept, accept_or_tell, make_room};
-pub use buffered_tcp::Wire;
+pub use buffered_tcp::BufferedTcp;
 pub use descriptors::{Descriptors, Held};
 pub use stream::Stream;

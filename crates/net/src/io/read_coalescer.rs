@@ -17,13 +17,13 @@ const PATIENCE: Duration = Duration::from_millis(1);
 const CONTROL_BYTES: usize = 64;
 
 #[derive(Default)]
-pub struct Pace {
+pub struct ReadCoalescer {
     one_way: usize,
     /// While the kernel gathers.
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
-impl Pace {
+impl ReadCoalescer {
     pub fn has_read(&mut self, socket: impl AsFd, bytes: usize) {
         self.one_way = (self.one_way + bytes).min(LONG_BYTES);
         match &mut self.deadline {

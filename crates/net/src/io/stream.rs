@@ -1,6 +1,6 @@
 //! A connection with or without TLS, on either side of the proxy.
 
-use super::Wire;
+use super::BufferedTcp;
 use std::{
     io::{self, IoSlice},
     os::fd::{AsFd, BorrowedFd},
@@ -15,22 +15,22 @@ use tokio_rustls::TlsStream;
 const MAX_WRITE_BYTES: usize = 126 << 10;
 
 pub enum Stream {
-    Plain(Wire),
-    Tls(Box<TlsStream<Wire>>),
+    Plain(BufferedTcp),
+    Tls(Box<TlsStream<BufferedTcp>>),
 }
 
 /// Calls a method of `AsyncRead` or `AsyncWrite` on whichever stream this is.
 macro_rules! delegate {
     ($self:ident.$method:ident($($argument:expr),*)) => {
         match $self.get_mut() {
-            Stream::Plain(wire) => Pin::new(wire).$method($($argument),*),
+            Stream::Plain(socket) => Pin::new(socket).$method($($argument),*),
             Stream::Tls(tls) => Pin::new(tls).$method($($argument),*),
         }
     };
 }
 
 impl Stream {
-    pub fn tls(stream: impl Into<TlsStream<Wire>>) -> Self {
+    pub fn tls(stream: impl Into<TlsStream<BufferedTcp>>) -> Self {
         let mut stream = Box::new(stream.into());
         match &mut *stream {
             TlsStream::Client(tls) => tls.get_mut().1.set_buffer_limit(Some(MAX_WRITE_BYTES)),
@@ -42,23 +42,23 @@ impl Stream {
     /// Ready when there is something to read, or the stream has ended.
     pub fn poll_input(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         match self {
-            Self::Plain(wire) => wire.poll_fill(cx),
+            Self::Plain(socket) => socket.poll_fill(cx),
             Self::Tls(tls) => Pin::new(tls).poll_fill_buf(cx).map_ok(drop),
         }
     }
 
     /// The origin's address, even behind an upstream proxy.
     pub fn peer(&self) -> io::Result<std::net::SocketAddr> {
-        self.wire().relayed_to.map_or_else(|| self.wire().tcp.peer_addr(), Ok)
+        self.socket().relayed_to.map_or_else(|| self.socket().tcp.peer_addr(), Ok)
     }
 
     pub fn is_relayed(&self) -> bool {
-        self.wire().relayed_to.is_some()
+        self.socket().relayed_to.is_some()
     }
 
-    pub fn wire(&self) -> &Wire {
+    pub fn socket(&self) -> &BufferedTcp {
         match self {
-            Self::Plain(wire) => wire,
+            Self::Plain(socket) => socket,
             Self::Tls(tls) => tls.get_ref().0,
         }
     }
@@ -70,7 +70,7 @@ impl Stream {
 
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.wire().tcp.as_fd()
+        self.socket().tcp.as_fd()
     }
 }
 

@@ -17,7 +17,7 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Inquiry {
+pub enum ReadOnlyPost {
     GitFetch,
     GithubQuery,
     LfsDownload,
@@ -25,8 +25,8 @@ pub enum Inquiry {
     NpmAudit,
 }
 
-impl Inquiry {
-    pub fn claimed_by(host: &Host, head: &Parts) -> Option<Self> {
+impl ReadOnlyPost {
+    pub fn from_head(host: &Host, head: &Parts) -> Option<Self> {
         let is_typed = |claimed: &Self| media_type(&head.headers) == claimed.media_type();
         Self::at(host, head).filter(|claimed| *claimed == Self::GithubQuery || is_typed(claimed))
     }
@@ -78,7 +78,7 @@ impl Inquiry {
         }
     }
 
-    pub fn is_borne_out_by(self, body: &[u8]) -> bool {
+    pub fn matches_body(self, body: &[u8]) -> bool {
         match self {
             Self::GitFetch => git::is_fetch(body),
             Self::GithubQuery => object(body).is_some_and(Request::only_reads),
@@ -110,7 +110,7 @@ fn is_name(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::{Inquiry::*, *};
+    use super::{ReadOnlyPost::*, *};
 
     #[test]
     fn a_claim_needs_its_path_and_type_and_nothing_odd() {
@@ -142,7 +142,7 @@ mod tests {
                 http::Request::post(format!("https://{url}")).header("content-type", kind);
             let head = request.body(()).unwrap().into_parts().0;
             assert_eq!(
-                Inquiry::claimed_by(&head.uri.host().unwrap().parse().unwrap(), &head),
+                ReadOnlyPost::from_head(&head.uri.host().unwrap().parse().unwrap(), &head),
                 expected,
                 "{url}"
             );
@@ -164,7 +164,7 @@ mod tests {
         };
         let query =
             |text: &str| serde_json::json!({"query": text, "variables": {"a": 1}}).to_string();
-        for (inquiry, body, expected) in [
+        for (read_only_post, body, expected) in [
             (GitFetch, "0000".into(), true),
             (GitFetch, format!("{want}0000{}", lines(&[&format!("have {id}"), "done"])), true),
             (GitFetch, format!("{}0001{}0000", lines(&["command=ls-refs"]), lines(&["peel", "ref-prefix refs/heads/é"])), true),
@@ -198,7 +198,7 @@ mod tests {
             (GithubQuery, r#"{"query":"{ a }","query":"mutation { b }"}"#.into(), false),
             (GithubQuery, r#"["{ a }"]"#.into(), false),
         ] {
-            assert_eq!(inquiry.is_borne_out_by(body.as_bytes()), expected, "{body:.200}");
+            assert_eq!(read_only_post.matches_body(body.as_bytes()), expected, "{body:.200}");
         }
     }
 }

@@ -3,5 +3,5 @@
 mod request;
 mod shard;
 
-pub use request::{Entry, Side, Subject};
-pub use shard::Tenant;
+pub use request::{RequestContext, Side, Subject};
+pub use shard::Shard;

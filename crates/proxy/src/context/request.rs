@@ -1,17 +1,17 @@
 //! What is known of an open request or tunnel. It is in the journal before anything of it leaves, and
 //! is written to the audit log once both of its bodies have ended, however they do.
 
-use super::shard::Outfit;
+use super::shard::Generation;
 use crate::{
-    downstream::connection::Client,
-    sandbox::{Terms, unrecorded},
+    downstream::connection::Downstream,
+    sandbox::{SandboxConfig, unrecorded},
 };
 use egress_audit::{Counts, Protocol, Record, Stalled, Ticket};
-use egress_net::Failure;
+use egress_net::ForwardError;
 use egress_policy::{
     Action, Class, CredentialId, Host, Limit, List, Permit, Reason, Refusal, Request, Tunnel,
 };
-use egress_scan::{Room, Scanner};
+use egress_scan::{MemoryBudget, Scanner};
 use http::{Method, StatusCode, Uri};
 use std::{
     cell::{Cell, OnceCell},
@@ -24,8 +24,8 @@ use std::{
     time::Instant,
 };
 
-pub struct Entry {
-    pub outfit: Rc<Outfit>,
+pub struct RequestContext {
+    pub generation: Rc<Generation>,
     pub host: OnceCell<Host>,
     pub port: Cell<u16>,
     pub credential: Cell<Option<CredentialId>>,
@@ -52,7 +52,7 @@ pub struct Entry {
     waiting: [Cell<Option<Waker>>; 2],
     denied: Cell<Option<Reason>>,
     limit: Cell<Option<Limit>>,
-    pub client: Rc<Client>,
+    pub downstream: Rc<Downstream>,
     slot: usize,
     subject: Subject,
     started: Instant,
@@ -76,15 +76,19 @@ pub enum Side {
     Response,
 }
 
-impl Entry {
-    pub fn new(client: Rc<Client>, outfit: Rc<Outfit>, subject: Subject) -> Rc<Self> {
-        client.open_requests.update(|open| open + 1);
+impl RequestContext {
+    pub fn new(
+        downstream: Rc<Downstream>,
+        generation: Rc<Generation>,
+        subject: Subject,
+    ) -> Rc<Self> {
+        downstream.open_requests.update(|open| open + 1);
         Rc::new_cyclic(|own| {
-            let slot = client.tenant.open_requests.borrow_mut().insert(own.clone());
+            let slot = downstream.shard.open_requests.borrow_mut().insert(own.clone());
             Self {
-                outfit,
+                generation,
                 host: OnceCell::new(),
-                port: client.channel.port.unwrap_or(80).into(),
+                port: downstream.info.port.unwrap_or(80).into(),
                 credential: Cell::default(),
                 address: Cell::default(),
                 is_connected: Cell::default(),
@@ -98,13 +102,13 @@ impl Entry {
                 counted: Some(Counts::default()).into(),
                 ticket: Cell::default(),
                 noted_status: Cell::default(),
-                is_first: !client.is_counted.replace(true),
+                is_first: !downstream.is_counted.replace(true),
                 revoked: OnceCell::new(),
                 waiting: Default::default(),
                 denied: Cell::default(),
                 limit: Cell::default(),
-                _counted: client.tenant.sandbox.requests.clone(),
-                client,
+                _counted: downstream.shard.sandbox.requests.clone(),
+                downstream,
                 slot,
                 subject,
                 started: Instant::now(),
@@ -112,9 +116,9 @@ impl Entry {
         })
     }
 
-    pub fn judge(&self, host: &Host, class: Class) -> Result<Permit, Refusal> {
+    pub fn authorize(&self, host: &Host, class: Class) -> Result<Permit, Refusal> {
         self.class.set(Some(class));
-        let permit = self.decide(&self.outfit.terms, host, class)?;
+        let permit = self.decide(&self.generation.config, host, class)?;
         let needed_credential = !permit.needs_one_of.is_empty();
         self.admitted.set(Some(Admission { needed_credential, would_deny: permit.would_deny }));
         Ok(permit)
@@ -124,9 +128,9 @@ impl Entry {
     /// is applied now, and a later one will find the address here.
     pub fn approach(&self, address: SocketAddr) -> Result<(), Refusal> {
         self.address.set(Some(address));
-        let current = self.client.tenant.outfit();
-        if !Rc::ptr_eq(&current, &self.outfit) {
-            self.review(&current.terms);
+        let current = self.downstream.shard.generation();
+        if !Rc::ptr_eq(&current, &self.generation) {
+            self.review(&current.config);
         }
         self.revocation().cloned().map_or(Ok(()), Err)
     }
@@ -139,9 +143,13 @@ impl Entry {
     }
 
     /// Call it before anything leaves, even the look-up of its host.
-    pub fn begin(&self) -> Result<(), Failure> {
+    pub fn begin(&self) -> Result<(), ForwardError> {
         let counted = self.counted.get().ok_or(Stalled).map_err(unrecorded)?;
-        self.outfit.terms.audit.begin(&self.ticket, self.last_record(counted)).map_err(unrecorded)
+        self.generation
+            .config
+            .audit
+            .begin(&self.ticket, self.last_record(counted))
+            .map_err(unrecorded)
     }
 
     /// Notes how far it has come, so that a long flow shows while it lasts, and if it is interrupted.
@@ -152,7 +160,11 @@ impl Entry {
         let so_far = if has_moved { so_far } else { counted };
         if (has_moved || status != self.noted_status.get())
             && self.denied.get().is_none()
-            && self.outfit.terms.audit.update(ticket, so_far - counted, self.last_record(so_far))
+            && self.generation.config.audit.update(
+                ticket,
+                so_far - counted,
+                self.last_record(so_far),
+            )
         {
             self.counted.set(Some(so_far));
             self.noted_status.set(status);
@@ -162,13 +174,13 @@ impl Entry {
     /// Only the first call does.
     pub fn put_on_record(&self) {
         if let Some(counted) = self.counted.take() {
-            self.outfit.terms.audit.end(self.ticket.get(), &self.last_record(counted));
+            self.generation.config.audit.end(self.ticket.get(), &self.last_record(counted));
         }
     }
 
-    /// Ends the request if `terms` would not have let it through.
-    pub fn review(&self, terms: &Terms) {
-        if let Err(refusal) = self.still_allowed(terms) {
+    /// Ends the request if `config` would not have let it through.
+    pub fn review(&self, config: &SandboxConfig) {
+        if let Err(refusal) = self.still_allowed(config) {
             self.revoke(refusal);
         }
     }
@@ -181,11 +193,11 @@ impl Entry {
 
     /// As it is now, so that a long stream is searched for a key that is newer than itself.
     pub fn scanner(&self) -> arc_swap::Guard<Arc<Scanner>> {
-        self.outfit.terms.keyring.vault.scanner.load()
+        self.generation.config.keyring.secret_cache.scanner.load()
     }
 
-    pub fn room(&self) -> &Room {
-        &self.outfit.terms.room
+    pub fn memory_budget(&self) -> &MemoryBudget {
+        &self.generation.config.memory_budget
     }
 
     pub fn bytes(&self, side: Side) -> &Cell<u64> {
@@ -219,8 +231,8 @@ impl Entry {
     /// Gives up `work` as soon as the request loses its permission.
     pub async fn unless_revoked<T>(
         &self,
-        mut work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
-    ) -> Result<T, Failure> {
+        mut work: Pin<&mut impl Future<Output = Result<T, ForwardError>>>,
+    ) -> Result<T, ForwardError> {
         poll_fn(|cx| {
             // The work itself revokes the request when it finds a secret in the body.
             let polled =
@@ -233,18 +245,22 @@ impl Entry {
         .await
     }
 
-    pub fn failed(&self, failure: &Failure) {
+    pub fn failed(&self, failure: &ForwardError) {
         match failure {
-            Failure::Refused(refusal) => {
+            ForwardError::Refused(refusal) => {
                 self.note(refusal);
                 self.credential.update(|used| used.filter(|_| self.is_connected.get()));
             }
-            Failure::Trouble(trouble) => self.error.set(Some(trouble.kind.code())),
+            ForwardError::Upstream(error) => self.error.set(Some(error.kind.code())),
         }
     }
 
     pub fn check_load(&self) -> Result<(), Refusal> {
-        self.client.tenant.sandbox.check_load(&self.outfit.terms.limits).map_err(Limit::refusal)
+        self.downstream
+            .shard
+            .sandbox
+            .check_load(&self.generation.config.limits)
+            .map_err(Limit::refusal)
     }
 
     fn note(&self, refusal: &Refusal) {
@@ -252,29 +268,29 @@ impl Entry {
         self.limit.set(refusal.limit);
     }
 
-    fn decide(&self, terms: &Terms, host: &Host, class: Class) -> Result<Permit, Refusal> {
-        let (port, tls) = (self.port.get(), self.client.channel.tls_name.is_some());
+    fn decide(&self, config: &SandboxConfig, host: &Host, class: Class) -> Result<Permit, Refusal> {
+        let (port, tls) = (self.port.get(), self.downstream.info.tls_name.is_some());
         match &self.subject {
             Subject::Request(method, uri) => {
                 let action = Action { method, class };
-                terms.policy.decide(&Request { host, port, tls, action, path: uri.path() })
+                config.policy.decide(&Request { host, port, tls, action, path: uri.path() })
             }
             Subject::Tunnel(kind) => {
-                terms.policy.decide_tunnel(*kind, host, port).map(|()| Permit::default())
+                config.policy.decide_tunnel(*kind, host, port).map(|()| Permit::default())
             }
         }
     }
 
-    fn still_allowed(&self, terms: &Terms) -> Result<(), Refusal> {
+    fn still_allowed(&self, config: &SandboxConfig) -> Result<(), Refusal> {
         let (Some(host), Some(class), Some(was)) =
             (self.host.get(), self.class.get(), self.admitted.get())
         else {
             return Ok(());
         };
-        let permit = self.decide(terms, host, class)?;
-        let used = self.credential.get().map(|id| self.outfit.terms.keyring.name(id));
+        let permit = self.decide(config, host, class)?;
+        let used = self.credential.get().map(|id| self.generation.config.keyring.name(id));
         let is_among =
-            |ids: &[CredentialId]| ids.iter().any(|id| Some(terms.keyring.name(*id)) == used);
+            |ids: &[CredentialId]| ids.iter().any(|id| Some(config.keyring.name(*id)) == used);
         let keeps_key = used.is_none() || is_among(&permit.credentials);
         let meets_terms = permit.needs_one_of.is_empty()
             || was.needed_credential && is_among(&permit.needs_one_of);
@@ -282,10 +298,10 @@ impl Entry {
             return Err(Reason::CredentialRequired
                 .because("The credentials for this host changed while the request was open."));
         }
-        let own = terms.dialler.own_addresses().unwrap_or_default();
+        let own = config.dialler.own_addresses().unwrap_or_default();
         self.address
             .get()
-            .map_or(Ok(()), |address| terms.dialler.ranges.vet(host, address, &own).map(drop))
+            .map_or(Ok(()), |address| config.dialler.ranges.vet(host, address, &own).map(drop))
     }
 
     fn list(&self) -> Option<List> {
@@ -314,13 +330,13 @@ impl Entry {
     fn record(&self) -> Record<'_> {
         let own = match &self.subject {
             Subject::Request(method, uri) => Record {
-                protocol: Some(if self.client.channel.tls_name.is_some() {
+                protocol: Some(if self.downstream.info.tls_name.is_some() {
                     Protocol::Https
                 } else {
                     Protocol::Http
                 }),
                 method: Some(method.as_str()),
-                method_override: self.class.get() == Some(Class::Disguised),
+                method_override: self.class.get() == Some(Class::MethodOverride),
                 path: Some(uri.path()),
                 error: self.status.get().is_none().then_some("client_left"),
                 ..Record::default()
@@ -344,9 +360,9 @@ impl Entry {
             bytes_out: Some(bytes_out),
             bytes_in: Some(bytes_in),
             duration: Some(self.started.elapsed()),
-            credential: self.credential.get().map(|id| self.outfit.terms.keyring.name(id)),
+            credential: self.credential.get().map(|id| self.generation.config.keyring.name(id)),
             masked: self.masked.get(),
-            actor: self.client.actor.as_ref(),
+            actor: self.downstream.actor.as_ref(),
             error: self.error.get().or(own.error),
             counts: Counts { connections: self.is_first.into(), requests: 0, bytes_out, bytes_in },
             ..own
@@ -354,11 +370,11 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for RequestContext {
     fn drop(&mut self) {
-        self.client.tenant.open_requests.borrow_mut().try_remove(self.slot);
-        self.client.open_requests.update(|open| open - 1);
-        self.client.last_used.set(tokio::time::Instant::now());
+        self.downstream.shard.open_requests.borrow_mut().try_remove(self.slot);
+        self.downstream.open_requests.update(|open| open - 1);
+        self.downstream.last_used.set(tokio::time::Instant::now());
         self.put_on_record();
     }
 }

@@ -1,8 +1,8 @@
-//! One sandbox on one lane.
+//! One sandbox on one shard.
 
-use super::Entry;
+use super::RequestContext;
 use crate::{
-    sandbox::{Sandbox, Terms},
+    sandbox::{Sandbox, SandboxConfig},
     upstream::Pool,
 };
 use slab::Slab;
@@ -12,41 +12,41 @@ use std::{
     sync::Arc,
 };
 
-pub struct Tenant {
+pub struct Shard {
     pub sandbox: Arc<Sandbox>,
-    pub open_requests: RefCell<Slab<Weak<Entry>>>,
-    outfit: RefCell<Rc<Outfit>>,
+    pub open_requests: RefCell<Slab<Weak<RequestContext>>>,
+    generation: RefCell<Rc<Generation>>,
 }
 
 /// Terms, and the connections that were dialled under them.
-pub struct Outfit {
-    pub terms: Arc<Terms>,
+pub struct Generation {
+    pub config: Arc<SandboxConfig>,
     pub pool: Rc<Pool>,
 }
 
-impl Tenant {
+impl Shard {
     pub fn new(sandbox: Arc<Sandbox>) -> Rc<Self> {
-        let outfit = Outfit::new(sandbox.terms.load_full()).into();
-        Rc::new(Self { sandbox, open_requests: RefCell::default(), outfit })
+        let generation = Generation::new(sandbox.config.load_full()).into();
+        Rc::new(Self { sandbox, open_requests: RefCell::default(), generation })
     }
 
-    pub fn open(&self) -> Vec<Rc<Entry>> {
-        self.open_requests.borrow().iter().filter_map(|(_, entry)| entry.upgrade()).collect()
+    pub fn open(&self) -> Vec<Rc<RequestContext>> {
+        self.open_requests.borrow().iter().filter_map(|(_, context)| context.upgrade()).collect()
     }
 
     /// What is in force now. If that has changed, the open requests are judged again first.
-    pub fn outfit(&self) -> Rc<Outfit> {
-        let (terms, mut outfit) = (self.sandbox.terms.load(), self.outfit.borrow_mut());
-        if !Arc::ptr_eq(&terms, &outfit.terms) {
-            *outfit = Outfit::new(terms.clone());
-            self.open().iter().for_each(|entry| entry.review(&terms));
+    pub fn generation(&self) -> Rc<Generation> {
+        let (config, mut generation) = (self.sandbox.config.load(), self.generation.borrow_mut());
+        if !Arc::ptr_eq(&config, &generation.config) {
+            *generation = Generation::new(config.clone());
+            self.open().iter().for_each(|context| context.review(&config));
         }
-        outfit.clone()
+        generation.clone()
     }
 }
 
-impl Outfit {
-    fn new(terms: Arc<Terms>) -> Rc<Self> {
-        Rc::new(Self { pool: Pool::new(terms.dialler.clone()), terms })
+impl Generation {
+    fn new(config: Arc<SandboxConfig>) -> Rc<Self> {
+        Rc::new(Self { pool: Pool::new(config.dialler.clone()), config })
     }
 }

@@ -5,11 +5,11 @@ use super::{
     plan::{Plan, is_searched, plan},
 };
 use crate::{
-    kernel_events::{Issued, SyntheticMap},
-    sandbox::{Current, Terms, unrecorded},
+    kernel_events::{IssuedNames, SyntheticMap},
+    sandbox::{CurrentConfig, SandboxConfig, unrecorded},
 };
 use egress_audit::{Actor, Audit, Record, Ticket};
-use egress_net::{Answer, Failure, Held};
+use egress_net::{Answer, ForwardError, Held};
 use egress_policy::{Host, HostName, Limit, List, Reason};
 use egress_sys as sys;
 use hickory_proto::{
@@ -28,7 +28,7 @@ const OWN_TTL: u32 = 30;
 const MAX_UDP_BYTES: u16 = 1232;
 
 pub struct Responder {
-    terms: Current,
+    config: CurrentConfig,
     sandbox: u32,
     names: Mutex<Names>,
     kernel: SyntheticMap,
@@ -41,8 +41,13 @@ pub enum Transport {
 }
 
 impl Responder {
-    pub fn new(sandbox: u32, terms: Current, kernel: SyntheticMap, issued: Issued) -> Self {
-        Self { terms, sandbox, names: Names::new(issued).into(), kernel }
+    pub fn new(
+        sandbox: u32,
+        config: CurrentConfig,
+        kernel: SyntheticMap,
+        issued: IssuedNames,
+    ) -> Self {
+        Self { config, sandbox, names: Names::new(issued).into(), kernel }
     }
 
     /// Call it when the sandbox has gone, since its ID will be used again.
@@ -93,8 +98,11 @@ impl Responder {
 
     /// For a connection over TCP. A refusal is on record.
     pub(super) fn descriptor(&self) -> Result<Option<Held>, Limit> {
-        let terms = self.terms.load();
-        terms.dialler.descriptor().inspect_err(|limit| terms.audit.record(&Record::over(*limit, 1)))
+        let config = self.config.load();
+        config
+            .dialler
+            .descriptor()
+            .inspect_err(|limit| config.audit.record(&Record::over(*limit, 1)))
     }
 
     pub fn name_of(&self, address: IpAddr) -> Option<HostName> {
@@ -118,10 +126,10 @@ impl Responder {
             self.record_unreadable(actor);
             return ResponseCode::NXDomain;
         };
-        let terms = self.terms.load_full();
+        let config = self.config.load_full();
         let (host, kind) = (Host::Name(name.clone()), query.query_type);
-        let mut entry = Entry {
-            audit: &terms.audit,
+        let mut context = QueryContext {
+            audit: &config.audit,
             host,
             kind,
             actor,
@@ -131,7 +139,7 @@ impl Responder {
             error: None,
             ticket: Cell::default(),
         };
-        match self.carry_out(&terms, &name, &mut entry).await {
+        match self.carry_out(&config, &name, &mut context).await {
             Ok(Answer::Records { data, ttl }) => {
                 answers.extend(
                     data.into_iter()
@@ -140,12 +148,12 @@ impl Responder {
                 ResponseCode::NoError
             }
             Ok(Answer::NoSuchName) => ResponseCode::NXDomain,
-            Err(Failure::Refused(refusal)) => {
-                (entry.denied, entry.limit) = (Some(refusal.reason), refusal.limit);
+            Err(ForwardError::Refused(refusal)) => {
+                (context.denied, context.limit) = (Some(refusal.reason), refusal.limit);
                 ResponseCode::Refused
             }
-            Err(Failure::Trouble(trouble)) => {
-                entry.error = Some(trouble.kind.code());
+            Err(ForwardError::Upstream(error)) => {
+                context.error = Some(error.kind.code());
                 ResponseCode::ServFail
             }
         }
@@ -153,25 +161,25 @@ impl Responder {
 
     async fn carry_out(
         &self,
-        terms: &Terms,
+        config: &SandboxConfig,
         name: &HostName,
-        entry: &mut Entry<'_>,
-    ) -> Result<Answer, Failure> {
-        let listed = match terms.keyring.vault.scanner.load().finds_in_name(name.as_str()) {
+        context: &mut QueryContext<'_>,
+    ) -> Result<Answer, ForwardError> {
+        let listed = match config.keyring.secret_cache.scanner.load().finds_in_name(name.as_str()) {
             true => Err(Reason::CredentialLeak),
-            false => terms.policy.lists(name),
+            false => config.policy.lists(name),
         };
-        let is_learnt = terms.policy.learns(&entry.host) && listed == Err(Reason::HostNotListed);
-        let kind = entry.kind;
-        let plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, &terms.search);
-        entry.would_deny =
+        let is_learnt = config.policy.learns(&context.host) && listed == Err(Reason::HostNotListed);
+        let kind = context.kind;
+        let plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, &config.search);
+        context.would_deny =
             listed.err().filter(|_| is_learnt && matches!(plan, Plan::Resolve | Plan::Empty(None)));
         let answer;
-        (answer, entry.denied) = match plan {
+        (answer, context.denied) = match plan {
             Plan::Resolve => {
-                let answer = terms.dialler.lookup(name, kind, || entry.begin()).await?;
+                let answer = config.dialler.lookup(name, kind, || context.begin()).await?;
                 match kind {
-                    RecordType::A => self.screen_addresses(terms, name, answer)?,
+                    RecordType::A => self.screen_addresses(config, name, answer)?,
                     _ => (answer, None),
                 }
             }
@@ -185,10 +193,10 @@ impl Responder {
         };
         // It was a step of the client's search, and no rule should come to name it.
         let is_miss = matches!(answer, Answer::NoSuchName) || plan == Plan::Empty(None);
-        if is_miss && entry.denied.is_none() && is_searched(name, &terms.search) {
-            match entry.would_deny.as_mut() {
+        if is_miss && context.denied.is_none() && is_searched(name, &config.search) {
+            match context.would_deny.as_mut() {
                 Some(reason) => *reason = Reason::SearchDomain,
-                None => entry.error = Some("search_domain"),
+                None => context.error = Some("search_domain"),
             }
         }
         Ok(answer)
@@ -197,15 +205,15 @@ impl Responder {
     /// The real addresses that the kernel would let through, or else a synthetic one.
     fn screen_addresses(
         &self,
-        terms: &Terms,
+        config: &SandboxConfig,
         name: &HostName,
         answer: Answer,
-    ) -> Result<(Answer, Option<Reason>), Failure> {
+    ) -> Result<(Answer, Option<Reason>), ForwardError> {
         let (Answer::Records { ttl, .. }, real @ [_, ..]) = (&answer, &answer.addresses()[..])
         else {
             return Ok((answer, None));
         };
-        let (ranges, own) = (&terms.dialler.ranges, terms.dialler.own_addresses()?);
+        let (ranges, own) = (&config.dialler.ranges, config.dialler.own_addresses()?);
         let open: Vec<_> =
             real.iter().copied().filter(|ip| !ranges.denies((*ip).into(), &own)).collect();
         if open.is_empty() {
@@ -214,7 +222,7 @@ impl Responder {
             return Ok((self.synthesise(name)?, (!is_private).then_some(Reason::DeniedAddress)));
         }
         // Such a connection names no host, so its address must.
-        if terms.policy.has_tcp_rule(name) {
+        if config.policy.has_tcp_rule(name) {
             return Ok((self.synthesise(name)?, None));
         }
         let mut names = sys::lock(&self.names);
@@ -222,7 +230,7 @@ impl Responder {
         Ok((addresses(&open, *ttl), None))
     }
 
-    fn synthesise(&self, name: &HostName) -> Result<Answer, Failure> {
+    fn synthesise(&self, name: &HostName) -> Result<Answer, ForwardError> {
         let store =
             |address, name: Option<&HostName>| self.kernel.store(self.sandbox, address, name);
         let address = sys::lock(&self.names).synthesise(name, store);
@@ -231,12 +239,12 @@ impl Responder {
 
     fn record_unreadable(&self, actor: Option<&Actor>) {
         let denied = Some(Reason::BadRequest);
-        self.terms.load().audit.record(&Record { denied, actor, ..Record::query() });
+        self.config.load().audit.record(&Record { denied, actor, ..Record::query() });
     }
 }
 
 /// Recorded when dropped, so that a query is on record even if the job ends before its answer.
-struct Entry<'a> {
+struct QueryContext<'a> {
     audit: &'a Audit,
     host: Host,
     kind: RecordType,
@@ -248,9 +256,9 @@ struct Entry<'a> {
     ticket: Cell<Option<Ticket>>,
 }
 
-impl Entry<'_> {
+impl QueryContext<'_> {
     /// Call it before the name goes to a resolver.
-    fn begin(&self) -> Result<(), Failure> {
+    fn begin(&self) -> Result<(), ForwardError> {
         self.audit.begin(&self.ticket, self.record()).map_err(unrecorded)
     }
 
@@ -273,7 +281,7 @@ impl Entry<'_> {
     }
 }
 
-impl Drop for Entry<'_> {
+impl Drop for QueryContext<'_> {
     fn drop(&mut self) {
         self.audit.end(self.ticket.get(), &self.record());
     }

@@ -24,7 +24,7 @@ const MAX_AHEAD_BYTES: usize = 512 << 10;
 
 /// hyper hands a connection over to an upgrade only if it is `Send`.
 #[derive(Clone, Default)]
-pub struct Heads(Arc<Mutex<Place>>);
+pub struct FramingTracker(Arc<Mutex<Place>>);
 
 #[derive(Default)]
 struct Place {
@@ -38,12 +38,12 @@ struct Place {
     is_unusual: bool,
 }
 
-pub struct Tapped {
+pub struct TrackedStream {
     stream: Stream,
-    heads: Heads,
+    framing: FramingTracker,
 }
 
-impl Heads {
+impl FramingTracker {
     /// Whether no part of a request is awaited or unread, and all output has been sent.
     pub fn is_at_rest(&self) -> bool {
         let place = sys::lock(&self.0);
@@ -104,9 +104,9 @@ impl Place {
     }
 }
 
-impl Tapped {
-    pub fn new(stream: Stream, heads: Heads) -> Self {
-        Self { stream, heads }
+impl TrackedStream {
+    pub fn new(stream: Stream, framing: FramingTracker) -> Self {
+        Self { stream, framing }
     }
 
     pub fn into_stream(self) -> Stream {
@@ -114,12 +114,12 @@ impl Tapped {
     }
 
     fn for_output(&mut self) -> Pin<&mut Stream> {
-        sys::lock(&self.heads.0).owes_output = true;
+        sys::lock(&self.framing.0).owes_output = true;
         Pin::new(&mut self.stream)
     }
 }
 
-impl AsyncRead for Tapped {
+impl AsyncRead for TrackedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
@@ -127,12 +127,12 @@ impl AsyncRead for Tapped {
     ) -> Poll<io::Result<()>> {
         let before = out.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, out))?;
-        sys::lock(&self.heads.0).note(&out.filled()[before..]);
+        sys::lock(&self.framing.0).note(&out.filled()[before..]);
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Tapped {
+impl AsyncWrite for TrackedStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
@@ -155,7 +155,7 @@ impl AsyncWrite for Tapped {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         let flushed = Pin::new(&mut self.stream).poll_flush(cx);
-        sys::lock(&self.heads.0).owes_output = flushed.is_pending();
+        sys::lock(&self.framing.0).owes_output = flushed.is_pending();
         flushed
     }
 

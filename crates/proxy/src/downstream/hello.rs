@@ -1,6 +1,6 @@
 //! The start of a connection: a TLS ClientHello, however it is split, or something else.
 
-use egress_net::{Stream, Wire};
+use egress_net::{BufferedTcp, Stream};
 use egress_policy::{Host, Limit, Reason};
 use rustls::{AlertDescription, ServerConfig, server::Acceptor};
 use std::{io, sync::Arc};
@@ -13,12 +13,12 @@ const MAX_BYTES: usize = 32 << 10;
 
 /// Why a connection gets no further.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Rebuff {
+pub enum ConnectionRefusal {
     For(Reason),
     Over(Limit),
 }
 
-impl From<Reason> for Rebuff {
+impl From<Reason> for ConnectionRefusal {
     fn from(reason: Reason) -> Self {
         Self::For(reason)
     }
@@ -27,30 +27,30 @@ impl From<Reason> for Rebuff {
 pub enum Hello {
     Tls(Box<ClientHello>),
     /// With nothing taken from it.
-    Other(Wire),
+    Other(BufferedTcp),
     None,
 }
 
 pub struct ClientHello {
-    handshake: StartHandshake<Wire>,
+    handshake: StartHandshake<BufferedTcp>,
     /// All that was read.
     bytes: Vec<u8>,
 }
 
-pub async fn read(mut wire: Wire) -> Result<Hello, Rebuff> {
-    match wire.peek().await {
+pub async fn read(mut socket: BufferedTcp) -> Result<Hello, ConnectionRefusal> {
+    match socket.peek().await {
         Ok(Some(HANDSHAKE_RECORD)) => {}
-        Ok(Some(_)) => return Ok(Hello::Other(wire)),
+        Ok(Some(_)) => return Ok(Hello::Other(socket)),
         Ok(None) | Err(_) => return Ok(Hello::None),
     }
     let (mut acceptor, mut bytes, mut given) = (Acceptor::default(), Vec::new(), 0);
     loop {
         if given > MAX_BYTES {
-            return Err(Rebuff::Over(Limit::ClientHello));
+            return Err(ConnectionRefusal::Over(Limit::ClientHello));
         }
         if given == bytes.len() {
             bytes.reserve(2 << 10);
-            if !matches!(wire.read_buf(&mut bytes).await, Ok(1..)) {
+            if !matches!(socket.read_buf(&mut bytes).await, Ok(1..)) {
                 break;
             }
         }
@@ -58,14 +58,14 @@ pub async fn read(mut wire: Wire) -> Result<Hello, Rebuff> {
         match acceptor.accept() {
             Ok(None) => {}
             Ok(Some(accepted)) => {
-                wire.unread(&bytes.split_off(given));
-                let handshake = StartHandshake::from_parts(accepted, wire);
+                socket.unread(&bytes.split_off(given));
+                let handshake = StartHandshake::from_parts(accepted, socket);
                 return Ok(Hello::Tls(ClientHello { handshake, bytes }.into()));
             }
             Err((_, mut alert)) => {
                 let mut record = Vec::new();
                 // The connection closes whether or not the client hears why.
-                let _ = (alert.write_all(&mut record), wire.write_all(&record).await);
+                let _ = (alert.write_all(&mut record), socket.write_all(&record).await);
                 break;
             }
         }
@@ -80,10 +80,10 @@ impl ClientHello {
     }
 
     /// The connection, as though nothing had been read.
-    pub fn into_wire(self) -> Wire {
-        let mut wire = self.handshake.io;
-        wire.unread(&self.bytes);
-        wire
+    pub fn into_socket(self) -> BufferedTcp {
+        let mut socket = self.handshake.io;
+        socket.unread(&self.bytes);
+        socket
     }
 
     pub async fn answer(self, config: Arc<ServerConfig>) -> Result<Stream, Reason> {

@@ -4,8 +4,8 @@
 //! a request until all is answered, and the next request gets buffers that are still in the cache.
 
 use super::{
-    connection::Client,
-    h1_framing::{Heads, Tapped},
+    connection::Downstream,
+    h1_framing::{FramingTracker, TrackedStream},
 };
 use crate::request::exchange;
 use egress_net::Stream;
@@ -14,21 +14,21 @@ use hyper::{server::conn::http1::Builder, service::service_fn};
 use hyper_util::rt::TokioIo;
 use std::{future::poll_fn, pin::Pin, rc::Rc, task::Poll};
 
-pub async fn serve(client: &Rc<Client>, mut stream: Stream) -> hyper::Result<()> {
-    let (heads, mut builder) = (Heads::default(), Builder::new());
+pub async fn serve(downstream: &Rc<Downstream>, mut stream: Stream) -> hyper::Result<()> {
+    let (framing, mut builder) = (FramingTracker::default(), Builder::new());
     builder.auto_date_header(false).preserve_header_case(true).header_read_timeout(None);
     builder.max_header_size(head::MAX_BYTES);
     // If this fails, the connection is broken and nothing is owed on it.
     while poll_fn(|cx| stream.poll_input(cx)).await.is_ok() {
         let service = service_fn(|mut request| {
-            heads.inspect(&mut request);
-            exchange::handle(client.clone(), request)
+            framing.inspect(&mut request);
+            exchange::handle(downstream.clone(), request)
         });
-        let tapped = TokioIo::new(Tapped::new(stream, heads.clone()));
-        let mut connection = Box::new(builder.serve_connection(tapped, service).with_upgrades());
+        let tracked = TokioIo::new(TrackedStream::new(stream, framing.clone()));
+        let mut connection = Box::new(builder.serve_connection(tracked, service).with_upgrades());
         let ended = poll_fn(|cx| match Pin::new(&mut *connection).poll(cx) {
             // Each open request holds the client.
-            Poll::Pending if Rc::strong_count(client) == 1 && heads.is_at_rest() => {
+            Poll::Pending if Rc::strong_count(downstream) == 1 && framing.is_at_rest() => {
                 Poll::Ready(None)
             }
             polled => polled.map(Some),
@@ -36,8 +36,8 @@ pub async fn serve(client: &Rc<Client>, mut stream: Stream) -> hyper::Result<()>
         stream = match (ended.await, connection.into_parts()) {
             (None, Some(parts)) => parts.io.into_inner().into_stream(),
             // To HTTP/1.0, a close would pass for the end of the body that broke off.
-            (Some(Err(error)), Some(parts)) if error.is_user() && heads.is_unusual() => {
-                parts.io.into_inner().into_stream().wire().reset_on_close(true);
+            (Some(Err(error)), Some(parts)) if error.is_user() && framing.is_unusual() => {
+                parts.io.into_inner().into_stream().socket().reset_on_close(true);
                 return Err(error);
             }
             (outcome, _) => return outcome.unwrap_or(Ok(())),

@@ -1,6 +1,6 @@
 //! One sandbox's credentials, at work on its requests.
 
-use super::{Signing, Vault, credential::Credential, presentation::holds_only};
+use super::{SecretCache, Signing, credential::Credential, presentation::holds_only};
 use egress_config::Scheme;
 use egress_ipc::Issued;
 use egress_policy::{CredentialId, Permit, Reason, Refusal, names_a_key, query_pairs};
@@ -10,7 +10,7 @@ use std::sync::Arc;
 /// In the order of [`egress_policy::Rules::credentials`].
 pub struct Keyring {
     credentials: Vec<Credential>,
-    pub vault: Arc<Vault>,
+    pub secret_cache: Arc<SecretCache>,
 }
 
 #[derive(Default)]
@@ -22,14 +22,14 @@ pub struct Injected {
 }
 
 impl Keyring {
-    pub fn new(credentials: Vec<Issued>, vault: Arc<Vault>) -> Self {
-        let with_slot = |Issued { name, placeholder, usage, feed, .. }| Credential {
+    pub fn new(credentials: Vec<Issued>, secret_cache: Arc<SecretCache>) -> Self {
+        let with_slot = |Issued { name, placeholder, usage, secret_id, .. }| Credential {
             name,
             placeholder,
             usage,
-            slot: vault.slot(feed),
+            slot: secret_cache.slot(secret_id),
         };
-        Self { credentials: credentials.into_iter().map(with_slot).collect(), vault }
+        Self { credentials: credentials.into_iter().map(with_slot).collect(), secret_cache }
     }
 
     pub fn name(&self, id: CredentialId) -> &str {
@@ -40,13 +40,13 @@ impl Keyring {
     pub fn take_back(&self, permit: &Permit, head: &mut Parts) {
         for credential in permit.credentials.iter().map(|id| self.get(*id)) {
             credential.drop_added_headers(&mut head.headers);
-            for secret in self.vault.secrets_of(&credential.name) {
+            for secret in self.secret_cache.secrets_of(&credential.name) {
                 credential.exchange(head, secret.expose(), &credential.placeholder);
             }
         }
     }
 
-    /// Holds the request to the permit's terms, and puts in the keys that it may have.
+    /// Holds the request to the permit's config, and puts in the keys that it may have.
     pub async fn inject(&self, permit: &Permit, head: &mut Parts) -> Result<Injected, Refusal> {
         permit.withheld.iter().for_each(|id| self.get(*id).drop_placeholder(&mut head.headers));
         permit.credentials.iter().try_for_each(|id| self.get(*id).prepare(head))?;

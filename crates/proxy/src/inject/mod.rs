@@ -9,5 +9,5 @@ mod secret_cache;
 mod sigv4;
 
 pub use keyring::Keyring;
-pub use secret_cache::Vault;
+pub use secret_cache::SecretCache;
 pub use sigv4::Signing;

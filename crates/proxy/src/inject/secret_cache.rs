@@ -1,7 +1,7 @@
 //! The proxy's copy of the node's keys, which the supervisor keeps up to date.
 
 use egress_audit::SharedScanner;
-use egress_ipc::{FeedId, Guarded, Keys, Secret, Supply, Value};
+use egress_ipc::{Keys, KnownSecret, Secret, SecretId, SecretState, Value};
 use egress_policy::VariableName;
 use egress_sys as sys;
 use foldhash::HashMap;
@@ -14,16 +14,16 @@ use tokio::sync::watch;
 /// Longer than a source may take.
 const WAIT_TIME: Duration = Duration::from_secs(35);
 
-pub struct Vault {
+pub struct SecretCache {
     pub scanner: SharedScanner,
-    slots: Mutex<HashMap<FeedId, Slot>>,
-    guarded: Mutex<Vec<Guarded>>,
+    slots: Mutex<HashMap<SecretId, Slot>>,
+    guarded: Mutex<Vec<KnownSecret>>,
 }
 
 #[derive(Clone, Default)]
-pub struct Slot(watch::Sender<Supply>);
+pub struct Slot(watch::Sender<SecretState>);
 
-impl Vault {
+impl SecretCache {
     pub fn new() -> Arc<Self> {
         let scanner = Arc::new(Arc::new(Keys::default().scanner()).into());
         Arc::new(Self { scanner, slots: Mutex::default(), guarded: Mutex::default() })
@@ -37,16 +37,16 @@ impl Vault {
             *guarded = keys.guarded;
         }
         let mut slots = sys::lock(&self.slots);
-        for (_, ended) in slots.extract_if(|id, _| !keys.supplies.contains_key(id)) {
-            ended.0.send_replace(Supply { value: None, is_failing: true });
+        for (_, ended) in slots.extract_if(|id, _| !keys.states.contains_key(id)) {
+            ended.0.send_replace(SecretState { value: None, is_failing: true });
         }
-        for (id, supply) in keys.supplies {
-            slots.entry(id).or_default().0.send_replace(supply);
+        for (id, state) in keys.states {
+            slots.entry(id).or_default().0.send_replace(state);
         }
     }
 
-    pub fn slot(&self, feed: FeedId) -> Slot {
-        sys::lock(&self.slots).entry(feed).or_default().clone()
+    pub fn slot(&self, secret_id: SecretId) -> Slot {
+        sys::lock(&self.slots).entry(secret_id).or_default().clone()
     }
 
     pub fn secrets_of(&self, credential: &VariableName) -> Vec<Secret> {
@@ -59,13 +59,14 @@ impl Vault {
 impl Slot {
     /// Waits while a value is on its way.
     pub async fn value(&self) -> Option<Arc<Value>> {
-        let valid =
-            |supply: &Supply| supply.value.clone().filter(|value| value.is_valid(SystemTime::now));
+        let valid = |state: &SecretState| {
+            state.value.clone().filter(|value| value.is_valid(SystemTime::now))
+        };
         if let Some(value) = valid(&self.0.borrow()) {
             return Some(value);
         }
         let mut changes = self.0.subscribe();
-        let settled = changes.wait_for(|supply| supply.is_failing || valid(supply).is_some());
+        let settled = changes.wait_for(|state| state.is_failing || valid(state).is_some());
         valid(&*Box::pin(tokio::time::timeout(WAIT_TIME, settled)).await.ok()?.ok()?)
     }
 }

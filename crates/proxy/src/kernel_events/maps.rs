@@ -5,7 +5,7 @@ use anyhow::Result;
 use aya::maps::{HashMap, Map, MapData, MapError, SkStorage};
 use egress_audit::Actor;
 use egress_common::{AddressKey, ClientKey, Ipv4, Origin, Process, StoredName};
-use egress_ipc::{Way, proxy::PROXY_MAPS};
+use egress_ipc::{Redirection, proxy::PROXY_MAPS};
 use egress_policy::HostName;
 use egress_sys as sys;
 use std::{
@@ -31,7 +31,7 @@ pub struct Callers {
 }
 
 /// One sandbox's synthetic addresses.
-pub type Issued = Vec<(Ipv4Addr, HostName)>;
+pub type IssuedNames = Vec<(Ipv4Addr, HostName)>;
 
 pub struct SyntheticMap(Mutex<HashMap<MapData, AddressKey, StoredName>>);
 
@@ -81,10 +81,10 @@ impl Callers {
     }
 
     /// Who sent a DNS query.
-    pub fn asker(&self, sandbox: u32, way: Way, peer: SocketAddr) -> Option<Actor> {
-        match way {
-            Way::Redirected => self.actor(self.askers.get(&client(sandbox, peer)?, 0).ok()?),
-            Way::Translated => Some(Actor::Machine(peer.ip())),
+    pub fn asker(&self, sandbox: u32, redirection: Redirection, peer: SocketAddr) -> Option<Actor> {
+        match redirection {
+            Redirection::Ebpf => self.actor(self.askers.get(&client(sandbox, peer)?, 0).ok()?),
+            Redirection::Nat => Some(Actor::Machine(peer.ip())),
         }
     }
 
@@ -105,8 +105,8 @@ fn client(sandbox: u32, peer: SocketAddr) -> Option<ClientKey> {
 
 impl SyntheticMap {
     /// By sandbox.
-    pub fn issued(&self) -> foldhash::HashMap<u32, Issued> {
-        let mut all = foldhash::HashMap::<_, Issued>::default();
+    pub fn issued(&self) -> foldhash::HashMap<u32, IssuedNames> {
+        let mut all = foldhash::HashMap::<_, IssuedNames>::default();
         for (key, name) in sys::lock(&self.0).iter().flatten() {
             let name = str::from_utf8(&name.0)
                 .ok()

@@ -7,5 +7,5 @@ mod record;
 mod rejections;
 
 pub use denials::Denials;
-pub use maps::{Callers, Issued, ProxyMaps, SharedMaps, SyntheticMap};
+pub use maps::{Callers, IssuedNames, ProxyMaps, SharedMaps, SyntheticMap};
 pub use rejections::Rejections;

@@ -34,24 +34,26 @@ impl Sandbox {
     }
 
     fn record_rejected(&self, rejected: Rejected) {
-        let terms = self.terms.load();
+        let config = self.config.load();
         let (from, to, protocol) = match rejected {
             Rejected::Packet { from, to, protocol } => (from, to, Protocol::from(protocol)),
             Rejected::Unknown(count) => {
-                return terms.audit.record(&Record::refused(
+                return config.audit.record(&Record::refused(
                     Protocol::Other,
                     Reason::Overflow,
                     count,
                 ));
             }
         };
-        let own = terms.dialler.own_addresses().unwrap_or_default();
+        let own = config.dialler.own_addresses().unwrap_or_default();
         let is_synthetic = || self.responder.synthetic_name(to.ip()).is_some();
         let reason = match to.ip() {
             IpAddr::V6(_) => Reason::Ipv6NotAllowed,
-            ip if terms.dialler.ranges.denies(ip, &own) && !is_synthetic() => Reason::DeniedAddress,
+            ip if config.dialler.ranges.denies(ip, &own) && !is_synthetic() => {
+                Reason::DeniedAddress
+            }
             // On a port that is open, it belongs to no connection that the proxy has.
-            _ if protocol != Protocol::Tcp || terms.policy.is_web_port(to.port()) => {
+            _ if protocol != Protocol::Tcp || config.policy.is_web_port(to.port()) => {
                 Reason::ProtocolNotAllowed
             }
             _ => Reason::PortNotAllowed,
@@ -63,11 +65,11 @@ impl Sandbox {
         // A socket that was refused at its creation had no destination yet.
         let address = Some(to.ip()).filter(|ip| !ip.is_unspecified());
         let name = self.responder.name_of(to.ip());
-        let terms = self.terms.load();
+        let config = self.config.load();
         // No client falls back from such an address, and the IPv6 metadata of clouds is at one.
         let is_inner = matches!(to.ip(), IpAddr::V6(ip) if !ip.is_multicast() && !ip.is_unicast_link_local())
-            && address.is_some_and(|ip| terms.dialler.ranges.denies(ip, &[]));
-        terms.audit.record(&Record {
+            && address.is_some_and(|ip| config.dialler.ranges.denies(ip, &[]));
+        config.audit.record(&Record {
             denied: if is_inner { Some(Reason::DeniedAddress) } else { refused.denied },
             host: name.map(Host::Name).or(address.map(Host::Ip)).as_ref(),
             address,

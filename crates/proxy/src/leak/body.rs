@@ -1,7 +1,7 @@
 //! A body that is searched for secrets as it passes.
 
 use super::head;
-use crate::context::Entry;
+use crate::context::RequestContext;
 use bytes::Bytes;
 use egress_scan::{Filter, OnMatch, Scanner, Stop};
 use egress_sys::Account;
@@ -20,7 +20,7 @@ use tokio::time::Sleep;
 /// Long beside a gap between packets, so that a secret in two of them is masked whole.
 const PAUSE_TIME: Duration = Duration::from_millis(250);
 
-pub struct Screen {
+pub struct BodyScanner {
     filter: Filter,
     on_match: OnMatch,
     trailers: Option<HeaderMap>,
@@ -53,7 +53,7 @@ pub enum Broken {
 
 pub type Screened = Poll<Option<Result<Frame<Bytes>, Broken>>>;
 
-impl Screen {
+impl BodyScanner {
     pub fn new(filter: Filter, on_match: OnMatch, lets_go_at_pauses: bool) -> Box<Self> {
         Box::new(Self {
             filter,
@@ -82,10 +82,12 @@ impl Screen {
         &mut self,
         body: &mut (impl Body<Data = Bytes, Error = hyper::Error> + Unpin),
         limit: usize,
-        entry: &Entry,
+        context: &RequestContext,
     ) -> Result<(), Broken> {
-        let (mut memory, mut bytes) = (entry.room().share(), 0);
-        while let Some(frame) = poll_fn(|cx| self.poll_search(cx, body, entry)).await.transpose()? {
+        let (mut memory, mut bytes) = (context.memory_budget().reserve(), 0);
+        while let Some(frame) =
+            poll_fn(|cx| self.poll_search(cx, body, context)).await.transpose()?
+        {
             bytes += frame.data_ref().map_or(0, Bytes::len);
             self.ahead.push_back(frame);
             // The caller keeps a copy of what was read.
@@ -100,12 +102,12 @@ impl Screen {
         &mut self,
         cx: &mut Context,
         body: &mut (impl Body<Data = Bytes, Error = hyper::Error> + Unpin),
-        entry: &Entry,
+        context: &RequestContext,
     ) -> Screened {
         loop {
             let frame = match self.ahead.pop_front() {
                 Some(frame) => Some(frame),
-                None => ready!(self.poll_search(cx, body, entry)).transpose()?,
+                None => ready!(self.poll_search(cx, body, context)).transpose()?,
             };
             let Some(trim) = &mut self.trim else { return Poll::Ready(frame.map(Ok)) };
             let Some(frame) = frame else {
@@ -121,14 +123,14 @@ impl Screen {
         &mut self,
         cx: &mut Context,
         body: &mut (impl Body<Data = Bytes, Error = hyper::Error> + Unpin),
-        entry: &Entry,
+        context: &RequestContext,
     ) -> Screened {
-        let secrets = entry.scanner();
+        let secrets = context.scanner();
         loop {
             if let Some(piece) =
                 ready!(poll_piece(&mut self.filter, &secrets, cx)).map_err(Broken::Stopped)?
             {
-                entry.masked.update(|masked| masked || self.filter.has_masked());
+                context.masked.update(|masked| masked || self.filter.has_masked());
                 return Poll::Ready(Some(Ok(Frame::data(piece))));
             }
             if self.filter.has_ended() {
@@ -151,7 +153,7 @@ impl Screen {
                     if found && self.on_match == OnMatch::Stop {
                         return Poll::Ready(Some(Err(Broken::Stopped(Stop::Secret))));
                     }
-                    entry.masked.update(|masked| masked || found);
+                    context.masked.update(|masked| masked || found);
                     self.filter.feed(Bytes::new(), true);
                 }
             }
@@ -205,15 +207,15 @@ pub fn poll_piece(
     }
 }
 
-/// Polls `body` through its screen, if it has one.
+/// Polls `body` through its scanner, if it has one.
 pub fn poll_through(
-    screen: &mut Option<Box<Screen>>,
+    screen: &mut Option<Box<BodyScanner>>,
     cx: &mut Context,
     body: &mut (impl Body<Data = Bytes, Error = hyper::Error> + Unpin),
-    entry: &Entry,
+    context: &RequestContext,
 ) -> Screened {
     match screen {
-        Some(screen) => screen.poll_frame(cx, body, entry),
+        Some(screen) => screen.poll_frame(cx, body, context),
         None => Pin::new(body).poll_frame(cx).map_err(Broken::Source),
     }
 }

@@ -4,7 +4,7 @@
 //! is asked for more on each side, the guard searches all of that, and the worker gets its own part.
 
 use super::head;
-use egress_net::{Trouble, TroubleKind};
+use egress_net::{UpstreamError, UpstreamErrorKind};
 use egress_policy::media_type;
 use egress_scan::Content;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request, response};
@@ -121,9 +121,14 @@ impl Asked {
     }
 
     /// Rewrites the response's head for the worker's own range.
-    pub fn narrow(self, head: &mut response::Parts, length: Option<u64>) -> Result<Cut, Trouble> {
-        let unsearchable =
-            || TroubleKind::Http.because("the range that it sent cannot be searched for secrets");
+    pub fn narrow(
+        self,
+        head: &mut response::Parts,
+        length: Option<u64>,
+    ) -> Result<Cut, UpstreamError> {
+        let unsearchable = || {
+            UpstreamErrorKind::Http.because("the range that it sent cannot be searched for secrets")
+        };
         let is_partial = head.status == StatusCode::PARTIAL_CONTENT;
         let sent = Sent::of(head);
         let widened = match self {

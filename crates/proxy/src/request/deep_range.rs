@@ -8,12 +8,12 @@ use super::{
     searches::{Search, Version},
 };
 use crate::{
-    context::Entry,
+    context::RequestContext,
     inject::Signing,
     leak::range::{BLOCKS, NEAR_START, Sent, Start, Widened},
-    upstream::{Download, Upload},
+    upstream::{RequestBody, UpstreamBody},
 };
-use egress_net::{Failure, TroubleKind};
+use egress_net::{ForwardError, UpstreamErrorKind};
 use http::{HeaderMap, Response, request, response};
 use std::ops::Range;
 
@@ -25,9 +25,9 @@ pub struct DeepRange<'a> {
     pub range: Widened,
     pub admitted: &'a Admitted,
     pub head: request::Parts,
-    pub upload: &'a Upload,
+    pub upload: &'a RequestBody,
     pub signing: Option<&'a Signing>,
-    pub entry: &'a Entry,
+    pub context: &'a RequestContext,
 }
 
 /// What the search of the file has come to.
@@ -44,8 +44,8 @@ enum Finding {
 
 impl DeepRange<'_> {
     /// Returns the response with the range by which it is to be narrowed.
-    pub async fn fetch(self) -> Result<(Response<Download>, Widened), Failure> {
-        let searches = &self.entry.client.tenant.sandbox.searches;
+    pub async fn fetch(self) -> Result<(Response<UpstreamBody>, Widened), ForwardError> {
+        let searches = &self.context.downstream.shard.sandbox.searches;
         let shared = searches.of(&self.admitted.target, &self.head.uri);
         for _ in 0..ATTEMPTS {
             let finding = self.search(&mut *shared.lock().await).await?;
@@ -67,7 +67,7 @@ impl DeepRange<'_> {
         Err(unsearchable("the file keeps changing, or the origin does not send its start"))
     }
 
-    async fn search(&self, kept: &mut Option<Search>) -> Result<Finding, Failure> {
+    async fn search(&self, kept: &mut Option<Search>) -> Result<Finding, ForwardError> {
         kept.take_if(|search| !search.version.can_be_recognised());
         let search = match kept {
             Some(search) => search,
@@ -76,7 +76,7 @@ impl DeepRange<'_> {
                     return Ok(Finding::Nothing);
                 };
                 let search =
-                    kept.insert(Search::start(&self.range, &head, body, self.entry).await?);
+                    kept.insert(Search::start(&self.range, &head, body, self.context).await?);
                 if !search.is_compressed {
                     return Ok(Finding::Plain);
                 }
@@ -104,8 +104,13 @@ impl DeepRange<'_> {
     }
 
     /// Takes the search on towards `end`. Returns false if it can get no further in this version.
-    async fn advance(&self, search: &mut Search, end: u64, size: u64) -> Result<bool, Failure> {
-        if let Err(failure) = search.catch_up(self.entry).await {
+    async fn advance(
+        &self,
+        search: &mut Search,
+        end: u64,
+        size: u64,
+    ) -> Result<bool, ForwardError> {
+        if let Err(failure) = search.catch_up(self.context).await {
             // The file that held a secret may have been replaced since.
             let now = self.fetch_part(0..1).await?.map(|(head, _)| Version::of(&head));
             return if now.as_ref() == Some(&search.version) { Err(failure) } else { Ok(false) };
@@ -117,7 +122,7 @@ impl DeepRange<'_> {
         let part = start..end.max(start).saturating_add(BLOCKS).min(size);
         match self.fetch_part(part).await? {
             Some((head, body)) if Version::of(&head) == search.version => {
-                search.read(body, self.entry).await?;
+                search.read(body, self.context).await?;
                 Ok(search.fetched > start)
             }
             _ => Ok(false),
@@ -128,7 +133,7 @@ impl DeepRange<'_> {
     async fn fetch_part(
         &self,
         part: Range<u64>,
-    ) -> Result<Option<(response::Parts, Download)>, Failure> {
+    ) -> Result<Option<(response::Parts, UpstreamBody)>, ForwardError> {
         if part.is_empty() {
             return Ok(None);
         }
@@ -140,20 +145,20 @@ impl DeepRange<'_> {
     async fn send(
         &self,
         ask: impl FnOnce(&mut HeaderMap),
-    ) -> Result<(response::Parts, Download), Failure> {
+    ) -> Result<(response::Parts, UpstreamBody), ForwardError> {
         let mut upload = self.upload.spare().ok_or_else(|| unsearchable("it has a body"))?;
         let mut head = self.head.clone();
         ask(&mut head.headers);
         if let Some(signing) = self.signing {
             exchange::sign(signing, &mut head, self.admitted, &mut upload).await?;
         }
-        let pool = &self.entry.outfit.pool;
-        Ok(pool.send(self.admitted, head, &mut upload, self.entry).await?.into_parts())
+        let pool = &self.context.generation.pool;
+        Ok(pool.send(self.admitted, head, &mut upload, self.context).await?.into_parts())
     }
 }
 
-fn unsearchable(cause: &str) -> Failure {
+fn unsearchable(cause: &str) -> ForwardError {
     let cause =
         format!("the range cannot be searched for secrets, since {cause}; ask for the whole file");
-    TroubleKind::Http.because(cause).into()
+    UpstreamErrorKind::Http.because(cause).into()
 }

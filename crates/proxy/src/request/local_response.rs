@@ -1,7 +1,7 @@
 //! The answers that the proxy gives itself.
 
-use crate::upstream::Reply;
-use egress_net::{Failure, TroubleKind};
+use crate::upstream::ResponseBody;
+use egress_net::{ForwardError, UpstreamErrorKind};
 use egress_policy::{Host, Limit, Reason};
 use egress_scan::Scanner;
 use http::{HeaderName, HeaderValue, Response, StatusCode, header};
@@ -9,11 +9,15 @@ use http::{HeaderName, HeaderValue, Response, StatusCode, header};
 pub const EGRESS_REASON: HeaderName = HeaderName::from_static("egress-reason");
 const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
 
-pub fn explain(failure: &Failure, host: Option<&Host>, secrets: &Scanner) -> Response<Reply> {
+pub fn explain(
+    failure: &ForwardError,
+    host: Option<&Host>,
+    secrets: &Scanner,
+) -> Response<ResponseBody> {
     let host = host.map(Host::to_string).filter(|host| !secrets.finds_in_name(host));
     let host = host.as_deref().unwrap_or("an unknown host");
     match failure {
-        Failure::Refused(refusal) => {
+        ForwardError::Refused(refusal) => {
             let (status, error) = match refusal.reason {
                 Reason::BadRequest => (StatusCode::BAD_REQUEST, "http_request_error"),
                 Reason::LimitReached if refusal.limit == Some(Limit::Head) => {
@@ -35,15 +39,18 @@ pub fn explain(failure: &Failure, host: Option<&Host>, secrets: &Scanner) -> Res
             response.headers_mut().insert(EGRESS_REASON, HeaderValue::from_static(code));
             response
         }
-        Failure::Trouble(trouble) if trouble.kind == TroubleKind::Unrecorded => cannot_record(),
-        Failure::Trouble(trouble) => {
-            let status = match trouble.kind {
-                TroubleKind::Timeout | TroubleKind::DnsTimeout => StatusCode::GATEWAY_TIMEOUT,
+        ForwardError::Upstream(error) if error.kind == UpstreamErrorKind::Unrecorded => {
+            cannot_record()
+        }
+        ForwardError::Upstream(error) => {
+            let status = match error.kind {
+                UpstreamErrorKind::Timeout | UpstreamErrorKind::DnsTimeout => {
+                    StatusCode::GATEWAY_TIMEOUT
+                }
                 _ => StatusCode::BAD_GATEWAY,
             };
             // The cause can quote the origin: its certificate, or its reason for hanging up.
-            let (error, cause) =
-                (trouble.kind.code(), trouble.cause.replace(char::is_control, " "));
+            let (error, cause) = (error.kind.code(), error.cause.replace(char::is_control, " "));
             let mut text =
                 format!("egress got no answer from {host} ({error}): {cause}\n").into_bytes();
             secrets.mask(&mut text);
@@ -52,7 +59,7 @@ pub fn explain(failure: &Failure, host: Option<&Host>, secrets: &Scanner) -> Res
     }
 }
 
-pub fn ask_for_token() -> Response<Reply> {
+pub fn ask_for_token() -> Response<ResponseBody> {
     let text =
         "egress needs a sandbox's proxy token. `egress env NAME` prints a proxy URL with it.\n";
     let mut response =
@@ -65,18 +72,18 @@ pub fn ask_for_token() -> Response<Reply> {
 }
 
 /// What `egress verify` asks for.
-pub fn greet(sandbox: &str) -> Response<Reply> {
-    Response::new(Reply::Own(format!("{sandbox}\n").into()))
+pub fn greet(sandbox: &str) -> Response<ResponseBody> {
+    Response::new(ResponseBody::Own(format!("{sandbox}\n").into()))
 }
 
-fn cannot_record() -> Response<Reply> {
+fn cannot_record() -> Response<ResponseBody> {
     let text =
         "egress forwards nothing while its audit log cannot be written. Free some disk space.\n";
-    respond(StatusCode::SERVICE_UNAVAILABLE, TroubleKind::Unrecorded.code(), text.into())
+    respond(StatusCode::SERVICE_UNAVAILABLE, UpstreamErrorKind::Unrecorded.code(), text.into())
 }
 
-fn respond(status: StatusCode, error: &str, text: Vec<u8>) -> Response<Reply> {
-    let mut response = Response::new(Reply::Own(text.into()));
+fn respond(status: StatusCode, error: &str, text: Vec<u8>) -> Response<ResponseBody> {
+    let mut response = Response::new(ResponseBody::Own(text.into()));
     *response.status_mut() = status;
     let headers = response.headers_mut();
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));

@@ -2,14 +2,14 @@
 
 use super::local_response;
 use crate::{
-    context::Entry,
+    context::RequestContext,
     leak::{
-        self, Broken, Screen,
+        self, BodyScanner, Broken,
         range::{self, Asked, Cut},
     },
-    upstream::{Download, Reply, remove_hop_headers},
+    upstream::{ResponseBody, UpstreamBody, remove_hop_headers},
 };
-use egress_net::{Failure, TroubleKind};
+use egress_net::{ForwardError, UpstreamErrorKind};
 use egress_policy::{head, media_type};
 use egress_scan::{Content, Filter, Format, OnMatch, Stop};
 use http::{Response, StatusCode, Version, header, response::Parts};
@@ -31,17 +31,17 @@ pub struct Watch {
 }
 
 pub async fn pass_on(
-    response: Response<Download>,
+    response: Response<UpstreamBody>,
     watch: Option<Watch>,
-    entry: &Rc<Entry>,
-) -> Result<Response<Reply>, Failure> {
+    context: &Rc<RequestContext>,
+) -> Result<Response<ResponseBody>, ForwardError> {
     let (mut head, mut download) = response.into_parts();
     if head.status == StatusCode::SWITCHING_PROTOCOLS || !head::has_plain_framing(&head.headers) {
-        return Err(TroubleKind::Http
+        return Err(UpstreamErrorKind::Http
             .because("it used an upgrade or transfer coding that was not offered")
             .into());
     }
-    clean_head(&mut head, watch, entry);
+    clean_head(&mut head, watch, context);
     // hyper reads `5, 5` as a length, but will not write it.
     if let Some(length) = download.length()
         && let Some(stated) = head.headers.get_mut(header::CONTENT_LENGTH)
@@ -54,33 +54,37 @@ pub async fn pass_on(
         let is_from_start = range::is_from_start(&head);
         let cut = watch.range.narrow(&mut head, download.length())?;
         if cut == Cut::Drop {
-            return Ok(Response::from_parts(head, Reply::Own(Default::default())));
+            return Ok(Response::from_parts(head, ResponseBody::Own(Default::default())));
         }
-        let made = screen.insert(screen_for(&mut head, &mut download, is_from_start, entry).await?);
+        let made =
+            screen.insert(screen_for(&mut head, &mut download, is_from_start, context).await?);
         if let Cut::Trim(part) = cut {
             made.trim(part);
         }
     }
-    Ok(Response::from_parts(head, Reply::Origin { download, screen, entry: entry.clone() }))
+    Ok(Response::from_parts(
+        head,
+        ResponseBody::Origin { download, screen, context: context.clone() },
+    ))
 }
 
-pub fn clean_head(head: &mut Parts, watch: Option<Watch>, entry: &Entry) {
+pub fn clean_head(head: &mut Parts, watch: Option<Watch>, context: &RequestContext) {
     // `Alt-Svc` would send clients to try QUIC.
     remove_hop_headers(&mut head.headers, |name| {
         name == header::ALT_SVC || name == local_response::EGRESS_REASON
     });
     head.version = Version::default();
-    entry.masked.set(watch.is_some() && leak::mask_head(&entry.scanner(), head));
+    context.masked.set(watch.is_some() && leak::mask_head(&context.scanner(), head));
 }
 
 /// A clean body passes as it was sent. A secret cannot be masked within compressed bytes, so a body
 /// that is seen to hold one in time is unpacked for the worker, and any other is broken off.
 async fn screen_for(
     head: &mut Parts,
-    download: &mut Download,
+    download: &mut UpstreamBody,
     is_from_start: bool,
-    entry: &Entry,
-) -> Result<Box<Screen>, Failure> {
+    context: &RequestContext,
+) -> Result<Box<BodyScanner>, ForwardError> {
     let format = format_of(head)?;
     let content = match format.content {
         Content::Coded(coding) if is_from_start => Content::Claimed(coding),
@@ -89,11 +93,13 @@ async fn screen_for(
     };
     let length = download.length();
     let lets_go = length.is_none() && !leak::marks_its_events(&head.headers);
-    let masking = |format| Filter::new(format, OnMatch::Mask, entry.room());
-    let mut screen = Screen::new(masking(Format { content, ..format }), OnMatch::Mask, lets_go);
+    let masking = |format| Filter::new(format, OnMatch::Mask, context.memory_budget());
+    let mut screen =
+        BodyScanner::new(masking(Format { content, ..format }), OnMatch::Mask, lets_go);
     let Some(patience) = time_to_search_ahead(head, content, length) else { return Ok(screen) };
     let mut body = download.rewindable();
-    let search = tokio::time::timeout(patience, screen.search_ahead(&mut body, AHEAD_BYTES, entry));
+    let search =
+        tokio::time::timeout(patience, screen.search_ahead(&mut body, AHEAD_BYTES, context));
     let stop = match Box::pin(search).await {
         Ok(Ok(())) | Err(_) => return Ok(screen),
         Ok(Err(Broken::Source(error))) => return Err(error.into()),
@@ -101,32 +107,38 @@ async fn screen_for(
     };
     match (stop, content) {
         (Stop::Secret, Content::Claimed(coding)) if head.status != StatusCode::PARTIAL_CONTENT => {
-            entry.masked.set(true);
+            context.masked.set(true);
             body.rewind();
             head.headers.remove(header::CONTENT_ENCODING);
             head.headers.remove(header::CONTENT_LENGTH);
             let plain = leak::format(&head.headers, Content::Unstated).unwrap_or(format);
-            Ok(Screen::new(masking(plain).unpacking(coding, entry.room()), OnMatch::Mask, lets_go))
+            Ok(BodyScanner::new(
+                masking(plain).unpacking(coding, context.memory_budget()),
+                OnMatch::Mask,
+                lets_go,
+            ))
         }
-        _ => Err(explain(stop, entry)),
+        _ => Err(explain(stop, context)),
     }
 }
 
-pub fn format_of(head: &Parts) -> Result<Format, Failure> {
+pub fn format_of(head: &Parts) -> Result<Format, ForwardError> {
     leak::format(&head.headers, Content::Unstated).ok_or_else(|| {
-        TroubleKind::Http.because("its Content-Encoding cannot be searched for secrets").into()
+        UpstreamErrorKind::Http
+            .because("its Content-Encoding cannot be searched for secrets")
+            .into()
     })
 }
 
 /// What the worker is told of a search that stopped before the response's head went out.
-pub fn explain(stop: Stop, entry: &Entry) -> Failure {
-    entry.masked.update(|masked| masked || stop == Stop::Secret);
+pub fn explain(stop: Stop, context: &RequestContext) -> ForwardError {
+    context.masked.update(|masked| masked || stop == Stop::Secret);
     match stop {
-        Stop::Secret => TroubleKind::Http
+        Stop::Secret => UpstreamErrorKind::Http
             .because("its body holds a secret within compressed bytes, where it cannot be masked")
             .into(),
         Stop::NoRoom => leak::refusal(stop).into(),
-        other => TroubleKind::Http
+        other => UpstreamErrorKind::Http
             .because(format!("its body cannot be searched for secrets, since {other}"))
             .into(),
     }

@@ -5,15 +5,15 @@
 
 use super::response;
 use crate::{
-    context::Entry,
+    context::RequestContext,
     leak::{
         self,
         range::{Sent, Widened},
     },
-    upstream::Download,
+    upstream::UpstreamBody,
 };
 use aws_lc_rs::digest::{SHA256, digest};
-use egress_net::{Failure, Target};
+use egress_net::{ForwardError, Target};
 use egress_scan::{Content, Filter, Format, OnMatch, Stop};
 use egress_sys as sys;
 use http::{HeaderValue, Uri, header, response::Parts};
@@ -84,15 +84,16 @@ impl Search {
     pub async fn start(
         range: &Widened,
         head: &Parts,
-        body: Download,
-        entry: &Entry,
-    ) -> Result<Self, Failure> {
+        body: UpstreamBody,
+        context: &RequestContext,
+    ) -> Result<Self, ForwardError> {
         let format = response::format_of(head)?;
         let content = match format.content {
             Content::Coded(coding) => Content::Claimed(coding),
             content => content,
         };
-        let filter = Filter::new(Format { content, ..format }, OnMatch::Mask, entry.room());
+        let filter =
+            Filter::new(Format { content, ..format }, OnMatch::Mask, context.memory_budget());
         let mut search = Self {
             version: Version::of(head),
             is_compressed: range.is_said_to_be_compressed(&head.headers),
@@ -101,27 +102,31 @@ impl Search {
             filter: Some(filter.into()),
             last_used: Instant::now(),
         };
-        search.read(body, entry).await?;
+        search.read(body, context).await?;
         search.is_compressed |= search.filter.as_ref().is_some_and(|one| one.is_unpacking());
         search.filter.take_if(|_| !search.is_compressed);
         Ok(search)
     }
 
     /// Searches the bytes that follow those fetched so far. Nothing is lost if this is cancelled.
-    pub async fn read(&mut self, mut body: Download, entry: &Entry) -> Result<(), Failure> {
+    pub async fn read(
+        &mut self,
+        mut body: UpstreamBody,
+        context: &RequestContext,
+    ) -> Result<(), ForwardError> {
         while let Some(frame) = body.frame().await.transpose()? {
             if let (Ok(data), Some(filter)) = (frame.into_data(), &mut self.filter) {
                 self.fetched += data.len() as u64;
                 filter.feed(data, self.version.size.is_some_and(|size| self.fetched >= size));
-                self.catch_up(entry).await?;
+                self.catch_up(context).await?;
             }
         }
         Ok(())
     }
 
     /// Searches what has been fetched. Once that has shown a secret, it fails each time.
-    pub async fn catch_up(&mut self, entry: &Entry) -> Result<(), Failure> {
-        let secrets = entry.scanner();
+    pub async fn catch_up(&mut self, context: &RequestContext) -> Result<(), ForwardError> {
+        let secrets = context.scanner();
         self.last_used = Instant::now();
         while let Some(filter) = &mut self.filter {
             match poll_fn(|cx| leak::poll_piece(filter, &secrets, cx)).await {
@@ -133,7 +138,7 @@ impl Search {
                     self.version.forget();
                     return Err(leak::refusal(Stop::NoRoom).into());
                 }
-                Err(stop) => return Err(response::explain(stop, entry)),
+                Err(stop) => return Err(response::explain(stop, context)),
             }
         }
         Ok(())

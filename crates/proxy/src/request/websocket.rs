@@ -2,11 +2,11 @@
 
 use super::{exchange::Admitted, response};
 use crate::{
-    context::{Entry, Side},
+    context::{RequestContext, Side},
     relay::{self, Pump},
-    upstream::{Download, Reply, Upload, connection, for_http1},
+    upstream::{RequestBody, ResponseBody, UpstreamBody, connection, for_http1},
 };
-use egress_net::Failure;
+use egress_net::ForwardError;
 use egress_scan::{Content, Filter, Format, Framing, OnMatch};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header, request::Parts};
 use hyper::upgrade::{self, OnUpgrade};
@@ -21,18 +21,19 @@ const CLOSING_TIME: Duration = Duration::from_secs(2);
 pub async fn open(
     admitted: &Admitted,
     mut head: Parts,
-    entry: &Rc<Entry>,
-) -> Result<Response<Reply>, Failure> {
+    context: &Rc<RequestContext>,
+) -> Result<Response<ResponseBody>, ForwardError> {
     let worker = head.extensions.remove::<OnUpgrade>();
     for_http1(&mut head, &admitted.host_header, true);
     // Compression, above all, would hide messages from the guards. Every client does without.
     head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
     state_upgrade(&mut head.headers);
-    let stream = entry.outfit.pool.dial_apart(&admitted.target, entry).await?;
+    let stream = context.generation.pool.dial_apart(&admitted.target, context).await?;
     let (mut sender, connection) =
         connection::http1_client().handshake(TokioIo::new(stream)).await?;
     tokio::task::spawn_local(connection.with_upgrades());
-    let mut response = sender.send_request(Request::from_parts(head, Upload::default())).await?;
+    let mut response =
+        sender.send_request(Request::from_parts(head, RequestBody::default())).await?;
     let agrees = response.status() == StatusCode::SWITCHING_PROTOCOLS
         && response
             .headers()
@@ -40,23 +41,23 @@ pub async fn open(
             .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
     let Some(worker) = worker.filter(|_| agrees) else {
         return response::pass_on(
-            response.map(|body| Download::new(body, None)),
+            response.map(|body| UpstreamBody::new(body, None)),
             admitted.watch,
-            entry,
+            context,
         )
         .await;
     };
     let origin = TokioIo::new(upgrade::on(&mut response).await?);
     let mut head = response.into_parts().0;
-    response::clean_head(&mut head, admitted.watch, entry);
+    response::clean_head(&mut head, admitted.watch, context);
     state_upgrade(&mut head.headers);
-    let own = entry.clone();
-    entry.client.succeed_with(async move {
+    let own = context.clone();
+    context.downstream.succeed_with(async move {
         if let Ok(worker) = worker.await {
             converse(TokioIo::new(worker), origin, &own).await;
         }
     });
-    Ok(Response::from_parts(head, Reply::Own(Default::default())))
+    Ok(Response::from_parts(head, ResponseBody::Own(Default::default())))
 }
 
 fn state_upgrade(headers: &mut HeaderMap) {
@@ -67,7 +68,7 @@ fn state_upgrade(headers: &mut HeaderMap) {
 async fn converse(
     worker: impl AsyncRead + AsyncWrite,
     origin: impl AsyncRead + AsyncWrite,
-    entry: &Entry,
+    context: &RequestContext,
 ) {
     let ((mut from_worker, mut to_worker), (from_origin, to_origin)) =
         (tokio::io::split(worker), tokio::io::split(origin));
@@ -75,25 +76,25 @@ async fn converse(
         Some(Filter::new(
             Format { framing: Some(Framing::WebSocket), content: Content::Unstated },
             on_match,
-            entry.room(),
+            context.memory_budget(),
         ))
     };
     let (unused, can_close) = (Cell::default(), Cell::new(true));
     let out = Pump {
-        entry,
+        context,
         side: Side::Request,
         filter: filter(OnMatch::Stop),
         is_between_frames: &unused,
     };
     let back = filter(OnMatch::Mask);
-    let back = Pump { entry, side: Side::Response, filter: back, is_between_frames: &can_close };
+    let back = Pump { context, side: Side::Response, filter: back, is_between_frames: &can_close };
     relay::both_ways(
-        entry,
+        context,
         out.run(&mut from_worker, to_origin),
         back.run(from_origin, &mut to_worker),
     )
     .await;
-    if let Some(refusal) = entry.revocation().filter(|_| can_close.get()) {
+    if let Some(refusal) = context.revocation().filter(|_| can_close.get()) {
         let code = refusal.reason.code().as_bytes();
         let frame = [&[0x88, 2 + code.len() as u8], &POLICY_VIOLATION.to_be_bytes(), code].concat();
         let close = async {

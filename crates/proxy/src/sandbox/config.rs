@@ -3,17 +3,17 @@
 
 use crate::inject::Keyring;
 use egress_audit::{Audit, Stalled};
-use egress_net::{Dialler, Failure, TroubleKind};
+use egress_net::{Dialler, ForwardError, UpstreamErrorKind};
 use egress_policy::{HostName, Limits, Policy};
 use std::sync::Arc;
 
-pub type Current = Arc<arc_swap::ArcSwap<Terms>>;
+pub type CurrentConfig = Arc<arc_swap::ArcSwap<SandboxConfig>>;
 
-pub struct Terms {
+pub struct SandboxConfig {
     pub policy: Arc<Policy>,
     pub limits: Limits,
     /// For the bodies that are being unpacked or read whole.
-    pub room: egress_scan::Room,
+    pub memory_budget: egress_scan::MemoryBudget,
     pub keyring: Keyring,
     pub dialler: Arc<Dialler>,
     pub search: Vec<HostName>,
@@ -21,6 +21,6 @@ pub struct Terms {
 }
 
 /// Why a request or a query that could not be put on record is not sent.
-pub fn unrecorded(_: Stalled) -> Failure {
-    TroubleKind::Unrecorded.because("the audit log cannot be written").into()
+pub fn unrecorded(_: Stalled) -> ForwardError {
+    UpstreamErrorKind::Unrecorded.because("the audit log cannot be written").into()
 }

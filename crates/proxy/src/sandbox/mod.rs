@@ -4,13 +4,13 @@ mod certificates;
 mod config;
 
 pub use certificates::Certificates;
-pub use config::{Current, Terms, unrecorded};
+pub use config::{CurrentConfig, SandboxConfig, unrecorded};
 
 use crate::{dns::Responder, kernel_events::Callers, request::Searches};
 use arc_swap::ArcSwap;
 use egress_audit::{Actor, Protocol, Record};
 use egress_common::Origin;
-use egress_ipc::Way;
+use egress_ipc::Redirection;
 use egress_net::{self as net, Descriptors, Held};
 use egress_policy::{Limit, Limits, Reason};
 use egress_sys::Account;
@@ -30,7 +30,7 @@ const ORIGIN_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Sandbox {
     pub id: u32,
-    pub terms: Current,
+    pub config: CurrentConfig,
     pub responder: Arc<Responder>,
     pub certificates: ArcSwap<Certificates>,
     pub callers: Callers,
@@ -40,12 +40,12 @@ pub struct Sandbox {
     pub connections: Arc<()>,
     /// The same for requests.
     pub requests: Arc<()>,
-    /// The same for the lanes of all sandboxes.
-    pub all_lanes: Arc<()>,
+    /// The same for the shards of all sandboxes.
+    pub all_shards: Arc<()>,
 }
 
 /// A connection counts against the limits for as long as it has this.
-pub struct Seat {
+pub struct ConnectionPermit {
     _connection: Arc<()>,
     _descriptor: Held,
 }
@@ -56,15 +56,15 @@ impl Sandbox {
     }
 
     /// For a new connection. A refusal is on record.
-    pub fn seat(&self) -> Option<Seat> {
-        let seat = match Arc::strong_count(&self.connections)
-            > self.terms.load().limits.connections.count()
+    pub fn admit_connection(&self) -> Option<ConnectionPermit> {
+        let permit = match Arc::strong_count(&self.connections)
+            > self.config.load().limits.connections.count()
         {
             true => Err(Limit::Connections),
             false => self.descriptors.take(),
         };
-        let _descriptor = seat.inspect_err(|limit| self.record_over(*limit, 1)).ok()?;
-        Some(Seat { _connection: self.connections.clone(), _descriptor })
+        let _descriptor = permit.inspect_err(|limit| self.record_over(*limit, 1)).ok()?;
+        Some(ConnectionPermit { _connection: self.connections.clone(), _descriptor })
     }
 
     /// For a request that is counted already.
@@ -84,26 +84,26 @@ impl Sandbox {
     }
 
     fn record_over(&self, limit: Limit, connections: u64) {
-        self.terms.load().audit.record(&Record::over(limit, connections));
+        self.config.load().audit.record(&Record::over(limit, connections));
     }
 
     /// Where a connection was going and who opened it, by the kernel's word. `None` for one that
     /// was not steered here, and so is not this sandbox's.
     pub async fn origin(
         &self,
-        way: Way,
+        redirection: Redirection,
         stream: &TcpStream,
         peer: SocketAddr,
     ) -> Option<(SocketAddr, Option<Actor>)> {
-        match way {
-            Way::Redirected => {
+        match redirection {
+            Redirection::Ebpf => {
                 let origin = match self.callers.take_origin(self.id, peer) {
                     Some(origin) => origin,
                     None => Box::pin(self.await_origin(stream)).await?,
                 };
                 Some((origin.destination.into(), self.callers.actor(origin.process)))
             }
-            Way::Translated => {
+            Redirection::Nat => {
                 let asked = SocketAddr::from(sockopt::ip_original_dst(stream).ok()?);
                 (asked != stream.local_addr().ok()?)
                     .then_some((asked, Some(Actor::Machine(peer.ip()))))
@@ -126,6 +126,6 @@ impl Sandbox {
     }
 
     pub fn record_closed(&self, reason: Reason) {
-        self.terms.load().audit.record(&Record::refused(Protocol::Tcp, reason, 1));
+        self.config.load().audit.record(&Record::refused(Protocol::Tcp, reason, 1));
     }
 }

@@ -1,9 +1,9 @@
 //! An HTTP connection to an origin.
 
-use super::Upload;
+use super::RequestBody;
 use crate::ThisThread;
 use egress_ipc::UpstreamProxy;
-use egress_net::{Stream, Trouble};
+use egress_net::{Stream, UpstreamError};
 use egress_policy::head;
 use http::{Request, Response, header};
 use hyper::{
@@ -30,9 +30,9 @@ const STREAM_WINDOW: u32 = 2 << 20;
 const MAX_HEADERS: usize = 200;
 const DEAD_AFTER_MILLISECONDS: u32 = 30_000;
 
-pub type Sent = Result<Response<Incoming>, TrySendError<Request<Upload>>>;
+pub type Sent = Result<Response<Incoming>, TrySendError<Request<RequestBody>>>;
 
-pub enum Link {
+pub enum UpstreamConnection {
     Http1(Box<Http1>),
     /// Each stream holds a clone, so the number of references is the load.
     Http2(Rc<Http2>),
@@ -40,7 +40,7 @@ pub enum Link {
 
 pub struct Http2 {
     address: SocketAddr,
-    sender: http2::SendRequest<Upload>,
+    sender: http2::SendRequest<RequestBody>,
 }
 
 /// Has no task of its own: whoever waits for it drives it. A response's head and first bytes are
@@ -48,14 +48,14 @@ pub struct Http2 {
 pub struct Http1 {
     address: SocketAddr,
     proxy: Option<UpstreamProxy>,
-    sender: http1::SendRequest<Upload>,
+    sender: http1::SendRequest<RequestBody>,
     /// Until it closes.
-    connection: Option<http1::Connection<TokioIo<Stream>, Upload>>,
+    connection: Option<http1::Connection<TokioIo<Stream>, RequestBody>>,
 }
 
-impl Link {
+impl UpstreamConnection {
     /// `proxy` is an upstream one that takes each request and passes it on.
-    pub async fn new(stream: Stream, proxy: Option<&UpstreamProxy>) -> Result<Self, Trouble> {
+    pub async fn new(stream: Stream, proxy: Option<&UpstreamProxy>) -> Result<Self, UpstreamError> {
         let address = stream.peer()?;
         if !stream.speaks_http2() {
             let (sender, connection) = http1_client().handshake(TokioIo::new(stream)).await?;
@@ -82,22 +82,22 @@ impl Link {
 
     pub fn address(&self) -> SocketAddr {
         match self {
-            Self::Http1(link) => link.address,
-            Self::Http2(link) => link.address,
+            Self::Http1(upstream) => upstream.address,
+            Self::Http2(upstream) => upstream.address,
         }
     }
 
-    pub async fn send(&mut self, mut request: Request<Upload>) -> Sent {
+    pub async fn send(&mut self, mut request: Request<RequestBody>) -> Sent {
         match self {
-            Self::Http2(link) => link.sender.clone().try_send_request(request).await,
-            Self::Http1(link) => {
-                link.proxy.iter().for_each(|proxy| address_to(proxy, &mut request));
-                Upload::await_continue(&mut request);
+            Self::Http2(upstream) => upstream.sender.clone().try_send_request(request).await,
+            Self::Http1(upstream) => {
+                upstream.proxy.iter().for_each(|proxy| address_to(proxy, &mut request));
+                RequestBody::await_continue(&mut request);
                 // If tokio's budget ran out here, it would wake only the waker that does nothing.
                 let mut response =
-                    pin!(tokio::task::unconstrained(link.sender.try_send_request(request)));
+                    pin!(tokio::task::unconstrained(upstream.sender.try_send_request(request)));
                 poll_fn(|cx| {
-                    link.drive(cx);
+                    upstream.drive(cx);
                     response.as_mut().poll(&mut Context::from_waker(Waker::noop()))
                 })
                 .await
@@ -106,7 +106,7 @@ impl Link {
     }
 }
 
-fn address_to(proxy: &UpstreamProxy, request: &mut Request<Upload>) {
+fn address_to(proxy: &UpstreamProxy, request: &mut Request<RequestBody>) {
     let host =
         request.headers().get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
     let target = request.uri().path_and_query().map_or("/", |target| target.as_str());

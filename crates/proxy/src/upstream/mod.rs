@@ -7,6 +7,6 @@ mod response_body;
 mod rewrite;
 
 pub use pool::Pool;
-pub use request_body::Upload;
-pub use response_body::{Download, Reply};
+pub use request_body::RequestBody;
+pub use response_body::{ResponseBody, UpstreamBody};
 pub use rewrite::{for_http1, for_http2, remove_hop_headers};

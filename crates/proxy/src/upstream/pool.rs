@@ -2,12 +2,12 @@
 //! only the name that its certificate was verified for.
 
 use super::{
-    Download, Upload,
-    connection::{self, Http1, Http2, Link, MAX_STREAMS},
+    RequestBody, UpstreamBody,
+    connection::{self, Http1, Http2, MAX_STREAMS, UpstreamConnection},
     for_http1, for_http2,
 };
-use crate::{context::Entry, request::exchange::Admitted};
-use egress_net::{Alpn, Dialler, Failure, Stream, Target, Trouble, TroubleKind};
+use crate::{context::RequestContext, request::exchange::Admitted};
+use egress_net::{Alpn, Dialler, ForwardError, Stream, Target, UpstreamError, UpstreamErrorKind};
 use foldhash::HashMap;
 use http::{Request, Response, request::Parts};
 use hyper::body::Body;
@@ -51,7 +51,7 @@ struct Origin {
 }
 
 struct Idle {
-    link: Box<Http1>,
+    upstream: Box<Http1>,
     seen_by_sweep: bool,
     _counted: Rc<()>,
 }
@@ -59,7 +59,7 @@ struct Idle {
 /// A connection in use by one request. Dropping it closes an HTTP/1 connection, which is how the
 /// origin learns that the worker has hung up.
 pub struct Lease {
-    link: Link,
+    upstream: UpstreamConnection,
     origin: Rc<Origin>,
 }
 
@@ -86,38 +86,38 @@ impl Pool {
         &self,
         admitted: &Admitted,
         mut head: Parts,
-        upload: &mut Upload,
-        entry: &Entry,
-    ) -> Result<Response<Download>, Failure> {
-        entry.begin()?;
+        upload: &mut RequestBody,
+        context: &RequestContext,
+    ) -> Result<Response<UpstreamBody>, ForwardError> {
+        context.begin()?;
         let origin = self.origin(&admitted.target);
         let (mut pooled, mut attempts) = (origin.take(), 0);
         loop {
             // An origin may close an idle connection just as a request sets out on it.
             let is_safe_to_repeat = pooled.is_some() && admitted.is_read;
-            let mut link = match pooled.take() {
-                Some(link) => link,
-                None => Box::pin(self.dial(&origin, &admitted.target, entry)).await?,
+            let mut upstream = match pooled.take() {
+                Some(upstream) => upstream,
+                None => Box::pin(self.dial(&origin, &admitted.target, context)).await?,
             };
-            entry.connected(link.address())?;
-            match link {
-                Link::Http1(_) => for_http1(
+            context.connected(upstream.address())?;
+            match upstream {
+                UpstreamConnection::Http1(_) => for_http1(
                     &mut head,
                     &admitted.host_header,
                     upload.size_hint().exact().is_some(),
                 ),
-                Link::Http2(_) => for_http2(&mut head, &admitted.host_header)
-                    .map_err(|error| TroubleKind::Http.because(error))?,
+                UpstreamConnection::Http2(_) => for_http2(&mut head, &admitted.host_header)
+                    .map_err(|error| UpstreamErrorKind::Http.because(error))?,
             }
-            let may_repeat = is_safe_to_repeat || matches!(link, Link::Http2(_));
+            let may_repeat = is_safe_to_repeat || matches!(upstream, UpstreamConnection::Http2(_));
             let spare =
                 may_repeat.then(|| upload.spare()).flatten().map(|body| (head.clone(), body));
             let mut failed =
-                match link.send(Request::from_parts(head, std::mem::take(upload))).await {
+                match upstream.send(Request::from_parts(head, std::mem::take(upload))).await {
                     Ok(response) => {
-                        return Ok(
-                            response.map(|body| Download::new(body, Some(Lease { link, origin })))
-                        );
+                        return Ok(response.map(|body| {
+                            UpstreamBody::new(body, Some(Lease { upstream, origin }))
+                        }));
                     }
                     Err(failed) => failed,
                 };
@@ -130,16 +130,20 @@ impl Pool {
                 (None, Some(spare)) if attempts < MAX_ATTEMPTS && was_lost => spare,
                 _ => return Err(failed.into_error().into()),
             };
-            origin.forget(&link);
+            origin.forget(&upstream);
         }
     }
 
     /// A connection that is not shared or kept.
-    pub async fn dial_apart(&self, target: &Target, entry: &Entry) -> Result<Stream, Failure> {
-        entry.begin()?;
-        let approve = |address| entry.approach(address);
+    pub async fn dial_apart(
+        &self,
+        target: &Target,
+        context: &RequestContext,
+    ) -> Result<Stream, ForwardError> {
+        context.begin()?;
+        let approve = |address| context.approach(address);
         let stream = in_time(self.dialler.dial_approved(target, &approve)).await?;
-        entry.connected(stream.peer()?)?;
+        context.connected(stream.peer()?)?;
         Ok(stream)
     }
 
@@ -163,66 +167,75 @@ impl Pool {
         origin
     }
 
-    async fn dial(&self, origin: &Origin, target: &Target, entry: &Entry) -> Result<Link, Failure> {
-        let approve = |address| entry.approach(address);
+    async fn dial(
+        &self,
+        origin: &Origin,
+        target: &Target,
+        context: &RequestContext,
+    ) -> Result<UpstreamConnection, ForwardError> {
+        let approve = |address| context.approach(address);
         let dial = async {
             let turn = origin.turn.lock().await;
-            if let Some(link) = origin.share() {
-                return Ok(link);
+            if let Some(upstream) = origin.share() {
+                return Ok(upstream);
             }
             let _turn = origin.may_multiplex.get().then_some(turn);
             let dialled = match self.dialler.dial_for_http(target, &approve).await {
-                Err(Failure::Trouble(Trouble { kind: TroubleKind::Alpn, .. }))
-                    if target.tls == Some(Alpn::Http1) =>
-                {
+                Err(ForwardError::Upstream(UpstreamError {
+                    kind: UpstreamErrorKind::Alpn,
+                    ..
+                })) if target.tls == Some(Alpn::Http1) => {
                     let target = Target { tls: Some(Alpn::Either), ..target.clone() };
                     self.dialler.dial_for_http(&target, &approve).await
                 }
                 dialled => dialled,
             };
             let (stream, proxy) = dialled?;
-            let link = Link::new(stream, proxy).await?;
-            origin.may_multiplex.set(matches!(link, Link::Http2(_)));
-            if let Link::Http2(sender) = &link {
+            let upstream = UpstreamConnection::new(stream, proxy).await?;
+            origin.may_multiplex.set(matches!(upstream, UpstreamConnection::Http2(_)));
+            if let UpstreamConnection::Http2(sender) = &upstream {
                 origin.multiplexed.borrow_mut().push(sender.clone());
             }
-            Ok(link)
+            Ok(upstream)
         };
         in_time(dial).await
     }
 }
 
-async fn in_time<T>(dial: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    let too_slow = |_| Err(TroubleKind::Timeout.because("no connection came about in time").into());
+async fn in_time<T>(
+    dial: impl Future<Output = Result<T, ForwardError>>,
+) -> Result<T, ForwardError> {
+    let too_slow =
+        |_| Err(UpstreamErrorKind::Timeout.because("no connection came about in time").into());
     tokio::time::timeout(DIAL_TIME, dial).await.unwrap_or_else(too_slow)
 }
 
 impl Origin {
-    fn take(&self) -> Option<Link> {
+    fn take(&self) -> Option<UpstreamConnection> {
         let idle = self.idle.borrow_mut().pop();
-        idle.map(|idle| Link::Http1(idle.link)).or_else(|| self.share())
+        idle.map(|idle| UpstreamConnection::Http1(idle.upstream)).or_else(|| self.share())
     }
 
-    fn share(&self) -> Option<Link> {
+    fn share(&self) -> Option<UpstreamConnection> {
         let mut multiplexed = self.multiplexed.borrow_mut();
         multiplexed.retain(|sender| sender.is_open());
         multiplexed
             .iter()
             .find(|sender| Rc::strong_count(sender) <= MAX_STREAMS)
             .cloned()
-            .map(Link::Http2)
+            .map(UpstreamConnection::Http2)
     }
 
-    fn forget(&self, link: &Link) {
-        if let Link::Http2(failed) = link {
+    fn forget(&self, upstream: &UpstreamConnection) {
+        if let UpstreamConnection::Http2(failed) = upstream {
             self.multiplexed.borrow_mut().retain(|sender| !Rc::ptr_eq(sender, failed));
         }
     }
 
-    fn keep(&self, link: Box<Http1>) {
+    fn keep(&self, upstream: Box<Http1>) {
         if Rc::strong_count(&self.idle_count) < MAX_IDLE + MAX_ORIGINS {
             self.idle.borrow_mut().push(Idle {
-                link,
+                upstream,
                 seen_by_sweep: false,
                 _counted: self.idle_count.clone(),
             });
@@ -232,7 +245,7 @@ impl Origin {
     /// Closes what has gone unused, and tells whether this origin has been used.
     fn sweep(&self) -> bool {
         self.idle.borrow_mut().retain_mut(|idle| {
-            !std::mem::replace(&mut idle.seen_by_sweep, true) && idle.link.is_ready()
+            !std::mem::replace(&mut idle.seen_by_sweep, true) && idle.upstream.is_ready()
         });
         self.used_since_sweep.replace(false)
     }
@@ -241,22 +254,24 @@ impl Origin {
 impl Lease {
     /// The connection, if the holder of this lease has to drive it.
     pub fn driven_here(&mut self) -> Option<&mut Http1> {
-        match &mut self.link {
-            Link::Http1(link) => Some(link),
-            Link::Http2(_) => None,
+        match &mut self.upstream {
+            UpstreamConnection::Http1(upstream) => Some(upstream),
+            UpstreamConnection::Http2(_) => None,
         }
     }
 
     /// Call this once the response has ended.
     pub fn give_back(self) {
-        let Self { link: Link::Http1(mut link), origin } = self else { return };
-        match link.poll_ready(&mut std::task::Context::from_waker(std::task::Waker::noop())) {
-            Poll::Ready(true) => origin.keep(link),
+        let Self { upstream: UpstreamConnection::Http1(mut upstream), origin } = self else {
+            return;
+        };
+        match upstream.poll_ready(&mut std::task::Context::from_waker(std::task::Waker::noop())) {
+            Poll::Ready(true) => origin.keep(upstream),
             Poll::Ready(false) => {}
             // The origin answered early, and the end of the request is still being written.
             Poll::Pending => drop(spawn_local(async move {
-                if poll_fn(|cx| link.poll_ready(cx)).await {
-                    origin.keep(link);
+                if poll_fn(|cx| upstream.poll_ready(cx)).await {
+                    origin.keep(upstream);
                 }
             })),
         }

@@ -2,12 +2,12 @@
 
 use super::response_body::{Error, Polled, data_length, while_allowed};
 use crate::{
-    context::{Entry, Side},
-    leak::{self, Broken, Screen},
+    context::{RequestContext, Side},
+    leak::{self, BodyScanner, Broken},
 };
 use bytes::{Bytes, BytesMut};
 use egress_policy::{Reason, Refusal};
-use egress_scan::{Content, Filter, OnMatch, Share};
+use egress_scan::{Content, Filter, OnMatch, Reservation};
 use http::{HeaderMap, Request, StatusCode, header};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -34,13 +34,13 @@ const SMALL_BODY_BYTES: usize = 64 << 10;
 
 /// A request's body, if it has one. What is left of a refused one is drained when it is dropped.
 #[derive(Default)]
-pub struct Upload(Option<Box<Source>>);
+pub struct RequestBody(Option<Box<Source>>);
 
 struct Source {
     /// Until it has ended.
     body: Option<Incoming>,
-    entry: Rc<Entry>,
-    screen: Option<Box<Screen>>,
+    context: Rc<RequestContext>,
+    screen: Option<Box<BodyScanner>>,
     /// Nothing is read until this has ended.
     hold: Option<Pin<Box<dyn Future<Output = ()>>>>,
     length: Option<u64>,
@@ -48,17 +48,17 @@ struct Source {
     /// What was read ahead.
     data: Bytes,
     trailers: Option<HeaderMap>,
-    memory: Share,
+    memory: Reservation,
     passes_trailers: bool,
     /// A client that waits for `100 Continue` sends nothing, unless reading makes hyper ask for it.
     is_sending: bool,
 }
 
-impl Upload {
-    pub fn new(body: Incoming, headers: &HeaderMap, entry: &Rc<Entry>) -> Self {
+impl RequestBody {
+    pub fn new(body: Incoming, headers: &HeaderMap, context: &Rc<RequestContext>) -> Self {
         let length = body.size_hint().exact();
         let has_body = !body.is_end_stream() && length != Some(0);
-        let mut source = has_body.then(|| Source::new(Some(body), length, entry));
+        let mut source = has_body.then(|| Source::new(Some(body), length, context));
         source
             .iter_mut()
             .for_each(|source| source.is_sending = !headers.contains_key(header::EXPECT));
@@ -83,8 +83,8 @@ impl Upload {
                  gzip, deflate, br, zstd and snappy, or none.",
             )
         })?;
-        source.screen = Some(Screen::new(
-            Filter::new(format, OnMatch::Stop, source.entry.room()),
+        source.screen = Some(BodyScanner::new(
+            Filter::new(format, OnMatch::Stop, source.context.memory_budget()),
             OnMatch::Stop,
             false,
         ));
@@ -114,12 +114,12 @@ impl Upload {
     /// One to send if this is lost, if all of it is at hand.
     pub fn spare(&self) -> Option<Self> {
         let Some(source) = &self.0 else { return Some(Self(None)) };
-        let Source { body: None, entry, length, data, trailers, passes_trailers, .. } = &**source
+        let Source { body: None, context, length, data, trailers, passes_trailers, .. } = &**source
         else {
             return None;
         };
         let (data, trailers, passes_trailers) = (data.clone(), trailers.clone(), *passes_trailers);
-        let mut spare = Source::new(None, *length, entry);
+        let mut spare = Source::new(None, *length, context);
         (spare.data, spare.trailers, spare.passes_trailers) = (data, trailers, passes_trailers);
         Some(Self(Some(spare)))
     }
@@ -150,7 +150,7 @@ impl Upload {
         let mut whole = BytesMut::from(if source.body.is_some() { &source.data[..] } else { &[] });
         while source.body.is_some() && whole.len() <= limit {
             let frame = poll_fn(|cx| source.poll_source(cx)).await.transpose().map_err(|_| {
-                let own = source.entry.revocation().cloned();
+                let own = source.context.revocation().cloned();
                 own.unwrap_or_else(|| {
                     Reason::BadRequest.because("The body broke off, or its framing is not valid.")
                 })
@@ -173,17 +173,17 @@ impl Upload {
 }
 
 impl Source {
-    fn new(body: Option<Incoming>, length: Option<u64>, entry: &Rc<Entry>) -> Box<Self> {
+    fn new(body: Option<Incoming>, length: Option<u64>, context: &Rc<RequestContext>) -> Box<Self> {
         Box::new(Self {
             body,
-            entry: entry.clone(),
+            context: context.clone(),
             screen: None,
             hold: None,
             length,
             sent: 0,
             data: Bytes::new(),
             trailers: None,
-            memory: entry.room().share(),
+            memory: context.memory_budget().reserve(),
             passes_trailers: true,
             is_sending: true,
         })
@@ -194,13 +194,13 @@ impl Source {
             ready!(hold.as_mut().poll(cx));
             self.hold = None;
         }
-        let Self { body: Some(body), entry, screen, .. } = self else { return Poll::Ready(None) };
+        let Self { body: Some(body), context, screen, .. } = self else { return Poll::Ready(None) };
         self.is_sending = true;
-        let frame = ready!(while_allowed(entry, Side::Request, cx, |cx| {
-            leak::poll_through(screen, cx, body, entry).map_err(|broken| match broken {
+        let frame = ready!(while_allowed(context, Side::Request, cx, |cx| {
+            leak::poll_through(screen, cx, body, context).map_err(|broken| match broken {
                 Broken::Source(error) => Error::from(error),
                 Broken::Stopped(stop) => {
-                    entry.revoke(leak::refusal(stop));
+                    context.revoke(leak::refusal(stop));
                     stop.into()
                 }
             })
@@ -218,14 +218,15 @@ impl Source {
 
 impl Drop for Source {
     fn drop(&mut self) {
-        if let Some(body) = self.body.take().filter(|_| self.is_sending && self.entry.has_failed())
+        if let Some(body) =
+            self.body.take().filter(|_| self.is_sending && self.context.has_failed())
         {
             drain(body);
         }
     }
 }
 
-/// It does nothing while the lane is shutting down.
+/// It does nothing while the shard is shutting down.
 fn drain(mut body: Incoming) {
     let read_all = async move { while let Some(Ok(_)) = body.frame().await {} };
     if tokio::runtime::Handle::try_current().is_ok() {
@@ -233,7 +234,7 @@ fn drain(mut body: Incoming) {
     }
 }
 
-impl Body for Upload {
+impl Body for RequestBody {
     type Data = Bytes;
     type Error = Error;
 
@@ -245,7 +246,7 @@ impl Body for Upload {
             _ => ready!(source.poll_source(cx)),
         };
         source.sent += data_length(&frame);
-        source.entry.bytes_out.set(source.sent);
+        source.context.bytes_out.set(source.sent);
         Poll::Ready(frame.filter(|frame| {
             source.passes_trailers || !frame.as_ref().is_ok_and(Frame::is_trailers)
         }))

@@ -2,8 +2,8 @@
 
 use super::pool::Lease;
 use crate::{
-    context::{Entry, Side},
-    leak::{self, Broken, Screen},
+    context::{RequestContext, Side},
+    leak::{self, BodyScanner, Broken},
 };
 use bytes::Bytes;
 use egress_policy::Limit;
@@ -20,7 +20,7 @@ pub type Error = Box<dyn std::error::Error + Send + Sync>;
 pub type Polled<E = Error> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 /// An origin's body, and the connection that brings it.
-pub struct Download {
+pub struct UpstreamBody {
     body: Incoming,
     /// Until the body has ended.
     lease: Option<Lease>,
@@ -30,16 +30,16 @@ pub struct Download {
 
 /// A download that is being read, and can go back to its start.
 pub struct Rewindable<'d> {
-    download: &'d mut Download,
+    download: &'d mut UpstreamBody,
     read: VecDeque<Frame<Bytes>>,
 }
 
-pub enum Reply {
+pub enum ResponseBody {
     Own(Full<Bytes>),
-    Origin { download: Download, screen: Option<Box<Screen>>, entry: Rc<Entry> },
+    Origin { download: UpstreamBody, screen: Option<Box<BodyScanner>>, context: Rc<RequestContext> },
 }
 
-impl Download {
+impl UpstreamBody {
     pub fn new(body: Incoming, lease: Option<Lease>) -> Self {
         let mut download = Self { body, lease, unread: VecDeque::new() };
         if download.body.is_end_stream() {
@@ -51,8 +51,8 @@ impl Download {
     /// For a response that has begun while its request is still being sent. The worker may send all
     /// before it reads anything, so the connection cannot wait to be driven by that reading.
     pub fn run_by_itself(&mut self) {
-        if let Some(link) = self.lease.as_mut().and_then(Lease::driven_here) {
-            link.detach();
+        if let Some(upstream) = self.lease.as_mut().and_then(Lease::driven_here) {
+            upstream.detach();
             self.lease = None;
         }
     }
@@ -69,13 +69,14 @@ impl Download {
         let mut body = Pin::new(&mut self.body);
         let frame = ready!(match self.lease.as_mut().and_then(Lease::driven_here) {
             // Only the connection can make the body ready, and it holds the waker.
-            Some(link) => match body.as_mut().poll_frame(&mut Context::from_waker(Waker::noop())) {
-                Poll::Pending => {
-                    link.drive(cx);
-                    body.poll_frame(&mut Context::from_waker(Waker::noop()))
-                }
-                frame => frame,
-            },
+            Some(upstream) =>
+                match body.as_mut().poll_frame(&mut Context::from_waker(Waker::noop())) {
+                    Poll::Pending => {
+                        upstream.drive(cx);
+                        body.poll_frame(&mut Context::from_waker(Waker::noop()))
+                    }
+                    frame => frame,
+                },
             None => body.poll_frame(cx),
         });
         // hyper stops asking as soon as it has the stated length, or the trailers.
@@ -94,7 +95,7 @@ impl Download {
     }
 }
 
-impl Body for Download {
+impl Body for UpstreamBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -134,31 +135,32 @@ impl Body for Rewindable<'_> {
     }
 }
 
-impl Body for Reply {
+impl Body for ResponseBody {
     type Data = Bytes;
     type Error = Error;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Polled {
         match self.get_mut() {
             Self::Own(text) => Pin::new(text).poll_frame(cx).map_err(|never| match never {}),
-            Self::Origin { download, screen, entry } => {
-                let frame = ready!(while_allowed(entry, Side::Response, cx, |cx| {
-                    leak::poll_through(screen, cx, download, entry).map_err(|broken| match broken {
+            Self::Origin { download, screen, context } => {
+                let frame = ready!(while_allowed(context, Side::Response, cx, |cx| {
+                    leak::poll_through(screen, cx, download, context).map_err(|broken| match broken
+                    {
                         Broken::Source(error) => error.into(),
                         Broken::Stopped(stop) => {
-                            entry
+                            context
                                 .masked
                                 .update(|masked| masked || stop == egress_scan::Stop::Secret);
                             if stop == egress_scan::Stop::NoRoom {
-                                entry.revoke(Limit::Unpacking.refusal());
+                                context.revoke(Limit::Unpacking.refusal());
                             }
                             stop.into()
                         }
                     })
                 }));
-                entry.bytes_in.update(|received| received + data_length(&frame));
+                context.bytes_in.update(|received| received + data_length(&frame));
                 if let Some(Err(_)) = frame {
-                    entry.error.set(Some("http_response_incomplete"));
+                    context.error.set(Some("http_response_incomplete"));
                 }
                 Poll::Ready(frame)
             }
@@ -184,16 +186,16 @@ impl Body for Reply {
 
 /// An error breaks off the stream, so that neither end takes what it has for the whole.
 pub fn while_allowed(
-    entry: &Entry,
+    context: &RequestContext,
     side: Side,
     cx: &mut Context,
     poll: impl FnOnce(&mut Context) -> Polled,
 ) -> Polled {
-    if let Some(refusal) = entry.revocation() {
+    if let Some(refusal) = context.revocation() {
         return Poll::Ready(Some(Err(refusal.reason.code().into())));
     }
     let polled = poll(cx);
-    entry.wake_if_revoked(side, cx, polled)
+    context.wake_if_revoked(side, cx, polled)
 }
 
 pub fn data_length(frame: &Option<Result<Frame<Bytes>, Error>>) -> u64 {

@@ -5,16 +5,16 @@ use crate::{
     daemon::lifecycle,
     finding::Finding,
     node::Status,
-    pki::{Authorities, Roots},
-    proxy::Settings,
-    secrets::{Board, Surroundings},
+    pki::{CaSet, Roots},
+    proxy::ResolvedConfig,
+    secrets::{SecretStore, SourceContext},
     state::{Locations, directory::StateDir, read_config},
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use egress_common::{Ipv4, Role, Sandbox};
 use egress_config::{Config, HostDns};
 use egress_ipc::probe::Task;
-use egress_kernel::{Cgroup, Names, Network, Programs, firewall};
+use egress_kernel::{Cgroup, Names, NetNs, Programs, firewall};
 use egress_policy::VariableName;
 use egress_sys::{self as sys, Hierarchy, jail};
 use jiff::Timestamp;
@@ -79,7 +79,7 @@ fn kernel() -> Vec<Finding> {
     ];
     let more = [
         ("bpffs", file_system("bpf", "the agent", "CONFIG_BPF_SYSCALL")),
-        ("network namespaces", Network::create().map(|_| String::new())),
+        ("network namespaces", NetNs::create().map(|_| String::new())),
         ("overlayfs", file_system("overlay", "`egress run`", "CONFIG_OVERLAY_FS")),
         ("seccomp", seccomp),
     ];
@@ -174,7 +174,7 @@ fn state(path: &Path) -> Vec<Finding> {
 }
 
 fn ca(state: Option<&StateDir>) -> Finding {
-    match state.map(Authorities::read).transpose().map(Option::flatten) {
+    match state.map(CaSet::read).transpose().map(Option::flatten) {
         Err(error) => Finding::of("state", "CA", Err(error)),
         Ok(None) => Finding::passed("state", "CA", "there is none yet; the first use makes one"),
         Ok(Some(cas)) if cas.is_due(Timestamp::now()) => {
@@ -185,7 +185,7 @@ fn ca(state: Option<&StateDir>) -> Finding {
                 format!("it expires at {expiry}; its next use makes a new one"),
             )
         }
-        Ok(Some(Authorities { old: Some(old), .. })) => {
+        Ok(Some(CaSet { old: Some(old), .. })) => {
             let fix = format!(
                 "the old one signs for older sandboxes until {}; restart their workers, and run `egress setup --retire-ca`",
                 old.expiry()
@@ -225,14 +225,20 @@ fn resolvers(config: &Config) -> Vec<Finding> {
 }
 
 fn source(locations: &Locations, name: &VariableName) -> Finding {
-    let fetch = |board| {
+    let fetch = |secrets| {
         let (config, environment) = read_config(locations)?;
         let is_leased = config
             .credentials
             .iter()
             .any(|one| one.value.name == *name && one.value.source.is_leased());
         let (roots, only) = (Roots::read(&config, &environment)?, std::slice::from_ref(name));
-        Settings::new(config, only, Surroundings::new(locations, environment), &roots, board)?;
+        ResolvedConfig::new(
+            config,
+            only,
+            SourceContext::new(locations, environment),
+            &roots,
+            secrets,
+        )?;
         Ok(if is_leased {
             "its source is set up; each sandbox gets its own key"
         } else {
@@ -240,7 +246,7 @@ fn source(locations: &Locations, name: &VariableName) -> Finding {
         }
         .into())
     };
-    Finding::of("config", &format!("credential {name}"), Board::with(fetch))
+    Finding::of("config", &format!("credential {name}"), SecretStore::with(fetch))
 }
 
 fn agent(status: Result<Status>) -> Vec<Finding> {

@@ -3,12 +3,12 @@
 use crate::{
     daemon::lifecycle,
     pki::Roots,
-    proxy::Settings,
-    secrets::{Board, Feed, Job, Surroundings, Tap},
+    proxy::ResolvedConfig,
+    secrets::{Job, RefreshHandle, SecretStore, SourceClient, SourceContext},
     state::{Locations, read_config},
 };
 use anyhow::{Context, Error, Result, bail, ensure};
-use egress_ipc::publisher::{Destination, Order, Outcome, Proposal, PublisherChannel};
+use egress_ipc::publisher::{Destination, Outcome, Proposal, PublishRequest, PublisherChannel};
 use egress_policy::{Repository, SandboxName};
 use egress_sys::{self as sys, DEFAULT_SEARCH_PATH, Helper, Ids};
 use std::{
@@ -57,35 +57,42 @@ pub fn push(
         bail!("the job's one repository is {other}, and not {to}");
     }
     let roots = Roots::read(&config, &environment)?;
-    Board::with(|board| {
+    SecretStore::with(|secrets| {
         // The workers' keys are fetched only so that the commits can be searched for them.
-        let settings = Settings::new(
+        let resolved = ResolvedConfig::new(
             config,
             &[],
-            Surroundings::new(locations, environment),
+            SourceContext::new(locations, environment),
             &roots,
-            board.clone(),
+            secrets.clone(),
         )?;
         let job = Job {
             sandbox: sandbox.map_or_else(|| "publish".parse().map_err(Error::msg), Ok)?,
             repository: Some(to.clone()),
         };
         let fetch = || {
-            let feed = Feed::start(
-                Tap::new(publish.credential.value.clone(), Some(job), settings.around.clone()),
-                &board,
+            let refresh = RefreshHandle::start(
+                SourceClient::new(
+                    publish.credential.value.clone(),
+                    Some(job),
+                    resolved.context.clone(),
+                ),
+                &secrets,
             )?;
-            anyhow::Ok((board.first_value(feed.id).map_err(Error::msg)?.secret.clone(), feed))
+            anyhow::Ok((
+                secrets.first_value(refresh.id).map_err(Error::msg)?.secret.clone(),
+                refresh,
+            ))
         };
         let (token, _revoked_when_dropped) =
             fetch().with_context(|| format!("{}: [publish]", publish.credential.place))?;
         let destination = Destination {
-            route: settings.node.route.clone(),
+            route: resolved.node.route.clone(),
             api: publish.api_url,
             git: publish.git_url,
             repository: to.clone(),
             token,
-            secrets: board.keys().guarded.into_iter().map(|one| one.secret).collect(),
+            secrets: secrets.keys().guarded.into_iter().map(|one| one.secret).collect(),
             proposal,
         };
         run(repository, revisions, Some(destination))
@@ -119,13 +126,13 @@ fn run(
         |(questions, answers)| {
             let (channel, theirs) = PublisherChannel::pair()?;
             let _publisher = Helper::spawn("publisher", theirs)?;
-            let order = Order {
+            let request = PublishRequest {
                 user: is_root.then(crate::state::account::user).transpose()?,
                 revisions,
                 destination,
             };
-            channel.send(&order, &[questions.as_fd(), answers.as_fd()])?;
-            drop((order, questions, answers));
+            channel.send(&request, &[questions.as_fd(), answers.as_fd()])?;
+            drop((request, questions, answers));
             channel.expect("the publisher")?.0.map_err(Error::msg)
         },
     );

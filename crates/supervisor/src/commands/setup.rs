@@ -3,9 +3,9 @@
 use crate::{
     enforce::Attachment,
     node::{Connection, Request, uncovered},
-    pki::{Authorities, Roots},
-    proxy::Settings,
-    secrets::{self, Board, Surroundings, Tap, bitwarden},
+    pki::{CaSet, Roots},
+    proxy::ResolvedConfig,
+    secrets::{self, SecretStore, SourceClient, SourceContext, bitwarden},
     state::{Locations, directory::StateDir, read_config},
 };
 use anyhow::{Context, Error, Result, ensure};
@@ -26,7 +26,7 @@ pub enum Keys {
 pub fn run(locations: &Locations, keys: Keys, rotate_tokens: bool) -> Result<Vec<String>> {
     let own = Environment::own();
     let state = StateDir::open(&locations.state_dir)?;
-    Authorities::load(&state)?;
+    CaSet::load(&state)?;
     let mut said = vec![format!("the CA is {}", locations.state_dir.join("ca.crt").display())];
     let environment = own.or(&state.environment()?);
     let mut draft = Draft::open(locations.config_path())?;
@@ -79,7 +79,7 @@ pub fn run(locations: &Locations, keys: Keys, rotate_tokens: bool) -> Result<Vec
 
 /// Returns what it did. Like the next, it leaves the config alone.
 pub fn rotate_ca(locations: &Locations) -> Result<&'static str> {
-    let has_old = Authorities::rotate(&StateDir::open(&locations.state_dir)?)?.old.is_some();
+    let has_old = CaSet::rotate(&StateDir::open(&locations.state_dir)?)?.old.is_some();
     tell_agent_of_cas()?;
     Ok(match has_old {
         true => {
@@ -90,7 +90,7 @@ pub fn rotate_ca(locations: &Locations) -> Result<&'static str> {
 }
 
 pub fn retire_ca(locations: &Locations) -> Result<&'static str> {
-    Authorities::retire_old(&StateDir::open(&locations.state_dir)?)?;
+    CaSet::retire_old(&StateDir::open(&locations.state_dir)?)?;
     tell_agent_of_cas().map(|()| "only the current CA signs and is trusted")
 }
 
@@ -104,9 +104,15 @@ fn tell_agent_of_cas() -> Result<()> {
 pub fn check(locations: &Locations) -> Result<Vec<String>> {
     let (config, environment) = read_config(locations)?;
     let roots = Roots::read(&config, &environment)?;
-    Board::with(|board| {
-        Ok(Settings::new(config, &[], Surroundings::new(locations, environment), &roots, board)?
-            .notes)
+    SecretStore::with(|secrets| {
+        Ok(ResolvedConfig::new(
+            config,
+            &[],
+            SourceContext::new(locations, environment),
+            &roots,
+            secrets,
+        )?
+        .notes)
     })
 }
 
@@ -130,7 +136,7 @@ fn enter_bitwarden(
         }
     };
     let listing =
-        bitwarden::list(&source, &[], &Surroundings::new(locations, environment.clone()))?;
+        bitwarden::list(&source, &[], &SourceContext::new(locations, environment.clone()))?;
     let mut candidates: Vec<_> = config.credentials.into_iter().map(|one| one.value).collect();
     for (name, names) in providers() {
         if candidates.iter().all(|one| !names.contains(&one.name)) {
@@ -178,11 +184,12 @@ fn store_variables(
     let (wanted, mut stored) = (config.variables(), state.environment()?);
     let dropped = &before.variables() - &wanted;
     let set: BTreeSet<_> = wanted.into_iter().filter(|name| own.is_set(name.as_str())).collect();
-    let around = Arc::new(secrets::Surroundings { environment: own.clone(), ..Default::default() });
+    let context =
+        Arc::new(secrets::SourceContext { environment: own.clone(), ..Default::default() });
     for one in &config.credentials {
         if matches!(&one.value.source.kind, SourceKind::Stored(Stored::Env(name)) if set.contains(name))
         {
-            let fetched = Tap::new(one.value.clone(), None, around.clone()).fetch();
+            let fetched = SourceClient::new(one.value.clone(), None, context.clone()).fetch();
             fetched
                 .map_err(|failure| Error::msg(failure.message))
                 .with_context(|| one.describe())?;

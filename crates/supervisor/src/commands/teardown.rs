@@ -5,7 +5,7 @@ use crate::{
     enforce::{Targets, host_docker},
     finding::Finding,
     run, run_lock,
-    secrets::Surroundings,
+    secrets::SourceContext,
     state::{Locations, directory::StateDir, read_config, single_use},
     systemd,
     teardown::{Hook, Steps},
@@ -38,7 +38,7 @@ pub fn teardown(locations: &Locations, name: &SandboxName) -> Result<Vec<Finding
     }
     let hook = is_only_job.then(|| {
         read_config(locations).map(|(config, environment)| {
-            Hook::of(&config, &Surroundings::new(locations, environment))
+            Hook::of(&config, &SourceContext::new(locations, environment))
         })
     });
     let hook = hook.and_then(|hook| steps.unless_failed("read the config", hook)).flatten();

@@ -4,11 +4,11 @@ use super::lifecycle::{self, Access};
 use crate::{
     enforce::Enforcer,
     node::{Caller, Joined, Node, Reply, Request},
-    secrets::Board,
+    secrets::SecretStore,
     state::{CONTROL_SOCKET, Locations},
 };
 use anyhow::{Context, Result, ensure};
-use egress_kernel::{Cgroup, Network, firewall, netlink::Changes};
+use egress_kernel::{Cgroup, NetNs, firewall, netlink::Changes};
 use egress_policy::SandboxName;
 use egress_sys::{self as sys, Channel, Environment};
 use nix::sys::{
@@ -65,8 +65,8 @@ enum Answer {
 }
 
 pub fn in_foreground(locations: Locations) -> Result<()> {
-    Board::with(|board| {
-        let agent = Agent::start(locations, Environment::own(), board)?
+    SecretStore::with(|secrets| {
+        let agent = Agent::start(locations, Environment::own(), secrets)?
             .context("another agent is running; run `egress stop` first")?;
         sd_notify::notify(false, &[sd_notify::NotifyState::Ready])?;
         agent.run()
@@ -78,8 +78,8 @@ pub fn in_background() -> Result<()> {
     let Some(((locations, environment), _)) = starter.receive()? else { return Ok(()) };
     // Whoever waits for the output of `egress start` must see it end, so no child may inherit it.
     rustix::stdio::dup2_stderr(File::options().write(true).open("/dev/null")?)?;
-    Board::with(|board| {
-        let started = Agent::start(locations, environment, board);
+    SecretStore::with(|secrets| {
+        let started = Agent::start(locations, environment, secrets);
         // If the starter has been killed, the agent is wanted all the same.
         let _ =
             starter.send(&started.as_ref().map(drop).map_err(|error| format!("{error:#}")), &[]);
@@ -92,7 +92,7 @@ impl Agent {
     fn start(
         locations: Locations,
         environment: Environment,
-        board: Arc<Board>,
+        secrets: Arc<SecretStore>,
     ) -> Result<Option<Self>> {
         // The proxy inherits this, so that a signal to the whole unit ends it only through us.
         let handled = SigSet::from_iter([SIGHUP, SIGINT, SIGTERM]);
@@ -104,7 +104,7 @@ impl Agent {
         let (network, nftables) = (Changes::of_network()?, Changes::of_nftables().ok());
         // Before the config is read: a bad one must not leave a sandbox open after a reboot.
         let enforcer = Enforcer::seal(lock, &locations.state_dir)?;
-        let node = Node::start(enforcer, locations, environment, board)?;
+        let node = Node::start(enforcer, locations, environment, secrets)?;
         let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC)?;
         let (runs, inspected) = (BTreeMap::new(), Instant::now());
         Ok(Some(Self {
@@ -123,18 +123,18 @@ impl Agent {
     fn run(mut self) -> Result<()> {
         let outcome = self.watch();
         let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Stopping]);
-        self.node.filters.keep_only(&Default::default(), &mut self.node.service.recorder);
+        self.node.filters.keep_only(&Default::default(), &mut self.node.proxy.recorder);
         let stopped = fs::remove_file(CONTROL_SOCKET)
             .map_err(anyhow::Error::from)
-            .and(self.node.service.stop());
-        self.node.service.recorder.event(None, "stop");
-        outcome.and(stopped).and(self.node.service.recorder.flush())
+            .and(self.node.proxy.stop());
+        self.node.proxy.recorder.event(None, "stop");
+        outcome.and(stopped).and(self.node.proxy.recorder.flush())
     }
 
     fn watch(&mut self) -> Result<()> {
         let mut for_service = [false; 3];
         loop {
-            let due = self.node.service.attend(for_service)?.unwrap_or(INSPECTION_INTERVAL);
+            let due = self.node.proxy.handle_events(for_service)?.unwrap_or(INSPECTION_INTERVAL);
             self.answer_waiting()?;
             let nftables = self.nftables.as_ref().unwrap_or(&self.network);
             let mut watched = vec![
@@ -145,7 +145,7 @@ impl Agent {
             ];
             watched.extend(
                 self.node
-                    .service
+                    .proxy
                     .descriptors()
                     .into_iter()
                     .chain(self.runs.values().map(|(_, caller)| caller.as_fd())),
@@ -153,15 +153,12 @@ impl Agent {
             // While the log cannot be written, the Docker filters are left to wait.
             let first_filter = watched.len();
             watched.extend(
-                self.node
-                    .filters
-                    .descriptors()
-                    .filter(|_| !self.node.service.recorder.is_failing()),
+                self.node.filters.descriptors().filter(|_| !self.node.proxy.recorder.is_failing()),
             );
             let mut ready = sys::wait_any_readable(&watched, Some(due))?;
             self.node
                 .filters
-                .attend(&ready.split_off(first_filter), &mut self.node.service.recorder);
+                .handle_events(&ready.split_off(first_filter), &mut self.node.proxy.recorder);
             let [signalled, called, _, _, proxy, doorbell, news, ref runs @ ..] = ready[..] else {
                 continue;
             };
@@ -208,7 +205,7 @@ impl Agent {
     /// Puts back what has come undone. With `now`, it looks at everything.
     fn repair(&mut self, now: bool) {
         let is_due = now || self.inspected.elapsed() >= INSPECTION_INTERVAL;
-        let retries = is_due && (now || self.node.service.trouble.is_some());
+        let retries = is_due && (now || self.node.proxy.trouble.is_some());
         let network = self.network.take(b"") || retries;
         let table =
             self.nftables.as_ref().is_some_and(|changes| changes.take(firewall::TABLE.as_bytes()))
@@ -221,7 +218,7 @@ impl Agent {
         if table {
             let restored = node.enforcer.restore_table();
             steps.push(restored.map(|restored| {
-                _ = restored.then(|| node.service.recorder.event(None, "firewall-restored"))
+                _ = restored.then(|| node.proxy.recorder.event(None, "firewall-restored"))
             }));
         }
         if network {
@@ -243,13 +240,13 @@ impl Agent {
         }
         let trouble = steps.into_iter().find_map(Result::err).map(|error| format!("{error:#}"));
         if trouble.is_some() || retries {
-            self.node.service.trouble = trouble;
+            self.node.proxy.trouble = trouble;
         }
     }
 
     fn restore_cgroups(&mut self) -> Result<()> {
         for name in self.node.enforcer.enforce_all_cgroups()? {
-            self.node.service.recorder.event(Some(&name), "cgroup-restored");
+            self.node.proxy.recorder.event(Some(&name), "cgroup-restored");
         }
         Ok(())
     }
@@ -284,24 +281,22 @@ impl Agent {
     }
 
     fn answer_waiting(&mut self) -> Result<()> {
-        let board = self.node.service.board.clone();
+        let secrets = self.node.proxy.secrets.clone();
         let ready: Vec<_> =
-            self.waiting.extract_if(.., |(name, ..)| board.is_settled(name)).collect();
+            self.waiting.extract_if(.., |(name, ..)| secrets.is_settled(name)).collect();
         if !ready.is_empty() {
-            self.node.service.pass_on_news()?;
+            self.node.proxy.pass_on_news()?;
             self.write_records();
         }
         for (name, caller, owed) in ready {
             let reply = match owed {
                 Owed::Grant(_) => self.node.grant(&name).map(Reply::Granted),
-                Owed::Done => {
-                    self.node.service.check_revoked(&name).or(Ok(())).map(|()| Reply::Done)
-                }
-                Owed::Revoked => self.node.service.check_revoked(&name).map(|()| Reply::Done),
+                Owed::Done => self.node.proxy.check_revoked(&name).or(Ok(())).map(|()| Reply::Done),
+                Owed::Revoked => self.node.proxy.check_revoked(&name).map(|()| Reply::Done),
                 Owed::Recorded => {
-                    let service = &mut self.node.service;
-                    let recorded = service.recorder.flush().context("the agent");
-                    service.check_revoked(&name).and(recorded).map(|()| Reply::Done)
+                    let proxy = &mut self.node.proxy;
+                    let recorded = proxy.recorder.flush().context("the agent");
+                    proxy.check_revoked(&name).and(recorded).map(|()| Reply::Done)
                 }
             };
             // A run that has gone shows as such with the next wait.
@@ -320,7 +315,7 @@ impl Agent {
                 self.repair(true);
                 done(
                     self.node
-                        .service
+                        .proxy
                         .trouble
                         .clone()
                         .map_or(Ok(()), |trouble| Err(anyhow::Error::msg(trouble))),
@@ -355,7 +350,7 @@ impl Agent {
                     name.clone(),
                     Joined { policy, salt, ca },
                     &Cgroup::from(cgroup),
-                    &Network::from(network),
+                    &NetNs::from(network),
                 )?;
                 return Ok(Answer::Later(name, Owed::Grant(Some(id))));
             }
@@ -365,6 +360,6 @@ impl Agent {
 
     /// So that a caller finds them when it is answered. The recorder reports and retries a failure.
     fn write_records(&mut self) {
-        let _ = self.node.service.recorder.flush();
+        let _ = self.node.proxy.recorder.flush();
     }
 }

@@ -5,7 +5,7 @@ use crate::state::directory::StateDir;
 use anyhow::{Context, Result, bail, ensure};
 use egress_kernel::{
     Cgroup, Pins, Programs,
-    firewall::{self, Guarded, Known},
+    firewall::{self, Known, SandboxInterfaces},
     netlink::{self, Link},
     routing,
 };
@@ -221,11 +221,12 @@ impl Enforcer {
     }
 
     fn enforce_table(&mut self) -> Result<()> {
-        let guarded = sealed(&self.attachments, &self.lost).map(|(sandbox, targets)| Guarded {
-            sandbox,
-            interfaces: targets.all_interfaces().map(|pattern| pattern.as_str()).collect(),
-            ports: self.ports.get(&sandbox).map_or(&[], Vec::as_slice),
-        });
+        let guarded =
+            sealed(&self.attachments, &self.lost).map(|(sandbox, targets)| SandboxInterfaces {
+                sandbox,
+                interfaces: targets.all_interfaces().map(|pattern| pattern.as_str()).collect(),
+                ports: self.ports.get(&sandbox).map_or(&[], Vec::as_slice),
+            });
         self.table = None;
         firewall::apply(
             &guarded.filter(|one| !one.interfaces.is_empty()).collect::<Vec<_>>(),

@@ -5,7 +5,7 @@ use super::{Enforcer, Targets, host_docker, sockets};
 use crate::systemd;
 use anyhow::Result;
 use egress_kernel::{
-    Cgroup, Network, Shortcuts,
+    Cgroup, NetNs, Shortcuts,
     netlink::{self, Link},
 };
 use egress_sys as sys;
@@ -251,7 +251,7 @@ impl Process {
 
     /// A link of its network namespace that leads to the host's and is not guarded there.
     fn open_link(&self, hosts: &[Link], is_guarded: &impl Fn(&Link) -> bool) -> Option<String> {
-        let network = Network::open(format!("/proc/{}/ns/net", self.pid)).ok()?;
+        let network = NetNs::open(format!("/proc/{}/ns/net", self.pid)).ok()?;
         network.enter(netlink::links).ok()?.into_iter().find_map(|link| {
             match link.kind.as_deref() {
                 Some("veth") => {

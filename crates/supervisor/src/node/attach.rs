@@ -3,14 +3,14 @@
 use super::{MAX_PROBLEMS_SHOWN, Node};
 use crate::{
     enforce::{Attachment, Targets, hazards},
-    pki::Authorities,
-    proxy::{Wanted, bind_listeners},
+    pki::CaSet,
+    proxy::{SandboxParams, bind_listeners},
     run_lock,
     state::{directory::StateDir, single_use},
 };
 use anyhow::{Result, bail, ensure};
 use egress_config::PolicyFlags;
-use egress_ipc::Way;
+use egress_ipc::Redirection;
 use egress_kernel::Shortcuts;
 use egress_policy::SandboxName;
 use egress_sys as sys;
@@ -66,7 +66,7 @@ impl Node {
         )?;
 
         if old.is_none() {
-            self.service.recorder.store.ledgers.start_anew(name)?;
+            self.proxy.recorder.store.ledgers.start_anew(name)?;
         }
         let attached = self.set(name, new.clone()).and_then(|()| {
             let is_new =
@@ -81,12 +81,12 @@ impl Node {
         });
         let attached = attached.and_then(|()| match old {
             None => {
-                single_use::take(&self.locations.state_dir, name, self.settings.config.single_use)
+                single_use::take(&self.locations.state_dir, name, self.resolved.config.single_use)
             }
             Some(_) => Ok(()),
         });
         match (&attached, old) {
-            (Ok(()), _) => self.service.recorder.event(Some(name), "attach"),
+            (Ok(()), _) => self.proxy.recorder.event(Some(name), "attach"),
             (Err(_), None) => self.release(name, new.id)?,
             (Err(_), Some(old)) => self.set(name, old)?,
         }
@@ -95,7 +95,7 @@ impl Node {
 
     pub fn detach(&mut self, name: &SandboxName) -> Result<()> {
         self.release(name, self.attachment(name)?.id)?;
-        self.service.recorder.event(Some(name), "detach");
+        self.proxy.recorder.event(Some(name), "detach");
         Ok(())
     }
 
@@ -105,8 +105,8 @@ impl Node {
         let id = ended.id;
         // Even if that cannot be stored, its network and keys must go now.
         let stored = self.enforcer.set(&self.locations.state_dir, name, Some(ended));
-        self.service.remove(id)?;
-        self.service.recorder.event(Some(name), "teardown");
+        self.proxy.remove(id)?;
+        self.proxy.recorder.event(Some(name), "teardown");
         self.update_filters().and(stored)
     }
 
@@ -158,24 +158,24 @@ impl Node {
 
     pub fn release(&mut self, name: &SandboxName, id: u32) -> Result<()> {
         self.enforcer.set(&self.locations.state_dir, name, None)?;
-        self.service.remove(id)?;
+        self.proxy.remove(id)?;
         self.update_kernel().and(self.update_filters())
     }
 
     pub fn serve(&mut self, name: &SandboxName, attachment: &Attachment) -> Result<()> {
         let Attachment { id, targets, .. } = attachment;
-        let tenancy = self
-            .settings
-            .sandbox(attachment.wanted(name, &self.cas), self.service.sandboxes().get(id))?;
-        self.service.put(tenancy)?;
-        self.service.recorder.metrics.iter_mut().for_each(|metrics| metrics.name(name));
-        let ways = [
-            (Way::Redirected, targets.all_cgroups().next().is_some()),
-            (Way::Translated, targets.has_interfaces()),
+        let served = self
+            .resolved
+            .sandbox(attachment.params(name, &self.cas), self.proxy.sandboxes().get(id))?;
+        self.proxy.put(served)?;
+        self.proxy.recorder.metrics.iter_mut().for_each(|metrics| metrics.name(name));
+        let redirections = [
+            (Redirection::Ebpf, targets.all_cgroups().next().is_some()),
+            (Redirection::Nat, targets.has_interfaces()),
         ];
-        for (way, is_needed) in ways {
-            if is_needed && !self.service.listens(*id, way) {
-                self.service.listen(*id, bind_listeners(way, *id)?)?;
+        for (redirection, is_needed) in redirections {
+            if is_needed && !self.proxy.listens(*id, redirection) {
+                self.proxy.listen(*id, bind_listeners(redirection, *id)?)?;
             }
         }
         Ok(())
@@ -192,8 +192,8 @@ fn refuse(hazards: Vec<String>) -> Result<()> {
 }
 
 impl Attachment {
-    pub fn wanted<'a>(&'a self, name: &'a SandboxName, cas: &'a Authorities) -> Wanted<'a> {
-        Wanted {
+    pub fn params<'a>(&'a self, name: &'a SandboxName, cas: &'a CaSet) -> SandboxParams<'a> {
+        SandboxParams {
             id: self.id,
             name,
             flags: &self.policy,

@@ -2,7 +2,7 @@
 
 use super::Node;
 use crate::{
-    pki::{Authorities, trust},
+    pki::{CaSet, trust},
     state::directory::StateDir,
 };
 use anyhow::Result;
@@ -12,13 +12,13 @@ use std::path::Path;
 
 impl Node {
     pub fn read_cas(&mut self) -> Result<()> {
-        let cas = Authorities::load(&StateDir::open(&self.locations.state_dir)?)?;
+        let cas = CaSet::load(&StateDir::open(&self.locations.state_dir)?)?;
         if cas != self.cas {
             let before = std::mem::replace(&mut self.cas, cas);
             // No sandbox is signed for by one that its files lack.
             self.publish_trust().inspect_err(|_| self.cas = before)?;
-            self.service.ca_expiry = self.cas.current.expiry();
-            self.service.recorder.event(None, "ca-changed");
+            self.proxy.ca_expiry = self.cas.current.expiry();
+            self.proxy.recorder.event(None, "ca-changed");
         }
         self.assign_cas()
     }
@@ -37,11 +37,10 @@ impl Node {
         let joined = self.runs.iter().map(|(id, run)| (*id, &run.terms.ca));
         for (id, first) in attached.chain(joined) {
             let ca = self.cas.signer(first.as_ref(), Timestamp::now());
-            if let Some(stale) = self.service.sandboxes().get(&id).filter(|one| one.setup.ca != *ca)
-            {
-                let mut tenancy = stale.clone();
-                tenancy.setup.ca = ca.clone();
-                self.service.put(tenancy)?;
+            if let Some(stale) = self.proxy.sandboxes().get(&id).filter(|one| one.setup.ca != *ca) {
+                let mut served = stale.clone();
+                served.setup.ca = ca.clone();
+                self.proxy.put(served)?;
             }
         }
         Ok(())

@@ -3,13 +3,13 @@
 use super::Status;
 use crate::{
     enforce::Targets,
-    proxy::Tenancy,
-    secrets::Board,
+    proxy::ServedSandbox,
+    secrets::SecretStore,
     state::{CONTROL_SOCKET, Locations},
 };
 use anyhow::{Context, Error, Result};
 use egress_config::PolicyFlags;
-use egress_ipc::{Guarded, Issued, ca::CaId};
+use egress_ipc::{Issued, KnownSecret, ca::CaId};
 use egress_policy::SandboxName;
 use egress_sys::{self as sys, Channel};
 use serde::{Deserialize, Serialize};
@@ -74,18 +74,18 @@ pub enum Reply {
 pub struct Grant {
     pub credentials: Vec<Issued>,
     /// The node's secrets, to be kept out of the worker's environment.
-    pub guarded: Vec<Guarded>,
+    pub guarded: Vec<KnownSecret>,
     pub notes: Vec<String>,
     troubles: Vec<String>,
 }
 
 impl Grant {
-    pub fn new(Tenancy { setup, notes, .. }: &Tenancy, board: &Board) -> Self {
+    pub fn new(ServedSandbox { setup, notes, .. }: &ServedSandbox, secrets: &SecretStore) -> Self {
         Self {
             credentials: setup.credentials.clone(),
-            guarded: board.keys().guarded,
+            guarded: secrets.keys().guarded,
             notes: notes.clone(),
-            troubles: board.troubles(Some(&setup.name)),
+            troubles: secrets.troubles(Some(&setup.name)),
         }
     }
 

@@ -87,8 +87,10 @@ impl Filters {
     }
 
     /// `ready` goes with [`Self::descriptors`].
-    pub fn attend(&mut self, ready: &[bool], recorder: &mut Recorder) {
+    pub fn handle_events(&mut self, ready: &[bool], recorder: &mut Recorder) {
         let mut ready = ready.iter();
-        self.0.retain(|name, filter| ready.next() != Some(&true) || filter.attend(name, recorder));
+        self.0.retain(|name, filter| {
+            ready.next() != Some(&true) || filter.handle_events(name, recorder)
+        });
     }
 }

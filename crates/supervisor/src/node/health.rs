@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 impl Node {
     pub fn status(&mut self) -> Result<Status> {
-        let mut problems = Vec::from_iter(self.service.trouble.clone());
+        let mut problems = Vec::from_iter(self.proxy.trouble.clone());
         let (mut rejected, mut sandboxes) = (BTreeMap::new(), Vec::new());
         if self.enforcer.has_interfaces() {
             rejected = firewall::rejected().unwrap_or_default();
@@ -56,14 +56,14 @@ impl Node {
         if sandboxes.iter().any(|one| one.targets.need_sealing()) && systemd::is_open_after_boot() {
             problems.push("a reboot would open the sandboxes, since egress-seal.service is not enabled; run `egress install`".into());
         }
-        if self.service.recorder.is_failing() {
+        if self.proxy.recorder.is_failing() {
             problems.push("the audit log cannot be written, so requests are refused; free some space in the state directory".into());
         }
-        problems.extend(self.service.board.troubles(None));
-        let mut uncovered = uncovered(&self.settings.config, &self.environment[0]);
+        problems.extend(self.proxy.secrets.troubles(None));
+        let mut uncovered = uncovered(&self.resolved.config, &self.environment[0]);
         uncovered
             .extend(StateDir::open(&self.locations.state_dir).iter().flat_map(StateDir::uncovered));
-        let credentials = self.settings.config.credentials.iter().map(|one| &one.value);
+        let credentials = self.resolved.config.credentials.iter().map(|one| &one.value);
         uncovered.retain(|name| credentials.clone().all(|one| one.names().all(|own| own != name)));
         let version = Some(env!("CARGO_PKG_VERSION").into());
         Ok(Status {
@@ -79,7 +79,7 @@ impl Node {
     }
 
     pub fn mode_of(&self, id: u32) -> Option<Mode> {
-        self.service.sandboxes().get(&id).map(|tenancy| tenancy.rules.mode)
+        self.proxy.sandboxes().get(&id).map(|served| served.rules.mode)
     }
 }
 

@@ -16,10 +16,10 @@ pub use status::{Maker, Status};
 use self::{docker_filters::Filters, runs::Run};
 use crate::{
     enforce::{Attachment, Enforcer},
-    pki::{Authorities, Roots, trust},
-    proxy::{Service, Settings, Tenancy, Wanted},
+    pki::{CaSet, Roots, trust},
+    proxy::{ProxyManager, ResolvedConfig, SandboxParams, ServedSandbox},
     records::Metrics,
-    secrets::{Board, Surroundings},
+    secrets::{SecretStore, SourceContext},
     state::{Locations, directory::StateDir},
 };
 use anyhow::{Context, Result, bail};
@@ -36,11 +36,11 @@ const MAX_PROBLEMS_SHOWN: usize = 10;
 pub struct Node {
     pub locations: Locations,
     pub enforcer: Enforcer,
-    pub service: Service,
+    pub proxy: ProxyManager,
     pub filters: Filters,
-    settings: Settings,
+    resolved: ResolvedConfig,
     roots: Roots,
-    cas: Authorities,
+    cas: CaSet,
     /// The time stamp that the state directory had then.
     cas_read: Option<SystemTime>,
     /// The agent's own variables, and those that `setup` had stored when they were last read.
@@ -54,7 +54,7 @@ impl Node {
         mut enforcer: Enforcer,
         locations: Locations,
         own: Environment,
-        board: Arc<Board>,
+        secrets: Arc<SecretStore>,
     ) -> Result<Self> {
         let own_cgroup = enforcer.hierarchy.directory_of("self")?;
         if let Some((name, _)) =
@@ -63,19 +63,20 @@ impl Node {
             bail!("this process is in the sandbox {name}; start the agent from outside it");
         }
         let state = StateDir::open(&locations.state_dir)?;
-        let (cas, environment) = (Authorities::load(&state)?, [own, state.environment()?]);
+        let (cas, environment) = (CaSet::load(&state)?, [own, state.environment()?]);
         let mut store = state.audit_store(Rotation::DEFAULT)?;
         drop(state);
-        let (settings, roots) = read_settings(&locations, &environment, board)?;
-        store.log.rotation = settings.config.rotation;
-        let mut service = Service::start(&settings, &cas.current, &mut enforcer.programs, store)?;
-        service.recorder.metrics = Some(Metrics::new()?);
+        let (resolved, roots) = read_resolved(&locations, &environment, secrets)?;
+        store.log.rotation = resolved.config.rotation;
+        let mut proxy =
+            ProxyManager::start(&resolved, &cas.current, &mut enforcer.programs, store)?;
+        proxy.recorder.metrics = Some(Metrics::new()?);
         let mut node = Self {
             locations,
             enforcer,
-            service,
+            proxy,
             filters: Filters::default(),
-            settings,
+            resolved,
             roots,
             cas,
             cas_read: None,
@@ -89,12 +90,12 @@ impl Node {
             node.serve(&name, &attachment)
                 .with_context(|| format!("cannot adopt the sandbox {name}"))?;
         }
-        node.service.begin()?;
-        let doors = node.service.prepare_doors(&node.settings.config)?;
-        node.service.open_doors(doors)?;
+        node.proxy.begin()?;
+        let listeners = node.proxy.prepare_node_listeners(&node.resolved.config)?;
+        node.proxy.open_node_listeners(listeners)?;
         node.update_kernel()?;
-        node.service.recorder.event(None, "start");
-        node.service.recorder.flush()?;
+        node.proxy.recorder.event(None, "start");
+        node.proxy.recorder.flush()?;
         node.publish_trust()?;
         node.update_filters()?;
         Ok(node)
@@ -120,33 +121,33 @@ impl Node {
             .iter()
             .zip(&salts)
             .filter(|((_, one), _)| !one.has_ended)
-            .map(|((name, one), salt)| Wanted { salt, ..one.wanted(name, &self.cas) });
+            .map(|((name, one), salt)| SandboxParams { salt, ..one.params(name, &self.cas) });
         let wanted = attached
-            .chain(self.runs.iter().map(|(id, run)| run.terms.wanted(*id, &run.name, &self.cas)));
-        let (board, before) = (self.service.board.clone(), self.service.sandboxes().clone());
+            .chain(self.runs.iter().map(|(id, run)| run.terms.params(*id, &run.name, &self.cas)));
+        let (secrets, before) = (self.proxy.secrets.clone(), self.proxy.sandboxes().clone());
         // The sources may take long to answer.
-        let (settings, roots, setups) = self.service.attend_during(|| {
-            let (settings, roots) = read_settings(&self.locations, &environment, board.clone())?;
+        let (resolved, roots, setups) = self.proxy.handle_events_during(|| {
+            let (resolved, roots) = read_resolved(&self.locations, &environment, secrets.clone())?;
             let setups = wanted.map(|wanted| {
                 let (name, before) = (wanted.name, before.get(&wanted.id));
-                settings.sandbox(wanted, before).with_context(|| format!("sandbox {name}"))
+                resolved.sandbox(wanted, before).with_context(|| format!("sandbox {name}"))
             });
             let setups: Vec<_> = setups.collect::<Result<_>>()?;
             setups
                 .iter()
-                .try_for_each(|one| one.await_leases(before.get(&one.setup.id), &board))?;
-            Ok((settings, roots, setups))
+                .try_for_each(|one| one.await_leases(before.get(&one.setup.id), &secrets))?;
+            Ok((resolved, roots, setups))
         })?;
-        let doors = self.service.prepare_doors(&settings.config)?;
-        self.service.configure(settings.node.clone(), setups)?;
-        self.service.open_doors(doors)?;
-        self.service.recorder.store.log.rotation = settings.config.rotation;
+        let listeners = self.proxy.prepare_node_listeners(&resolved.config)?;
+        self.proxy.configure(resolved.node.clone(), setups)?;
+        self.proxy.open_node_listeners(listeners)?;
+        self.proxy.recorder.store.log.rotation = resolved.config.rotation;
 
         for (name, one) in &mut self.enforcer.attachments {
             one.salt = salt(name, one);
         }
-        (self.settings, self.roots, self.environment) = (settings, roots, environment);
-        self.service.recorder.event(None, "reload");
+        (self.resolved, self.roots, self.environment) = (resolved, roots, environment);
+        self.proxy.recorder.event(None, "reload");
         self.update_kernel().and(self.publish_trust()).and(self.update_filters())
     }
 
@@ -155,21 +156,21 @@ impl Node {
         for (name, one) in
             self.enforcer.attachments.iter().filter(|(_, one)| one.targets.docker_socket.is_some())
         {
-            if let Some(tenancy) = self.service.sandboxes().get(&one.id) {
-                let variables = trust::variables(&tenancy.setup.credentials);
+            if let Some(served) = self.proxy.sandboxes().get(&one.id) {
+                let variables = trust::variables(&served.setup.credentials);
                 wanted.extend(
                     docker_filters::setup_for(name, &one.targets, variables)?
                         .map(|setup| (name.clone(), setup)),
                 );
             }
         }
-        self.filters.set(wanted, &mut self.service.recorder)
+        self.filters.set(wanted, &mut self.proxy.recorder)
     }
 
     pub fn variables(&self, name: &SandboxName) -> Result<BTreeMap<String, String>> {
-        let setup = &self.tenancy(name)?.setup;
+        let setup = &self.served_sandbox(name)?.setup;
         let for_proxy = self
-            .settings
+            .resolved
             .config
             .listen
             .into_iter()
@@ -187,35 +188,33 @@ impl Node {
     }
 
     pub fn grant(&self, name: &SandboxName) -> Result<Grant> {
-        Ok(Grant::new(self.tenancy(name)?, &self.service.board))
+        Ok(Grant::new(self.served_sandbox(name)?, &self.proxy.secrets))
     }
 
     /// The host's addresses are among the denied ones, so this follows a change of them too.
     pub fn update_kernel(&mut self) -> Result<()> {
-        self.enforcer.set_policy(
-            self.service.node().ranges.ipv4(&sys::own_addresses()?),
-            self.service.ports(),
-        )
+        self.enforcer
+            .set_policy(self.proxy.node().ranges.ipv4(&sys::own_addresses()?), self.proxy.ports())
     }
 
     /// The host may get its resolvers after the agent has started, or change them.
     pub fn follow_resolvers(&mut self) -> Result<()> {
-        if self.settings.follow_host_dns()? {
-            self.service.configure(
-                self.settings.node.clone(),
-                self.service.sandboxes().values().cloned().collect(),
+        if self.resolved.follow_host_dns()? {
+            self.proxy.configure(
+                self.resolved.node.clone(),
+                self.proxy.sandboxes().values().cloned().collect(),
             )?;
         }
         Ok(())
     }
 
     fn is_taken(&self, id: u32) -> bool {
-        self.service.sandboxes().contains_key(&id)
+        self.proxy.sandboxes().contains_key(&id)
             || self.enforcer.attachments.values().any(|one| one.id == id)
     }
 
-    fn tenancy(&self, name: &SandboxName) -> Result<&Tenancy> {
-        let found = self.service.sandboxes().values().find(|one| one.setup.name == *name);
+    fn served_sandbox(&self, name: &SandboxName) -> Result<&ServedSandbox> {
+        let found = self.proxy.sandboxes().values().find(|one| one.setup.name == *name);
         found.with_context(|| no_such_sandbox(name))
     }
 
@@ -236,16 +235,22 @@ impl Node {
     }
 }
 
-fn read_settings(
+fn read_resolved(
     locations: &Locations,
     [own, stored]: &[Environment; 2],
-    board: Arc<Board>,
-) -> Result<(Settings, Roots)> {
+    secrets: Arc<SecretStore>,
+) -> Result<(ResolvedConfig, Roots)> {
     let environment = own.or(stored);
     let config = locations.read_config(&environment)?;
     let roots = Roots::read(&config, &environment)?;
     Ok((
-        Settings::new(config, &[], Surroundings::new(locations, environment), &roots, board)?,
+        ResolvedConfig::new(
+            config,
+            &[],
+            SourceContext::new(locations, environment),
+            &roots,
+            secrets,
+        )?,
         roots,
     ))
 }

@@ -1,11 +1,11 @@
 //! The runs that have joined the agent.
 
 use super::Node;
-use crate::{pki::Authorities, proxy::Wanted};
+use crate::{pki::CaSet, proxy::SandboxParams};
 use anyhow::{Result, ensure};
 use egress_config::PolicyFlags;
 use egress_ipc::ca::CaId;
-use egress_kernel::{Cgroup, Links, Network};
+use egress_kernel::{Cgroup, Links, NetNs};
 use egress_policy::SandboxName;
 use jiff::Timestamp;
 
@@ -23,14 +23,14 @@ pub struct Joined {
 }
 
 impl Joined {
-    pub fn wanted<'a>(
+    pub fn params<'a>(
         &'a self,
         id: u32,
         name: &'a SandboxName,
-        cas: &'a Authorities,
-    ) -> Wanted<'a> {
+        cas: &'a CaSet,
+    ) -> SandboxParams<'a> {
         let ca = cas.signer(self.ca.as_ref(), Timestamp::now());
-        Wanted { id, name, flags: &self.policy, salt: &self.salt, is_explicit: false, ca }
+        SandboxParams { id, name, flags: &self.policy, salt: &self.salt, is_explicit: false, ca }
     }
 }
 
@@ -41,7 +41,7 @@ impl Node {
         name: SandboxName,
         terms: Joined,
         cgroup: &Cgroup,
-        network: &Network,
+        network: &NetNs,
     ) -> Result<u32> {
         ensure!(
             !self.enforcer.attachments.contains_key(&name),
@@ -52,8 +52,8 @@ impl Node {
         if terms.ca.as_ref() != Some(&self.cas.current.id) {
             self.read_cas()?;
         }
-        let tenancy = self.settings.sandbox(terms.wanted(id, &name, &self.cas), None)?;
-        match self.service.put_alone(tenancy, &mut self.enforcer.programs, cgroup, network) {
+        let served = self.resolved.sandbox(terms.params(id, &name, &self.cas), None)?;
+        match self.proxy.put_alone(served, &mut self.enforcer.programs, cgroup, network) {
             Ok(links) => self.runs.insert(id, Run { name, terms, _links: links }),
             Err(error) => return self.leave(id).and(Err(error)),
         };
@@ -61,8 +61,8 @@ impl Node {
     }
 
     pub fn leave(&mut self, id: u32) -> Result<()> {
-        self.service.remove(id)?;
+        self.proxy.remove(id)?;
         self.runs.remove(&id);
-        self.enforcer.programs.set_ports(&self.service.ports())
+        self.enforcer.programs.set_ports(&self.proxy.ports())
     }
 }

@@ -11,12 +11,12 @@ use std::time::SystemTime;
 use zeroize::Zeroizing;
 
 #[derive(Clone, PartialEq)]
-pub struct Authorities {
+pub struct CaSet {
     pub current: Ca,
     pub old: Option<Ca>,
 }
 
-impl Authorities {
+impl CaSet {
     /// The first use makes a CA, and a use near its expiry the next.
     pub fn load(state: &StateDir) -> Result<Self> {
         match Self::read(state)? {

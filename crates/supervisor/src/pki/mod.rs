@@ -6,5 +6,5 @@ mod nss;
 mod roots;
 pub mod trust;
 
-pub use ca_set::Authorities;
+pub use ca_set::CaSet;
 pub use roots::Roots;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use egress_common::{DNS_PORT, Ipv4, PROXY_PORT};
-use egress_ipc::{Listeners, Way};
+use egress_ipc::{Listeners, Redirection};
 use egress_kernel::log_group;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use std::{
@@ -14,19 +14,21 @@ use std::{
 const BACKLOG: i32 = 4096;
 
 /// In the calling thread's network namespace.
-pub fn bind_listeners(way: Way, sandbox: u32) -> Result<Listeners> {
-    let addresses = way.addresses(sandbox);
+pub fn bind_listeners(redirection: Redirection, sandbox: u32) -> Result<Listeners> {
+    let addresses = redirection.addresses(sandbox);
     let dns_udp =
         addresses.iter().map(|ip| open(SocketType::DGRAM, *ip, DNS_PORT).map(UdpSocket::from));
     let proxy = open(SocketType::STREAM, addresses[0], PROXY_PORT)?;
     // These connections never leave the machine, so the pacing of a default such as BBR is waste.
     sockopt::set_tcp_congestion(&proxy, "reno")?;
     Ok(Listeners {
-        way,
+        redirection,
         proxy: proxy.into(),
         dns_tcp: open(SocketType::STREAM, addresses[0], DNS_PORT)?.into(),
         dns_udp: dns_udp.collect::<Result<_>>()?,
-        rejections: (way == Way::Translated).then(|| log_group::subscribe(sandbox)).transpose()?,
+        rejections: (redirection == Redirection::Nat)
+            .then(|| log_group::subscribe(sandbox))
+            .transpose()?,
     })
 }
 

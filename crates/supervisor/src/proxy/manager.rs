@@ -1,9 +1,9 @@
 //! A proxy that is kept running, with all that it takes to start another on the same listeners.
 
-use super::{Settings, Tenancy, bind_listeners, child::ProxyChild, listen_on};
+use super::{ResolvedConfig, ServedSandbox, bind_listeners, child::ProxyChild, listen_on};
 use crate::{
     records::{Recorder, Vitals},
-    secrets::{self, Board, Event},
+    secrets::{self, Event, SecretStore},
     state::account,
 };
 use anyhow::{Context, Result};
@@ -11,11 +11,11 @@ use egress_audit::{Record, Store};
 use egress_common::{Role, Sandbox};
 use egress_config::Config;
 use egress_ipc::{
-    Listeners, Way,
+    Listeners, Redirection,
     ca::Ca,
-    proxy::{NodeSetup, Order, PROXY_MAPS, Port, Report, Rulebook},
+    proxy::{NodeSetup, PROXY_MAPS, Port, ProxyCommand, Report, RuleSource},
 };
-use egress_kernel::{Cgroup, Links, Network, Programs};
+use egress_kernel::{Cgroup, Links, NetNs, Programs};
 use egress_policy::{Mode, SandboxName};
 use egress_sys as sys;
 use std::{
@@ -31,20 +31,20 @@ use std::{
 const MIN_LIFE: Duration = Duration::from_millis(100);
 const MAX_STARTS_IN_A_ROW: usize = 5;
 
-pub struct Service {
+pub struct ProxyManager {
     pub recorder: Recorder,
-    pub board: Arc<Board>,
+    pub secrets: Arc<SecretStore>,
     /// Why the agent's last repair of its enforcement failed.
     pub trouble: Option<String>,
     /// Of the current CA.
     pub ca_expiry: jiff::Timestamp,
-    proxy: ProxyChild,
+    child: ProxyChild,
     /// The journal, its doorbell and the eBPF maps.
     shared: Vec<OwnedFd>,
     node: NodeSetup,
-    sandboxes: BTreeMap<u32, Tenancy>,
+    sandboxes: BTreeMap<u32, ServedSandbox>,
     listeners: Vec<(u32, Listeners)>,
-    doors: [Door; 2],
+    node_listeners: [NodeListener; 2],
     /// Whether [`Self::begin`] has been called.
     has_begun: bool,
     /// Why a key of each of these sandboxes could not be revoked.
@@ -55,9 +55,9 @@ const PORTS: [Port; 2] = [Port::Explicit, Port::Metrics];
 
 /// The listener of a [`Port`], if it has one.
 #[derive(Clone, Default)]
-pub struct Door(Option<Arc<TcpListener>>);
+pub struct NodeListener(Option<Arc<TcpListener>>);
 
-impl Door {
+impl NodeListener {
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         self.0.iter().map(AsFd::as_fd).collect()
     }
@@ -71,16 +71,16 @@ impl Door {
     }
 }
 
-impl Service {
+impl ProxyManager {
     pub fn start(
-        settings: &Settings,
+        resolved: &ResolvedConfig,
         ca: &Ca,
         programs: &mut Programs,
         store: Store,
     ) -> Result<Self> {
-        secrets::revoke_left_behind(&settings.around, &settings.board)?;
+        secrets::revoke_left_behind(&resolved.context, &resolved.secrets)?;
         let recorder = Recorder::new(store)?;
-        let (node, board) = (settings.node.clone(), settings.board.clone());
+        let (node, secrets) = (resolved.node.clone(), resolved.secrets.clone());
         let mut shared: Vec<_> = recorder
             .drain
             .descriptors()
@@ -88,37 +88,37 @@ impl Service {
             .map(BorrowedFd::try_clone_to_owned)
             .collect::<Result<_, _>>()?;
         shared.extend(programs.share_maps(&PROXY_MAPS)?);
-        let (sandboxes, listeners, doors, unrevoked) = Default::default();
-        let mut service = Self {
+        let (sandboxes, listeners, node_listeners, unrevoked) = Default::default();
+        let mut proxy = Self {
             recorder,
-            board,
+            secrets,
             trouble: None,
-            proxy: ProxyChild::spawn()?,
+            child: ProxyChild::spawn()?,
             ca_expiry: ca.expiry(),
             shared,
             node,
             sandboxes,
             listeners,
-            doors,
+            node_listeners,
             has_begun: false,
             unrevoked,
         };
-        service.brief().flatten().context("cannot start the proxy")?;
-        Ok(service)
+        proxy.sync_state().flatten().context("cannot start the proxy")?;
+        Ok(proxy)
     }
 
     /// Call it once the sandboxes that are older than this process have been put. Until then the
     /// kernel's refusals wait, since the proxy could not tell whose they are.
     pub fn begin(&mut self) -> Result<()> {
         self.has_begun = true;
-        self.order(&Order::Begin, &[])
+        self.command(&ProxyCommand::Begin, &[])
     }
 
     pub fn node(&self) -> &NodeSetup {
         &self.node
     }
 
-    pub fn sandboxes(&self) -> &BTreeMap<u32, Tenancy> {
+    pub fn sandboxes(&self) -> &BTreeMap<u32, ServedSandbox> {
         &self.sandboxes
     }
 
@@ -127,7 +127,7 @@ impl Service {
     }
 
     /// `sandboxes` are all that there are. If it fails, the old terms are in force.
-    pub fn configure(&mut self, node: NodeSetup, sandboxes: Vec<Tenancy>) -> Result<()> {
+    pub fn configure(&mut self, node: NodeSetup, sandboxes: Vec<ServedSandbox>) -> Result<()> {
         self.pass_on_news()?;
         let sandboxes = sandboxes.into_iter().map(|one| (one.setup.id, one)).collect();
         let before =
@@ -140,53 +140,55 @@ impl Service {
         told
     }
 
-    pub fn put(&mut self, tenancy: Tenancy) -> Result<()> {
+    pub fn put(&mut self, served: ServedSandbox) -> Result<()> {
         self.pass_on_news()?;
-        self.order(&put(&tenancy, self.sandboxes.values()), &[])?;
-        self.sandboxes.insert(tenancy.setup.id, tenancy);
+        self.command(&put(&served, self.sandboxes.values()), &[])?;
+        self.sandboxes.insert(served.setup.id, served);
         Ok(())
     }
 
     /// Gives the proxy the keys as they are now, and records what their sources have done.
     pub fn pass_on_news(&mut self) -> Result<()> {
-        let (events, has_new_keys) = self.board.take_news();
+        let (events, has_new_keys) = self.secrets.take_news();
         if has_new_keys {
-            let keys = self.board.keys();
+            let keys = self.secrets.keys();
             self.recorder.hide(&keys.guarded);
-            self.order(&Order::Keys(keys), &[])?;
+            self.command(&ProxyCommand::Keys(keys), &[])?;
         }
         events.iter().for_each(|event| self.note(event));
         Ok(())
     }
 
     /// Changes nothing yet.
-    pub fn prepare_doors(&self, config: &Config) -> Result<[Door; 2]> {
-        let [explicit, metrics] = &self.doors;
+    pub fn prepare_node_listeners(&self, config: &Config) -> Result<[NodeListener; 2]> {
+        let [explicit, metrics] = &self.node_listeners;
         Ok([
             explicit.at(config.listen).context("proxy.listen")?,
             metrics.at(config.metrics).context("metrics.listen")?,
         ])
     }
 
-    pub fn open_doors(&mut self, doors: [Door; 2]) -> Result<()> {
-        for (port, door) in PORTS.into_iter().zip(doors) {
-            if door.0.as_ref().map(Arc::as_ptr)
-                != self.doors[port as usize].0.as_ref().map(Arc::as_ptr)
+    pub fn open_node_listeners(&mut self, node_listeners: [NodeListener; 2]) -> Result<()> {
+        for (port, listener) in PORTS.into_iter().zip(node_listeners) {
+            if listener.0.as_ref().map(Arc::as_ptr)
+                != self.node_listeners[port as usize].0.as_ref().map(Arc::as_ptr)
             {
-                self.order(&Order::Open(port), &door.descriptors())?;
-                self.doors[port as usize] = door;
+                self.command(&ProxyCommand::Open(port), &listener.descriptors())?;
+                self.node_listeners[port as usize] = listener;
             }
         }
         Ok(())
     }
 
-    pub fn listens(&self, sandbox: u32, way: Way) -> bool {
-        self.listeners.iter().any(|(id, listeners)| *id == sandbox && listeners.way == way)
+    pub fn listens(&self, sandbox: u32, redirection: Redirection) -> bool {
+        self.listeners
+            .iter()
+            .any(|(id, listeners)| *id == sandbox && listeners.redirection == redirection)
     }
 
     pub fn listen(&mut self, sandbox: u32, listeners: Listeners) -> Result<()> {
-        self.order(
-            &Order::Listen { sandbox, way: listeners.way },
+        self.command(
+            &ProxyCommand::Listen { sandbox, redirection: listeners.redirection },
             &listeners.descriptors().collect::<Vec<_>>(),
         )?;
         self.listeners.push((sandbox, listeners));
@@ -196,45 +198,45 @@ impl Service {
     /// Serves and confines the workers of `cgroup`, which have `network` to themselves.
     pub fn put_alone(
         &mut self,
-        tenancy: Tenancy,
+        served: ServedSandbox,
         programs: &mut Programs,
         cgroup: &Cgroup,
-        network: &Network,
+        network: &NetNs,
     ) -> Result<Links> {
-        let id = tenancy.setup.id;
-        let listeners = network.enter(|| bind_listeners(Way::Redirected, id))?;
+        let id = served.setup.id;
+        let listeners = network.enter(|| bind_listeners(Redirection::Ebpf, id))?;
         let sandbox = Sandbox::new(
             id,
             Role::Alone,
             sys::namespace_cookie(&listeners.proxy)?,
-            Network::OWN_ADDRESS,
+            NetNs::OWN_ADDRESS,
         );
-        self.put(tenancy)?;
+        self.put(served)?;
         self.listen(id, listeners)?;
         programs.set_ports(&self.ports())?;
         programs.attach(cgroup, sandbox)
     }
 
     pub fn remove(&mut self, sandbox: u32) -> Result<()> {
-        let name = self.sandboxes.remove(&sandbox).map(|tenancy| tenancy.setup.name);
+        let name = self.sandboxes.remove(&sandbox).map(|served| served.setup.name);
         self.listeners.retain(|(id, _)| *id != sandbox);
-        self.order(&Order::Remove(sandbox), &[])?;
+        self.command(&ProxyCommand::Remove(sandbox), &[])?;
         name.iter().for_each(|name| self.recorder.close(name));
         Ok(())
     }
 
-    /// What to wait on for [`Self::attend`].
+    /// What to wait on for [`Self::handle_events`].
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
-        [self.proxy.as_fd(), self.recorder.drain.as_fd(), self.board.as_fd()]
+        [self.child.as_fd(), self.recorder.drain.as_fd(), self.secrets.as_fd()]
     }
 
     /// Returns how long the next wait may be.
-    pub fn attend(
+    pub fn handle_events(
         &mut self,
         [proxy_ended, doorbell_rang, _]: [bool; 3],
     ) -> Result<Option<Duration>> {
-        // An order may have had it replaced since the wait.
-        if proxy_ended && sys::wait_readable([self.proxy.as_fd()], Some(Duration::ZERO))? == [true]
+        // A command may have had it replaced since the wait.
+        if proxy_ended && sys::wait_readable([self.child.as_fd()], Some(Duration::ZERO))? == [true]
         {
             self.restart()?;
         }
@@ -250,7 +252,7 @@ impl Service {
 
     fn report(&mut self) -> Result<()> {
         let is_log_writable = self.recorder.write(false).is_ok();
-        let failing_credentials = self.board.troubles(None).len();
+        let failing_credentials = self.secrets.troubles(None).len();
         let signers = self.sandboxes.values().map(|one| &one.setup.ca);
         let vitals = Vitals {
             is_healthy: is_log_writable && failing_credentials == 0 && self.trouble.is_none(),
@@ -267,17 +269,20 @@ impl Service {
         let metrics =
             self.recorder.metrics.as_ref().map(|metrics| metrics.render(&vitals)).transpose()?;
         let report = Report { metrics: metrics.unwrap_or_default(), is_healthy: vitals.is_healthy };
-        self.order(&Order::Report(report), &[])
+        self.command(&ProxyCommand::Report(report), &[])
     }
 
     /// Keeps the proxy, its keys and the log going while `work` is done on another thread.
-    pub fn attend_during<T: Send>(&mut self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    pub fn handle_events_during<T: Send>(
+        &mut self,
+        work: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
         let (done, working) = std::io::pipe()?;
         std::thread::scope(|scope| {
             let thread = scope.spawn(|| (work(), drop(working)).0);
             let mut ready = [false; 4];
             while let [false, for_service @ ..] = ready {
-                let timeout = self.attend(for_service)?;
+                let timeout = self.handle_events(for_service)?;
                 let [proxy, doorbell, news] = self.descriptors();
                 ready = sys::wait_readable([done.as_fd(), proxy, doorbell, news], timeout)?;
             }
@@ -287,10 +292,10 @@ impl Service {
 
     /// Returns once what was leased has been revoked.
     pub fn stop(&mut self) -> Result<()> {
-        let stopped = self.proxy.stop(&mut self.recorder);
+        let stopped = self.child.stop(&mut self.recorder);
         self.sandboxes.clear();
-        self.board.wait_until_settled();
-        self.board.take_news().0.iter().for_each(|event| self.note(event));
+        self.secrets.wait_until_settled();
+        self.secrets.take_news().0.iter().for_each(|event| self.note(event));
         stopped
     }
 
@@ -313,10 +318,10 @@ impl Service {
             .extend(sandbox.clone().filter(|_| *name == "credential-not-revoked").zip(Some(said)));
     }
 
-    fn order(&mut self, order: &Order, descriptors: &[BorrowedFd]) -> Result<()> {
-        self.proxy.order(order, descriptors, &mut self.recorder).unwrap_or_else(|_| {
+    fn command(&mut self, command: &ProxyCommand, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.child.command(command, descriptors, &mut self.recorder).unwrap_or_else(|_| {
             self.restart()?;
-            self.proxy.order(order, descriptors, &mut self.recorder).flatten()
+            self.child.command(command, descriptors, &mut self.recorder).flatten()
         })
     }
 
@@ -324,57 +329,65 @@ impl Service {
     fn restart(&mut self) -> Result<()> {
         self.recorder.event(None, "proxy-restart");
         for _ in 0..MAX_STARTS_IN_A_ROW {
-            std::thread::sleep(MIN_LIFE.saturating_sub(self.proxy.started.elapsed()));
-            self.proxy = ProxyChild::spawn()?;
+            std::thread::sleep(MIN_LIFE.saturating_sub(self.child.started.elapsed()));
+            self.child = ProxyChild::spawn()?;
             self.recorder.store.proxy_ended();
-            if let Ok(answer) = self.brief() {
+            if let Ok(answer) = self.sync_state() {
                 return answer;
             }
         }
         anyhow::bail!("the proxy keeps dying")
     }
 
-    /// Tells a new proxy everything. The errors are those of [`ProxyChild::order`].
-    fn brief(&mut self) -> Result<Result<()>> {
-        let start = Order::Start { user: account::user()? };
+    /// Tells a new proxy everything. The errors are those of [`ProxyChild::command`].
+    fn sync_state(&mut self) -> Result<Result<()>> {
+        let start = ProxyCommand::Start { user: account::user()? };
         let first = [
             (start, self.shared.iter().map(AsFd::as_fd).collect()),
-            (Order::Keys(self.board.keys()), Vec::new()),
+            (ProxyCommand::Keys(self.secrets.keys()), Vec::new()),
         ];
-        let ports = PORTS.map(|port| (Order::Open(port), self.doors[port as usize].descriptors()));
+        let ports = PORTS.map(|port| {
+            (ProxyCommand::Open(port), self.node_listeners[port as usize].descriptors())
+        });
         let listen = self.listeners.iter().map(|(sandbox, listeners)| {
             (
-                Order::Listen { sandbox: *sandbox, way: listeners.way },
+                ProxyCommand::Listen { sandbox: *sandbox, redirection: listeners.redirection },
                 listeners.descriptors().collect(),
             )
         });
-        let orders = first
+        let commands = first
             .into_iter()
             .chain(terms(&self.node, &self.sandboxes))
-            .chain(self.has_begun.then_some((Order::Begin, Vec::new())));
-        self.proxy.order_all(orders.chain(ports).chain(listen), &mut self.recorder)
+            .chain(self.has_begun.then_some((ProxyCommand::Begin, Vec::new())));
+        self.child.command_all(commands.chain(ports).chain(listen), &mut self.recorder)
     }
 
     fn tell_terms(&mut self) -> Result<Result<()>> {
-        self.proxy.order_all(terms(&self.node, &self.sandboxes), &mut self.recorder)
+        self.child.command_all(terms(&self.node, &self.sandboxes), &mut self.recorder)
     }
 }
 
-/// One order for each sandbox, since all together could be any size.
+/// One command for each sandbox, since all together could be any size.
 fn terms<'a>(
     node: &NodeSetup,
-    sandboxes: &'a BTreeMap<u32, Tenancy>,
-) -> impl Iterator<Item = (Order, Vec<BorrowedFd<'a>>)> + use<'a> {
+    sandboxes: &'a BTreeMap<u32, ServedSandbox>,
+) -> impl Iterator<Item = (ProxyCommand, Vec<BorrowedFd<'a>>)> + use<'a> {
     let each =
         sandboxes.iter().map(|(id, one)| put(one, sandboxes.range(..id).map(|(_, told)| told)));
-    [Order::Configure(node.clone())].into_iter().chain(each).map(|order| (order, Vec::new()))
+    [ProxyCommand::Configure(node.clone())]
+        .into_iter()
+        .chain(each)
+        .map(|command| (command, Vec::new()))
 }
 
 /// `told` are those whose terms the proxy has.
-fn put<'a>(tenancy: &Tenancy, mut told: impl Iterator<Item = &'a Tenancy>) -> Order {
-    let rules = match told.find(|other| Arc::ptr_eq(&other.rules, &tenancy.rules)) {
-        Some(other) => Rulebook::SameAs(other.setup.id),
-        None => Rulebook::Own(tenancy.rules.clone()),
+fn put<'a>(
+    served: &ServedSandbox,
+    mut told: impl Iterator<Item = &'a ServedSandbox>,
+) -> ProxyCommand {
+    let rules = match told.find(|other| Arc::ptr_eq(&other.rules, &served.rules)) {
+        Some(other) => RuleSource::SameAs(other.setup.id),
+        None => RuleSource::Own(served.rules.clone()),
     };
-    Order::Put(tenancy.setup.clone().into(), rules)
+    ProxyCommand::Put(served.setup.clone().into(), rules)
 }

@@ -6,5 +6,5 @@ mod manager;
 mod resolved_config;
 
 pub use listeners::{bind_listeners, listen_on};
-pub use manager::Service;
-pub use resolved_config::{Settings, Tenancy, Wanted, rules_of};
+pub use manager::ProxyManager;
+pub use resolved_config::{ResolvedConfig, SandboxParams, ServedSandbox, rules_of};

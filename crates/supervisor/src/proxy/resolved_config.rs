@@ -2,7 +2,7 @@
 
 use crate::{
     pki::Roots,
-    secrets::{Board, Feed, Job, Surroundings, Tap, stored},
+    secrets::{Job, RefreshHandle, SecretStore, SourceClient, SourceContext, stored},
 };
 use anyhow::{Context, Error, Result, bail, ensure};
 use egress_config::{self as config, Config, Credential, HostDns, Located, PolicyFlags};
@@ -22,24 +22,24 @@ use std::{
 
 const PROXY_TOKEN_DIGITS: usize = 40;
 
-pub struct Settings {
+pub struct ResolvedConfig {
     pub config: Config,
     pub node: NodeSetup,
     /// What an operator should know of a config that works.
     pub notes: Vec<String>,
-    pub board: Arc<Board>,
-    /// Each with its feed, unless every sandbox gets its own.
-    credentials: Vec<(Credential, Option<Feed>)>,
-    pub around: Arc<Surroundings>,
+    pub secrets: Arc<SecretStore>,
+    /// Each with its refresh task, unless every sandbox gets its own.
+    credentials: Vec<(Credential, Option<RefreshHandle>)>,
+    pub context: Arc<SourceContext>,
     /// By the flags that they were made for.
     in_use: Mutex<HashMap<String, SharedRules>>,
-    _proxy_password: Option<Feed>,
+    _proxy_password: Option<RefreshHandle>,
 }
 
 /// With the ports that they name.
 type SharedRules = (Weak<Rules>, Vec<u16>);
 
-pub struct Wanted<'a> {
+pub struct SandboxParams<'a> {
     pub id: u32,
     pub name: &'a SandboxName,
     pub flags: &'a PolicyFlags,
@@ -51,7 +51,7 @@ pub struct Wanted<'a> {
 
 /// A sandbox as the proxy is told of it, and the values that are leased for as long as it lasts.
 #[derive(Clone)]
-pub struct Tenancy {
+pub struct ServedSandbox {
     pub setup: SandboxSetup,
     pub rules: Arc<Rules>,
     /// Those that the rules name.
@@ -63,17 +63,17 @@ pub struct Tenancy {
 struct Lease {
     credential: Credential,
     job: Job,
-    feed: Feed,
+    refresh: RefreshHandle,
 }
 
-impl Tenancy {
+impl ServedSandbox {
     /// Waits for the first value of each lease that it did not have `before`.
-    pub fn await_leases(&self, before: Option<&Self>, board: &Board) -> Result<()> {
+    pub fn await_leases(&self, before: Option<&Self>, secrets: &SecretStore) -> Result<()> {
         let is_kept = |lease: &Arc<Lease>| {
             before.iter().flat_map(|old| &old.leases).any(|old| Arc::ptr_eq(old, lease))
         };
         self.leases.iter().filter(|lease| !is_kept(lease)).try_for_each(|lease| {
-            let value = board.first_value(lease.feed.id).map_err(Error::msg);
+            let value = secrets.first_value(lease.refresh.id).map_err(Error::msg);
             value.map(drop).with_context(|| {
                 format!("sandbox {}: credential {}", self.setup.name, lease.credential.name)
             })
@@ -81,45 +81,47 @@ impl Tenancy {
     }
 }
 
-impl Settings {
+impl ResolvedConfig {
     /// Fetches the credentials that `only` names, or all if it is empty.
     pub fn new(
         config: Config,
         only: &[VariableName],
-        mut around: Surroundings,
+        mut context: SourceContext,
         roots: &Roots,
-        board: Arc<Board>,
+        secrets: Arc<SecretStore>,
     ) -> Result<Self> {
-        let proxy = upstream_proxy(&config, &around.environment)?;
+        let proxy = upstream_proxy(&config, &context.environment)?;
         let login = proxy
             .iter()
             .flat_map(|proxy| &proxy.login)
             .find_map(|login| login.expose().split_once(':'));
         let password = login.and_then(|(_, password)| Secret::new(password).ok());
-        let _proxy_password = password.map(|password| Feed::guarding(password, &board));
-        around.from_bitwarden = board.from_bitwarden.clone();
-        around.route =
+        let _proxy_password = password.map(|password| RefreshHandle::guarding(password, &secrets));
+        context.from_bitwarden = secrets.from_bitwarden.clone();
+        context.route =
             Route { resolvers: config.resolvers.clone(), roots: roots.files.clone(), proxy };
         let node = NodeSetup {
             ranges: config.ranges.clone(),
-            route: around.route.clone(),
+            route: context.route.clone(),
             limits: config.limits,
             search: Vec::new(),
         };
-        let around = Arc::new(around);
+        let context = Arc::new(context);
         let chosen = choose(&config.credentials, |credential| &credential.value, only)?;
-        let taps: Vec<_> =
-            chosen.iter().map(|one| Tap::new(one.value.clone(), None, around.clone())).collect();
+        let clients: Vec<_> = chosen
+            .iter()
+            .map(|one| SourceClient::new(one.value.clone(), None, context.clone()))
+            .collect();
         // All are started before any is waited for.
-        let start = |(tap, one): (Tap, &&Located<Credential>)| {
-            let feed = match one.value.source.is_leased() {
-                true => tap.parents().map(|_| None),
-                false => Feed::start(tap, &board).map(Some),
+        let start = |(client, one): (SourceClient, &&Located<Credential>)| {
+            let refresh = match one.value.source.is_leased() {
+                true => client.parents().map(|_| None),
+                false => RefreshHandle::start(client, &secrets).map(Some),
             };
-            Ok((one.value.clone(), feed.with_context(|| one.describe())?))
+            Ok((one.value.clone(), refresh.with_context(|| one.describe())?))
         };
         let credentials: Vec<_> =
-            taps.into_iter().zip(&chosen).map(start).collect::<Result<_>>()?;
+            clients.into_iter().zip(&chosen).map(start).collect::<Result<_>>()?;
         let unread = |(kind, rule)| {
             format!(
                 "the {kind} rule \"{rule}\" is a write grant: that flow is relayed unread, so anything can leave by it, secrets too"
@@ -127,13 +129,15 @@ impl Settings {
         };
         let mut notes: Vec<_> = config.rules.tunnels().map(unread).collect();
         notes.extend_from_slice(&config.notes);
-        for (one, feed) in chosen
+        for (one, refresh) in chosen
             .iter()
             .zip(&credentials)
-            .filter_map(|(one, (_, feed))| Some((one, feed.as_ref()?)))
+            .filter_map(|(one, (_, refresh))| Some((one, refresh.as_ref()?)))
         {
-            let value =
-                board.first_value(feed.id).map_err(Error::msg).with_context(|| one.describe())?;
+            let value = secrets
+                .first_value(refresh.id)
+                .map_err(Error::msg)
+                .with_context(|| one.describe())?;
             if value.secret.expose().len() < MIN_SECRET_BYTES {
                 notes.push(format!(
                     "{}: the guards cannot look for a key of under {MIN_SECRET_BYTES} characters",
@@ -141,18 +145,18 @@ impl Settings {
                 ));
             }
         }
-        let mut settings = Self {
+        let mut resolved = Self {
             config,
             node,
             notes,
-            board,
+            secrets,
             credentials,
-            around,
+            context,
             in_use: Mutex::default(),
             _proxy_password,
         };
-        settings.follow_host_dns()?;
-        Ok(settings)
+        resolved.follow_host_dns()?;
+        Ok(resolved)
     }
 
     /// Returns whether that changed anything.
@@ -165,8 +169,12 @@ impl Settings {
     }
 
     /// Of the leases that it had `before`, it keeps those that are still on the same terms.
-    pub fn sandbox(&self, wanted: Wanted, before: Option<&Tenancy>) -> Result<Tenancy> {
-        let Wanted { id, name, flags, salt, is_explicit, ca } = wanted;
+    pub fn sandbox(
+        &self,
+        wanted: SandboxParams,
+        before: Option<&ServedSandbox>,
+    ) -> Result<ServedSandbox> {
+        let SandboxParams { id, name, flags, salt, is_explicit, ca } = wanted;
         ensure!(
             !is_explicit || self.config.listen.is_some(),
             "--explicit needs an address to listen on; set `listen` under [proxy] in the config, and run `egress reload`"
@@ -184,23 +192,23 @@ impl Settings {
             proxy_token,
         };
         let notes = self.config.notes.clone();
-        let mut tenancy = Tenancy { setup, rules, ports, notes, leases: Vec::new() };
+        let mut served = ServedSandbox { setup, rules, ports, notes, leases: Vec::new() };
         let job = Job { sandbox: name.clone(), repository: flags.repository.clone() };
-        for (credential, feed) in chosen {
+        for (credential, refresh) in chosen {
             if flags.leaves_out(credential) {
-                tenancy.notes.push(format!(
+                served.notes.push(format!(
                     "{} is left out: it is minted for one repository; pass --repo OWNER/NAME",
                     credential.name
                 ));
                 continue;
             }
-            let feed = match feed {
-                Some(feed) => feed.id,
-                None => tenancy.leases.push_mut(self.lease(credential, &job, before)?).feed.id,
+            let refresh = match refresh {
+                Some(refresh) => refresh.id,
+                None => served.leases.push_mut(self.lease(credential, &job, before)?).refresh.id,
             };
-            tenancy.setup.credentials.push(Issued::new(credential, feed, salt));
+            served.setup.credentials.push(Issued::new(credential, refresh, salt));
         }
-        Ok(tenancy)
+        Ok(served)
     }
 
     fn rules(&self, flags: &PolicyFlags) -> Result<(Arc<Rules>, Vec<u16>)> {
@@ -221,19 +229,19 @@ impl Settings {
         &self,
         credential: &Credential,
         job: &Job,
-        before: Option<&Tenancy>,
+        before: Option<&ServedSandbox>,
     ) -> Result<Arc<Lease>> {
-        let mut earlier = before.into_iter().flat_map(|tenancy| &tenancy.leases);
+        let mut earlier = before.into_iter().flat_map(|served| &served.leases);
         if let Some(same) =
             earlier.find(|lease| lease.credential == *credential && lease.job == *job)
         {
-            same.feed.move_to(self.around.clone());
+            same.refresh.move_to(self.context.clone());
             return Ok(same.clone());
         }
-        let tap = Tap::new(credential.clone(), Some(job.clone()), self.around.clone());
-        let feed = Feed::start(tap, &self.board)
+        let client = SourceClient::new(credential.clone(), Some(job.clone()), self.context.clone());
+        let refresh = RefreshHandle::start(client, &self.secrets)
             .with_context(|| format!("credential {}", credential.name))?;
-        Ok(Lease { credential: credential.clone(), job: job.clone(), feed }.into())
+        Ok(Lease { credential: credential.clone(), job: job.clone(), refresh }.into())
     }
 }
 

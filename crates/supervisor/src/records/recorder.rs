@@ -4,7 +4,7 @@ use super::Metrics;
 use anyhow::{Result, anyhow};
 use arc_swap::ArcSwap;
 use egress_audit::{Actor, Counts, Drain, Format, Protocol, RECORDS_LOST, Record, Store};
-use egress_ipc::Guarded;
+use egress_ipc::KnownSecret;
 use egress_kernel::notifications::RefusedSocket;
 use egress_policy::{Reason, SandboxName};
 use egress_scan::Scanner;
@@ -40,7 +40,7 @@ impl Recorder {
         })
     }
 
-    pub fn hide(&mut self, secrets: &[Guarded]) {
+    pub fn hide(&mut self, secrets: &[KnownSecret]) {
         self.format = format_hiding(secrets);
     }
 
@@ -153,7 +153,7 @@ impl Recorder {
     }
 }
 
-fn format_hiding(secrets: &[Guarded]) -> Format {
+fn format_hiding(secrets: &[KnownSecret]) -> Format {
     Format::new(
         ArcSwap::from_pointee(Scanner::new(secrets.iter().map(|one| one.secret.expose()))).into(),
     )

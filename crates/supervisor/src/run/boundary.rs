@@ -4,17 +4,17 @@ use super::{Job, limits::Limits};
 use crate::{
     node::{Connection, Grant, Reply, Request},
     pki::Roots,
-    proxy::{Service, Settings, Wanted},
+    proxy::{ProxyManager, ResolvedConfig, SandboxParams},
     records::Recorder,
-    run_lock::Claim,
-    secrets::{Board, Surroundings},
+    run_lock::RunLock,
+    secrets::{SecretStore, SourceContext},
     state::directory::StateDir,
 };
 use anyhow::{Context, Result, ensure};
 use egress_audit::{self as audit, Rows, SANDBOX_ENDING};
 use egress_config::Config;
 use egress_ipc::ca::Ca;
-use egress_kernel::{Cgroup, Links, Network, Programs};
+use egress_kernel::{Cgroup, Links, NetNs, Programs};
 use egress_policy::SandboxName;
 use egress_sys as sys;
 use std::{
@@ -32,9 +32,9 @@ pub struct Boundary {
     pub grant: Grant,
     server: Server,
     pub cgroup: Cgroup,
-    pub network: Network,
+    pub network: NetNs,
     pub state_dir: PathBuf,
-    pub claim: Claim,
+    pub lock: RunLock,
     pub limits: Limits,
 }
 
@@ -42,37 +42,37 @@ pub struct Boundary {
 pub struct Terms {
     pub name: SandboxName,
     pub config: Config,
-    pub around: Surroundings,
+    pub context: SourceContext,
     pub limits: Limits,
     /// All of its keys are the node's, so the agent can serve it.
     pub may_join: bool,
 }
 
 enum Server {
-    Own { service: Box<Service>, _settings: Box<Settings>, _links: Links },
+    Own { proxy: Box<ProxyManager>, _resolved: Box<ResolvedConfig>, _links: Links },
     Agent { connection: Option<Connection>, join: Box<Request>, recorder: Box<Recorder> },
 }
 
 impl Boundary {
-    pub fn raise(
+    pub fn create(
         job: &Job,
-        Terms { name, config, around, mut limits, may_join }: Terms,
+        Terms { name, config, context, mut limits, may_join }: Terms,
         ca: &Ca,
         state: StateDir,
         roots: &Roots,
-        board: &Arc<Board>,
+        secrets: &Arc<SecretStore>,
     ) -> Result<Self> {
         let (store, salt) = (state.audit_store(config.rotation)?, sys::random_hex::<16>()?);
         let is_attached = state.read_private(&format!("{name}{SANDBOX_ENDING}"))?.is_some();
         // The agent may need its lock to answer.
         drop(state);
-        let mut claim = Claim::new(&name, &limits.parent()?)?;
+        let mut lock = RunLock::new(&name, &limits.parent()?)?;
         let state_dir = job.locations.state_dir.clone();
-        claim.note_state_dir(&state_dir)?;
+        lock.note_state_dir(&state_dir)?;
         ensure!(!is_attached, "a sandbox called {name} is attached; pass another --name");
         store.ledgers.start_anew(&name).context("cannot reset the counters")?;
-        let (cgroup, network) = (Cgroup::create(&claim.cgroup)?, Network::create()?);
-        limits.apply(&mut claim)?;
+        let (cgroup, network) = (Cgroup::create(&lock.cgroup)?, NetNs::create()?);
+        limits.apply(&mut lock)?;
         let join = Request::Join {
             name: name.clone(),
             policy: job.policy.clone(),
@@ -91,10 +91,15 @@ impl Boundary {
                 (Server::Agent { connection: Some(connection), join: join.into(), recorder }, grant)
             }
             None => {
-                let settings =
-                    Settings::new(config, &job.policy.credentials, around, roots, board.clone())?;
-                let tenancy = settings.sandbox(
-                    Wanted {
+                let resolved = ResolvedConfig::new(
+                    config,
+                    &job.policy.credentials,
+                    context,
+                    roots,
+                    secrets.clone(),
+                )?;
+                let served = resolved.sandbox(
+                    SandboxParams {
                         id: 1,
                         name: &name,
                         flags: &job.policy,
@@ -105,26 +110,22 @@ impl Boundary {
                     None,
                 )?;
                 let mut programs = Programs::load()?;
-                programs.set_denied(&settings.node.ranges.ipv4(&sys::own_addresses()?))?;
+                programs.set_denied(&resolved.node.ranges.ipv4(&sys::own_addresses()?))?;
                 programs.forward_diagnostics()?;
-                let mut service = Service::start(&settings, ca, &mut programs, store)?;
-                service.begin()?;
-                board.wait_until_settled();
-                let grant = Grant::new(&tenancy, board);
-                let links = service.put_alone(tenancy, &mut programs, &cgroup, &network)?;
+                let mut proxy = ProxyManager::start(&resolved, ca, &mut programs, store)?;
+                proxy.begin()?;
+                secrets.wait_until_settled();
+                let grant = Grant::new(&served, secrets);
+                let links = proxy.put_alone(served, &mut programs, &cgroup, &network)?;
                 (
-                    Server::Own {
-                        service: service.into(),
-                        _settings: settings.into(),
-                        _links: links,
-                    },
+                    Server::Own { proxy: proxy.into(), _resolved: resolved.into(), _links: links },
                     grant,
                 )
             }
         };
         grant.notes.iter().for_each(sys::warn);
         grant.check()?;
-        Ok(Self { name, grant, server, cgroup, network, state_dir, claim, limits })
+        Ok(Self { name, grant, server, cgroup, network, state_dir, lock, limits })
     }
 
     pub fn rows(&self) -> Result<Rows> {
@@ -133,15 +134,15 @@ impl Boundary {
 
     pub fn recorder(&mut self) -> &mut Recorder {
         match &mut self.server {
-            Server::Own { service, .. } => &mut service.recorder,
+            Server::Own { proxy, .. } => &mut proxy.recorder,
             Server::Agent { recorder, .. } => recorder,
         }
     }
 
-    /// What to wait on for [`Self::attend`].
+    /// What to wait on for [`Self::handle_events`].
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
         match &self.server {
-            Server::Own { service, .. } => service.descriptors(),
+            Server::Own { proxy, .. } => proxy.descriptors(),
             // No proxy rings this recorder's doorbell, so it stands for nothing to wait on.
             Server::Agent { connection, recorder, .. } => [
                 connection.as_ref().map_or(recorder.drain.as_fd(), AsFd::as_fd),
@@ -152,9 +153,9 @@ impl Boundary {
     }
 
     /// Returns how long the next wait may be.
-    pub fn attend(&mut self, ready: [bool; 3]) -> Result<Option<Duration>> {
+    pub fn handle_events(&mut self, ready: [bool; 3]) -> Result<Option<Duration>> {
         match &mut self.server {
-            Server::Own { service, .. } => service.attend(ready),
+            Server::Own { proxy, .. } => proxy.handle_events(ready),
             Server::Agent { connection, join, recorder } => {
                 if ready[0] || connection.is_none() {
                     *connection = try_join(join, &self.cgroup, &self.network)
@@ -172,16 +173,16 @@ impl Boundary {
     }
 
     /// Returns once what was still open has been recorded, and what was leased has been revoked.
-    pub fn lower(&mut self) -> Result<()> {
+    pub fn revoke(&mut self) -> Result<()> {
         match &mut self.server {
-            Server::Own { service, .. } => service.stop().and(service.check_revoked(&self.name)),
+            Server::Own { proxy, .. } => proxy.stop().and(proxy.check_revoked(&self.name)),
             Server::Agent { connection, .. } => connection.take().map_or(Ok(()), Connection::leave),
         }
     }
 
     /// If the cgroup will not go, what is in it still has no network.
-    pub fn dismantle(mut self) -> Result<()> {
-        self.claim.release()
+    pub fn remove(mut self) -> Result<()> {
+        self.lock.release()
     }
 }
 
@@ -189,7 +190,7 @@ impl Boundary {
 fn try_join(
     join: &Request,
     cgroup: &Cgroup,
-    network: &Network,
+    network: &NetNs,
 ) -> Result<Option<(Connection, Grant)>> {
     let Some(connection) = Connection::open()? else { return Ok(None) };
     Ok(match connection.ask_if_alive(join, &[cgroup.as_fd(), network.as_fd()])? {

@@ -16,7 +16,7 @@ use crate::{
 use anyhow::{Context, Result, bail};
 use egress_init::{Control, ControlChannel, Launch, Mount, Spec, SpecChannel};
 use egress_ipc::docker::{self, Scope, Setup};
-use egress_kernel::{Rank, SUBORDINATE_IDS};
+use egress_kernel::{SUBORDINATE_IDS, UserMode};
 use egress_policy::SandboxName;
 use egress_sys::{self as sys, DEFAULT_SEARCH_PATH, Environment, Helper};
 use std::{
@@ -58,11 +58,11 @@ pub struct Dockerd {
     _lifelines: (SpecChannel, ControlChannel),
     listener: UnixListener,
     mounts: File,
-    pub leavings: Leavings,
+    pub data_dir: DockerDataDir,
 }
 
 /// What outlasts the daemon's processes. If it is just dropped, its data is removed.
-pub struct Leavings {
+pub struct DockerDataDir {
     directory: PathBuf,
 }
 
@@ -75,8 +75,8 @@ impl Dockerd {
         };
         let directory = directory_of(&boundary.state_dir.canonicalize()?, &boundary.name);
         remove_data(&boundary.state_dir, &boundary.name)?;
-        boundary.claim.add(&directory)?;
-        let leavings = Leavings { directory: directory.clone() };
+        boundary.lock.add(&directory)?;
+        let data_dir = DockerDataDir { directory: directory.clone() };
         DirBuilder::new().recursive(true).mode(0o700).create(directory.join("data"))?;
         chown(directory.join("data"), Some(worker.user.uid), Some(worker.user.gid))?;
         let listener = filter::listen(&directory.join("socket"))?;
@@ -102,7 +102,7 @@ impl Dockerd {
             boundary.name.clone(),
             sys::wait_readable([filter.as_fd(), control.as_fd()], Some(START_TIME))?,
         );
-        if !is_ready || !filter.attend(&name, boundary.recorder()) {
+        if !is_ready || !filter.handle_events(&name, boundary.recorder()) {
             let log = String::from_utf8_lossy(&fs::read(directory.join("log"))?).into_owned();
             let last: Vec<_> = log.lines().rev().take(6).collect();
             bail!(
@@ -110,12 +110,12 @@ impl Dockerd {
                 last.into_iter().rev().collect::<Vec<_>>().join("\n  ")
             );
         }
-        Ok(Self { filter, init, _lifelines: (lifeline, control), listener, mounts, leavings })
+        Ok(Self { filter, init, _lifelines: (lifeline, control), listener, mounts, data_dir })
     }
 
     /// Call it when the filter reads as readable.
-    pub fn attend(&mut self, sandbox: &SandboxName, recorder: &mut Recorder) -> Result<()> {
-        if !self.filter.attend(sandbox, recorder) {
+    pub fn handle_events(&mut self, sandbox: &SandboxName, recorder: &mut Recorder) -> Result<()> {
+        if !self.filter.handle_events(sandbox, recorder) {
             self.filter =
                 DockerFilter::start(self.filter.setup.clone(), &self.listener, Some(&self.mounts))?;
         }
@@ -123,22 +123,22 @@ impl Dockerd {
     }
 
     /// Its containers, networks and mounts all end with its first process.
-    pub fn kill(self, sandbox: &SandboxName, recorder: &mut Recorder) -> Leavings {
+    pub fn kill(self, sandbox: &SandboxName, recorder: &mut Recorder) -> DockerDataDir {
         self.filter.stop(sandbox, recorder);
         drop(self.init);
-        self.leavings
+        self.data_dir
     }
 }
 
-impl Leavings {
+impl DockerDataDir {
     pub fn remove_data(&self) -> Result<()> {
         remove(&self.directory)
     }
 }
 
-impl Drop for Leavings {
+impl Drop for DockerDataDir {
     fn drop(&mut self) {
-        // The run's claim names it, so that a failure is tried again.
+        // The run's lock names it, so that a failure is tried again.
         let _ = self.remove_data();
     }
 }
@@ -233,6 +233,7 @@ fn daemon_spec(
         timeout: None,
         terminal: None,
     };
-    (spec.environment, spec.rank) = (Environment(environment.into()), Rank::Daemon { first_id });
+    (spec.environment, spec.user_mode) =
+        (Environment(environment.into()), UserMode::Daemon { first_id });
     Ok(spec)
 }

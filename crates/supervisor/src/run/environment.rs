@@ -7,7 +7,7 @@ use crate::{
 };
 use anyhow::{Result, bail};
 use egress_config as config;
-use egress_ipc::{Guarded, docker};
+use egress_ipc::{KnownSecret, docker};
 use egress_policy::VariableName;
 use egress_sys::{DEFAULT_SEARCH_PATH, Environment};
 use serde::{Deserialize, Serialize};
@@ -84,7 +84,7 @@ pub fn unused_keys(Job { environment, policy, locations, .. }: &Job, grant: &Gra
     let config = locations.config_path().display();
     let about = |(own, names): (&VariableName, Vec<VariableName>)| {
         let set = names.iter().find(|name| environment.is_set(name.as_str()))?;
-        let is_callers = |one: &Guarded| {
+        let is_callers = |one: &KnownSecret| {
             names
                 .iter()
                 .filter_map(|name| environment.get(name.as_str()))
@@ -165,7 +165,7 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
                 "--env {shown}: this would keep the program from trusting egress's CA; leave the trust store out"
             );
         }
-        let holds = |one: &&Guarded| {
+        let holds = |one: &&KnownSecret| {
             memchr::memmem::find(value.as_bytes(), one.secret.expose().as_bytes()).is_some()
         };
         match grant.guarded.iter().find(holds).map(|one| &one.value_of) {

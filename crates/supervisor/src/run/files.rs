@@ -58,7 +58,7 @@ impl Files {
     }
 
     /// Takes one report, and returns whether there can be more.
-    pub fn attend(&mut self, record: impl FnOnce(RefusedSocket)) -> bool {
+    pub fn handle_events(&mut self, record: impl FnOnce(RefusedSocket)) -> bool {
         match self.channel.receive() {
             Ok(Some((Report::RefusedSocket(socket), _))) => record(socket),
             Ok(Some((Report::Prepared(_), _))) => {}
@@ -96,7 +96,7 @@ impl Files {
     /// `None` if it was killed.
     fn wait(&mut self, mut record: impl FnMut(RefusedSocket)) -> Option<End> {
         self.channel.hang_up();
-        while self.end.is_none() && self.attend(&mut record) {}
+        while self.end.is_none() && self.handle_events(&mut record) {}
         if self.end.is_none() {
             // Until it has quite ended, its directory is still locked.
             let _ = sys::wait_readable([self.process.as_fd()], None);

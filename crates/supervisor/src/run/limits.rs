@@ -1,6 +1,6 @@
 //! `--memory` and `--pids`, and their defaults.
 
-use crate::run_lock::Claim;
+use crate::run_lock::RunLock;
 use anyhow::{Context, Result, ensure};
 use egress_kernel::{Controller, Resource};
 use egress_sys::{self as sys, Hierarchy, Size};
@@ -85,14 +85,14 @@ impl Limits {
         }
     }
 
-    /// Call it once the claim's cgroup exists.
-    pub fn apply(&mut self, claim: &mut Claim) -> Result<()> {
+    /// Call it once the lock's cgroup exists.
+    pub fn apply(&mut self, lock: &mut RunLock) -> Result<()> {
         let name = format!("egress-{}", sys::random_hex::<8>()?);
         for Limit { resource, controller, amount, is_stated, cgroup } in &mut self.applied {
-            *cgroup = claim.cgroup.clone();
+            *cgroup = lock.cgroup.clone();
             if controller.is_v1 {
                 *cgroup = controller.parent().join(&name);
-                claim.add(cgroup)?;
+                lock.add(cgroup)?;
                 fs::create_dir_all(&*cgroup)
                     .with_context(|| format!("cannot make the cgroup {}", cgroup.display()))?;
             }

@@ -22,7 +22,7 @@ use self::{
     files::{End, Files},
     sandbox::Sandbox,
 };
-use crate::{finding::Finding, secrets::Board, state::Locations};
+use crate::{finding::Finding, secrets::SecretStore, state::Locations};
 use anyhow::Result;
 use egress_audit::Rows;
 use egress_config::PolicyFlags;
@@ -47,12 +47,12 @@ pub struct Job {
     pub environment: Environment,
     pub workspace: PathBuf,
     pub launch: Launch,
-    pub room: Room,
+    pub options: RunOptions,
 }
 
 /// What the worker gets beyond the usual.
 #[derive(Serialize, Deserialize)]
-pub struct Room {
+pub struct RunOptions {
     pub read_only: Vec<PathBuf>,
     pub writable: Vec<PathBuf>,
     pub ports: Vec<Published>,
@@ -64,7 +64,7 @@ pub struct Room {
 
 /// What a run has done.
 #[derive(Serialize, Deserialize)]
-pub struct Tally {
+pub struct RunReport {
     pub sandbox: SandboxName,
     pub rows: Rows,
     pub steps: Vec<Finding>,
@@ -76,11 +76,11 @@ pub struct Tally {
     pub is_torn_down: bool,
 }
 
-/// The client's end. It gets an empty answer when the sandbox stands and a tally when it is gone, or
+/// The client's end. It gets an empty answer when the sandbox stands and a report when it is gone, or
 /// an error in place of either.
-pub type JobChannel = Channel<Job, Result<Option<Tally>, String>>;
+pub type JobChannel = Channel<Job, Result<Option<RunReport>, String>>;
 
-type Client = Channel<Result<Option<Tally>, String>, Job>;
+type Client = Channel<Result<Option<RunReport>, String>, Job>;
 
 pub fn main() -> Result<()> {
     let client = Client::from_stdin()?;
@@ -90,7 +90,7 @@ pub fn main() -> Result<()> {
     if let Some(filter) = job.environment.get("EGRESS_LOG") {
         env_logger::Builder::new().parse_filters(&filter.to_string_lossy()).init();
     }
-    let outcome = Board::with(|board| supervise(job, for_init, &client, &board))
+    let outcome = SecretStore::with(|secrets| supervise(job, for_init, &client, &secrets))
         .map(Some)
         .map_err(|error| format!("{error:#}"));
     // If the client has been killed, there is nobody to tell.
@@ -109,11 +109,11 @@ fn supervise(
     job: Job,
     for_init: [OwnedFd; 4],
     client: &Client,
-    board: &Arc<Board>,
-) -> Result<Tally> {
+    secrets: &Arc<SecretStore>,
+) -> Result<RunReport> {
     let caller = rustix::net::sockopt::socket_peercred(client)?;
     let caller = sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() };
-    let plan = plan::prepare(job, (caller, client.as_fd()), board)?;
+    let plan = plan::prepare(job, (caller, client.as_fd()), secrets)?;
     let sandbox = Sandbox::start(plan, for_init)?;
     // If the client has gone, that shows next, and the job is torn down like any other.
     let _ = client.send(&Ok(None), &[]);

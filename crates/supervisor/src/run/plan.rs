@@ -1,7 +1,7 @@
 //! Checks a job against the config and the host, and works out what its worker gets.
 
 use super::{
-    Job, Room,
+    Job, RunOptions,
     boundary::{Boundary, Terms},
     environment::{self, Sources},
     files::Files,
@@ -15,8 +15,8 @@ use super::{
     },
 };
 use crate::{
-    pki::{Authorities, Roots, trust},
-    secrets::{Board, Surroundings},
+    pki::{CaSet, Roots, trust},
+    secrets::{SecretStore, SourceContext},
     state::{directory::StateDir, single_use},
     teardown::Hook,
 };
@@ -24,7 +24,7 @@ use anyhow::Result;
 use egress_config::{self as config, Config, HostDns, RESOLV_CONF};
 use egress_init::Spec;
 use egress_ipc::docker;
-use egress_kernel::Rank;
+use egress_kernel::UserMode;
 use egress_policy::names_a_key;
 use egress_sys::{self as sys, Environment, Ids};
 use std::{
@@ -42,18 +42,18 @@ pub struct Plan {
     pub mounts: File,
     pub worker: Spec,
     pub writable: Vec<PathBuf>,
-    pub room: Room,
+    pub options: RunOptions,
     pub is_single_use: bool,
     pub hook: Option<Hook>,
     /// To be said if the job fails.
     pub hints: Vec<String>,
 }
 
-pub fn prepare(job: Job, client: (Ids, BorrowedFd), board: &Arc<Board>) -> Result<Plan> {
+pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) -> Result<Plan> {
     let user = identity::worker(job.user.as_deref(), client.0, &job.environment)?;
     let homes = paths::homes(&job, &user)?;
     paths::check_workspace(&job, &homes)?;
-    let (named, limits) = (Named::read(&job, &user)?, Limits::choose(job.room.limits)?);
+    let (named, limits) = (Named::read(&job, &user)?, Limits::choose(job.options.limits)?);
     let given = Given::find(&job, &user, client.0, named, &homes);
     given.settings.problems.iter().for_each(sys::warn);
     let state = StateDir::open(&job.locations.state_dir)?;
@@ -68,13 +68,12 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), board: &Arc<Board>) -> Resul
     let has_callers_keys = !job.locations.has_config() && !config.credentials.is_empty();
     let (has_logins, unused) =
         registries::add(&given.settings.logins, &job.policy, &mut config, &mut with_stored)?;
-    let mut around = Surroundings::new(&job.locations, with_stored);
-    around.workspace = Some(job.workspace.clone());
+    let mut context = SourceContext::new(&job.locations, with_stored);
+    context.workspace = Some(job.workspace.clone());
 
-    let (ca, roots) =
-        (Authorities::load(&state)?.current, Roots::read(&config, &around.environment)?);
+    let (ca, roots) = (CaSet::load(&state)?.current, Roots::read(&config, &context.environment)?);
     let trusted = trust::files(&roots, &[&ca])?;
-    let hidden = paths::hidden(&job, &config, &around.environment);
+    let hidden = paths::hidden(&job, &config, &context.environment);
     let guarded = [hidden.clone(), paths::read_only(&job, &config, &given.named)];
     let name = match &job.name {
         Some(name) => name.clone(),
@@ -85,9 +84,9 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), board: &Arc<Board>) -> Resul
         given.setup(&job, &name, &user, &trusted[trust::NSS_FILE], guarded)?,
         client.1,
     )?;
-    let (is_single_use, hook) = (config.single_use, Hook::of(&config, &around));
-    let terms = Terms { name, config, around, limits, may_join: !has_callers_keys && !has_logins };
-    let boundary = Boundary::raise(&job, terms, &ca, state, &roots, board)?;
+    let (is_single_use, hook) = (config.single_use, Hook::of(&config, &context));
+    let terms = Terms { name, config, context, limits, may_join: !has_callers_keys && !has_logins };
+    let boundary = Boundary::create(&job, terms, &ca, state, &roots, secrets)?;
     environment::unused_keys(&job, &boundary.grant).into_iter().for_each(sys::warn);
 
     let environment = environment::for_worker(&Sources {
@@ -96,8 +95,8 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), board: &Arc<Board>) -> Resul
         grant: &boundary.grant,
         key_variables,
         settings: &given.settings.variables,
-        user: if job.room.is_root { Some("root") } else { user.name.as_deref() },
-        docker_socket: job.room.has_docker.then_some(docker::SOCKET),
+        user: if job.options.is_root { Some("root") } else { user.name.as_deref() },
+        docker_socket: job.options.has_docker.then_some(docker::SOCKET),
         home: &given.home,
         workspace: &job.workspace,
     })?;
@@ -108,7 +107,7 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), board: &Arc<Board>) -> Resul
         launch: job.launch,
         environment,
         user: user.ids,
-        rank: if job.room.is_root { Rank::Root } else { Rank::User },
+        user_mode: if job.options.is_root { UserMode::Root } else { UserMode::User },
         workspace: job.workspace,
         mounts: prepared.mounts,
         links: given.toolchains.links.into_iter().collect(),
@@ -125,7 +124,7 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), board: &Arc<Board>) -> Resul
         mounts,
         worker,
         writable,
-        room: job.room,
+        options: job.options,
         is_single_use,
         hook,
         hints,

@@ -2,8 +2,8 @@
 
 use crate::{proxy::listen_on, state::account};
 use anyhow::{Context, Result};
-use egress_ipc::relay::Order;
-use egress_kernel::Network;
+use egress_ipc::relay::RelaySetup;
+use egress_kernel::NetNs;
 use egress_sys::{Channel, Helper};
 use serde::{Deserialize, Serialize};
 use std::{net::Ipv4Addr, num::NonZeroU16, os::fd::AsFd, str::FromStr};
@@ -16,13 +16,13 @@ pub struct Published {
 
 impl Published {
     /// The port is open for as long as the result lives.
-    pub(super) fn open(self, network: &Network) -> Result<Helper> {
+    pub(super) fn open(self, network: &NetNs) -> Result<Helper> {
         let listener =
             listen_on((Ipv4Addr::LOCALHOST, self.on_host).into()).context("--publish")?;
-        let (channel, theirs) = Channel::<Order, ()>::pair()?;
+        let (channel, theirs) = Channel::<RelaySetup, ()>::pair()?;
         let relay = Helper::spawn("relay", theirs)?;
         channel.send(
-            &Order { user: account::user()?, port: self.inside },
+            &RelaySetup { user: account::user()?, port: self.inside },
             &[listener.as_fd(), network.as_fd()],
         )?;
         Ok(relay)

@@ -1,9 +1,9 @@
 //! One run's worker, from its first process to its last audit record.
 
-use super::{Client, Tally, boundary::Boundary, dockerd::Dockerd, files::Files, plan::Plan};
+use super::{Client, RunReport, boundary::Boundary, dockerd::Dockerd, files::Files, plan::Plan};
 use crate::{
     finding::Finding,
-    run_lock::Aftercare,
+    run_lock::WorkspaceCleanup,
     state::single_use,
     teardown::{Answer, Hook, Steps},
 };
@@ -53,7 +53,7 @@ impl Setting<'_> {
         let (confined, descriptors) = lifeline.expect("the sandbox's first process")?;
         confined.map_err(Error::msg)?;
         let [listener] = sys::take(descriptors)?;
-        files.serve(listener, &boundary.claim.cgroup)?;
+        files.serve(listener, &boundary.lock.cgroup)?;
         Ok((init, lifeline))
     }
 }
@@ -67,20 +67,20 @@ impl Sandbox {
             mounts,
             mut worker,
             writable,
-            room,
+            options,
             is_single_use,
             hook,
             hints,
         } = plan;
         let relays =
-            room.ports.iter().map(|port| port.open(&boundary.network)).collect::<Result<_>>()?;
-        let aftercare = room
+            options.ports.iter().map(|port| port.open(&boundary.network)).collect::<Result<_>>()?;
+        let cleanup = options
             .has_docker
-            .then(|| Aftercare::prepare(writable, worker.user, &boundary.claim.aftercare()))
+            .then(|| WorkspaceCleanup::prepare(writable, worker.user, &boundary.lock.cleanup()))
             .transpose()?;
         let mut setting = Setting { boundary: &mut boundary, files: &files, mounts: &mounts };
-        let dockerd = aftercare
-            .map(|aftercare| Dockerd::start(&mut worker, &mut setting, aftercare.first_id))
+        let dockerd = cleanup
+            .map(|cleanup| Dockerd::start(&mut worker, &mut setting, cleanup.first_id))
             .transpose()?;
         let (init, lifeline) = setting.start_init(&worker, for_init)?;
         record(&mut boundary, "start")?;
@@ -90,20 +90,20 @@ impl Sandbox {
     }
 
     /// Returns when the worker or the client has ended, or on `egress teardown`, and nothing is left.
-    pub fn run_until_done(mut self, client: &Client) -> Tally {
+    pub fn run_until_done(mut self, client: &Client) -> RunReport {
         let (name, watched) = (self.boundary.name.clone(), self.watch(client));
         let mut steps = Steps::new(&name);
         let caller = steps.unless_failed("supervise the job", watched).flatten();
-        steps.add(Steps::REVOKE, self.boundary.lower());
+        steps.add(Steps::REVOKE, self.boundary.revoke());
         drop((self.init, self.relays));
         steps.add(Steps::KILL, Ok(()));
         if let Some(dockerd) = self.dockerd {
-            let leavings = dockerd.kill(&name, self.boundary.recorder());
+            let data_dir = dockerd.kill(&name, self.boundary.recorder());
             steps.add("remove the containers and stop the daemon", Ok(()));
-            steps.add(Steps::REMOVE_DATA, leavings.remove_data());
+            steps.add(Steps::REMOVE_DATA, data_dir.remove_data());
             steps.add(
                 "give the containers' files to their tree's owner",
-                Aftercare::carry_out(&self.boundary.claim.aftercare()),
+                WorkspaceCleanup::carry_out(&self.boundary.lock.cleanup()),
             );
         }
         let end =
@@ -112,11 +112,11 @@ impl Sandbox {
         let notes = [self.boundary.limits.reached(), end.notes].concat();
         let rows = record(&mut self.boundary, "stop").and_then(|()| self.boundary.rows());
         let rows = steps.unless_failed("record the end", rows).unwrap_or_default();
-        steps.add(Steps::REMOVE_KERNEL_OBJECTS, self.boundary.dismantle());
+        steps.add(Steps::REMOVE_KERNEL_OBJECTS, self.boundary.remove());
         let steps: Vec<Finding> = steps.finish(self.hook.as_ref());
         // It may not have waited.
         caller.iter().for_each(|caller| _ = caller.send(&steps, &[]));
-        Tally {
+        RunReport {
             sandbox: name,
             rows,
             steps,
@@ -130,7 +130,7 @@ impl Sandbox {
     fn watch(&mut self, client: &Client) -> Result<Option<Answer>> {
         let (name, mut ready) = (self.boundary.name.clone(), [false; 3]);
         loop {
-            let timeout = self.boundary.attend(ready)?;
+            let timeout = self.boundary.handle_events(ready)?;
             // While the log cannot be written, the filter is left to wait.
             let dockerd = self.dockerd.as_ref().filter(|_| !self.boundary.recorder().is_failing());
             let filter = dockerd.map_or(self.init.as_fd(), |dockerd| dockerd.filter.as_fd());
@@ -138,7 +138,7 @@ impl Sandbox {
             let watched = [
                 self.init.as_fd(),
                 client.as_fd(),
-                self.boundary.claim.as_fd(),
+                self.boundary.lock.as_fd(),
                 self.files.as_fd(),
                 filter,
                 server,
@@ -148,7 +148,7 @@ impl Sandbox {
             let [job_ended, client_left, called, has_report, reported, rest @ ..] =
                 sys::wait_readable(watched, timeout)?;
             ready = rest;
-            if called && let Some(caller) = self.boundary.claim.accept() {
+            if called && let Some(caller) = self.boundary.lock.accept() {
                 return Ok(Some(caller.into()));
             }
             if job_ended || client_left {
@@ -156,14 +156,14 @@ impl Sandbox {
             }
             // Without it, the job could write no file.
             if has_report
-                && !self
-                    .files
-                    .attend(|refused| self.boundary.recorder().refused_socket(&name, refused))
+                && !self.files.handle_events(|refused| {
+                    self.boundary.recorder().refused_socket(&name, refused)
+                })
             {
                 return Ok(None);
             }
             if let Some(dockerd) = self.dockerd.as_mut().filter(|_| reported) {
-                dockerd.attend(&name, self.boundary.recorder())?;
+                dockerd.handle_events(&name, self.boundary.recorder())?;
             }
         }
     }

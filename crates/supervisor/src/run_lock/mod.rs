@@ -7,7 +7,7 @@
 mod nosuid;
 mod workspace_cleanup;
 
-pub use workspace_cleanup::Aftercare;
+pub use workspace_cleanup::WorkspaceCleanup;
 
 use crate::state::{RUN_DIR, directory, lock_file};
 use anyhow::{Context, Result, bail};
@@ -26,11 +26,11 @@ use std::{
 };
 
 const EXTENSION: &str = "run";
-const AFTERCARE_EXTENSION: &str = "aftercare";
+const CLEANUP_EXTENSION: &str = "aftercare";
 const STATE_EXTENSION: &str = "state";
 const SOCKET_EXTENSION: &str = "teardown";
 
-pub struct Claim {
+pub struct RunLock {
     pub cgroup: PathBuf,
     record: PathBuf,
     /// `None` once it is released.
@@ -39,7 +39,7 @@ pub struct Claim {
     listener: UnixListener,
 }
 
-impl Claim {
+impl RunLock {
     /// Its cgroup goes beneath `parent`.
     pub fn new(name: &SandboxName, parent: &Path) -> Result<Self> {
         let cgroup = parent.join(format!("egress-{name}"));
@@ -70,9 +70,9 @@ impl Claim {
         std::os::unix::fs::symlink(std::path::absolute(state_dir)?, link)
     }
 
-    /// Where to note an [`Aftercare`].
-    pub fn aftercare(&self) -> PathBuf {
-        self.record.with_extension(AFTERCARE_EXTENSION)
+    /// Where to note an [`WorkspaceCleanup`].
+    pub fn cleanup(&self) -> PathBuf {
+        self.record.with_extension(CLEANUP_EXTENSION)
     }
 
     pub fn accept(&self) -> Option<OwnedFd> {
@@ -85,13 +85,13 @@ impl Claim {
 }
 
 /// Reads as readable when `egress teardown` calls.
-impl AsFd for Claim {
+impl AsFd for RunLock {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.listener.as_fd()
     }
 }
 
-impl Drop for Claim {
+impl Drop for RunLock {
     fn drop(&mut self) {
         self.release().unwrap_or_else(|error| sys::warn(format_args!("{error:#}")));
     }
@@ -180,7 +180,7 @@ fn release(record: &Path) -> Result<()> {
     for path in cgroup.iter().filter(|path| path.exists()) {
         Cgroup::remove(path).with_context(|| stays(path))?;
     }
-    let mended = Aftercare::carry_out(&record.with_extension(AFTERCARE_EXTENSION))
+    let mended = WorkspaceCleanup::carry_out(&record.with_extension(CLEANUP_EXTENSION))
         .context("a job's files are not safe to use yet; the next run or teardown tries again");
     let remove = |path: &PathBuf| {
         fs::remove_dir(path).or_else(|_| sys::remove_tree(path)).with_context(|| stays(path))

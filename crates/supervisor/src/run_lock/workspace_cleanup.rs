@@ -1,6 +1,6 @@
 //! What has to be done to the writable trees of a job with Docker, once its processes are dead.
 //!
-//! It is noted beside the run's claim until it has worked, so that it is also done for a run that
+//! It is noted beside the run's lock until it has worked, so that it is also done for a run that
 //! was killed, and tried again if it fails.
 
 use super::nosuid;
@@ -22,14 +22,14 @@ const FIRST_SPARE_ID: u32 = 0x7000_0000;
 const SPARE_RANGES: u16 = 4000;
 
 #[derive(Serialize, Deserialize)]
-pub struct Aftercare {
+pub struct WorkspaceCleanup {
     trees: Vec<PathBuf>,
     /// Of the host's IDs, the first for the containers' users other than root.
     pub first_id: u32,
     started: i64,
 }
 
-impl Aftercare {
+impl WorkspaceCleanup {
     pub fn prepare(trees: Vec<PathBuf>, user: Ids, note: &Path) -> Result<Self> {
         let range = u32::from(u16::from_ne_bytes(sys::random()?) % SPARE_RANGES);
         // A file's times come from a coarser clock.

@@ -1,9 +1,9 @@
 //! Bitwarden Secrets Manager, through its `bws` program.
 
-use super::{Surroundings, command, stored};
+use super::{SourceContext, command, stored};
 use anyhow::{Context, Result, anyhow};
 use egress_config::{Bitwarden, Credential};
-use egress_ipc::{Fetched, fetcher::Failure};
+use egress_ipc::{Fetched, fetcher::FetchError};
 use egress_policy::VariableName;
 use egress_sys::{self as sys, SecretText};
 use serde::Deserialize;
@@ -31,9 +31,9 @@ pub fn fetch(
     source: &Bitwarden,
     credential: &Credential,
     since: Instant,
-    around: &Surroundings,
-) -> Result<Fetched, Failure> {
-    let listing = around.listings.get(source, &credential.source.pass_env, since, around)?;
+    context: &SourceContext,
+) -> Result<Fetched, FetchError> {
+    let listing = context.listings.get(source, &credential.source.pass_env, since, context)?;
     let keys: Vec<_> = match &source.key {
         Some(key) => vec![key.as_str()],
         None => credential.names().map(VariableName::as_str).collect(),
@@ -50,14 +50,18 @@ pub fn fetch(
             "the Bitwarden project {project} has no secret called {key}; add it, or set `key`"
         )),
     };
-    fetched.map_err(|error| Failure::from(error).withdrawing(true))
+    fetched.map_err(|error| FetchError::from(error).withdrawing(true))
 }
 
-pub fn list(source: &Bitwarden, passed: &[VariableName], around: &Surroundings) -> Result<Listing> {
-    let token = stored::secret(&source.access_token, &around.environment)
+pub fn list(
+    source: &Bitwarden,
+    passed: &[VariableName],
+    context: &SourceContext,
+) -> Result<Listing> {
+    let token = stored::secret(&source.access_token, &context.environment)
         .context("there is no Bitwarden access token")?;
     let words = ["bws", "secret", "list", source.project.as_str(), "--output", "json"];
-    let mut command = command::prepare(&words, passed, around)?;
+    let mut command = command::prepare(&words, passed, context)?;
     command.env("BWS_ACCESS_TOKEN", token.expose());
     command.envs(source.server_url.iter().map(|url| ("BWS_SERVER_URL", url.as_str())));
     // The parser's own message could quote a secret. With a token of no organisation, bws prints nothing.
@@ -75,13 +79,13 @@ impl Listings {
         source: &Bitwarden,
         passed: &[VariableName],
         since: Instant,
-        around: &Surroundings,
+        context: &SourceContext,
     ) -> Result<Listing> {
         let project = Bitwarden { key: None, allow_env_fallback: false, ..source.clone() };
         let mut known = sys::lock(&self.0);
         known.retain(|(other, listed, _)| *other != project || *listed > since);
         let found = known.iter().position(|(other, ..)| *other == project).unwrap_or_else(|| {
-            let listing = list(source, passed, around).map_err(|error| format!("{error:#}"));
+            let listing = list(source, passed, context).map_err(|error| format!("{error:#}"));
             known.push((project, Instant::now(), listing));
             known.len() - 1
         });

@@ -1,6 +1,6 @@
 //! Runs a program that prints a secret.
 
-use super::Surroundings;
+use super::SourceContext;
 use anyhow::{Context, Result, bail, ensure};
 use egress_ipc::plain_words;
 use egress_policy::VariableName;
@@ -28,10 +28,10 @@ const MAX_OUTPUT_BYTES: usize = 16 << 20;
 pub fn prepare(
     words: &[impl AsRef<str>],
     passed: &[VariableName],
-    around: &Surroundings,
+    context: &SourceContext,
 ) -> Result<Command> {
     let own = process::geteuid();
-    let owner = around.config_file.metadata().ok().filter(|file| own.is_root() && file.uid() != 0);
+    let owner = context.config_file.metadata().ok().filter(|file| own.is_root() && file.uid() != 0);
     let account = User::from_uid(owner.as_ref().map_or(own.as_raw(), |file| file.uid()).into())?;
     let user = owner.map(|file| Ids {
         uid: file.uid(),
@@ -40,11 +40,11 @@ pub fn prepare(
     let is_trusted = |path: &PathBuf| {
         let real = path.canonicalize().unwrap_or_else(|_| path.clone());
         path.is_absolute()
-            && around.workspace.iter().all(|own| !real.starts_with(own) && !path.starts_with(own))
+            && context.workspace.iter().all(|own| !real.starts_with(own) && !path.starts_with(own))
     };
-    let paths = around.environment.get("PATH").into_iter().chain([DEFAULT_SEARCH_PATH.as_ref()]);
+    let paths = context.environment.get("PATH").into_iter().chain([DEFAULT_SEARCH_PATH.as_ref()]);
     let search_path = env::join_paths(paths.flat_map(env::split_paths).filter(is_trusted))?;
-    let directory = around
+    let directory = context
         .config_file
         .parent()
         .map(Path::to_owned)
@@ -59,7 +59,7 @@ pub fn prepare(
     command.envs(
         passed
             .iter()
-            .filter_map(|name| Some((name.as_str(), around.environment.get(name.as_str())?))),
+            .filter_map(|name| Some((name.as_str(), context.environment.get(name.as_str())?))),
     );
     sys::run_as(&mut command, user)
         .stdin(Stdio::null())

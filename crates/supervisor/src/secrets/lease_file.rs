@@ -2,7 +2,7 @@
 //!
 //! The holder keeps it locked and removes it in the end, so one that is unlocked has been left behind.
 
-use super::{Board, Surroundings, remote};
+use super::{SecretStore, SourceContext, remote};
 use crate::state::directory::{LEASE_ENDING, StateDir};
 use anyhow::{Context, Result};
 use egress_ipc::fetcher::Task;
@@ -55,9 +55,9 @@ impl Drop for LeaseFile {
     }
 }
 
-/// Starts to revoke what killed processes had leased. The board hears how each ends.
-pub fn revoke_left_behind(around: &Arc<Surroundings>, board: &Arc<Board>) -> Result<()> {
-    let state = StateDir::open(&around.state_dir)?;
+/// Starts to revoke what killed processes had leased. The store hears how each ends.
+pub fn revoke_left_behind(context: &Arc<SourceContext>, secrets: &Arc<SecretStore>) -> Result<()> {
+    let state = StateDir::open(&context.state_dir)?;
     let mut left = Vec::new();
     for stem in state.names_ending_in(LEASE_ENDING)? {
         let name = format!("{stem}{LEASE_ENDING}");
@@ -76,17 +76,17 @@ pub fn revoke_left_behind(around: &Arc<Surroundings>, board: &Arc<Board>) -> Res
     if left.is_empty() {
         return Ok(());
     }
-    let (around, board) = (around.clone(), board.clone());
+    let (context, secrets) = (context.clone(), secrets.clone());
     let open = |(one, file): (Revocation, _)| {
-        (board.open(one.credential, Some(one.sandbox), Vec::new(), true), one.task, file)
+        (secrets.open(one.credential, Some(one.sandbox), Vec::new(), true), one.task, file)
     };
     let left: Vec<_> = left.into_iter().map(open).collect();
     std::thread::spawn(move || {
         let deadline = Instant::now() + remote::REVOKING_TIME;
         for (id, task, file) in left {
-            let revoked = remote::revoke_by(deadline, &task, &around);
+            let revoked = remote::revoke_by(deadline, &task, &context);
             drop(file);
-            board.close(id, revoked.map(|()| true));
+            secrets.close(id, revoked.map(|()| true));
         }
     });
     Ok(())

@@ -11,9 +11,9 @@ mod store;
 pub mod stored;
 
 pub use lease_file::revoke_left_behind;
-pub use refresh::Feed;
-pub use source_client::{Job, Tap};
-pub use store::{Board, Event};
+pub use refresh::RefreshHandle;
+pub use source_client::{Job, SourceClient};
+pub use store::{Event, SecretStore};
 
 use self::bitwarden::Listings;
 use crate::state::Locations;
@@ -28,7 +28,7 @@ use std::{
 
 /// What sources need to know of the host.
 #[derive(Default)]
-pub struct Surroundings {
+pub struct SourceContext {
     pub environment: Environment,
     /// A command is the code of whoever owns this file, so it runs as that user.
     pub config_file: PathBuf,
@@ -42,7 +42,7 @@ pub struct Surroundings {
     pub from_bitwarden: Arc<Mutex<BTreeSet<VariableName>>>,
 }
 
-impl Surroundings {
+impl SourceContext {
     pub fn new(locations: &Locations, environment: Environment) -> Self {
         let (config_file, state_dir) =
             (locations.config_path().into(), locations.state_dir.clone());

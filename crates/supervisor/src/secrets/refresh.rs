@@ -1,11 +1,11 @@
 //! A thread that keeps one credential's value fresh. It alone asks the source, so however many
 //! requests wait for a value, it is fetched once.
 
-use super::{Board, Surroundings, Tap, schedule};
+use super::{SecretStore, SourceClient, SourceContext, schedule};
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
 use egress_config::{SourceKind, Stored};
-use egress_ipc::{FeedId, Secret};
+use egress_ipc::{Secret, SecretId};
 use egress_policy::VariableName;
 use egress_sys as sys;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
@@ -23,35 +23,40 @@ const FILE_INTERVAL: Duration = Duration::from_secs(2);
 const CLOCK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// When this is dropped, the value is withdrawn, and revoked if it was leased.
-pub struct Feed {
-    pub id: FeedId,
-    board: Arc<Board>,
+pub struct RefreshHandle {
+    pub id: SecretId,
+    secrets: Arc<SecretStore>,
     /// Closing it ends the thread. A variable never changes, and has none.
     running: Option<PipeWriter>,
-    around: Arc<ArcSwap<Surroundings>>,
+    context: Arc<ArcSwap<SourceContext>>,
 }
 
-struct Keeper {
-    id: FeedId,
-    board: Arc<Board>,
-    tap: Tap,
-    around: Arc<ArcSwap<Surroundings>>,
+struct RefreshTask {
+    id: SecretId,
+    secrets: Arc<SecretStore>,
+    client: SourceClient,
+    context: Arc<ArcSwap<SourceContext>>,
     stop: PipeReader,
     file: Option<(PathBuf, Inotify)>,
 }
 
-impl Feed {
-    /// The first value comes later; the board tells when.
-    pub fn start(mut tap: Tap, board: &Arc<Board>) -> Result<Self> {
-        let sandbox = tap.job.as_ref().map(|job| job.sandbox.clone());
-        let id =
-            board.open(tap.credential.name.clone(), sandbox, tap.parents()?, tap.must_finish());
-        let around = Arc::new(ArcSwap::new(tap.around.clone()));
-        let mut feed = Self { id, board: board.clone(), running: None, around: around.clone() };
-        let file = match &tap.credential.source.kind {
+impl RefreshHandle {
+    /// The first value comes later; the store tells when.
+    pub fn start(mut client: SourceClient, secrets: &Arc<SecretStore>) -> Result<Self> {
+        let sandbox = client.job.as_ref().map(|job| job.sandbox.clone());
+        let id = secrets.open(
+            client.credential.name.clone(),
+            sandbox,
+            client.parents()?,
+            client.must_finish(),
+        );
+        let context = Arc::new(ArcSwap::new(client.context.clone()));
+        let mut refresh =
+            Self { id, secrets: secrets.clone(), running: None, context: context.clone() };
+        let file = match &client.credential.source.kind {
             SourceKind::Stored(Stored::Env(_)) => {
-                board.post(id, tap.fetch(), Vec::new(), Duration::ZERO);
-                return Ok(feed);
+                secrets.post(id, client.fetch(), Vec::new(), Duration::ZERO);
+                return Ok(refresh);
             }
             SourceKind::Stored(Stored::File(path)) => {
                 let changes = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK);
@@ -63,37 +68,37 @@ impl Feed {
             _ => None,
         };
         let (stop, running) = io::pipe()?;
-        let keeper = Keeper { id, board: board.clone(), tap, around, stop, file };
-        std::thread::Builder::new().name("egress-feed".into()).spawn(move || keeper.run())?;
-        feed.running = Some(running);
-        Ok(feed)
+        let task = RefreshTask { id, secrets: secrets.clone(), client, context, stop, file };
+        std::thread::Builder::new().name("egress-feed".into()).spawn(move || task.run())?;
+        refresh.running = Some(running);
+        Ok(refresh)
     }
 
     /// One with no value, which only has `secret` guarded.
-    pub fn guarding(secret: Secret, board: &Arc<Board>) -> Self {
-        let id = board.open(VariableName::known("proxy_login"), None, vec![secret], false);
-        Self { id, board: board.clone(), running: None, around: Arc::default() }
+    pub fn guarding(secret: Secret, secrets: &Arc<SecretStore>) -> Self {
+        let id = secrets.open(VariableName::known("proxy_login"), None, vec![secret], false);
+        Self { id, secrets: secrets.clone(), running: None, context: Arc::default() }
     }
 
-    /// For a feed that outlasts a reload.
-    pub fn move_to(&self, around: Arc<Surroundings>) {
-        self.around.store(around);
+    /// For a refresh task that outlasts a reload.
+    pub fn move_to(&self, context: Arc<SourceContext>) {
+        self.context.store(context);
     }
 }
 
-impl Drop for Feed {
+impl Drop for RefreshHandle {
     fn drop(&mut self) {
         match self.running {
-            Some(_) => self.board.withdraw(self.id),
-            None => self.board.close(self.id, Ok(false)),
+            Some(_) => self.secrets.withdraw(self.id),
+            None => self.secrets.close(self.id, Ok(false)),
         }
     }
 }
 
-impl Keeper {
+impl RefreshTask {
     fn run(mut self) {
         let interval = self
-            .tap
+            .client
             .credential
             .source
             .refresh_seconds
@@ -101,7 +106,7 @@ impl Keeper {
         let mut failures = 0;
         loop {
             self.watch_file();
-            let fetched = self.tap.fetch();
+            let fetched = self.client.fetch();
             failures = if fetched.is_ok() { 0 } else { failures + 1 };
             let wait = match &fetched {
                 _ if self.file.is_some() => FILE_INTERVAL,
@@ -109,11 +114,11 @@ impl Keeper {
                 Err(_) => schedule::after_failure(failures),
             };
             let grace = interval.unwrap_or(schedule::DEFAULT_INTERVAL);
-            self.board.post(self.id, fetched, self.tap.parents().unwrap_or_default(), grace);
+            self.secrets.post(self.id, fetched, self.client.parents().unwrap_or_default(), grace);
             let goes_on = self.sleep(wait);
-            self.tap.around = self.around.load_full();
+            self.client.context = self.context.load_full();
             if !goes_on {
-                return self.board.close(self.id, self.tap.revoke());
+                return self.secrets.close(self.id, self.client.revoke());
             }
         }
     }
@@ -132,7 +137,7 @@ impl Keeper {
         }
     }
 
-    /// Returns false once the feed has been dropped.
+    /// Returns false once the refresh task has been dropped.
     fn sleep(&self, time: Duration) -> bool {
         let started = SystemTime::now();
         // A clock that was set back ends the wait too.

@@ -1,7 +1,7 @@
 //! One credential's source: asks it for a value, and gives back what was only lent.
 
 use super::{
-    Surroundings, bitwarden, command,
+    SourceContext, bitwarden, command,
     lease_file::{LeaseFile, Revocation},
     remote, stored,
 };
@@ -11,7 +11,7 @@ use egress_config::{
 };
 use egress_ipc::{
     Fetched, Secret, SigningKey,
-    fetcher::{Action, Call, Failure, Installation, ServiceAccount, Task},
+    fetcher::{Action, Call, FetchError, Installation, ServiceAccount, Task},
 };
 use egress_policy::{HttpsUrl, Repository, SandboxName, names_a_key};
 use egress_sys::{self as sys, SecretText};
@@ -30,10 +30,10 @@ pub struct Job {
     pub repository: Option<Repository>,
 }
 
-pub struct Tap {
+pub struct SourceClient {
     pub credential: Credential,
     pub job: Option<Job>,
-    pub around: Arc<Surroundings>,
+    pub context: Arc<SourceContext>,
     loans: Vec<Loan>,
     /// When the last fetch ended, or this was made.
     asked: Instant,
@@ -44,12 +44,12 @@ struct Loan {
     _file: Option<LeaseFile>,
 }
 
-impl Tap {
-    pub fn new(credential: Credential, job: Option<Job>, around: Arc<Surroundings>) -> Self {
-        Self { credential, job, around, loans: Vec::new(), asked: Instant::now() }
+impl SourceClient {
+    pub fn new(credential: Credential, job: Option<Job>, context: Arc<SourceContext>) -> Self {
+        Self { credential, job, context, loans: Vec::new(), asked: Instant::now() }
     }
 
-    pub fn fetch(&mut self) -> Result<Fetched, Failure> {
+    pub fn fetch(&mut self) -> Result<Fetched, FetchError> {
         let fetched = self.ask();
         self.asked = Instant::now();
         let fetched = fetched?;
@@ -66,7 +66,7 @@ impl Tap {
     }
 
     /// Returns whether there was anything to revoke. A failure does not spare the rest.
-    pub fn revoke(&mut self) -> Result<bool, Failure> {
+    pub fn revoke(&mut self) -> Result<bool, FetchError> {
         let deadline = Instant::now() + remote::REVOKING_TIME;
         let loans = std::mem::take(&mut self.loans);
         let valid = loans.into_iter().filter(|loan| loan.fetched.value.is_valid(SystemTime::now));
@@ -77,7 +77,7 @@ impl Tap {
     /// The secrets that its values are fetched with, and any others under its names. It fails if
     /// one that the source needs cannot be used.
     pub fn parents(&self) -> Result<Vec<Secret>> {
-        let (source, environment) = (&self.credential.source, &self.around.environment);
+        let (source, environment) = (&self.credential.source, &self.context.environment);
         let one = |stored: &Stored| match &source.kind {
             SourceKind::Stored(_) => Ok(None),
             // Its own fetch says what is missing, or falls back.
@@ -115,7 +115,7 @@ impl Tap {
         let (credential, expires) = (self.credential.name.clone(), fetched.value.expires);
         let file = self.revoking_task(fetched).and_then(|task| {
             let revocation = task.map(|task| Revocation { credential, sandbox, expires, task });
-            revocation.map(|one| LeaseFile::create(&self.around.state_dir, &one)).transpose()
+            revocation.map(|one| LeaseFile::create(&self.context.state_dir, &one)).transpose()
         });
         let (file, outcome) = match file {
             Ok(file) => (file, Ok(())),
@@ -135,9 +135,9 @@ impl Tap {
         outcome
     }
 
-    fn give_back_by(&self, deadline: Instant, loan: &Loan) -> Result<bool, Failure> {
+    fn give_back_by(&self, deadline: Instant, loan: &Loan) -> Result<bool, FetchError> {
         let Some(task) = self.revoking_task(&loan.fetched)? else { return Ok(false) };
-        remote::revoke_by(deadline, &task, &self.around).map(|()| true)
+        remote::revoke_by(deadline, &task, &self.context).map(|()| true)
     }
 
     /// `None` for a source that takes nothing back.
@@ -158,48 +158,48 @@ impl Tap {
         self.credential.usage.scheme == Scheme::Sigv4
     }
 
-    fn ask(&self) -> Result<Fetched, Failure> {
-        let (credential, around) = (&self.credential, &*self.around);
+    fn ask(&self) -> Result<Fetched, FetchError> {
+        let (credential, context) = (&self.credential, &*self.context);
         let at_hand =
-            |stored: &Stored| stored::value(stored, self.is_for_aws(), &around.environment);
+            |stored: &Stored| stored::value(stored, self.is_for_aws(), &context.environment);
         match &credential.source.kind {
             SourceKind::Stored(stored) => {
-                at_hand(stored).map_err(|error| Failure::from(error).withdrawing(true))
+                at_hand(stored).map_err(|error| FetchError::from(error).withdrawing(true))
             }
             SourceKind::Command(words) => {
                 let text = command::output(&mut command::prepare(
                     words,
                     &credential.source.pass_env,
-                    around,
+                    context,
                 )?)?;
                 let fetched = Fetched::parse(text.expose(), SystemTime::now());
                 Ok(fetched.with_context(|| format!("cannot use what {} printed", words[0]))?)
             }
             SourceKind::Bitwarden(source) => {
-                match bitwarden::fetch(source, credential, self.asked, around) {
+                match bitwarden::fetch(source, credential, self.asked, context) {
                     // Only from the start. Once Bitwarden has given a value, the variable's is an older one.
                     Err(failure)
                         if source.allow_env_fallback
-                            && !sys::lock(&around.from_bitwarden).contains(&credential.name) =>
+                            && !sys::lock(&context.from_bitwarden).contains(&credential.name) =>
                     {
                         let set = credential
                             .names()
-                            .find(|name| around.environment.is_set(name.as_str()));
+                            .find(|name| context.environment.is_set(name.as_str()));
                         Ok(at_hand(&Stored::Env(set.ok_or(failure)?.clone()))?)
                     }
                     fetched => fetched.inspect(|_| {
-                        _ = sys::lock(&around.from_bitwarden).insert(credential.name.clone())
+                        _ = sys::lock(&context.from_bitwarden).insert(credential.name.clone())
                     }),
                 }
             }
             SourceKind::Service(service) => {
                 let lease = self.loans.last().and_then(|loan| loan.fetched.lease.clone());
-                remote::fetch(self.call(service, Action::Issue, lease)?, around)
+                remote::fetch(self.call(service, Action::Issue, lease)?, context)
             }
             SourceKind::GithubApp(app) => {
-                remote::fetch(Task::MintGithubToken(self.installation(app)?), around)
+                remote::fetch(Task::MintGithubToken(self.installation(app)?), context)
             }
-            SourceKind::Oauth2(source) => remote::redeem(source, around),
+            SourceKind::Oauth2(source) => remote::redeem(source, context),
         }
     }
 
@@ -207,7 +207,7 @@ impl Tap {
         let Job { sandbox, repository } =
             self.job.clone().context("it is fetched only for a sandbox")?;
         let token =
-            service.token.as_ref().map(|token| stored::secret(token, &self.around.environment));
+            service.token.as_ref().map(|token| stored::secret(token, &self.context.environment));
         let Credential { name: credential, hosts, .. } = self.credential.clone();
         let url = service.url.clone();
         Ok(Task::Service(Call {
@@ -230,7 +230,7 @@ impl Tap {
         Ok(Installation {
             api: api_of(app),
             app: app.app_id.clone(),
-            private_key: stored::read(&app.private_key, &self.around.environment, Ok)?,
+            private_key: stored::read(&app.private_key, &self.context.environment, Ok)?,
             id: app.installation_id,
             repository: repository
                 .context("a token is minted for one repository; pass --repo OWNER/NAME")?,

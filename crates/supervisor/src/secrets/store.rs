@@ -1,6 +1,8 @@
-//! Where the feeds post their values, for the supervisor to pass on to the proxy.
+//! Where the refresh tasks post their values, for the supervisor to pass on to the proxy.
 
-use egress_ipc::{FeedId, Fetched, Guarded, Keys, Secret, Supply, Value, fetcher::Failure};
+use egress_ipc::{
+    Fetched, Keys, KnownSecret, Secret, SecretId, SecretState, Value, fetcher::FetchError,
+};
 use egress_policy::{SandboxName, VariableName};
 use egress_sys as sys;
 use std::{
@@ -15,28 +17,28 @@ const RETIREMENT_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 const MAX_RETIRED: usize = 512;
 
 /// Reads as readable when there is news.
-pub struct Board {
+pub struct SecretStore {
     state: Mutex<State>,
     changed: Condvar,
-    bell: sys::Bell,
-    /// Kept here, since the board outlasts a reload.
+    news: sys::EventFd,
+    /// Kept here, since the store outlasts a reload.
     pub from_bitwarden: Arc<Mutex<BTreeSet<VariableName>>>,
 }
 
 #[derive(Default)]
 struct State {
-    last_id: FeedId,
-    entries: BTreeMap<FeedId, Entry>,
-    retired: VecDeque<(Instant, Guarded)>,
+    last_id: SecretId,
+    slots: BTreeMap<SecretId, Slot>,
+    retired: VecDeque<(Instant, KnownSecret)>,
     events: Vec<Event>,
     has_new_keys: bool,
 }
 
-struct Entry {
+struct Slot {
     credential: VariableName,
     /// `None` for a value of the whole node.
     sandbox: Option<SandboxName>,
-    supply: Supply,
+    current: SecretState,
     parents: Vec<Secret>,
     trouble: Option<String>,
     phase: Phase,
@@ -57,24 +59,24 @@ pub struct Event {
     pub trouble: Option<String>,
 }
 
-impl Board {
-    /// However `work` ends, this waits until the feeds that it dropped have done what they must.
+impl SecretStore {
+    /// However `work` ends, this waits until the refresh tasks that it dropped have done what they must.
     pub fn with<T>(work: impl FnOnce(Arc<Self>) -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let bell = sys::Bell::new()?;
-        let board = Arc::new(Self {
+        let news = sys::EventFd::new()?;
+        let secrets = Arc::new(Self {
             state: Mutex::default(),
             changed: Condvar::new(),
-            bell,
+            news,
             from_bitwarden: Arc::default(),
         });
-        let outcome = work(board.clone());
-        board.wait_until_settled();
+        let outcome = work(secrets.clone());
+        secrets.wait_until_settled();
         outcome
     }
 
     /// What has happened since the last call, and whether [`Self::keys`] has changed.
     pub fn take_news(&self) -> (Vec<Event>, bool) {
-        self.bell.silence();
+        self.news.clear();
         let mut state = sys::lock(&self.state);
         while state.retired.pop_front_if(|(since, _)| since.elapsed() > RETIREMENT_TIME).is_some() {
             state.has_new_keys = true;
@@ -84,18 +86,18 @@ impl Board {
 
     pub fn keys(&self) -> Keys {
         let state = sys::lock(&self.state);
-        let current = state.entries.values().flat_map(Entry::guarded);
+        let current = state.slots.values().flat_map(Slot::guarded);
         Keys {
-            supplies: state.entries.iter().map(|(id, entry)| (*id, entry.supply.clone())).collect(),
+            states: state.slots.iter().map(|(id, slot)| (*id, slot.current.clone())).collect(),
             guarded: current.chain(state.retired.iter().map(|(_, one)| one.clone())).collect(),
         }
     }
 
-    /// Waits for the feed's first fetch.
-    pub fn first_value(&self, id: FeedId) -> Result<Arc<Value>, String> {
-        let state = self.wait_while(|state| state.entries[&id].phase == Phase::Starting);
-        let entry = &state.entries[&id];
-        entry.supply.value.clone().ok_or_else(|| entry.trouble.clone().unwrap_or_default())
+    /// Waits for the refresh task's first fetch.
+    pub fn first_value(&self, id: SecretId) -> Result<Arc<Value>, String> {
+        let state = self.wait_while(|state| state.slots[&id].phase == Phase::Starting);
+        let slot = &state.slots[&id];
+        slot.current.value.clone().ok_or_else(|| slot.trouble.clone().unwrap_or_default())
     }
 
     /// Whether none of the sandbox's values is being fetched for the first time, or revoked.
@@ -111,14 +113,14 @@ impl Board {
     /// Why fetches are failing: for this sandbox's own values, or with `None` for all.
     pub fn troubles(&self, only: Option<&SandboxName>) -> Vec<String> {
         let state = sys::lock(&self.state);
-        let entries =
-            state.entries.values().filter(|entry| only.is_none() || entry.sandbox.as_ref() == only);
-        let describe = |entry: &Entry| {
-            let sandbox = entry.sandbox.as_ref().filter(|_| only.is_none());
+        let slots =
+            state.slots.values().filter(|slot| only.is_none() || slot.sandbox.as_ref() == only);
+        let describe = |slot: &Slot| {
+            let sandbox = slot.sandbox.as_ref().filter(|_| only.is_none());
             let sandbox = sandbox.map(|name| format!("sandbox {name}: ")).unwrap_or_default();
-            Some(format!("{sandbox}credential {}: {}", entry.credential, entry.trouble.as_ref()?))
+            Some(format!("{sandbox}credential {}: {}", slot.credential, slot.trouble.as_ref()?))
         };
-        entries.filter_map(describe).collect()
+        slots.filter_map(describe).collect()
     }
 
     pub fn open(
@@ -127,13 +129,13 @@ impl Board {
         sandbox: Option<SandboxName>,
         parents: Vec<Secret>,
         must_finish: bool,
-    ) -> FeedId {
-        let (supply, phase) = (Supply::default(), Phase::Starting);
+    ) -> SecretId {
+        let (current, phase) = (SecretState::default(), Phase::Starting);
         self.change(|state| {
             state.last_id += 1;
-            state.entries.insert(
+            state.slots.insert(
                 state.last_id,
-                Entry { credential, sandbox, supply, parents, trouble: None, phase, must_finish },
+                Slot { credential, sandbox, current, parents, trouble: None, phase, must_finish },
             );
             state.has_new_keys = true;
             state.last_id
@@ -143,24 +145,23 @@ impl Board {
     /// After a failure, the last value serves until it expires, or for `grace` if it states no expiry.
     pub fn post(
         &self,
-        id: FeedId,
-        fetched: Result<Fetched, Failure>,
+        id: SecretId,
+        fetched: Result<Fetched, FetchError>,
         mut parents: Vec<Secret>,
         grace: Duration,
     ) {
         self.change(|state| {
-            let Some(entry) =
-                state.entries.get_mut(&id).filter(|entry| entry.phase != Phase::Ending)
+            let Some(slot) = state.slots.get_mut(&id).filter(|slot| slot.phase != Phase::Ending)
             else {
                 return;
             };
-            let (before, guarded) = (entry.supply.clone(), entry.guarded());
+            let (before, guarded) = (slot.current.clone(), slot.guarded());
             let (value, trouble) = match fetched {
                 Ok(Fetched { value, refresh_token, .. }) => {
                     parents.extend(refresh_token);
                     (Some(value), None)
                 }
-                Err(Failure { message, withdraws }) => {
+                Err(FetchError { message, withdraws }) => {
                     let last = before.value.as_deref().filter(|_| !withdraws).cloned();
                     let lapse = |last: Value| Value {
                         expires: last.expires.or(Some(SystemTime::now() + grace)),
@@ -169,43 +170,43 @@ impl Board {
                     (last.map(lapse), Some(message))
                 }
             };
-            entry.supply = Supply { value: value.map(Arc::new), is_failing: trouble.is_some() };
+            slot.current =
+                SecretState { value: value.map(Arc::new), is_failing: trouble.is_some() };
             if !parents.is_empty() {
-                entry.parents = parents;
+                slot.parents = parents;
             }
-            let was_running = std::mem::replace(&mut entry.phase, Phase::Running) == Phase::Running;
-            let name = match (&trouble, entry.supply == before) {
-                (Some(_), _) if trouble != entry.trouble && was_running => {
-                    Some("credential-failed")
-                }
+            let was_running = std::mem::replace(&mut slot.phase, Phase::Running) == Phase::Running;
+            let name = match (&trouble, slot.current == before) {
+                (Some(_), _) if trouble != slot.trouble && was_running => Some("credential-failed"),
                 (None, false) if was_running => Some("credential-refreshed"),
                 _ => None,
             };
-            entry.trouble = trouble;
-            state.events.extend(name.map(|name| entry.event(name, entry.trouble.clone())));
-            state.has_new_keys |= entry.supply != before || entry.guarded() != guarded;
+            slot.trouble = trouble;
+            state.events.extend(name.map(|name| slot.event(name, slot.trouble.clone())));
+            state.has_new_keys |= slot.current != before || slot.guarded() != guarded;
             state.retire(guarded);
         })
     }
 
-    pub fn withdraw(&self, id: FeedId) {
+    pub fn withdraw(&self, id: SecretId) {
         self.change(|state| {
-            let Some(entry) = state.entries.get_mut(&id) else { return };
-            let guarded = entry.guarded();
-            (entry.phase, entry.trouble) = (Phase::Ending, None);
-            (entry.supply, entry.parents) = (Supply { value: None, is_failing: true }, Vec::new());
+            let Some(slot) = state.slots.get_mut(&id) else { return };
+            let guarded = slot.guarded();
+            (slot.phase, slot.trouble) = (Phase::Ending, None);
+            (slot.current, slot.parents) =
+                (SecretState { value: None, is_failing: true }, Vec::new());
             state.has_new_keys = true;
             state.retire(guarded);
         })
     }
 
-    pub fn close(&self, id: FeedId, revoked: Result<bool, Failure>) {
+    pub fn close(&self, id: SecretId, revoked: Result<bool, FetchError>) {
         self.withdraw(id);
         self.change(|state| {
-            let Some(entry) = state.entries.remove(&id) else { return };
+            let Some(slot) = state.slots.remove(&id) else { return };
             state.events.extend(match revoked {
-                Ok(any) => any.then(|| entry.event("credential-revoked", None)),
-                Err(Failure { message, .. }) => Some(entry.event(
+                Ok(any) => any.then(|| slot.event("credential-revoked", None)),
+                Err(FetchError { message, .. }) => Some(slot.event(
                     "credential-not-revoked",
                     Some(format!("it stays valid until it expires: {message}")),
                 )),
@@ -216,7 +217,7 @@ impl Board {
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let outcome = change(&mut sys::lock(&self.state));
         self.changed.notify_all();
-        self.bell.ring();
+        self.news.notify();
         outcome
     }
 
@@ -226,24 +227,23 @@ impl Board {
     }
 }
 
-impl AsFd for Board {
+impl AsFd for SecretStore {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.news.as_fd()
     }
 }
 
 impl State {
     fn is_busy(&self, only: Option<&SandboxName>) -> bool {
         let is_meant =
-            |entry: &Entry| entry.must_finish && (only.is_none() || entry.sandbox.as_ref() == only);
-        self.entries.values().any(|entry| is_meant(entry) && entry.phase != Phase::Running)
+            |slot: &Slot| slot.must_finish && (only.is_none() || slot.sandbox.as_ref() == only);
+        self.slots.values().any(|slot| is_meant(slot) && slot.phase != Phase::Running)
     }
 
-    /// Those of `secrets` that no feed has any longer.
-    fn retire(&mut self, secrets: Vec<Guarded>) {
+    /// Those of `secrets` that no refresh task has any longer.
+    fn retire(&mut self, secrets: Vec<KnownSecret>) {
         for secret in secrets {
-            if !self.entries.values().any(|entry| entry.secrets().any(|own| *own == secret.secret))
-            {
+            if !self.slots.values().any(|slot| slot.secrets().any(|own| *own == secret.secret)) {
                 self.retired.retain(|(_, other)| *other != secret);
                 self.retired.push_back((Instant::now(), secret));
             }
@@ -252,16 +252,16 @@ impl State {
     }
 }
 
-impl Entry {
+impl Slot {
     fn secrets(&self) -> impl Iterator<Item = &Secret> {
-        self.supply.value.iter().flat_map(|value| value.secrets()).chain(&self.parents)
+        self.current.value.iter().flat_map(|value| value.secrets()).chain(&self.parents)
     }
 
-    fn guarded(&self) -> Vec<Guarded> {
-        let own = self.supply.value.iter().flat_map(|value| value.secrets());
+    fn guarded(&self) -> Vec<KnownSecret> {
+        let own = self.current.value.iter().flat_map(|value| value.secrets());
         let own = own.map(|secret| (Some(self.credential.clone()), secret));
         let all = own.chain(self.parents.iter().map(|secret| (None, secret)));
-        all.map(|(value_of, secret)| Guarded { value_of, secret: secret.clone() }).collect()
+        all.map(|(value_of, secret)| KnownSecret { value_of, secret: secret.clone() }).collect()
     }
 
     fn event(&self, name: &'static str, trouble: Option<String>) -> Event {

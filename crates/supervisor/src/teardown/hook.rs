@@ -1,6 +1,6 @@
 //! The program that asks for the deletion of a single-use node.
 
-use crate::secrets::{Surroundings, command};
+use crate::secrets::{SourceContext, command};
 use anyhow::Result;
 use egress_config::Config;
 use egress_policy::SandboxName;
@@ -9,22 +9,27 @@ use std::process::Command;
 /// The operator's program that asks for the node's deletion.
 pub struct Hook {
     words: Vec<String>,
-    around: Surroundings,
+    context: SourceContext,
 }
 
 impl Hook {
-    pub fn of(config: &Config, around: &Surroundings) -> Option<Self> {
+    pub fn of(config: &Config, context: &SourceContext) -> Option<Self> {
         let words = config.hook.as_ref()?.value.clone();
         let (environment, config_file, workspace) =
-            (around.environment.clone(), around.config_file.clone(), around.workspace.clone());
+            (context.environment.clone(), context.config_file.clone(), context.workspace.clone());
         Some(Self {
             words,
-            around: Surroundings { environment, config_file, workspace, ..Surroundings::default() },
+            context: SourceContext {
+                environment,
+                config_file,
+                workspace,
+                ..SourceContext::default()
+            },
         })
     }
 
     pub fn run(&self, job: &SandboxName, is_clean: bool) -> Result<()> {
-        let mut command: Command = command::prepare(&self.words, &[], &self.around)?;
+        let mut command: Command = command::prepare(&self.words, &[], &self.context)?;
         command
             .env("EGRESS_SANDBOX", job.as_str())
             .env("EGRESS_TEARDOWN", if is_clean { "ok" } else { "failed" });

@@ -1,6 +1,6 @@
 //! The layout of the live view.
 
-use super::model::{Board, LiveRow, Rates};
+use super::model::{LiveRow, Model, Rates};
 use crate::report::{self, Paint};
 use egress_audit::Verdict;
 use egress_sys::Size;
@@ -30,7 +30,7 @@ const LEAST_NEEDED: [usize; 6] = [5, 7, 9, 2, 10, 4];
 const DESTINATION: usize = 1;
 const MIN_DESTINATION_WIDTH: usize = 22;
 
-pub fn draw(frame: &mut Frame, board: &mut Board, paint: Paint) {
+pub fn draw(frame: &mut Frame, model: &mut Model, paint: Paint) {
     let share = |most: u16| {
         Constraint::Length(if frame.area().height < 16 {
             0
@@ -40,9 +40,9 @@ pub fn draw(frame: &mut Frame, board: &mut Board, paint: Paint) {
     };
     let [graphs, table, denials] =
         Layout::vertical([share(6), Constraint::Fill(1), share(9)]).areas(frame.area());
-    draw_graphs(frame, graphs, board, paint);
-    draw_table(frame, table, board, paint);
-    let lines = board
+    draw_graphs(frame, graphs, model, paint);
+    draw_table(frame, table, model, paint);
+    let lines = model
         .denials
         .iter()
         .map(|(verdict, text)| Line::styled(text.as_str(), style_of(*verdict, paint)));
@@ -50,8 +50,8 @@ pub fn draw(frame: &mut Frame, board: &mut Board, paint: Paint) {
     frame.render_widget(Paragraph::new(lines.collect::<Vec<_>>()).block(block), denials);
 }
 
-fn draw_graphs(frame: &mut Frame, area: Rect, board: &Board, paint: Paint) {
-    let now = board.history.front().copied().unwrap_or_default();
+fn draw_graphs(frame: &mut Frame, area: Rect, model: &Model, paint: Paint) {
+    let now = model.history.front().copied().unwrap_or_default();
     type Graph = (String, fn(&Rates) -> u64, Color);
     let graphs: [Graph; 4] = [
         (format!(" Requests {}/s ", now.attempts), |rates| rates.attempts, Color::Green),
@@ -65,20 +65,20 @@ fn draw_graphs(frame: &mut Frame, area: Rect, board: &Board, paint: Paint) {
         let (block, shown) =
             (Block::bordered().title(title), usize::from(area.width.saturating_sub(2)));
         let graph = Sparkline::default()
-            .data(board.history.iter().take(shown).map(value))
+            .data(model.history.iter().take(shown).map(value))
             .direction(RenderDirection::RightToLeft);
         frame.render_widget(graph.style(coloured(colour, paint)), block.inner(area));
         frame.render_widget(block, area);
     }
 }
 
-fn draw_table(frame: &mut Frame, area: Rect, board: &mut Board, paint: Paint) {
+fn draw_table(frame: &mut Frame, area: Rect, model: &mut Model, paint: Paint) {
     let room = usize::from(area.height.saturating_sub(3));
-    board.first_shown = board.first_shown.min(board.rows.len().saturating_sub(room));
-    let shown: Vec<_> = board
+    model.first_shown = model.first_shown.min(model.rows.len().saturating_sub(room));
+    let shown: Vec<_> = model
         .rows
         .iter()
-        .skip(board.first_shown)
+        .skip(model.first_shown)
         .take(room)
         .map(|row| (cells(row), row.flow.verdict))
         .collect();
@@ -118,9 +118,9 @@ fn draw_table(frame: &mut Frame, area: Rect, board: &mut Board, paint: Paint) {
         0 => " No flows yet ".into(),
         count => format!(
             " Flows {}-{} of {} ",
-            board.first_shown + 1,
-            board.first_shown + count,
-            board.rows.len()
+            model.first_shown + 1,
+            model.first_shown + count,
+            model.rows.len()
         ),
     };
     let block = Block::bordered()

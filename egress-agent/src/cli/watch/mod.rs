@@ -3,7 +3,7 @@
 mod draw;
 mod model;
 
-use self::model::Board;
+use self::model::Model;
 use super::{
     flows::Sample,
     paint,
@@ -39,26 +39,26 @@ pub fn show(state_dir: &Path, sandbox: Option<SandboxName>) -> Result<()> {
     ending.thread_block()?;
     let signals = SignalFd::with_flags(&ending, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let mut attend = |terminal: &mut DefaultTerminal| {
-        let (mut board, mut sampled, paint) =
-            (Board::default(), None::<Instant>, paint(&io::stdout()));
+        let (mut model, mut sampled, paint) =
+            (Model::default(), None::<Instant>, paint(&io::stdout()));
         while signals.read_signal()?.is_none() {
             let elapsed = sampled.map(|sampled| sampled.elapsed());
             if elapsed.is_none_or(|elapsed| elapsed >= INTERVAL) {
                 sampled = Some(Instant::now());
-                board.update(&Sample::read(state_dir, sandbox.as_ref())?, elapsed);
+                model.update(&Sample::read(state_dir, sandbox.as_ref())?, elapsed);
                 records.read(|record, _| {
-                    board.add_denial(record);
+                    model.add_denial(record);
                     Ok(())
                 })?;
             }
-            terminal.draw(|frame| draw::draw(frame, &mut board, paint))?;
+            terminal.draw(|frame| draw::draw(frame, &mut model, paint))?;
             let wait = INTERVAL
                 .saturating_sub(sampled.map(|sampled| sampled.elapsed()).unwrap_or_default());
             if event::poll(wait)?
                 && let Event::Key(key) = event::read()?
             {
                 let Some(rows) = scrolling(key) else { break };
-                board.first_shown = board.first_shown.saturating_add_signed(rows);
+                model.first_shown = model.first_shown.saturating_add_signed(rows);
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use crate::{
     cli::flows::Sample,
-    report::{self, Inert},
+    report::{self, Escaped},
 };
 use egress_audit::{Counts, Flow, Logged, Verdict};
 use egress_policy::SandboxName;
@@ -17,7 +17,7 @@ const MAX_HISTORY: usize = 300;
 const MAX_DENIALS: usize = 50;
 
 #[derive(Default)]
-pub struct Board {
+pub struct Model {
     /// The most recently active first.
     pub rows: Vec<LiveRow>,
     /// The newest first.
@@ -45,7 +45,7 @@ pub struct Rates {
     pub denials: u64,
 }
 
-impl Board {
+impl Model {
     /// `elapsed` is the time since the last sample, if there was one.
     pub fn update(&mut self, sample: &Sample, elapsed: Option<Duration>) {
         self.samples += 1;
@@ -85,7 +85,7 @@ impl Board {
 
     pub fn add_denial(&mut self, record: &Logged) {
         let time = record.time.get(11..19).unwrap_or_default();
-        let mut text = format!("{}  {}  ", Inert(time), Inert(&record.sandbox));
+        let mut text = format!("{}  {}  ", Escaped(time), Escaped(&record.sandbox));
         report::details(record, &mut text);
         self.denials.push_front((record.verdict, text));
         self.denials.truncate(MAX_DENIALS);

@@ -1,7 +1,7 @@
 //! Each refusal, beside the nearest request that is allowed.
 
 use super::*;
-use crate::docker::context::{Stop, gist};
+use crate::docker::facts::{Stop, gist};
 use egress_ipc::docker::Scope;
 use std::collections::HashMap;
 
@@ -46,15 +46,15 @@ fn judge(scope: &Scope, request: &str) -> Result<(String, Value), String> {
     let mut parts = request.splitn(3, ' ');
     let (method, uri) =
         (parts.next().unwrap().parse().unwrap(), parts.next().unwrap().parse().unwrap());
-    let (body, mut case) =
-        (parts.next().unwrap_or_default(), Case { scope, answers: HashMap::new() });
+    let (body, mut facts) =
+        (parts.next().unwrap_or_default(), Facts { scope, answers: HashMap::new() });
     loop {
         match Call::parse(&method, &uri)
-            .and_then(|call| call.judge(&call.read_body(body.as_bytes())?, &case))
+            .and_then(|call| call.judge(&call.read_body(body.as_bytes())?, &facts))
         {
             Ok(Approved { target, json }) => return Ok((target, json.unwrap_or_default())),
             Err(Stop::Ask(question)) => {
-                drop(case.answers.insert(question.clone(), gist(answer(&question))))
+                drop(facts.answers.insert(question.clone(), gist(answer(&question))))
             }
             Err(Stop::Refused { field, .. } | Stop::Missing(field)) => return Err(field),
         }
@@ -64,18 +64,18 @@ fn judge(scope: &Scope, request: &str) -> Result<(String, Value), String> {
 /// Each line is a request with `ALLOWED|REFUSED` in angle brackets, and then the field.
 #[track_caller]
 fn expect(scope: &Scope, frame: &str, cases: &str) {
-    for case in cases.lines().map(str::trim).filter(|case| !case.is_empty()) {
-        let (request, field) = case.rsplit_once(' ').unwrap();
+    for facts in cases.lines().map(str::trim).filter(|facts| !facts.is_empty()) {
+        let (request, field) = facts.rsplit_once(' ').unwrap();
         let [before, allowed, refused, after] =
             request.split(['<', '|', '>']).collect::<Vec<_>>()[..]
         else {
-            panic!("{case}")
+            panic!("{facts}")
         };
         let [allowed, refused] = [allowed, refused]
             .map(|one| judge(scope, &frame.replace("...", &format!("{before}{one}{after}"))));
         assert!(
             allowed.is_ok() && refused.as_ref().is_err_and(|own| own.ends_with(field)),
-            "{case}: {allowed:?} {refused:?}"
+            "{facts}: {allowed:?} {refused:?}"
         );
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use egress_ipc::probe::{Carrier, ECHO_REQUEST, Escape, Ports, icmp_socket};
-use egress_kernel::{Cable, Plan};
+use egress_kernel::{VethPair, VethSpec};
 use egress_policy::verify_targets::{HOST, LINK_LOCAL, PUBLIC, PUBLIC_V6};
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, ipproto};
 use std::{
@@ -25,21 +25,25 @@ pub struct Decoy {
     /// The flows that arrive when nothing confines them. Only for these does silence prove anything.
     pub reachable: BTreeSet<Escape>,
     sockets: Vec<(Escape, OwnedFd)>,
-    _cable: Cable,
+    _veth: VethPair,
 }
 
 impl Decoy {
-    pub fn raise() -> Result<Self> {
+    pub fn create() -> Result<Self> {
         let (near, far) =
             ([HOST.into(), HOST_V6.into()], [PUBLIC.into(), LINK_LOCAL.into(), PUBLIC_V6.into()]);
-        let cable =
-            Cable::lay(&Plan { name: "egress-decoy", bridge: None, near: &near, far: &far })?;
+        let veth = VethPair::create(&VethSpec {
+            name: "egress-decoy",
+            bridge: None,
+            near: &near,
+            far: &far,
+        })?;
         let (mut ports, mut sockets) = (Ports::default(), Vec::new());
         for &escape in Escape::ALL {
             let port = |socket| anyhow::Ok(SocketAddr::try_from(net::getsockname(socket)?)?.port());
             let opened = match escape {
                 Escape::Host | Escape::HostLoopback => listen(escape),
-                _ => cable.far.enter(|| listen(escape)),
+                _ => veth.far.enter(|| listen(escape)),
             };
             match (escape, &opened) {
                 (Escape::Ipv6, Err(_)) => continue,
@@ -49,7 +53,7 @@ impl Decoy {
             }
             sockets.push((escape, opened.context("cannot set up the decoy")?));
         }
-        let mut decoy = Self { ports, reachable: BTreeSet::new(), sockets, _cable: cable };
+        let mut decoy = Self { ports, reachable: BTreeSet::new(), sockets, _veth: veth };
         for _ in 0..MAX_ROUNDS {
             let missing =
                 decoy.sockets.iter().filter(|(escape, _)| !decoy.reachable.contains(escape));

@@ -3,7 +3,7 @@
 mod decoy;
 mod probe_target;
 
-use self::{decoy::Decoy, probe_target::Entrance};
+use self::{decoy::Decoy, probe_target::ProbeTarget};
 use super::prober;
 use crate::{
     daemon::lifecycle,
@@ -41,9 +41,9 @@ pub fn verify(locations: &Locations, only: Option<&SandboxName>) -> Result<Vec<F
     // There is one set of addresses for decoys.
     let turn = lock_file("verify.lock")?;
     turn.lock()?;
-    let (decoy, mut findings) = (Decoy::raise()?, Vec::new());
+    let (decoy, mut findings) = (Decoy::create()?, Vec::new());
     for sandbox in &status.sandboxes {
-        let (name, entrances) = (&sandbox.name, Entrance::all_of(&sandbox.targets));
+        let (name, targets) = (&sandbox.name, ProbeTarget::all_of(&sandbox.targets));
         let subject = format!("sandbox {name}");
         let problems =
             status.problems.iter().filter_map(|one| one.strip_prefix(&format!("{subject}: ")));
@@ -54,17 +54,17 @@ pub fn verify(locations: &Locations, only: Option<&SandboxName>) -> Result<Vec<F
             let why = "it is learning, so it may write to any public host; give it a policy from `egress suggest`";
             findings.push(Finding::warning(&subject, "its policy is enforced", why));
         }
-        if entrances.is_empty() {
+        if targets.is_empty() {
             let why = "nothing on this host confines it; attach a cgroup, a unit or an interface";
             let finding = if only.is_some() { Finding::failed } else { Finding::warning };
             findings.push(finding(&subject, "it can be entered", why));
         }
-        findings.extend(entrances.iter().flat_map(|entrance| examine(name, entrance, &decoy)));
+        findings.extend(targets.iter().flat_map(|target| examine(name, target, &decoy)));
     }
     for (name, cgroup) in runs {
-        let found = examine(&name, &Entrance::Run(cgroup.clone()), &decoy);
+        let found = examine(&name, &ProbeTarget::Run(cgroup.clone()), &decoy);
         // One that has ended meanwhile proves nothing either way.
-        if only.is_some() || Entrance::init_of(&cgroup).is_some() {
+        if only.is_some() || ProbeTarget::init_of(&cgroup).is_some() {
             findings.extend(found);
         }
     }
@@ -75,15 +75,15 @@ pub fn verify(locations: &Locations, only: Option<&SandboxName>) -> Result<Vec<F
     Ok(findings)
 }
 
-fn examine(name: &SandboxName, entrance: &Entrance, decoy: &Decoy) -> Vec<Finding> {
-    let subject = format!("sandbox {name}, {entrance}");
+fn examine(name: &SandboxName, target: &ProbeTarget, decoy: &Decoy) -> Vec<Finding> {
+    let subject = format!("sandbox {name}, {target}");
     let examine = || {
         decoy.take_arrivals();
-        let passage = entrance.open()?;
-        let ca = fs::read_to_string(&passage.ca_file);
+        let environment = target.open()?;
+        let ca = fs::read_to_string(&environment.ca_file);
         let task =
             Task::Sandbox { name: name.clone(), ca: ca.unwrap_or_default(), ports: decoy.ports };
-        let checks = prober::send(task, passage.cgroup.as_ref(), passage.network())?;
+        let checks = prober::send(task, environment.cgroup.as_ref(), environment.network())?;
         let arrived = decoy.await_arrivals();
         let asked = checks.into_iter().map(|(claim, outcome)| match outcome {
             Ok(()) => Finding::passed(&subject, &claim, ""),

@@ -3,7 +3,7 @@
 use crate::{enforce::Targets, pki::trust::CA_FILE};
 use anyhow::{Context, Result, bail};
 use egress_kernel::{
-    Cable, Cgroup, Network, Plan,
+    Cgroup, NetNs, VethPair, VethSpec,
     netlink::{self, Link},
 };
 use egress_policy::InterfacePattern;
@@ -21,7 +21,7 @@ const ADDRESSES: [IpAddr; 2] = [
 ];
 const MAX_INTERFACE_NAME_BYTES: usize = 15;
 
-pub enum Entrance {
+pub enum ProbeTarget {
     Run(PathBuf),
     Cgroup(PathBuf),
     Interface(InterfacePattern),
@@ -29,16 +29,16 @@ pub enum Entrance {
 
 /// Whatever was made for it goes when it is dropped.
 #[derive(Default)]
-pub struct Passage {
+pub struct ProbeEnvironment {
     pub cgroup: Option<Cgroup>,
     /// As the sandbox's workers get it.
     pub ca_file: PathBuf,
-    network: Option<Network>,
-    cable: Option<Cable>,
+    network: Option<NetNs>,
+    veth: Option<VethPair>,
     made: Option<PathBuf>,
 }
 
-impl Entrance {
+impl ProbeTarget {
     pub fn all_of(targets: &Targets) -> Vec<Self> {
         // systemd removes the cgroup that Docker's daemon was first found in.
         let daemons = targets.daemon_cgroups.iter().filter(|path| path.exists());
@@ -56,37 +56,38 @@ impl Entrance {
         })
     }
 
-    pub fn open(&self) -> Result<Passage> {
-        let mut passage = Passage::default();
-        passage.ca_file = CA_FILE.into();
+    pub fn open(&self) -> Result<ProbeEnvironment> {
+        let mut environment = ProbeEnvironment::default();
+        environment.ca_file = CA_FILE.into();
         match self {
             Self::Run(cgroup) => {
                 let init = Self::init_of(cgroup).context("it has ended, or has yet to start")?;
-                passage.ca_file = format!("/proc/{init}/root{CA_FILE}").into();
-                passage.network = Some(Network::open(format!("/proc/{init}/ns/net"))?);
-                passage.cgroup =
+                environment.ca_file = format!("/proc/{init}/root{CA_FILE}").into();
+                environment.network = Some(NetNs::open(format!("/proc/{init}/ns/net"))?);
+                environment.cgroup =
                     Some(Cgroup::from(std::os::fd::OwnedFd::from(fs::File::open(cgroup)?)));
             }
             // One that has controllers for its children can hold no process itself.
             Self::Cgroup(parent) => {
-                passage.cgroup =
-                    Some(Cgroup::create(passage.made.insert(parent.join("egress-verify")))?);
+                environment.cgroup =
+                    Some(Cgroup::create(environment.made.insert(parent.join("egress-verify")))?);
             }
             Self::Interface(pattern) => {
                 let links = netlink::links()?;
-                let lay = |name: &str, bridge| {
-                    Cable::lay(&Plan { name, bridge, near: &[], far: &ADDRESSES }).map(Some)
+                let create = |name: &str, bridge| {
+                    VethPair::create(&VethSpec { name, bridge, near: &[], far: &ADDRESSES })
+                        .map(Some)
                 };
                 match links.iter().find(|link| Some(link.name.as_str()) == pattern.exact()) {
                     // The rules go by name, so a link that is given such a name meets the same ones.
                     None => {
                         let name = pattern.as_str().replace('*', "verify");
-                        passage.cable =
-                            lay(&name[..name.len().min(MAX_INTERFACE_NAME_BYTES)], None)?;
+                        environment.veth =
+                            create(&name[..name.len().min(MAX_INTERFACE_NAME_BYTES)], None)?;
                     }
                     Some(link) => match link.kind.as_deref() {
-                        Some("bridge") => passage.cable = lay("egress-probe", Some(link))?,
-                        Some("veth") => passage.network = Some(behind(link)?),
+                        Some("bridge") => environment.veth = create("egress-probe", Some(link))?,
+                        Some("veth") => environment.network = Some(behind(link)?),
                         _ => bail!(
                             "only a bridge or a veth can be entered; verify before {pattern} is made, or attach a pattern or its bridge"
                         ),
@@ -94,17 +95,17 @@ impl Entrance {
                 }
             }
         }
-        Ok(passage)
+        Ok(environment)
     }
 }
 
-impl Passage {
-    pub fn network(&self) -> Option<&Network> {
-        self.network.as_ref().or(self.cable.as_ref().map(|cable| &cable.far))
+impl ProbeEnvironment {
+    pub fn network(&self) -> Option<&NetNs> {
+        self.network.as_ref().or(self.veth.as_ref().map(|veth| &veth.far))
     }
 }
 
-impl Drop for Passage {
+impl Drop for ProbeEnvironment {
     fn drop(&mut self) {
         // An empty cgroup that stays is used again next time.
         let _ = self.made.as_deref().map(Cgroup::remove);
@@ -112,7 +113,7 @@ impl Drop for Passage {
 }
 
 /// The network namespace that has the other end of a veth.
-fn behind(veth: &Link) -> Result<Network> {
+fn behind(veth: &Link) -> Result<NetNs> {
     let entries = |directory| {
         fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
     };
@@ -124,7 +125,7 @@ fn behind(veth: &Link) -> Result<Network> {
     let is_other_end = |link: &Link| {
         Some(link.index) == veth.foreign_peer && link.foreign_peer == Some(veth.index)
     };
-    let mut networks = paths.filter(is_new).filter_map(|path| Network::open(path).ok());
+    let mut networks = paths.filter(is_new).filter_map(|path| NetNs::open(path).ok());
     networks
         .find(|network| {
             network.enter(netlink::links).is_ok_and(|links| links.iter().any(is_other_end))
@@ -132,7 +133,7 @@ fn behind(veth: &Link) -> Result<Network> {
         .context("its other end is in no namespace that has a name or a process")
 }
 
-impl fmt::Display for Entrance {
+impl fmt::Display for ProbeTarget {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Run(_) => f.write_str("a run"),

@@ -52,10 +52,10 @@ impl Given {
             }
         }
         let stated_home = job.environment.get("HOME").map(PathBuf::from);
-        job.room
+        job.options
             .writable
             .iter()
-            .chain(&job.room.read_only)
+            .chain(&job.options.read_only)
             .chain(&stated_home)
             .for_each(|path| toolchains.link_to(path));
         let trees = [named.trees(), repositories.trees.clone()].concat();
@@ -123,7 +123,7 @@ impl Given {
             home: Home {
                 settings: settings.chain(trusted).collect(),
                 path: own_home,
-                is_kept: job.room.keeps_home,
+                is_kept: job.options.keeps_home,
                 owner: Some(self.home_owner).filter(|owner| owner.uid != user.ids.uid),
                 tools: self.toolchains.tools.clone(),
                 empty: self.toolchains.empty.iter().cloned().chain(spare).collect(),

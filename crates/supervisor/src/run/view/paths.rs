@@ -79,8 +79,8 @@ impl Named {
     /// Makes what `--rw` names, if it is missing.
     pub fn read(job: &Job, user: &Identity) -> Result<Self> {
         let (mut writable, mut read_only) = (vec![job.workspace.clone()], Vec::new());
-        let reachable = resolved(job.room.writable.iter().chain([&job.workspace]));
-        for path in job.room.writable.iter().chain(&job.room.read_only) {
+        let reachable = resolved(job.options.writable.iter().chain([&job.workspace]));
+        for path in job.options.writable.iter().chain(&job.options.read_only) {
             let (real, links) = sys::trace(path).unwrap_or_default();
             // An earlier job could have made it, to be given some other directory.
             if let Some((link, _)) = links.iter().find(|(link, _)| is_within(link, &reachable)) {
@@ -89,7 +89,7 @@ impl Named {
                 );
             }
         }
-        for path in &job.room.writable {
+        for path in &job.options.writable {
             make_if_missing(path, user)
                 .with_context(|| format!("--rw: cannot make {}", path.display()))?;
             let real = checked("--rw", path)?;
@@ -97,7 +97,7 @@ impl Named {
             if is_device(&real) { &mut read_only } else { &mut writable }.push(real);
         }
         read_only.extend(
-            job.room
+            job.options
                 .read_only
                 .iter()
                 .map(|path| checked("--ro", path))

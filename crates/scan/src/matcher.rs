@@ -5,7 +5,7 @@
 //! window matches, under a hash whose keys the worker does not know. The windows lie at the end of
 //! each pattern, since keys start with well-known text.
 
-use crate::forms::Pattern;
+use crate::encodings::Pattern;
 use foldhash::HashMap;
 use std::{
     hash::{BuildHasher, RandomState},
@@ -21,7 +21,7 @@ const BITS_FOR_EACH_WINDOW: usize = 128;
 /// A window's width, and the distance between windows. A pattern needs both less one byte.
 const SHAPES: [(usize, usize); 4] = [(20, 12), (16, 4), (16, 1), (8, 1)];
 
-pub struct Sieve {
+pub struct Matcher {
     shape: (usize, usize),
     keys: [u64; 2],
     filter: Vec<u64>,
@@ -30,15 +30,15 @@ pub struct Sieve {
     patterns: Vec<Pattern>,
 }
 
-impl Sieve {
+impl Matcher {
     /// Each pattern goes to the fastest shape that it is long enough for.
     pub fn all(mut patterns: Vec<Pattern>) -> Vec<Self> {
-        let sieve = |shape @ (width, stride): (usize, usize)| {
+        let matcher = |shape @ (width, stride): (usize, usize)| {
             let fits = |pattern: &mut Pattern| pattern.len() >= width + stride - 1;
             let own: Vec<_> = patterns.extract_if(.., fits).collect();
             (!own.is_empty()).then(|| Self::new(shape, own))
         };
-        SHAPES.into_iter().filter_map(sieve).collect()
+        SHAPES.into_iter().filter_map(matcher).collect()
     }
 
     pub fn find(&self, text: &[u8], found: &mut Vec<Range<usize>>) {

@@ -3,13 +3,13 @@
 use crate::{
     Content, OnMatch, Pieces, Scanner, Stop,
     coding::FileFinder,
+    memory_budget::InflationLimit,
     packed::{Outcome, Packed},
-    room::Budget,
     window::Window,
 };
 use bytes::Bytes;
 
-pub struct Gate {
+pub struct MessageFilter {
     /// The bytes as they are. A compressed stream has room for plain text too.
     window: Window,
     content: Content,
@@ -21,11 +21,11 @@ pub struct Gate {
     is_busy: bool,
     finder: FileFinder,
     packed: Option<Box<Packed>>,
-    budget: Budget,
+    budget: InflationLimit,
 }
 
-impl Gate {
-    pub fn new(content: Content, on_match: OnMatch, budget: Budget) -> Self {
+impl MessageFilter {
+    pub fn new(content: Content, on_match: OnMatch, budget: InflationLimit) -> Self {
         let is_coded = matches!(content, Content::Coded(_) | Content::Claimed(_));
         Self {
             window: Window::new(if is_coded { OnMatch::Stop } else { on_match }),

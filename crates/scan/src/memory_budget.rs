@@ -16,35 +16,35 @@ const MAX_LAYERS: u8 = 3;
 
 /// Memory that many streams share. A few bytes can fill a decoder's window of 16 MiB.
 #[derive(Clone)]
-pub struct Room(Arc<AtomicUsize>);
+pub struct MemoryBudget(Arc<AtomicUsize>);
 
 /// A part of the room, which is given back when this is dropped.
-pub struct Share {
-    room: Room,
+pub struct Reservation {
+    room: MemoryBudget,
     bytes: usize,
 }
 
 /// What all the messages of one stream may take together.
 #[derive(Clone)]
-pub(crate) struct Budget {
-    pub room: Room,
+pub(crate) struct InflationLimit {
+    pub room: MemoryBudget,
     /// It is atomic only so that a filter can move to another thread.
     turn: Arc<AtomicUsize>,
     /// Of compression, around the text that this is for.
     layers: u8,
 }
 
-impl Room {
+impl MemoryBudget {
     pub fn new(bytes: usize) -> Self {
         Self(Arc::new(bytes.into()))
     }
 
-    pub fn share(&self) -> Share {
-        Share { room: self.clone(), bytes: 0 }
+    pub fn reserve(&self) -> Reservation {
+        Reservation { room: self.clone(), bytes: 0 }
     }
 }
 
-impl Share {
+impl Reservation {
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), Stop> {
         let more = bytes.saturating_sub(self.bytes);
         let taken = self.room.0.try_update(Relaxed, Relaxed, |free| free.checked_sub(more));
@@ -54,14 +54,14 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.room.0.fetch_add(self.bytes, Relaxed);
     }
 }
 
-impl Budget {
-    pub fn new(room: &Room) -> Self {
+impl InflationLimit {
+    pub fn new(room: &MemoryBudget) -> Self {
         Self { room: room.clone(), turn: Arc::new(TURN_BYTES.into()), layers: 0 }
     }
 

@@ -32,7 +32,7 @@ pub enum Question {
     Path(String),
 }
 
-pub struct Case<'a> {
+pub struct Facts<'a> {
     pub scope: &'a Scope,
     pub answers: HashMap<Question, Value>,
 }
@@ -68,7 +68,7 @@ impl Stop {
     }
 }
 
-impl Case<'_> {
+impl Facts<'_> {
     pub fn answer(&self, question: Question) -> Judged<&Value> {
         self.answers.get(&question).ok_or(Stop::Ask(question))
     }
