@@ -61,6 +61,11 @@ static OVERFLOW: Counts = HashMap::new();
 #[btf_map]
 static LAST_RESORT: Counts = HashMap::new();
 
+/// How many of the packets that nftables has rejected for each sandbox are on record. No program
+/// uses it. It is here to outlast the agent, as the maps above do.
+#[btf_map]
+static RECORDED: HashMap<u32, u64, 1024, ON_DEMAND> = HashMap::new();
+
 type Counts = HashMap<Denial, u64, 1024, ON_DEMAND>;
 
 /// The starts of the names of guarded interfaces.

@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 /// The eBPF maps that come with [`ProxyCommand::Start`]. None of them can widen what a sandbox reaches.
-pub const PROXY_MAPS: [&str; 8] = [
+pub const PROXY_MAPS: [&str; 9] = [
     "ORIGINS",
     "ACCEPTED",
     "ASKERS",
     "ANCESTORS",
+    "RECORDED",
     "SYNTHETIC",
     "DENIALS",
     "OVERFLOW",

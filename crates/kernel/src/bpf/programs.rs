@@ -49,7 +49,7 @@ const MAX_CGROUP_NAMES: u32 = 16_384;
 const MAX_ANCESTORS: u32 = 4096;
 
 /// They are pinned, and each agent takes over the last one's, with the refusals made in between.
-const DENIAL_MAPS: [&str; 3] = ["DENIALS", "OVERFLOW", "LAST_RESORT"];
+const DENIAL_MAPS: [&str; 4] = ["DENIALS", "OVERFLOW", "LAST_RESORT", "RECORDED"];
 
 const NEEDS: &str = "egress needs Linux 6.1 or later with CONFIG_BPF_SYSCALL and CONFIG_CGROUP_BPF, \
                      and real root: a container must be privileged";
@@ -105,6 +105,16 @@ impl Programs {
             "PORTS",
             ports.map(|(sandbox, port)| (PortKey { sandbox, port: port.into() }, 1u8)),
         )
+    }
+
+    /// How many of the packets that nftables has rejected for a sandbox are on record, if that is known.
+    pub fn recorded_rejections(&mut self, sandbox: u32) -> Option<u64> {
+        HashMap::<_, u32, u64>::try_from(self.map("RECORDED").ok()?).ok()?.get(&sandbox, 0).ok()
+    }
+
+    /// The proxy adds to that number, so call this only while it is not listening to the sandbox's interfaces.
+    pub fn set_recorded_rejections(&mut self, sandbox: u32, count: u64) -> Result<()> {
+        Ok(HashMap::<_, u32, u64>::try_from(self.map("RECORDED")?)?.insert(sandbox, count, 0)?)
     }
 
     /// Confines `cgroup` and all beneath it.

@@ -21,6 +21,8 @@ pub struct SandboxInterfaces<'a> {
     /// Names, which may end in `*`.
     pub interfaces: Vec<&'a str>,
     pub ports: &'a [u16],
+    /// What its count of rejected packets starts from.
+    pub rejected: u64,
 }
 
 /// The interfaces that the routing rules have by name, with their indexes. It is empty unless a
@@ -39,7 +41,8 @@ pub fn set_known(known: &Known) -> Result<()> {
 
 /// Whether `nft` and the kernel have all that the table needs. Nothing changes.
 pub fn check_support() -> Result<()> {
-    let example = SandboxInterfaces { sandbox: 1, interfaces: vec!["example*"], ports: &[] };
+    let example =
+        SandboxInterfaces { sandbox: 1, interfaces: vec!["example*"], ports: &[], rejected: 0 };
     submit(replacement(&[example], &[], &Known::new()), &["--check"])?;
     subscribe(0).map(drop)
 }
@@ -71,7 +74,7 @@ pub fn snapshot() -> Option<Vec<Value>> {
     (!objects.is_empty()).then_some(objects)
 }
 
-/// The packets that each sandbox has had rejected since the table was applied.
+/// The packets that each sandbox has had rejected.
 pub fn rejected() -> Result<BTreeMap<u32, u64>> {
     let counters = objects(&["list", "counters", "table", "inet", TABLE], "counter")?;
     let read = |counter: &Value| {

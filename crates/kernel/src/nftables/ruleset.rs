@@ -115,7 +115,7 @@ fn sandbox(guarded: &SandboxInterfaces) -> Vec<Value> {
     let to_listener = is(header("th", "dport"), json!({"range": [PROXY_PORT, DNS_PORT]}));
 
     let mut objects = vec![
-        object("counter", json!({"name": counter})),
+        object("counter", json!({"name": counter, "packets": guarded.rejected, "bytes": 0})),
         object("chain", json!({"name": steer})),
         rule(&steer, [stays_on_link(), verdict("accept")]),
         redirect("udp", 53.into(), DNS_PORT),

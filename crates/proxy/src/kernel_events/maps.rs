@@ -28,6 +28,7 @@ pub struct Callers {
     accepted: SkStorage<MapData, Origin>,
     askers: HashMap<MapData, ClientKey, Process>,
     containers: Containers,
+    recorded: Mutex<HashMap<MapData, u32, u64>>,
 }
 
 /// One sandbox's synthetic addresses.
@@ -47,16 +48,17 @@ impl ProxyMaps {
 }
 
 impl SharedMaps {
-    pub const COUNT: usize = 5;
+    pub const COUNT: usize = 6;
 
     pub fn for_sandbox(&self) -> Result<(Callers, SyntheticMap)> {
-        let [origins, accepted, askers, ancestors, synthetic] =
+        let [origins, accepted, askers, ancestors, recorded, synthetic] =
             self.0.each_ref().map(|map| open(map.try_clone()?));
         let callers = Callers {
             origins: Mutex::new(origins?.try_into()?),
             accepted: accepted?.try_into()?,
             askers: askers?.try_into()?,
             containers: Containers::new(ancestors?.try_into()?),
+            recorded: Mutex::new(recorded?.try_into()?),
         };
         Ok((callers, SyntheticMap(Mutex::new(synthetic?.try_into()?))))
     }
@@ -78,6 +80,15 @@ impl Callers {
     /// a packet after the handshake.
     pub fn origin_on(&self, stream: &TcpStream) -> Option<Origin> {
         self.accepted.get(stream, 0).ok()
+    }
+
+    /// Notes that this many more of the packets that nftables has rejected are on record.
+    pub fn count_recorded(&self, sandbox: u32, packets: u64) {
+        let mut map = sys::lock(&self.recorded);
+        if let Ok(before) = map.get(&sandbox, 0) {
+            // An entry that is there can always be replaced.
+            let _ = map.insert(sandbox, before.saturating_add(packets), 0);
+        }
     }
 
     /// Who sent a DNS query.

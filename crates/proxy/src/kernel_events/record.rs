@@ -24,13 +24,19 @@ impl Sandbox {
         struct Watch(Arc<Sandbox>, Rejections);
         impl Drop for Watch {
             fn drop(&mut self) {
-                self.1.waiting().into_iter().for_each(|one| self.0.record_rejected(one));
+                self.0.record_all_rejected(self.1.waiting());
             }
         }
         let mut watch = Watch(self, rejections);
         while let Ok(rejected) = watch.1.next().await {
-            rejected.into_iter().for_each(|one| watch.0.record_rejected(one));
+            watch.0.record_all_rejected(rejected);
         }
+    }
+
+    fn record_all_rejected(&self, rejected: Vec<Rejected>) {
+        let packets = rejected.iter().map(Rejected::packets).sum();
+        rejected.into_iter().for_each(|one| self.record_rejected(one));
+        self.callers.count_recorded(self.id, packets);
     }
 
     fn record_rejected(&self, rejected: Rejected) {

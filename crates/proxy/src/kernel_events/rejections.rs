@@ -42,6 +42,15 @@ pub enum Rejected {
     Unknown(u64),
 }
 
+impl Rejected {
+    pub fn packets(&self) -> u64 {
+        match self {
+            Self::Packet { .. } => 1,
+            Self::Unknown(packets) => *packets,
+        }
+    }
+}
+
 impl Rejections {
     pub fn new(socket: OwnedFd) -> io::Result<Self> {
         let drops = sys::dropped_messages(&socket)?;

@@ -105,6 +105,9 @@ impl Enforcer {
                 Attachment::store(&state, name, Some(new))?;
                 let old = self.attachments.insert(name.clone(), new.clone());
                 seals::store(&state, new.id, &new.targets)?;
+                if old.is_none() {
+                    self.programs.set_recorded_rejections(new.id, 0)?;
+                }
                 old
             }
             None => self.attachments.remove(name),
@@ -208,6 +211,7 @@ impl Enforcer {
                 .with_context(|| format!("cannot set {SRC_VALID_MARK}"))?;
             let links = self.programs.guard_host_sockets(&Cgroup::create(self.cgroups.host())?)?;
             host.keep_only(&[&host.add(links)?])?;
+            self.programs.pin_denials()?;
         }
         self.guards_host_sockets = self.has_interfaces();
         if !self.has_interfaces() {
@@ -220,19 +224,42 @@ impl Enforcer {
         }
     }
 
+    /// The packets that each sandbox has had rejected while no proxy listened. They count as recorded
+    /// from now on, so call it before one does.
+    pub fn take_unrecorded_rejections(&mut self) -> Result<BTreeMap<u32, u64>> {
+        let mut unrecorded = BTreeMap::new();
+        for (id, rejected) in self.rejected() {
+            let recorded = self.programs.recorded_rejections(id).unwrap_or(rejected);
+            self.programs.set_recorded_rejections(id, rejected)?;
+            unrecorded.extend((rejected > recorded).then(|| (id, rejected - recorded)));
+        }
+        Ok(unrecorded)
+    }
+
+    /// Nothing if the table is missing.
+    fn rejected(&self) -> BTreeMap<u32, u64> {
+        self.has_interfaces().then(firewall::rejected).and_then(Result::ok).unwrap_or_default()
+    }
+
     fn enforce_table(&mut self) -> Result<()> {
-        let guarded =
-            sealed(&self.attachments, &self.lost).map(|(sandbox, targets)| SandboxInterfaces {
-                sandbox,
-                interfaces: targets.all_interfaces().map(|pattern| pattern.as_str()).collect(),
-                ports: self.ports.get(&sandbox).map_or(&[], Vec::as_slice),
-            });
+        let (rejected, mut guarded) = (self.rejected(), Vec::new());
+        for (sandbox, targets) in sealed(&self.attachments, &self.lost) {
+            let interfaces: Vec<_> = targets.all_interfaces().map(|one| one.as_str()).collect();
+            if interfaces.is_empty() {
+                continue;
+            }
+            // The count goes on in the new table. After a flush, it starts from what is on record.
+            let counted = rejected.get(&sandbox).copied().unwrap_or(0);
+            let recorded = self.programs.recorded_rejections(sandbox);
+            if recorded.is_none() {
+                self.programs.set_recorded_rejections(sandbox, counted)?;
+            }
+            let ports = self.ports.get(&sandbox).map_or(&[][..], Vec::as_slice);
+            let rejected = counted.max(recorded.unwrap_or(0));
+            guarded.push(SandboxInterfaces { sandbox, interfaces, ports, rejected });
+        }
         self.table = None;
-        firewall::apply(
-            &guarded.filter(|one| !one.interfaces.is_empty()).collect::<Vec<_>>(),
-            &self.denied,
-            &self.known,
-        )?;
+        firewall::apply(&guarded, &self.denied, &self.known)?;
         self.table = firewall::snapshot();
         Ok(())
     }

@@ -84,6 +84,12 @@ impl Node {
             runs: BTreeMap::new(),
             last_id: 0,
         };
+        let unrecorded = node.enforcer.take_unrecorded_rejections()?;
+        for (name, attachment) in &node.enforcer.attachments {
+            if let Some(packets) = unrecorded.get(&attachment.id) {
+                node.proxy.recorder.unheard_rejections(name, *packets);
+            }
+        }
         for (name, attachment) in
             node.enforcer.attachments.clone().into_iter().filter(|(_, one)| !one.has_ended)
         {

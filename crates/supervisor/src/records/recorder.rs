@@ -55,6 +55,11 @@ impl Recorder {
         self.add(Some(sandbox), &Record { actor: Some(&actor), ..refused });
     }
 
+    /// nftables has counted them, but nobody was there to hear where they were going.
+    pub fn unheard_rejections(&mut self, sandbox: &SandboxName, packets: u64) {
+        self.add(Some(sandbox), &Record::refused(Protocol::Other, Reason::Overflow, packets));
+    }
+
     pub fn docker_request(
         &mut self,
         sandbox: &SandboxName,

@@ -94,7 +94,7 @@ fn a_flood_at_an_interface_is_counted_exactly_and_drowns_no_other_sandbox() {
     let lab = node("");
     for (n, name) in ["loud", "quiet"].into_iter().enumerate() {
         add_bridge(&lab, name, n as u8);
-        // IPv6 sends packets of its own accord, and the second attach resets nftables' count of them.
+        // IPv6 sends packets of its own accord.
         for host in [2, 3] {
             machine(&lab, &format!("{name}-{host}"), "sysctl -qw net.ipv6.conf.all.disable_ipv6=1")
                 .succeeds();
@@ -177,6 +177,42 @@ for n in range(20000):
     }
     lab.record(json!({"sandbox": "job", "reason": "denied-address", "process": "python3"}));
     lab.sh("egress detach job; test ! -e /run/egress/bpf").succeeds();
+}
+
+#[test]
+fn what_an_interface_is_refused_while_the_agent_is_down_is_counted_when_it_is_back() {
+    let lab = node("");
+    add_bridge(&lab, "br0", 0);
+    // IPv6 sends packets of its own accord.
+    for name in ["br0-2", "br0-3"] {
+        machine(&lab, name, "sysctl -qw net.ipv6.conf.all.disable_ipv6=1").succeeds();
+    }
+    egress(&lab, "attach vms --interface br0");
+    let send = || {
+        let script = "for n in range(7): udp('').sendto(b'', ('203.0.113.11', 9))";
+        python_machine(&lab, "br0-2", script).succeeds();
+    };
+    let counted = |reason| lab.counted("connections", json!({"sandbox": "vms", "reason": reason}));
+    for (round, change) in
+        [(1, "true"), (2, "egress attach more --interface tap0"), (3, "nft flush ruleset")]
+    {
+        send();
+        eventually("those are recorded", || counted("protocol-not-allowed") == 7 * round);
+        lab.sh(change).succeeds();
+        eventually("the table is there", || {
+            lab.sh("nft list table inet egress").output().status.success()
+        });
+        match round {
+            1 => drop(egress(&lab, "stop")),
+            _ => {
+                egress(&lab, "status");
+                crate::journal::kill_all(&lab);
+            }
+        }
+        send();
+        egress(&lab, "start && egress stop && egress start");
+        assert_eq!([counted("protocol-not-allowed"), counted("overflow")], [7 * round; 2]);
+    }
 }
 
 #[test]
