@@ -334,7 +334,13 @@ fn command_line(locations: &Locations) -> Result<String> {
     let own = std::env::current_exe()?;
     let binary = match check_roots_alone(&own) {
         Ok(()) => own,
-        Err(_) if check_roots_alone(INSTALLED.as_ref()).is_ok() => INSTALLED.into(),
+        // A link could lead there by way of another, which someone else can change.
+        Err(_)
+            if let Ok(real) = Path::new(INSTALLED).canonicalize()
+                && check_roots_alone(&real).is_ok() =>
+        {
+            real
+        }
         Err(error) => anyhow::bail!("{error}, or `egress install`"),
     };
     let config = locations.config.iter().flat_map(|config| [Path::new("--config"), config]);

@@ -49,6 +49,21 @@ fn no_unit_runs_a_binary_that_a_group_can_replace() {
 }
 
 #[test]
+fn no_unit_runs_a_binary_by_way_of_a_link_that_another_user_can_change() {
+    let lab = node("");
+    with_systemctl(&lab);
+    let script = format!(
+        "set -e; mkdir /srv/safe /srv/open; chown bob /srv/open
+        cp /usr/local/bin/egress /srv/safe; cp /srv/safe/egress /srv/open; umount -l /usr/local/bin/egress
+        ln -s /srv/safe/egress /srv/open/link; ln -sf /srv/open/link /usr/local/bin/egress
+        /srv/open/egress attach job --cgroup {} >/dev/null
+        grep -o '^ExecStart=[^ ]*' /etc/systemd/system/egress-seal.service",
+        cgroup(&lab, "job")
+    );
+    lab.sh(&script).prints("ExecStart=/srv/safe/egress");
+}
+
+#[test]
 fn an_attach_or_a_start_has_each_boot_seal_the_sandboxes_with_no_install() {
     let lab = node("");
     with_systemctl(&lab);
