@@ -168,6 +168,7 @@ fn a_push_makes_one_new_branch_and_one_pull_request_and_sends_nothing_that_it_re
             ".github/workflows/ci.yml",
         ),
         ("base64 /etc/egress/key > leak; save; rm leak; save", "leak"),
+        ("(seq 999; cat /etc/egress/key) | gzip > leak.gz; save", "leak.gz"),
         ("cp /etc/egress/publish.token leak; save", "leak"),
         ("save \"Fix $(cat /etc/egress/key)\"; save", "the commit's message"),
         ("put $(cat /etc/egress/key) x; save", &"*".repeat(CANARY.len())),

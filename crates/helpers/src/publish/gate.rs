@@ -8,12 +8,14 @@ use super::{
 };
 use anyhow::{Context, Result, ensure};
 use egress_ipc::publisher::{Destination, Offence, Outcome};
-use egress_scan::Scanner;
+use egress_scan::{Content, Filter, Format, MemoryBudget, OnMatch, Scanner, Stop};
 use std::collections::HashSet;
 
 const MAX_COMMITS: usize = 10_000;
 const MAX_OFFENCES: usize = 1000;
 const LEAK: &str = "it holds a managed secret";
+/// For the decoders of one compressed file.
+const UNPACKING_BYTES: usize = 512 << 20;
 
 pub struct Gate<'o> {
     objects: &'o mut Objects,
@@ -82,11 +84,15 @@ impl<'o> Gate<'o> {
             {
                 if packed.insert(object) {
                     let bytes = self.objects.read(object, kind)?;
-                    // No one tree holds a whole path.
-                    if scanner.finds(&bytes) || scanner.finds(path.as_bytes()) {
-                        self.refuse(path, LEAK.into(), Some(id));
-                    }
                     pack.add(kind, &bytes)?;
+                    // No one tree holds a whole path.
+                    let why = match scanner.finds(path.as_bytes()) {
+                        true => Some(LEAK.into()),
+                        false => find_leak(&scanner, bytes),
+                    };
+                    if let Some(why) = why {
+                        self.refuse(path, why, Some(id));
+                    }
                 }
             }
         }
@@ -200,6 +206,23 @@ impl<'o> Gate<'o> {
             exposed_workflows: self.protected.exposures,
             branch: None,
             pull_request: None,
+        }
+    }
+}
+
+/// Why an object may not be sent, if it may not. Compressed files in it are searched too.
+fn find_leak(scanner: &Scanner, object: Vec<u8>) -> Option<String> {
+    let format = Format { framing: None, content: Content::Unstated };
+    let mut filter = Filter::new(format, OnMatch::Stop, &MemoryBudget::new(UNPACKING_BYTES));
+    filter.feed(object.into(), true);
+    loop {
+        match filter.next(scanner) {
+            Ok(Some(_)) => {}
+            Ok(None) => return None,
+            Err(Stop::Secret) => return Some(LEAK.into()),
+            Err(_) => {
+                return Some("it is too large to be unpacked and searched for secrets".into());
+            }
         }
     }
 }
