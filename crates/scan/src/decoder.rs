@@ -4,12 +4,15 @@ use crate::Coding;
 use brotli_decompressor::{BrotliDecompressStream, BrotliResult, BrotliState, StandardAlloc};
 use flate2::{Decompress, FlushDecompress};
 use lzma_rust2::XzStream;
-use zstd::zstd_safe::{DCtx, DParameter, InBuffer, OutBuffer};
+use zstd::zstd_safe::{DCtx, DParameter, InBuffer, OutBuffer, zstd_sys::ZSTD_ErrorCode};
 
-/// 128 MiB, past which `zstd` itself wants to be asked.
-const ZSTD_WINDOW_BITS: u32 = 27;
-/// The same, and `xz -9` needs half of it.
+/// The most that any decoder takes. The window costs memory only as it fills.
+const ZSTD_WINDOW_BITS: u32 = 31;
+/// An xz decoder takes all of its window at once. `xz -9` needs half of this.
 const XZ_MEMORY_KIB: u32 = 128 << 10;
+/// zstd returns its error codes negated.
+const ZSTD_NO_MEMORY: usize =
+    (ZSTD_ErrorCode::ZSTD_error_memory_allocation as usize).wrapping_neg();
 const DEFLATE_WINDOW_BITS: u8 = 15;
 const BROTLI_WINDOW_BYTES: usize = 16 << 20;
 /// A decoder's tables and buffers, besides its window.
@@ -46,6 +49,8 @@ pub enum Progress {
     Open,
     Ended,
     Failed,
+    /// It is valid, and others could read it, so it must not pass for damaged.
+    WindowTooLarge,
 }
 
 impl Decoder {
@@ -133,7 +138,8 @@ impl Decoder {
                 let before = [state.total_in(), state.total_out()];
                 let result = state.process(input, output, lzma_rust2::Action::Run).ok();
                 let has_ended = result.map(|done| done.status == lzma_rust2::Status::StreamEnd);
-                Step::between(before, [state.total_in(), state.total_out()], has_ended)
+                let step = Step::between(before, [state.total_in(), state.total_out()], has_ended);
+                step.unless_too_large(state.memory_usage() > Some(XZ_MEMORY_KIB))
             }
             Self::ZipHeader(header) => {
                 let read = input.len().min(zip_header_length(header) - header.len());
@@ -149,10 +155,11 @@ impl Decoder {
             Self::Zstd { context, wanted } => {
                 let mut input = InBuffer::around(&input[..input.len().min(*wanted)]);
                 let mut output = OutBuffer::around(output);
-                let hint = context.decompress_stream(&mut output, &mut input).ok();
+                let hint = context.decompress_stream(&mut output, &mut input);
                 *wanted = hint.unwrap_or(0);
                 let after = [input.pos() as u64, output.pos() as u64];
-                Step::between([0, 0], after, hint.map(|hint| hint == 0))
+                let step = Step::between([0, 0], after, hint.ok().map(|hint| hint == 0));
+                step.unless_too_large(hint == Err(ZSTD_NO_MEMORY))
             }
         }
     }
@@ -168,6 +175,10 @@ impl Step {
             None => Progress::Failed,
         };
         Self { read, written, progress }
+    }
+
+    fn unless_too_large(self, is_too_large: bool) -> Self {
+        if is_too_large { Self { progress: Progress::WindowTooLarge, ..self } } else { self }
     }
 }
 

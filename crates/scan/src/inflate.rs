@@ -17,6 +17,8 @@ pub struct Inflater {
     output_was_full: bool,
     has_caught_up: bool,
     inflated: usize,
+    /// How much of its input the current member has read, until that yields text or ends.
+    unproven: Option<usize>,
     memory: Reservation,
 }
 
@@ -50,6 +52,7 @@ impl Inflater {
             output_was_full: false,
             has_caught_up: false,
             inflated: 0,
+            unproven: None,
             memory: room.reserve(),
         }
     }
@@ -86,6 +89,11 @@ impl Inflater {
         self.has_caught_up
     }
 
+    /// How many of the last bytes that it has read may only have looked like the start of a member.
+    pub fn unproven_bytes(&self) -> usize {
+        self.unproven.unwrap_or(0)
+    }
+
     /// Whether it gives no text until its input has ended.
     pub fn reads_whole(&self) -> bool {
         self.coding == Coding::Snappy
@@ -93,6 +101,7 @@ impl Inflater {
 
     fn start(&mut self, first: u8) {
         self.output.resize(OUTPUT_BYTES, 0);
+        self.unproven = Some(0);
         self.state = match self.state {
             State::AfterMember if !self.coding.continues_with(first) => State::Failed,
             _ if self.reads_whole() => State::Snappy(Snappy::Gathering(Vec::new())),
@@ -107,6 +116,8 @@ impl Inflater {
         let step = decoder.run(offered, &mut self.output);
         let is_stuck = step.read + step.written == 0 && !offered.is_empty();
         input.advance(step.read);
+        let is_proven = step.written > 0 || step.progress == Progress::Ended;
+        self.unproven = self.unproven.filter(|_| !is_proven).map(|read| read + step.read);
         self.inflated = self.inflated.saturating_add(step.written);
         self.memory.grow_to(decoder.memory(self.inflated))?;
         self.output_was_full = step.written == OUTPUT_BYTES && step.progress == Progress::Open;
@@ -117,6 +128,7 @@ impl Inflater {
             Progress::Open if !is_stuck => {}
             Progress::Ended => (self.state, self.has_caught_up) = (State::AfterMember, true),
             Progress::Open | Progress::Failed => self.state = State::Failed,
+            Progress::WindowTooLarge => return Err(Stop::WindowTooLarge),
         }
         Ok(step.written)
     }

@@ -48,6 +48,8 @@ pub enum Stop {
     Corrupt,
     #[error("it breaks the framing that it names, or uses an extension of it")]
     Framing,
+    #[error("it needs too large a window to be unpacked")]
+    WindowTooLarge,
     #[error("too many other bodies are being unpacked or read whole")]
     NoRoom,
 }

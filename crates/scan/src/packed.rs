@@ -18,6 +18,8 @@ pub struct Packed {
     inflater: Inflater,
     /// If not, it may only have looked compressed, or be a part of a file.
     must_be_valid: bool,
+    /// Whether it was found by its first bytes, and no header has named it.
+    was_found: bool,
     /// What the inflater has yet to read of the last bytes that are waiting.
     piece: Bytes,
     pub text: MessageFilter,
@@ -53,6 +55,7 @@ impl Packed {
         Self {
             inflater: Inflater::new(coding, &budget.room),
             must_be_valid,
+            was_found: !magic.is_empty(),
             piece: Bytes::from_static(magic),
             text: MessageFilter::new(content, OnMatch::Stop, budget.clone()),
             waiting: BytesMut::new(),
@@ -99,7 +102,10 @@ impl Packed {
                 Ok(None) if self.take_piece(input) => continue,
                 Ok(None) => return Ok(Outcome::NeedsInput),
                 Err(Stop::Corrupt) if !self.must_be_valid => {
-                    let read = self.waiting.len().saturating_sub(self.piece.len());
+                    // A real file may start within what was taken for the header of one.
+                    let unread = self.piece.len() + self.inflater.unproven_bytes();
+                    let read = self.waiting.len().saturating_sub(unread);
+                    self.marks.clear();
                     input.push_front(self.waiting.split_off(read).freeze());
                     Bytes::new()
                 }
@@ -143,7 +149,8 @@ impl Packed {
     /// After a piece has been read: notes which bytes the text so far accounts for.
     fn mark(&mut self, out: &mut Pieces) -> Result<(), Stop> {
         let (length, inflated_before) = std::mem::take(&mut self.reading);
-        let accounted = match self.inflater.has_caught_up() {
+        let may_be_read_again = self.was_found && self.inflater.unproven_bytes() > 0;
+        let accounted = match self.inflater.has_caught_up() && !may_be_read_again {
             true => self.unmarked + length,
             // New text shows that the decoder is done with the earlier pieces, but not with this one.
             false if self.inflated > inflated_before => {

@@ -150,3 +150,28 @@ fn what_cannot_be_read_is_stopped() {
     filter.feed(endless_padding.into(), false);
     assert_eq!(drain(&mut filter, &scanner), Err(Stop::Corrupt));
 }
+
+#[test]
+fn bytes_that_only_look_like_a_file_do_not_hide_the_one_behind_them() {
+    let scanner = Scanner::new(["sk-0123456789"]);
+    for seed in 0..400 {
+        let random = &mut Rng::with_seed(seed);
+        let clean_zstd = compress(random, Coding::Zstd, b"clean");
+        let before: &[u8] = match seed % 4 {
+            // The header of a gzip file whose extra field is 4,096 bytes long.
+            0 => b"\x1f\x8b\x08\x04\0\0\0\0\0\0\0\x10",
+            1 => b"PK\x03\x04",
+            2 => b"BZh",
+            // A zip file starts as a further frame could.
+            _ => &clean_zstd,
+        };
+        let coding = FILES[seed as usize / 4 % 5];
+        for (word, expected) in [("sk-0123456789", Err(Stop::Secret)), ("nothing", Ok(()))] {
+            let file = compress(random, coding, format!("key {word} ").repeat(9).as_bytes());
+            let body = [before, &file, &[0xff; 5000]].concat();
+            let (passed, outcome) = run(stopping(UNSTATED), &scanner, &split(random, &body));
+            assert_eq!(outcome, expected, "seed {seed}");
+            assert!(outcome.is_err() || passed == body, "seed {seed}");
+        }
+    }
+}
