@@ -12,6 +12,7 @@ pub type SecretId = u64;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Keys {
     pub states: BTreeMap<SecretId, SecretState>,
+    /// Those that are in use, and then those that have been replaced.
     pub guarded: Vec<KnownSecret>,
 }
 

@@ -24,6 +24,10 @@ fn a_run_says_when_the_callers_key_is_not_the_one_that_it_uses() {
         said("", "sk-the-callers-own"),
         "egress: the job uses the key and the server that /etc/egress/egress.toml has for OPENAI_API_KEY, and not your $OPENAI_API_KEY\n"
     );
+    // The node still guards the key that it has replaced, but no longer uses it.
+    lab.sh("egress setup && egress reload").env("OPENAI_API_KEY", "sk-the-nodes-next").succeeds();
+    assert_eq!(said("", "sk-the-nodes-next"), "");
+    assert!(said("", CANARY).contains("and not your $OPENAI_API_KEY"));
 }
 
 #[test]

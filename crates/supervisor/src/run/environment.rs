@@ -90,8 +90,12 @@ pub fn unused_keys(Job { environment, policy, locations, .. }: &Job, grant: &Gra
                 .filter_map(|name| environment.get(name.as_str()))
                 .any(|value| value.as_bytes().trim_ascii() == one.secret.expose().as_bytes())
         };
+        // The keys that are in use come before those that have been replaced.
+        let in_use = (grant.guarded.iter())
+            .find(|one| one.value_of.as_ref().is_some_and(|name| names.contains(name)));
         match grant.credentials.iter().any(|one| names.contains(&one.name)) {
-            _ if grant.guarded.iter().any(is_callers) => None,
+            true if in_use.is_some_and(is_callers) => None,
+            false if grant.guarded.iter().any(is_callers) => None,
             true => Some(format!(
                 "the job uses the key and the server that {config} has for {own}, and not your ${set}"
             )),
