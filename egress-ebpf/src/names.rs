@@ -70,7 +70,7 @@ pub fn note_ancestors(socket: *mut bpf_sock) -> Option<()> {
         let (buffer, size) = (name.0.as_mut_ptr().cast(), name.0.len() as u32);
         // SAFETY: the buffer has the size given, and the helper checks the address.
         unsafe { bpf_probe_read_kernel_str(buffer, size, address as *const _) };
-        maps::ANCESTORS.insert(AncestorKey { cgroup: id as u32, height }, &*name, 0).ok()?;
+        maps::ANCESTORS.insert(AncestorKey { cgroup: id as u32, height }, name, 0).ok()?;
     }
     Some(())
 }
