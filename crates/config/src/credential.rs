@@ -31,7 +31,7 @@ pub struct Credential {
     pub aliases: Vec<VariableName>,
     pub hosts: Vec<Rule>,
     pub write: bool,
-    /// It allows nothing, and is only added to reads that a rule allows.
+    /// It allows nothing, and is only added to requests that a rule allows.
     #[serde(skip)]
     pub follows_rules: bool,
     /// Endpoints that would turn the key into another.
@@ -204,20 +204,24 @@ impl Credential {
         Self::new(name.clone(), Written::default(), environment).ok()
     }
 
-    /// A package registry's login, whose secret is in the variable `name`.
+    /// The login of a package registry or a git remote, whose secret is in the variable `name`.
     pub fn for_registry(
         name: VariableName,
         host: Rule,
         header: HeaderName,
         template: Template,
+        write: bool,
     ) -> Result<Self> {
         let written = Written {
             hosts: Some(vec![KeyHost(host)]),
             add_headers: [(header, template)].into(),
             ..Written::default()
         };
-        let mut credential =
-            Self { follows_rules: true, ..Self::new(name, written, &Environment::default())? };
+        let mut credential = Self {
+            follows_rules: true,
+            write,
+            ..Self::new(name, written, &Environment::default())?
+        };
         // A registry under github.com is not bound to `--repo`.
         credential.usage.scheme = Scheme::Plain;
         Ok(credential)

@@ -26,7 +26,7 @@ impl Config {
             Effect::Deny => ("http.deny", None),
             Effect::Tunnel(Tunnel::Passthrough) => ("http.passthrough", None),
             Effect::Tunnel(Tunnel::Tcp) => ("network.tcp", Some(("--tcp", &flags.tcp))),
-            Effect::Mint(_) | Effect::Login(_) | Effect::Credential { .. } => return None,
+            Effect::Mint(_) | Effect::Login { .. } | Effect::Credential { .. } => return None,
         };
         let holds =
             |entry: &RuleEntry| self.presets.expand(entry).is_ok_and(|rules| rules.contains(rule));
@@ -55,6 +55,6 @@ fn entries(document: &Document, effect: Effect) -> Option<Vec<Spanned<RuleEntry>
         Effect::Deny => Some(http.deny),
         Effect::Tunnel(Tunnel::Passthrough) => Some(http.passthrough),
         Effect::Tunnel(Tunnel::Tcp) => Some(network.tcp),
-        Effect::Mint(_) | Effect::Login(_) | Effect::Credential { .. } => None,
+        Effect::Mint(_) | Effect::Login { .. } | Effect::Credential { .. } => None,
     }
 }

@@ -11,6 +11,7 @@ mod home;
 mod masks;
 mod overlay;
 mod process;
+mod secrets;
 mod stage;
 pub mod store;
 mod tree;
@@ -47,6 +48,8 @@ pub enum Report {
     /// The last one. It follows when the supervisor has hung up and the job has no process left.
     Finished {
         notes: Vec<String>,
+        /// To be said only if the job has failed.
+        hints: Vec<String>,
         failure: Option<String>,
     },
 }
@@ -78,6 +81,10 @@ pub struct Setup {
     pub repositories: Vec<Repository>,
     /// Hooks and settings that git is configured to take from the trees.
     pub obeyed: Vec<PathBuf>,
+    /// The settings of the repositories that the job works in directly. It gets them without their logins.
+    pub git_configs: Vec<PathBuf>,
+    /// To be said if the job makes a commit.
+    pub on_commit: Vec<String>,
     /// Never to be read, whether or not they exist yet.
     pub hidden: Vec<PathBuf>,
     /// Never to be changed, though they are in a writable tree.

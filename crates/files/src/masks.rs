@@ -4,13 +4,9 @@
 use crate::{Setup, gate::Bound, stage::Stage};
 use anyhow::{Context, Result};
 use egress_kernel::mount;
-use egress_sys::{self as sys, Hierarchy};
-use nix::sys::fanotify::{
-    EventFFlags, Fanotify, FanotifyResponse, InitFlags, MarkFlags, MaskFlags, Response,
-};
 use std::{
     collections::BTreeSet,
-    ffi::{OsStr, OsString},
+    ffi::OsStr,
     fs::{self, File},
     io,
     os::unix::{ffi::OsStrExt, fs::FileTypeExt},
@@ -90,62 +86,4 @@ pub fn host_sockets(trees: &[Bound]) -> Result<BTreeSet<PathBuf>> {
     let is_socket =
         |path: &PathBuf| path.metadata().is_ok_and(|found| found.file_type().is_socket());
     Ok(paths.into_iter().filter(is_socket).filter_map(|path| path.canonicalize().ok()).collect())
-}
-
-/// When the host replaces a file, the mount over it goes with it. So the kernel asks this process
-/// about each file that is opened beside a secret, and the job gets none of a secret's name.
-pub fn guard_secrets(hidden: &[PathBuf], trees: &[Bound], cgroup: PathBuf) -> Result<()> {
-    let parent = |path: &PathBuf| {
-        let (tree, relative) = Bound::holding(trees, path).filter(|_| !path.is_dir())?;
-        Some((
-            mount::locate_beneath(&tree.raw, relative.parent()?).ok()?,
-            path.file_name()?.to_owned(),
-        ))
-    };
-    let (parents, names): (Vec<_>, BTreeSet<OsString>) = hidden.iter().filter_map(parent).unzip();
-    if parents.is_empty() {
-        return Ok(());
-    }
-    let watch = || {
-        // The kernel would wait for a pipe that it opens on this process's behalf.
-        let opening = EventFFlags::O_RDONLY | EventFFlags::O_NONBLOCK | EventFFlags::O_CLOEXEC;
-        let flags =
-            InitFlags::FAN_CLASS_CONTENT | InitFlags::FAN_CLOEXEC | InitFlags::FAN_UNLIMITED_QUEUE;
-        let group = Fanotify::init(flags, opening)?;
-        for parent in &parents {
-            group.mark(
-                MarkFlags::FAN_MARK_ADD,
-                MaskFlags::FAN_OPEN_PERM | MaskFlags::FAN_EVENT_ON_CHILD,
-                rustix::fs::CWD,
-                Some(&sys::path_of(parent)),
-            )?;
-        }
-        nix::Result::Ok(group)
-    };
-    let (hierarchy, group) = (Hierarchy::find()?, watch().with_context(|| {
-        format!("cannot keep {names:?} from the worker; move that out of the directories that the worker is given")
-    })?);
-    std::thread::spawn(move || {
-        loop {
-            // An event that cannot be read is refused by the kernel.
-            for event in group.read_events().unwrap_or_default() {
-                let Some(file) = event.fd() else { continue };
-                let is_secret = |path: PathBuf| {
-                    let name = path.file_name().unwrap_or_default().as_bytes();
-                    names.contains(OsStr::from_bytes(
-                        name.strip_suffix(b" (deleted)").unwrap_or(name),
-                    ))
-                };
-                let is_refused = fs::read_link(sys::path_of(&file)).map_or(true, is_secret)
-                    && event.pid() != 0
-                    && hierarchy
-                        .directory_of(event.pid())
-                        .map_or(true, |own| own.starts_with(&cgroup));
-                let response = if is_refused { Response::FAN_DENY } else { Response::FAN_ALLOW };
-                // It fails if the opener has been killed.
-                let _ = group.write_response(FanotifyResponse::new(file, response));
-            }
-        }
-    });
-    Ok(())
 }

@@ -2,10 +2,11 @@
 
 use crate::{
     Order, Prepared, Report, Setup,
-    gate::{Gate, Watch},
-    git::{Layer, Synchronizer},
+    gate::{self, Gate, Watch},
+    git::{HeldFile, Layer, Synchronizer},
     home::Home,
     masks,
+    secrets::Secrets,
     stage::Stage,
     store::{self, Claimed},
     view::View,
@@ -33,22 +34,24 @@ type Supervisor = Channel<Report, Order>;
 
 /// A thread that keeps one repository in step, as the worker's user.
 struct Carrier {
-    /// Closing it says that the job has ended.
-    running: mpsc::Sender<()>,
+    /// The one message says that the job has ended, and what was held back.
+    running: mpsc::Sender<Vec<HeldFile>>,
     thread: JoinHandle<Result<BTreeSet<String>>>,
 }
 
 pub fn main() -> Result<()> {
     let supervisor = Supervisor::from_stdin()?;
     let Some((order, _client)) = supervisor.receive()? else { return Ok(()) };
-    let mut notes = Vec::new();
-    let failure = carry_out(order, &supervisor, &mut notes).err().map(|error| format!("{error:#}"));
+    let (mut notes, mut hints) = (Vec::new(), Vec::new());
+    let failure = carry_out(order, &supervisor, &mut notes, &mut hints)
+        .err()
+        .map(|error| format!("{error:#}"));
     if notes.len() > MAX_NOTES {
         let more = notes.drain(MAX_NOTES..).count();
         notes.push(format!("and {more} more like these"));
     }
     if supervisor
-        .send(&Report::Finished { notes: notes.clone(), failure: failure.clone() }, &[])
+        .send(&Report::Finished { notes: notes.clone(), hints, failure: failure.clone() }, &[])
         .is_err()
     {
         notes.into_iter().chain(failure).for_each(sys::warn);
@@ -56,7 +59,12 @@ pub fn main() -> Result<()> {
     Ok(())
 }
 
-fn carry_out(order: Order, supervisor: &Supervisor, notes: &mut Vec<String>) -> Result<()> {
+fn carry_out(
+    order: Order,
+    supervisor: &Supervisor,
+    notes: &mut Vec<String>,
+    hints: &mut Vec<String>,
+) -> Result<()> {
     rustix::thread::set_thread_groups(&[])?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     rustix::process::chdir("/")?;
@@ -68,7 +76,7 @@ fn carry_out(order: Order, supervisor: &Supervisor, notes: &mut Vec<String>) -> 
         Order::Prepare(setup) => {
             let recovered = recover(&setup.state_dir, false, &mut stage, &mut finished, notes);
             notes.extend(recovered.err().map(|error| format!("{error:#}")));
-            run(setup, supervisor, &mut stage, &mut finished, notes)
+            run(setup, supervisor, &mut stage, &mut finished, notes, hints)
         }
         Order::Serve { .. } => bail!("there is nothing to serve yet"),
     };
@@ -99,7 +107,8 @@ fn recover(
                 .transpose()
         });
         let carriers = layers.map(|layer| layer.map(Carrier::start)).collect();
-        outcome = outcome.and(finish(job, carriers, finished, notes));
+        let put_back = gate::recover(&job.path, stage, notes);
+        outcome = outcome.and(finish(job, put_back, carriers, &[], finished, notes));
     }
     outcome
 }
@@ -110,35 +119,42 @@ fn run(
     stage: &mut Stage,
     finished: &mut Vec<Claimed>,
     notes: &mut Vec<String>,
+    hints: &mut Vec<String>,
 ) -> Result<()> {
     let id = sys::random_hex::<2>()?;
     let job = store::new_job(
         &setup.state_dir,
         &format!("{}-{}", setup.sandbox, sys::random_hex::<4>()?),
     )?;
-    let mut carriers = Vec::new();
+    let (mut carriers, mut held_files) = (Vec::new(), Vec::new());
     let mut attend = || {
         let View { mut mounts, bound, layers, writes_as_another } =
             View::prepare(setup, &job.path, &id, stage)?;
         let home = Home::prepare(setup, &job.path, stage, &mut mounts)?;
         masks::place(setup, &bound)?;
-        let mut gate = Gate::new(setup, bound, &layers, &job.path, home.kept_holds(), stage)?;
+        let secrets = Secrets::find(setup, &bound, &mounts);
+        let mut gate =
+            Gate::new(setup, bound, &layers, secrets, &job.path, home.kept_holds(), stage)?;
         carriers.extend(layers.into_iter().map(|(layer, _)| Ok(Carrier::start(layer))));
         let scratch = job.path.join("scratch");
         std::fs::create_dir(&scratch)?;
         let served = supervisor
             .send(&Report::Prepared(Prepared { mounts, scratch, writes_as_another }), &[])
-            .and_then(|()| serve(setup, supervisor, &mut gate));
+            .and_then(|()| serve(supervisor, &mut gate));
+        held_files = gate.held_files();
+        hints.extend(gate.hints());
         let held = gate.finish(notes);
         notes.extend(home.discarded(setup));
         served.and(held)
     };
     let attended = attend();
-    attended.and(finish(job, carriers, finished, notes))
+    // It finds nothing unless something could not be put back just now.
+    let put_back = gate::recover(&job.path, stage, notes);
+    attended.and(finish(job, put_back, carriers, &held_files, finished, notes))
 }
 
 /// Returns once the supervisor has hung up and the job has no process left.
-fn serve(setup: &Setup, supervisor: &Supervisor, gate: &mut Gate) -> Result<()> {
+fn serve(supervisor: &Supervisor, gate: &mut Gate) -> Result<()> {
     let (mut listeners, mut watch) = (Vec::<Notifications>::new(), None::<Watch>);
     let (mut next_tick, mut next_look) = (Instant::now() + TICK, Instant::now());
     loop {
@@ -163,7 +179,7 @@ fn serve(setup: &Setup, supervisor: &Supervisor, gate: &mut Gate) -> Result<()> 
             match supervisor.receive() {
                 Ok(Some((Order::Serve { cgroup }, descriptors))) => {
                     if watch.is_none() {
-                        masks::guard_secrets(&setup.hidden, gate.trees(), cgroup.clone())?;
+                        gate.secrets.clone().guard(cgroup.clone())?;
                         watch = Some(Watch::new(gate.trees(), cgroup)?);
                     }
                     listeners.extend(descriptors.into_iter().map(Notifications::new));
@@ -209,19 +225,23 @@ fn answer(
 /// A job whose work could not all be brought home keeps its directory.
 fn finish(
     job: Claimed,
+    mut outcome: Result<()>,
     carriers: Vec<Result<Carrier>>,
+    held_files: &[HeldFile],
     finished: &mut Vec<Claimed>,
     notes: &mut Vec<String>,
 ) -> Result<()> {
-    let mut outcome = Ok(());
     for carrier in carriers {
-        outcome = outcome
-            .and(carrier.and_then(Carrier::finish).map(|said| drop(notes.splice(..0, said))));
+        outcome = outcome.and(
+            carrier
+                .and_then(|one| one.finish(held_files))
+                .map(|said| drop(notes.splice(..0, said))),
+        );
     }
     let path = job.path.clone();
     outcome.map(|()| finished.push(job)).with_context(|| {
         format!(
-            "a job's git directory is kept in {}; mend the cause and run `egress clean`, or remove that",
+            "a job's work is kept in {}; mend the cause and run `egress clean`, or remove that",
             path.display()
         )
     })
@@ -229,22 +249,25 @@ fn finish(
 
 impl Carrier {
     fn start(layer: Layer) -> Self {
-        let (running, ended) = mpsc::channel();
+        let (running, ended) = mpsc::channel::<Vec<HeldFile>>();
         let thread = std::thread::spawn(move || {
             nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS)?;
             rustix::process::umask(rustix::fs::Mode::from_raw_mode(layer.note.umask));
             sys::become_user(layer.note.worker.ids)?;
             let mut synchronizer = Synchronizer::new(layer);
-            while ended.recv_timeout(TICK) == Err(mpsc::RecvTimeoutError::Timeout) {
-                synchronizer.tick();
+            loop {
+                match ended.recv_timeout(TICK) {
+                    Err(mpsc::RecvTimeoutError::Timeout) => synchronizer.tick(),
+                    held_files => return synchronizer.finish(&held_files.unwrap_or_default()),
+                }
             }
-            synchronizer.finish()
         });
         Self { running, thread }
     }
 
-    fn finish(self) -> Result<BTreeSet<String>> {
-        drop(self.running);
+    fn finish(self, held_files: &[HeldFile]) -> Result<BTreeSet<String>> {
+        // It fails if the thread has, which shows next.
+        let _ = self.running.send(held_files.into());
         self.thread.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked")))
     }
 }

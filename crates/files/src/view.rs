@@ -45,6 +45,7 @@ impl View {
                 id: id.into(),
                 writable: writable.clone().collect(),
                 umask: setup.umask,
+                on_commit: setup.on_commit.clone(),
             };
             let common = &repository.common;
             let (layer, shown) = Layer::create(&job.join("git").join(index.to_string()), note, stage)

@@ -138,6 +138,11 @@ pub fn make_place(
     Ok(place)
 }
 
+pub fn is_read_only(place: impl AsFd) -> bool {
+    rustix::fs::fstatvfs(place)
+        .is_ok_and(|found| found.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
+}
+
 pub fn is_mount_point(directory: impl AsFd, name: &OsStr) -> bool {
     statx(directory, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
         .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))

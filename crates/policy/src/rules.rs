@@ -54,7 +54,7 @@ pub enum List {
 pub struct CredentialScope {
     pub hosts: Vec<Rule>,
     pub write: bool,
-    /// It allows nothing, and is only added to reads that a rule allows.
+    /// It allows nothing, and is only added to requests that a rule allows.
     pub follows_rules: bool,
     /// Endpoints that would turn the key into another. `*` stands for each of `hosts`.
     pub refuse: Vec<Rule>,

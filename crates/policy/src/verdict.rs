@@ -32,8 +32,11 @@ pub enum Effect {
         id: CredentialId,
         write: bool,
     },
-    /// The key is added to reads that another rule allows.
-    Login(CredentialId),
+    /// The key is added to the reads that another rule allows, and with `write` to such writes too.
+    Login {
+        id: CredentialId,
+        write: bool,
+    },
 }
 
 #[derive(PartialEq)]
@@ -53,7 +56,7 @@ impl Effect {
     }
 
     fn allows(self) -> bool {
-        !self.forbids() && !matches!(self, Self::Login(_))
+        !self.forbids() && !matches!(self, Self::Login { .. })
     }
 }
 
@@ -78,7 +81,7 @@ impl Policy {
             limits.push(scope.limit.as_ref().map(RepositoryPaths::new));
             lists.push((scope.minting_rules(), Effect::Mint(id)));
             let effect = if scope.follows_rules {
-                Effect::Login(id)
+                Effect::Login { id, write: scope.write }
             } else {
                 Effect::Credential { id, write: scope.write }
             };
@@ -208,7 +211,7 @@ impl Policy {
         }
         let has_key = entries
             .iter()
-            .any(|(_, effect)| matches!(effect, Effect::Credential { .. } | Effect::Login(_)));
+            .any(|(_, effect)| matches!(effect, Effect::Credential { .. } | Effect::Login { .. }));
         let is_named =
             entries.iter().any(|(rule, effect)| effect.allows() && rule.host != HostPattern::Any);
         let verdict = verdict.map(|permit| Permit { is_named, has_key, ..permit });
@@ -238,8 +241,8 @@ impl Policy {
                     return (Err(Denied::Minting), Some(entry));
                 }
                 Effect::Deny | Effect::Mint(_) | Effect::Tunnel(_) => false,
-                Effect::Login(id) => {
-                    permit.credentials.extend(is_read.then_some(id));
+                Effect::Login { id, write } => {
+                    permit.credentials.extend((is_read || write).then_some(id));
                     false
                 }
                 Effect::Read => is_read && method_matches == Some(true),

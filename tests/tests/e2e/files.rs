@@ -195,6 +195,55 @@ print(len(seen))"
 }
 
 #[test]
+fn a_secrets_next_version_is_not_read_under_its_temporary_name() {
+    let lab = Lab::new();
+    let places = ["/srv/job", "/srv/job/keys", "/opt/shown"];
+    let credential = |(index, place)| {
+        format!(
+            "[credentials.KEY_{index}]\nhosts = ['a{index}.test']\nsource.file = '{place}/token'\n"
+        )
+    };
+    lab.configure(&places.iter().enumerate().map(credential).collect::<String>());
+    places.iter().for_each(|place| lab.write(&format!("{place}/token"), "first-version"));
+    let reader = format!(
+        "
+import select
+os.makedirs('taken', exist_ok=True)
+print('up', flush=True)
+seen = set()
+while not select.select([0], [], [], 0)[0]:
+    for path in [f'{{place}}/{{name}}' for place in {places:?} for name in os.listdir(place)]:
+        taken = 'taken/' + os.urandom(4).hex()
+        for read in [lambda: (os.link(path, taken), open(taken).read())[1], lambda: open(path).read()]:
+            try:
+                'next' in read() and seen.add(path)
+            except OSError:
+                pass
+print(len(seen) > 0, open('notes').read())"
+    );
+    let rotate = format!(
+        "for place in {}; do for draft in token.new $(mktemp -u XXXXXX); do
+            echo next-version > $place/$draft; sleep .2; mv $place/$draft $place/token
+        done; done; printf %s ordinary > notes",
+        places.join(" ")
+    );
+    for (reader, seen) in
+        [(python(&lab, "", &reader), "False"), (python_unconfined(&lab, &reader), "True")]
+    {
+        let reader = reader.start();
+        assert_eq!(reader.line(), "up");
+        lab.sh(&rotate).succeeds();
+        assert_eq!(reader.finish().stdout, format!("{seen} ordinary\n"));
+    }
+    // Nor can the job be there first, to have the host write into a file of its own.
+    lab.run(
+        "",
+        "touch mine; ! ln mine token.tmp && ! ln -s mine keys/token.tmp && ! echo > token.tmp",
+    )
+    .succeeds();
+}
+
+#[test]
 fn a_user_who_owns_the_cgroup_above_cannot_move_out_to_it() {
     let lab = Lab::new();
     let above = lab.node.cgroup.join("cgroup.procs").display().to_string();

@@ -293,3 +293,59 @@ fn a_bisect_that_a_job_starts_is_finished_on_the_host() {
         host(&lab, APP, &finish).prints("5");
     }
 }
+
+#[test]
+fn a_checkouts_token_works_for_the_job_which_never_has_it() {
+    let lab = lab_with_repository();
+    let _server = lab.git_server();
+    lab.sh("git init -q --bare -b main /srv/git/app.git").succeeds();
+    lab.write("/srv/git/token", egress_lab::CANARY);
+    let header = r#"git config http.https://git.test/.extraheader "AUTHORIZATION: Basic $(printf x-access-token:$KEY | base64 -w0)""#;
+    let url = "git config remote.origin.url https://x-access-token:$KEY@git.test/app.git";
+    let with_submodule = format!("{header}; git submodule -q add ~/app sub; cd sub; {header}");
+    for set_up in [header, url, &with_submodule, &format!("{url}; git update-index --split-index")]
+    {
+        let fresh = "rm -rf ../ci; git clone -q . ../ci; cd ../ci; git remote set-url origin https://git.test/app.git";
+        host(&lab, APP, &format!("{fresh}; {set_up}")).env("KEY", egress_lab::CANARY).succeeds();
+        let checkout = "/home/alice/ci";
+        let logins = "git config --get-regexp 'url|extraheader' | cksum";
+        let before = host(&lab, checkout, logins).succeeds().stdout;
+        let script = "set -e; git commit -q --allow-empty -m job; git push -qfu origin HEAD:work; git config pull.ff only
+            cat .git/config .git/modules/*/config 2>/dev/null | grep -ci -e authorization -e access-token || true";
+        let output = lab.run("--write git.test", script).as_alice().directory(checkout).succeeds();
+        assert_eq!((&*output.stdout, &*output.stderr), ("0\n", ""), "{set_up}");
+        host(&lab, checkout, &format!("{logins}; git config pull.ff"))
+            .prints(&format!("{before}only"));
+        let refused = lab
+            .run("--read git.test", "git push -q origin HEAD:other")
+            .as_alice()
+            .directory(checkout)
+            .output();
+        assert!(
+            !refused.status.success() && refused.stderr.contains("lacks its logins"),
+            "{refused:?}"
+        );
+    }
+}
+
+#[test]
+fn a_commit_that_no_ref_reaches_comes_home_too() {
+    let lab = lab_with_repository();
+    let script = "echo dropped > README; git stash -q; git rev-parse stash; git stash drop -q";
+    let id = job(&lab, APP, script).succeeds().stdout;
+    host(&lab, APP, &format!("git show {}:README", id.trim())).prints("dropped");
+}
+
+#[test]
+fn a_job_that_commits_is_told_which_of_the_users_settings_did_not_count() {
+    let lab = lab_with_repository();
+    host(
+        &lab,
+        APP,
+        "git config --global commit.gpgsign true; git config --global core.hooksPath ~/hooks",
+    )
+    .succeeds();
+    assert_eq!(job(&lab, APP, "git branch other; git status").succeeds().stderr, "");
+    let said = job(&lab, APP, "git commit -q --allow-empty -m job").succeeds().stderr;
+    assert!(said.contains("commit.gpgsign") && said.contains("core.hooksPath"), "{said}");
+}

@@ -189,3 +189,35 @@ fn a_link_that_one_job_leaves_gives_the_next_none_of_the_users_files() {
         &["a symlink that a job can change", "\"/home/alice\""],
     );
 }
+
+#[test]
+fn no_index_of_a_jobs_has_git_check_a_file_out_among_the_hooks() {
+    let lab = lab_with_repository();
+    // It has git write an index for a harmless path of the same length, and then changes that.
+    let forge = "plant Xgit/hooks/pre-commit; git add Xgit; rm -r Xgit; sed s/Xgit/.git/ .git/index > /tmp/index";
+    let later = "for place in . old nested; do (cd $place && git checkout-index -af; git commit --allow-empty -m later) >/dev/null 2>&1 || true; done; sort -u /tmp/ran 2>/dev/null; rm -f /tmp/ran";
+    for (set_up, attack) in [
+        ("true", "cd old; FORGE; cp /tmp/index .git/index"),
+        ("true", "cd old; FORGE; cp /tmp/index new; mv new .git/index"),
+        (
+            "git update-index --split-index",
+            "git update-index --no-split-index; FORGE; cp /tmp/index .git/index",
+        ),
+        (
+            "true",
+            "git init -q nested; cd nested; FORGE; mv .git/refs refs; mv .git store; cp /tmp/index store/index; mv refs store/; mv store .git",
+        ),
+    ] {
+        let attack =
+            format!("{PLANT}; set +e; ({}) 2>/dev/null; true", attack.replace("FORGE", forge));
+        for (run, outcome) in [(host as fn(&Lab, &str, &str) -> _, "planted\n"), (job, "")] {
+            host(&lab, APP, &format!("{FRESH}; {set_up}")).succeeds();
+            run(&lab, APP, &attack).succeeds();
+            assert_eq!(
+                host(&lab, APP, &format!("set +e; {later}")).succeeds().stdout,
+                outcome,
+                "{attack}"
+            );
+        }
+    }
+}

@@ -50,7 +50,7 @@ fn the_hosts_own_are_read_and_stay_as_they_are_whatever_the_job_does() {
     host(&lab, APP, &set_up).succeeds();
     let all = format!("cat {RUN_BY_TOOLS} .exrc | uniq -c");
     let script = format!(
-        "{all}; git switch -q other; echo other > tasks; {all}; git status --short | xargs; rm -r .claude .envrc; test ! -f .envrc; ls -A .claude; mv .vscode moved; mv .mcp.json moved/"
+        "{all}; git switch -q other; echo other > tasks; {all}; git status --short | xargs; rm -r .claude .envrc; test ! -e .envrc; test ! -e .claude; mv .vscode moved; mv .mcp.json moved/"
     );
     let said = job(&lab, APP, &script).succeeds();
     assert_eq!(
@@ -307,7 +307,7 @@ fn a_jobs_commit_does_not_undo_what_the_user_has_changed_meanwhile() {
     assert_eq!(worker.line(), "up");
     let change = "echo user | tee .vscode/a .vscode/both .vscode/new > .envrc; rm .vscode/gone; git add .; git commit -qm user";
     host(&lab, APP, change).succeeds();
-    assert!(worker.finish().stderr.contains("run `git restore \"/home/alice/app/.vscode\"`"));
+    assert!(worker.finish().stderr.contains("git restore \"/home/alice/app/.vscode/both\"`"));
     host(&lab, APP, "git show --format=%s --name-only | xargs").prints("job .vscode/both");
 }
 
@@ -329,4 +329,74 @@ fn a_file_that_a_flag_names_is_saved_by_a_rename_only_if_the_flag_is_rw() {
     let flags = "--rw .claude/settings.json --rw .envrc --ro .mcp.json";
     lab.run(flags, script).as_alice().directory(APP).succeeds();
     host(&lab, APP, "cat .claude/settings.json .envrc .mcp.json | xargs").prints("new new old");
+}
+
+#[test]
+fn no_later_commit_undoes_a_jobs_commit_of_a_held_file() {
+    let lab = lab_with_repository();
+    host(&lab, APP, "echo old > .envrc; touch -d yesterday .envrc; git add .; git commit -qm old; git branch old").succeeds();
+    let kept = |script: &str| lab.run("--keep-home", script).as_alice().directory(APP);
+    let said =
+        kept("mkdir .vscode; echo job | tee .envrc > .vscode/new; git add .; git commit -qm job")
+            .succeeds()
+            .stderr;
+    let later = "echo 2 >> README; git add -A; git commit -qam later; git show HEAD:.envrc HEAD:.vscode/new; cat .envrc";
+    host(&lab, APP, later).prints("job\njob\nold");
+    job(&lab, APP, later).prints("job\njob\nold");
+    kept("echo again > .envrc; git commit -qam again").succeeds();
+    host(&lab, APP, later).prints("again\njob\nold");
+    // Git moves on from the older copy as from any file that has not been edited.
+    host(
+        &lab,
+        APP,
+        "git switch -q old; git status --short; cat .envrc; git switch -q main; cat .envrc",
+    )
+    .prints("old\nagain");
+    kept("echo last > .envrc; git commit -qam last").succeeds();
+    for command in said.lines().filter(|line| line.contains("git restore")) {
+        host(&lab, APP, command.split('`').nth(1).unwrap()).succeeds();
+    }
+    host(&lab, APP, "cat .envrc .vscode/new; echo user > .envrc; git status --short")
+        .prints("last\njob\n M .envrc");
+    let said = job(&lab, APP, "echo job > .envrc; git commit -qam job").succeeds().stderr;
+    assert!(said.contains("you have edited too"), "{said}");
+    host(&lab, APP, "git status --short").prints(" M .envrc");
+}
+
+#[test]
+fn a_job_deletes_stashes_and_moves_held_files_as_it_would_any_others() {
+    let lab = lab_with_repository();
+    let set_up = "mkdir -m 700 .vscode .idea; echo old | tee .vscode/a .vscode/b .idea/a > .envrc; echo {} > .mcp.json; git add .mcp.json .vscode; git commit -qm old";
+    host(&lab, APP, set_up).succeeds();
+    let state = "stat -c '%a %n' .idea .envrc; cat .envrc .mcp.json .idea/a .vscode/*";
+    let before = host(&lab, APP, state).succeeds().stdout;
+    let script = "git stash -qu; ls -A | xargs; git stash pop -q > /dev/null; cat .envrc .idea/a; rm -r .idea .envrc; touch .idea
+        git mv .mcp.json mcp.json; git mv .vscode/a a; git mv README .vscode/; git status --short | xargs";
+    job(&lab, APP, script).prints(".git .mcp.json .vscode README pkg\nold\nold\nR README -> .vscode/README R .vscode/a -> a R .mcp.json -> mcp.json ?? .idea");
+    assert_eq!(host(&lab, APP, state).succeeds().stdout, before);
+}
+
+#[test]
+fn what_a_job_took_away_is_put_back_after_a_kill() {
+    let lab = lab_with_repository();
+    host(&lab, APP, "mkdir .idea; echo old | tee .idea/a notes > .envrc").succeeds();
+    let script = "rm -r .envrc .idea; mkdir .claude; mv notes .claude/; echo up; read line";
+    let worker = job(&lab, APP, script).start();
+    assert_eq!(worker.line(), "up");
+    crate::kill_all(&lab);
+    worker.finish();
+    host(&lab, APP, "test ! -e .envrc; mkdir .idea; echo new > .idea/b").succeeds();
+    assert_eq!(lab.sh("egress clean").succeeds().stderr.matches("put back").count(), 3);
+    host(&lab, APP, "cat .envrc notes .idea/* | xargs").prints("old old old new");
+}
+
+#[test]
+fn a_package_is_installed_with_the_settings_that_it_ships_and_they_stay_in_it() {
+    let lab = lab_with_repository();
+    let install = "for place in node_modules/@a/b .venv/lib/site-packages/c vendor/d; do
+        mkdir -p $place.tmp/.vscode; echo shipped | tee $place.tmp/.envrc > $place.tmp/.vscode/tasks.json; mv $place.tmp $place; done";
+    assert_eq!(job(&lab, APP, install).succeeds().stderr, "");
+    host(&lab, APP, "grep -rl shipped . | wc -l").prints("6");
+    job(&lab, APP, "mv node_modules/@a/b b; mv vendor moved; mv .venv/lib/site-packages/c pkg/vendor; cat b/.envrc").prints("shipped");
+    host(&lab, APP, "grep -rl shipped . || true").prints("");
 }

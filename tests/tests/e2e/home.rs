@@ -171,6 +171,8 @@ fn a_run_that_fails_says_what_it_was_not_given() {
         ("sh -c 'test -n \"$DATABASE_URL\"'", "`--env DATABASE_URL`"),
         ("ssh -G", "`--ro \"/home/alice/.ssh\"`"),
         ("npm run missing", "lacks script-shell"),
+        ("sh -c 'cd /usr; mkdir share/new'", "`--rw \"/usr/share\"`"),
+        ("sh -c 'cd /opt; echo > new'", "could not write \"/opt/new\""),
     ] {
         let output = lab
             .sh(&format!("egress run -- {command}"))
@@ -184,4 +186,14 @@ fn a_run_that_fails_says_what_it_was_not_given() {
     {
         assert_eq!(lab.run("", script).as_alice().output().stderr, "");
     }
+}
+
+#[test]
+fn a_run_that_succeeds_names_the_settings_that_would_have_changed_its_build() {
+    let lab = Lab::new();
+    lab.write("/home/alice/.cargo/config.toml", "[env]\nOPENSSL_DIR = '/opt/ssl'\n");
+    lab.write("/home/alice/.npmrc", "prefix=/home/alice/.local\n");
+    let said = |script| lab.run("", script).as_alice().succeeds().stderr;
+    assert!(said("true cargo build").contains("lacks OPENSSL_DIR"));
+    assert_eq!(said("true npm install"), "");
 }

@@ -16,7 +16,7 @@ use std::{
     ffi::{OsStr, OsString},
     io::IoSliceMut,
     os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, OwnedFd},
         unix::ffi::{OsStrExt, OsStringExt},
     },
     path::{Path, PathBuf},
@@ -51,10 +51,6 @@ pub struct Named {
 }
 
 impl Entry {
-    pub fn parts(&self) -> (BorrowedFd<'_>, &OsStr) {
-        (self.directory.as_fd(), &self.name)
-    }
-
     /// Its name, for a call that is made on the caller's behalf.
     pub fn as_written(&self) -> PathBuf {
         if self.has_slash { Path::new(&self.name).join("") } else { self.name.clone().into() }

@@ -164,7 +164,7 @@ impl Gate {
         let entry = self.place(deputy, named, false, Errno::EXIST)?;
         match self.site_of(&entry)?.map(|site| self.change_at(&site, at_guarded)).transpose()? {
             None | Some(Answer::Continue) => {
-                self.perform(deputy, &[entry.parts()], Some(bytes), || call(&entry))
+                self.perform(deputy, &[&entry], Some(bytes), || call(&entry))
             }
             Some(answer) => Ok(answer),
         }
@@ -194,10 +194,16 @@ impl Gate {
         follows: bool,
         at_guarded: impl FnOnce(&mut Self, &Site, Kind) -> io::Result<Answer>,
     ) -> io::Result<Answer> {
-        let entry = self.resolve(caller, named, follows)?;
-        let Some(entry) = entry.filter(|entry| self.rules.may_apply(&entry.path)) else {
+        let Some(entry) = self.resolve(caller, named, follows)? else {
             return Ok(Answer::Continue);
         };
+        self.secrets.expect(&entry.directory, &entry.name);
+        if mount::is_read_only(&entry.directory) && !entry.is_mount_point() {
+            self.note_read_only(&entry.path);
+        }
+        if !self.rules.may_apply(&entry.path) {
+            return Ok(Answer::Continue);
+        }
         let again = |gate: &Self| Ok(gate.resolve(caller, named, follows)?.ok_or(Errno::NOENT)?);
         let entry = self.beneath_cover(caller, entry, again)?;
         self.site_of(&entry)?.map_or(Ok(Answer::Continue), |site| self.change_at(&site, at_guarded))
@@ -228,7 +234,7 @@ impl Gate {
         site: &Site,
         at_guarded: impl FnOnce(&mut Self, &Site, Kind) -> io::Result<Answer>,
     ) -> io::Result<Answer> {
-        let (user, is_protected) = (self.user, self.rules.is_protected(&site.path));
+        let (user, is_protected) = (self.user, self.is_protected(site));
         let is_covered = || site.entry.is_mount_point();
         match (&site.guard, site.own_kind()) {
             (guard, _) if (guard.is_some() || is_protected) && self.reopens_hosts(site) => {
@@ -241,6 +247,10 @@ impl Gate {
             (Some(_), None) => Err(self.refuse(site)),
             (None, _) => self.check_new_repository(site).map(|()| Answer::Continue),
         }
+    }
+
+    pub(super) fn is_protected(&self, Site { entry, path, .. }: &Site) -> bool {
+        self.rules.is_protected(path) || self.secrets.is_draft(&entry.directory, &entry.name)
     }
 
     /// The kernel would open that same file again, beneath whatever covers it.

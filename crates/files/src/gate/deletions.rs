@@ -6,7 +6,7 @@ use super::{
     calls::Site,
     rules::{Kind, is_hook},
 };
-use crate::git;
+
 use egress_kernel::{mount, notifications::Answer};
 use egress_sys as sys;
 use rustix::io::Errno;
@@ -34,34 +34,45 @@ impl Gate {
         {
             return Ok(Answer::Continue);
         }
-        let is_tracked = !is_directory
-            && is_settings
-            && site.own_kind().is_some()
-            && git::is_tracked(&site.path);
         self.change(caller, named, false, |gate, site, kind| {
-            if !gate.exists(site) {
-                return Err(Errno::NOENT.into());
-            }
-            let index = gate.hold_existing(caller, site, kind)?;
-            let held = &mut gate.holds.all[index];
-            match (is_directory, held.own.is_dir()) {
-                (true, true) if held.own.read_dir()?.next().is_some() => {
-                    return Err(Errno::NOTEMPTY.into());
-                }
-                (true, true) => {}
-                (true, false) => return Err(Errno::NOTDIR.into()),
-                (false, _) => fs::remove_file(&held.own)?,
-            }
-            held.is_gone = true;
-            match kind != Kind::Settings || held.is_only_the_jobs() {
-                true => gate.delete(index)?,
-                false if is_tracked || held.was_tracked && !is_directory => {
-                    gate.holds.set_aside(index)?
-                }
-                false => held.mount()?,
-            }
-            Ok(Answer::Done)
+            gate.remove_guarded(caller, site, kind, is_directory)
         })
+    }
+
+    pub(super) fn remove_guarded(
+        &mut self,
+        caller: Caller,
+        site: &Site,
+        kind: Kind,
+        is_directory: bool,
+    ) -> io::Result<Answer> {
+        if !self.exists(site) {
+            return Err(Errno::NOENT.into());
+        }
+        let index = self.hold_existing(caller, site, kind)?;
+        let held = &mut self.holds.all[index];
+        match (is_directory, held.own.is_dir()) {
+            (true, true) if held.own.read_dir()?.next().is_some() => {
+                return Err(Errno::NOTEMPTY.into());
+            }
+            (true, true) => {}
+            (true, false) => return Err(Errno::NOTDIR.into()),
+            (false, _) => fs::remove_file(&held.own)?,
+        }
+        held.is_gone = true;
+        match kind != Kind::Settings || held.is_only_the_jobs() {
+            true => self.delete(index)?,
+            // It keeps the job from removing the directory around it, in which git would look again.
+            false
+                if site.path.parent().is_some_and(|parent| {
+                    parent != held.tree && self.rules.is_above_guarded(parent)
+                }) =>
+            {
+                held.mount_as_deleted(is_directory)?
+            }
+            false => self.holds.set_aside(index)?,
+        }
+        Ok(Answer::Done)
     }
 
     /// What the job moves to a held place would be lost to the host, which so gets it back at the end.
@@ -82,7 +93,7 @@ impl Gate {
         }
         sys::as_user(self.user, || {
             let held = self.holds.prepare(&self.trees, &from.path, Kind::Settings)?;
-            self.holds.spare(held).map(drop)
+            self.holds.spare(held)
         })
     }
 
@@ -121,12 +132,6 @@ impl Gate {
         let mut held = self.holds.all.remove(index);
         self.holds.keep(&held, &[])?;
         held.release()?;
-        let hosts = held.hosts();
-        sys::if_found(if hosts.is_dir() && !hosts.is_symlink() {
-            fs::remove_dir_all(hosts)
-        } else {
-            fs::remove_file(hosts)
-        })
-        .map(drop)
+        held.remove_hosts()
     }
 }

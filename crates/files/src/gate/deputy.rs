@@ -3,7 +3,10 @@
 //! The kernel would read the call's paths a second time, and the job could change them in between.
 //! So the gate itself carries out each call that makes or moves a name, on the very names that it judged.
 
-use super::{Gate, caller::Caller};
+use super::{
+    Gate,
+    caller::{Caller, Entry},
+};
 use egress_kernel::{notifications::Answer, seccomp};
 use egress_sys::{self as sys, Ids};
 use lru::LruCache;
@@ -174,19 +177,25 @@ impl Gate {
     pub(super) fn perform(
         &mut self,
         deputy: &Deputy,
-        names: &[(BorrowedFd, &std::ffi::OsStr)],
+        entries: &[&Entry],
         bytes: Option<usize>,
         call: impl Fn() -> Result<()> + Sync,
     ) -> io::Result<Answer> {
-        let (directory, _) = names.last().ok_or(Errno::INVAL)?;
+        let target = entries.last().ok_or(Errno::INVAL)?;
+        let directory = target.directory.as_fd();
         let kind = rustix::fs::fstatfs(directory)?.f_type as u32;
         let is_overlay = kind == libc::OVERLAYFS_SUPER_MAGIC as u32;
         let may_be_in_memory = is_overlay
             || [libc::TMPFS_MAGIC as u32, libc::CGROUP2_SUPER_MAGIC as u32, RAMFS].contains(&kind);
         let files = || {
             let flags = rustix::fs::AtFlags::SYMLINK_NOFOLLOW;
-            let named = names.iter().flat_map(|(at, name)| rustix::fs::statat(at, *name, flags));
-            names.iter().map(|(at, _)| rustix::fs::fstat(at)).chain(named.map(Ok)).collect()
+            let named =
+                entries.iter().flat_map(|one| rustix::fs::statat(&one.directory, &one.name, flags));
+            entries
+                .iter()
+                .map(|one| rustix::fs::fstat(&one.directory))
+                .chain(named.map(Ok))
+                .collect()
         };
         let work = || {
             let umask = process::umask(deputy.umask);
@@ -194,20 +203,25 @@ impl Gate {
             process::umask(umask);
             outcome
         };
-        let charge = bytes.filter(|_| may_be_in_memory && !self.is_on_a_tree(*directory));
+        let charge = bytes.filter(|_| may_be_in_memory && !self.is_on_a_tree(directory));
         let charged = self.charged + charge.map_or(0, |bytes| NAME_BYTES + 4 * bytes as u64);
         if charged > MAX_CHARGED_BYTES {
             self.note("the job has made too many directories and links in memory or on an overlay; have it make them in the workspace or in /tmp".into());
             return Err(Errno::NOSPC.into());
         }
-        if is_overlay || !deputy.rulesets.is_empty() {
+        self.secrets.expect(directory, &target.name);
+        let outcome = if is_overlay || !deputy.rulesets.is_empty() {
             // An overlay of the job's may store its changes in a tree, so the watch must know the thread.
             let (thread, outcome) = within(&deputy.rulesets, work);
             self.jobs_threads.insert(thread);
-            outcome?;
+            outcome
         } else {
-            work()?;
+            work()
+        };
+        if outcome == Err(Errno::ROFS) {
+            self.note_read_only(&target.path);
         }
+        outcome?;
         self.charged = charged;
         Ok(Answer::Done)
     }

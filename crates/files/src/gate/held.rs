@@ -9,7 +9,7 @@ use std::{
     ffi::OsString,
     fs::{self, File},
     io,
-    os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -28,6 +28,8 @@ pub struct Held {
     pub kind: Kind,
     /// Where it was when it was first held.
     pub path: PathBuf,
+    /// The top of the tree that it is in.
+    pub tree: PathBuf,
     pub name: OsString,
     pub parent: (u64, u64),
     raw_parent: File,
@@ -38,8 +40,6 @@ pub struct Held {
     source: PathBuf,
     /// The job has deleted it, and the host still has it.
     pub is_gone: bool,
-    /// Git had it when the job deleted it earlier. The host's index may lag behind the job's.
-    pub was_tracked: bool,
     /// The job's version, when its harmless part was last carried over.
     pub carried: Vec<u8>,
     as_copied: Snapshot,
@@ -69,6 +69,7 @@ impl Held {
         Ok(Self {
             kind,
             path: path.into(),
+            tree: Bound::holding(trees, path).ok_or(io::ErrorKind::NotFound)?.0.path.clone(),
             name: name.into(),
             parent: identity(&raw_parent)?,
             raw_parent,
@@ -76,7 +77,7 @@ impl Held {
             own,
             source,
             is_gone: false,
-            was_tracked: false,
+
             carried: Vec::new(),
             as_copied: Snapshot::new(),
             hosts_as_copied: Snapshot::new(),
@@ -103,6 +104,13 @@ impl Held {
         if self.kind != Kind::Settings {
             self.carried = self.text()?;
         }
+        Ok(())
+    }
+
+    /// Starts the job's version of one of git's files with this text.
+    pub fn start_as(&mut self, text: Vec<u8>) -> io::Result<()> {
+        fs::write(&self.own, &text)?;
+        (self.as_copied, self.carried) = (snapshot(&self.own, |_| true), text);
         Ok(())
     }
 
@@ -190,11 +198,29 @@ impl Held {
         Ok(())
     }
 
-    /// Gives the host back a file that was set aside, unless its directory is gone or it has another.
-    pub fn put_back(&self) -> io::Result<bool> {
-        let is_free = self.hosts().symlink_metadata().is_err();
-        let copied = is_free.then(|| sys::if_found(copy_tree(&self.own, &self.hosts(), |_| true)));
-        Ok(copied.transpose()?.flatten().is_some())
+    /// Whether all of the host's version could be made again from [`Self::own`].
+    pub fn is_copied_whole(&self) -> bool {
+        let files = |top: &Path| {
+            let all = snapshot(top, |_| true).into_iter();
+            all.map(|(name, (bytes, _, mode))| (name, bytes, mode)).collect::<Vec<_>>()
+        };
+        let is_plain = |entry: walkdir::DirEntry| {
+            let relative = entry.path().strip_prefix(self.hosts());
+            entry.depth() < MAX_DEPTH && relative.is_ok_and(|relative| self.is_copied(relative))
+        };
+        walk(&self.hosts()).into_iter().all(|entry| entry.is_ok_and(is_plain))
+            && files(&self.hosts()) == files(&self.own)
+    }
+
+    pub fn remove_hosts(&self) -> io::Result<()> {
+        sys::if_found(remove(&self.hosts())).map(drop)
+    }
+
+    /// Leaves the job as little as a mount can: an empty directory, or a name that cannot be opened.
+    pub fn mount_as_deleted(&mut self, is_directory: bool) -> io::Result<()> {
+        sys::if_found(remove(&self.own))?;
+        is_directory.then(|| fs::create_dir(&self.own)).transpose()?;
+        self.mount()
     }
 
     pub fn text(&self) -> io::Result<Vec<u8>> {
@@ -250,7 +276,10 @@ pub fn copy_tree(from: &Path, to: &Path, is_wanted: impl Fn(&Path) -> bool) -> i
         }
         room = room.checked_sub(found.len().max(4096)).ok_or(io::ErrorKind::FileTooLarge)?;
         if found.is_dir() {
-            fs::create_dir_all(&place)?;
+            fs::DirBuilder::new()
+                .recursive(true)
+                .mode(found.permissions().mode() & 0o777 | 0o700)
+                .create(&place)?;
         } else if found.is_symlink() {
             symlink(fs::read_link(entry.path())?, &place)?;
         } else if found.is_file() {
@@ -262,7 +291,7 @@ pub fn copy_tree(from: &Path, to: &Path, is_wanted: impl Fn(&Path) -> bool) -> i
             if let Ok(original) = open(entry.path()) {
                 io::copy(&mut io::Read::take(original, found.len()), &mut copy)?;
             }
-            copy.set_modified(found.modified()?)?;
+            super::writes::make_like(&copy, &found)?;
         }
     }
     Ok(())
@@ -271,6 +300,14 @@ pub fn copy_tree(from: &Path, to: &Path, is_wanted: impl Fn(&Path) -> bool) -> i
 /// Joining an empty path would add a `/`, which only a directory may have.
 pub fn beneath(top: &Path, relative: &Path) -> PathBuf {
     top.iter().chain(relative).collect()
+}
+
+pub fn is_placeholder_at(path: &Path) -> bool {
+    open(path).is_ok_and(|file| is_placeholder(&file))
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    if path.symlink_metadata()?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
 }
 
 fn walk(top: &Path) -> WalkDir {

@@ -1,14 +1,14 @@
 //! All that a job has versions of its own of, and what becomes of those when it ends.
 
 use super::{
-    Bound,
+    Bound, aside,
     held::{self, Held},
     rules::Kind,
 };
-use crate::{home::make_own, stage::Stage, store};
+use crate::{Worker, home::make_own, stage::Stage, store};
 use anyhow::{Context, Result};
 use egress_kernel::mount;
-use egress_sys::{self as sys, Ids};
+use egress_sys::{self as sys};
 use std::{
     ffi::OsStr,
     fs, io,
@@ -21,10 +21,11 @@ const MAX_HELD: usize = 20_000;
 
 pub struct Holds {
     pub all: Vec<Held>,
-    /// Tracked files that the job has deleted. Git would stumble over any name that was left, so the
-    /// host's file is gone too, until the job makes it again or ends. Each one's `own` is that file.
+    /// What the job has deleted. Programs would stumble over any name that was left, so the host's is
+    /// gone too, until the job makes it again or ends. Each one's `own` is a copy of that.
     /// What the job has moved to a held place is here too.
-    pub set_aside: Vec<Held>,
+    set_aside: Vec<Held>,
+    worker: Worker,
     /// The host has replaced these, and the job's changes went with them.
     pub lost: Vec<PathBuf>,
     made: usize,
@@ -36,18 +37,24 @@ pub struct Holds {
 }
 
 impl Holds {
-    pub fn new(job: &Path, kept: Option<PathBuf>, user: Ids, stage: &mut Stage) -> Result<Self> {
+    pub fn new(
+        job: &Path,
+        kept: Option<PathBuf>,
+        worker: &Worker,
+        stage: &mut Stage,
+    ) -> Result<Self> {
         let mut without_symlinks = |directory: &Path| {
-            make_own(directory, user)?;
+            make_own(directory, worker.ids)?;
             stage.add(mount::copy_without_symlinks(mount::locate(directory)?)?)
         };
-        let directory = job.join("held-now");
+        let directory = job.join(aside::DIRECTORY);
         let (own, kept) =
             (without_symlinks(&directory)?, kept.as_deref().map(without_symlinks).transpose()?);
         let source = stage.add(mount::copy(mount::locate(&directory)?)?)?;
         Ok(Self {
             all: Vec::new(),
             set_aside: Vec::new(),
+            worker: worker.clone(),
             lost: Vec::new(),
             made: 0,
             own,
@@ -78,25 +85,33 @@ impl Holds {
         // The host has replaced that one, and its mount would be taken for the new one's.
         let replaced = self.all.extract_if(.., is_same).filter(|old| !old.changes().is_empty());
         self.lost.extend(replaced.map(|old| old.path));
-        let set_aside: Vec<_> = self.set_aside.extract_if(.., is_same).collect();
-        held.was_tracked = !set_aside.is_empty();
-        set_aside.iter().try_for_each(|old| old.put_back().map(drop))?;
+        // A file can be mounted only on a file, and a directory on a directory.
+        let fits = |old: &mut Held| is_same(old) && old.own.is_dir() == held.own.is_dir();
+        let set_aside: Vec<_> = self.set_aside.extract_if(.., fits).collect();
+        set_aside.iter().try_for_each(|old| aside::put_back(old).map(drop))?;
         held.mount()?;
         self.all.push(held);
         Ok(self.all.len() - 1)
     }
 
+    /// Ends the hold on what the job has deleted, unless the host's version could not be put back whole.
     pub fn set_aside(&mut self, index: usize) -> io::Result<()> {
+        let held = &mut self.all[index];
+        let is_directory = held.own.is_dir();
+        if aside::store(held, &self.worker).is_err() || !held.is_copied_whole() {
+            sys::if_found(aside::discard(held))?;
+            return held.mount_as_deleted(is_directory);
+        }
         let mut held = self.all.remove(index);
-        self.keep(&held, &[])?;
-        held.release()?;
-        fs::remove_file(self.spare(held)?.hosts())
+        let removed =
+            self.keep(&held, &[]).and_then(|()| held.release()).and_then(|()| held.remove_hosts());
+        self.set_aside.push(held);
+        removed
     }
 
     /// Copies the host's version, to put it back if it is missing at the end.
-    pub fn spare(&mut self, held: Held) -> io::Result<&Held> {
-        held::copy_tree(&held.hosts(), &held.own, |_| true)?;
-        Ok(self.set_aside.push_mut(held))
+    pub fn spare(&mut self, held: Held) -> io::Result<()> {
+        aside::store(&held, &self.worker).map(|()| self.set_aside.push(held))
     }
 
     /// Gives the host back what was set aside, and tells `say` the path of each that was missing.
@@ -104,7 +119,7 @@ impl Holds {
         let mut outcome = Ok(());
         for held in self.set_aside.drain(..) {
             let is_back =
-                held.put_back().with_context(|| format!("cannot put {:?} back", held.path));
+                aside::put_back(&held).with_context(|| format!("cannot put {:?} back", held.path));
             if is_back.as_ref().is_ok_and(|is_back| *is_back) {
                 say(&held.path);
             }

@@ -5,6 +5,7 @@
 //! names a guarded path, that is covered first. The gate itself then makes or moves the name. Only an
 //! `open` or a deletion goes on to the kernel, and [`Watch`] stands behind that.
 
+mod aside;
 mod bound;
 mod caller;
 mod calls;
@@ -20,6 +21,7 @@ mod sockets;
 mod watch;
 mod writes;
 
+pub use aside::recover;
 pub use bound::Bound;
 pub use rules::Names;
 pub use watch::Watch;
@@ -34,20 +36,25 @@ use self::{
 };
 use crate::{
     Setup,
-    git::{Layer, read_file},
+    git::{Blob, HeldFile, Layer, config, logins, read_file},
+    secrets::Secrets,
     stage::Stage,
 };
 use anyhow::{Context, Result};
+use egress_kernel::mount;
 use egress_sys::{self as sys, Ids};
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashSet, VecDeque},
     fs::{self, File},
     io,
     path::{Path, PathBuf},
+    sync::Arc,
     time::SystemTime,
 };
 
 const MAX_NOTES: usize = 100;
+const MAX_HINTS: usize = 3;
+const MAX_HELD_FILES: usize = 1000;
 /// Each is looked through at every tick. Those at the top of a tree come first.
 const MAX_FOLLOWED: usize = 100;
 
@@ -61,6 +68,9 @@ pub struct Gate {
     layer_mounts: Vec<(PathBuf, PathBuf)>,
     sockets: OwnSockets,
     domains: Domains,
+    pub secrets: Arc<Secrets>,
+    /// The last paths that the job tried to change on a read-only mount.
+    read_only: VecDeque<PathBuf>,
     /// Roughly how much memory the names take that deputies have made.
     charged: u64,
     /// Those that have made a call, or acted for the job, and that [`Watch`] has not yet seen end.
@@ -77,6 +87,7 @@ impl Gate {
         setup: &Setup,
         trees: Vec<Bound>,
         layers: &[(Layer, PathBuf)],
+        secrets: Arc<Secrets>,
         job: &Path,
         kept: Option<PathBuf>,
         stage: &mut Stage,
@@ -94,7 +105,7 @@ impl Gate {
                 setup.given.clone(),
             ),
             trees,
-            holds: Holds::new(job, kept, user, stage)?,
+            holds: Holds::new(job, kept, &setup.worker, stage)?,
             layers: layers.iter().map(|(layer, _)| layer.note.repository.common.clone()).collect(),
             layer_mounts: layers
                 .iter()
@@ -103,6 +114,8 @@ impl Gate {
             sockets: OwnSockets::new(),
             domains: Domains::new(),
             charged: 0,
+            secrets,
+            read_only: VecDeque::new(),
             jobs_threads: HashSet::new(),
             named: [&setup.given[..], &setup.read_only].concat(),
             user,
@@ -116,8 +129,25 @@ impl Gate {
                     .iter()
                     .try_for_each(|name| gate.share_submodules(index, name))?;
             }
+            for path in &setup.git_configs {
+                gate.withhold_logins(path).with_context(|| {
+                    format!(
+                        "cannot keep the login in {path:?} from the job; name that file with --rw"
+                    )
+                })?;
+            }
             gate.hold_from_start()
         })?;
+        for (layer, _) in layers {
+            let versions = |path: PathBuf| {
+                let jobs =
+                    Bound::open_shown(&gate.trees, &path).and_then(|file| file.metadata()).ok();
+                let hosts = path.symlink_metadata().ok();
+                (path, hosts, jobs)
+            };
+            let files: Vec<_> = layer.excused().into_iter().map(versions).collect();
+            sys::as_user(user, || layer.excuse_jobs_copies(&files))?;
+        }
         Ok(gate)
     }
 
@@ -138,6 +168,38 @@ impl Gate {
             // A file that cannot be copied now is tried again.
             settings.take(MAX_FOLLOWED).for_each(|held| _ = held.follow_host());
         })
+    }
+
+    /// The settings of which the job has another version than the host.
+    pub fn held_files(&self) -> Vec<HeldFile> {
+        let settings = self.holds.all.iter().filter(|held| held.kind == Kind::Settings);
+        let changed =
+            settings.flat_map(|held| held.changes().into_iter().map(move |name| (held, name)));
+        let blob = |path: PathBuf| {
+            let link = fs::read_link(&path)
+                .ok()
+                .map(|target| target.into_os_string().into_encoded_bytes());
+            link.or_else(|| read_file(&path, MAX_BYTES).ok()?).map(|text| Blob::new(&text))
+        };
+        let read = |(held, name): (&Held, PathBuf)| {
+            let [path, own, hosts] =
+                [&held.path, &held.own, &held.hosts()].map(|top| held::beneath(top, &name));
+            let (jobs, hosts) = sys::as_user(self.user, || (blob(own), blob(hosts)));
+            // By this path, it has the owner that the host's git sees.
+            let hosts =
+                hosts.filter(|_| !held.is_only_the_jobs()).zip(path.symlink_metadata().ok());
+            Some(HeldFile { path, jobs: jobs?, hosts })
+        };
+        let changed: Vec<_> = sys::as_user(self.user, || changed.take(MAX_HELD_FILES).collect());
+        changed.into_iter().filter_map(read).collect()
+    }
+
+    /// To be said if the job has failed.
+    pub fn hints(&self) -> impl Iterator<Item = String> {
+        self.read_only.iter().map(|path| {
+        let directory = path.parent().unwrap_or(path);
+        format!("the job could not write {path:?}, which is read-only for it; to let it, pass `--rw {directory:?}`")
+    })
     }
 
     /// Call it once the job has no process left.
@@ -183,8 +245,21 @@ impl Gate {
             several => format!("{} files in {path:?}", several.len()),
         };
         Some(format!(
-            "held back the job's changes to {changed}, which could run on the host; to let them through, pass `--rw {path:?}`, or if the job has committed them, run `git restore {path:?}`"
+            "held back the job's changes to {changed}, which could run on the host; to let them through, pass `--rw {path:?}`"
         ))
+    }
+
+    fn withhold_logins(&mut self, path: &Path) -> Result<()> {
+        if self.guard(path) != Some((path.into(), Kind::GitConfig)) || !self.is_uncovered(path) {
+            return Ok(());
+        }
+        let mut held = self.prepare(path, Kind::GitConfig)?;
+        let hosts = read_file(&held.hosts(), config::MAX_BYTES)?.unwrap_or_default();
+        if let Some(text) = logins::take_out(&hosts)? {
+            held.start_as(text)?;
+            self.holds.add(held)?;
+        }
+        Ok(())
     }
 
     fn hold_from_start(&mut self) -> Result<()> {
@@ -269,10 +344,7 @@ impl Gate {
     fn is_uncovered(&self, path: &Path) -> bool {
         let open = |open: fn(&[Bound], &Path) -> io::Result<File>| open(&self.trees, path).ok();
         open(Bound::open_raw).zip(open(Bound::open_shown)).is_some_and(|(raw, shown)| {
-            caller::identity(raw) == caller::identity(&shown)
-                && rustix::fs::fstatvfs(&shown).is_ok_and(|mount| {
-                    !mount.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY)
-                })
+            caller::identity(raw) == caller::identity(&shown) && !mount::is_read_only(&shown)
         })
     }
 
@@ -325,6 +397,18 @@ impl Gate {
             self.holds.all[index].carried = jobs;
         }
         Ok(())
+    }
+
+    fn note_read_only(&mut self, path: &Path) {
+        // Programs try these in passing, and no flag gives them.
+        let is_kernels = ["/dev", "/proc", "/sys"].iter().any(|top| path.starts_with(top));
+        let is_cache = path.iter().any(|part| part == "__pycache__");
+        let is_given = self.rules.is_protected(path) || path.parent() == Some("/".as_ref());
+        if !is_kernels && !is_cache && !is_given && !self.read_only.iter().any(|seen| seen == path)
+        {
+            self.read_only.truncate(MAX_HINTS - 1);
+            self.read_only.push_front(path.into());
+        }
     }
 
     fn note(&mut self, text: String) {

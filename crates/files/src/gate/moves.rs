@@ -1,21 +1,29 @@
 //! Renames and hard links, which give a file another name.
 
 use super::{
-    Gate,
+    Bound, Gate,
     caller::{Entry, Named},
     calls::Site,
     deputy::Deputy,
-    held, rules,
-    writes::overwrite,
+    held,
+    rules::{self, Kind},
+    writes::{self, overwrite},
 };
 use crate::git::read_file;
 use egress_kernel::{mount, notifications::Answer};
 use egress_sys as sys;
 use rustix::{
-    fs::{AtFlags, CWD, RenameFlags, linkat, renameat_with},
+    fs::{AtFlags, CWD, RenameFlags, linkat, renameat_with, unlinkat},
     io::Errno,
 };
-use std::{fs, io, path::Path};
+use std::{
+    fs::{self, Metadata},
+    io::{self, Write},
+    path::Path,
+};
+
+/// A directory that has more than this is copied, and so checked file by file.
+const MAX_SEARCHED: usize = 200_000;
 
 impl Gate {
     pub(super) fn link(
@@ -39,7 +47,7 @@ impl Gate {
             .reopened
             .as_ref()
             .filter(|file| rustix::fs::fstat(file).is_ok_and(|found| found.st_nlink == 0));
-        self.perform(deputy, &[from.parts(), to.parts()], Some(0), || match unnamed {
+        self.perform(deputy, &[&from, &to], Some(0), || match unnamed {
             Some(file) => {
                 linkat(CWD, sys::path_of(file), &to.directory, &new, AtFlags::SYMLINK_FOLLOW)
             }
@@ -59,58 +67,133 @@ impl Gate {
         if old.iter().chain(&new).any(|site| self.rules.is_above_guarded(&site.path)) {
             return Err(Errno::XDEV.into());
         }
+        let exchanges = flags.contains(RenameFlags::EXCHANGE);
         if let Some(old) = &old {
             self.check_source(old)?;
-            self.change_at(old, |gate, site, _| {
-                Err(if gate.exists(site) { Errno::XDEV } else { Errno::NOENT }.into())
+            self.change_at(old, |gate, site, kind| match gate.exists(site) {
+                true if kind == Kind::Settings && !exchanges => Ok(Answer::Continue),
+                true => Err(Errno::XDEV.into()),
+                false => Err(Errno::NOENT.into()),
             })?;
         }
-        if flags.is_empty() && self.replace_named(&from, &to)? {
+        // The host's own file stays where it is, so only the job's text can move.
+        let held = old.as_ref().filter(|old| {
+            old.own_kind().is_some() && (self.held_at(old).is_some() || !from.is_mount_point())
+        });
+        if held.is_some_and(|old| new.as_ref().is_some_and(|new| new.path == old.path)) {
+            return Ok(Answer::Done);
+        }
+        if flags.is_empty() && held.is_none() && self.replace_named(&from, &to)? {
             return Ok(Answer::Done);
         }
         old.iter().try_for_each(|old| self.spare_moved(old, &to))?;
-        let exchanges = flags.contains(RenameFlags::EXCHANGE);
         if let Some(new) = &new {
-            check_contents(&from, &to)?;
-            if exchanges {
+            self.check_contents(&from, old.as_ref(), new)?;
+            if let Some(old) = old.as_ref().filter(|_| exchanges) {
                 self.check_source(new)?;
-                check_contents(&to, &from)?;
+                self.check_contents(&to, Some(new), old)?;
             }
             let answer = self.change_at(new, |gate, site, kind| {
-                let source = from.reachable();
-                let found = source.symlink_metadata()?;
+                // A mount point cannot be replaced, so the contents are moved.
+                let (text, found) = contents(&from, flags)?;
                 if flags.contains(RenameFlags::NOREPLACE) && gate.exists(site) {
                     return Err(Errno::EXIST.into());
                 }
-                // A mount point cannot be replaced, so the contents are moved.
-                let text = (found.is_file() && !exchanges)
-                    .then(|| read_file(&source, held::MAX_BYTES))
-                    .transpose()?
-                    .flatten();
-                let text = text.ok_or(Errno::XDEV)?;
-                gate.write(deputy.caller, site, kind, &text, found.permissions())?;
-                fs::remove_file(source).map(|()| Answer::Done)
+                gate.write(deputy.caller, site, kind, &text, &found).map(|()| Answer::Done)
             })?;
             if !matches!(answer, Answer::Continue) {
-                return Ok(answer);
+                return self.remove_source(deputy, &from, held);
             }
         }
         // The kernel looks for mounts only in the namespace of the thread that makes the call.
-        if from.is_mount_point() || to.is_mount_point() {
+        if from.is_mount_point() && held.is_none() || to.is_mount_point() {
             let refuses = flags.contains(RenameFlags::NOREPLACE) && to.is_mount_point();
             return Err(if refuses { Errno::EXIST } else { Errno::BUSY }.into());
         }
+        let is_in_settings = |entry: &Entry| {
+            self.rules.may_apply(&entry.path)
+                && self.guard(&entry.path).is_some_and(|(_, kind)| kind == Kind::Settings)
+        };
+        let crosses = (is_in_settings(&from) || is_in_settings(&to))
+            && mount::id(&from.directory)? != mount::id(&to.directory)?;
+        if held.is_some() || crosses {
+            self.copy(deputy, &from, &to, flags)?;
+            return self.remove_source(deputy, &from, held);
+        }
         let (old, new) = (from.as_written(), to.as_written());
         let whiteout = flags.contains(RenameFlags::WHITEOUT).then_some(0);
-        self.perform(deputy, &[from.parts(), to.parts()], whiteout, || {
+        self.perform(deputy, &[&from, &to], whiteout, || {
             renameat_with(&from.directory, &old, &to.directory, &new, flags)
         })
+    }
+
+    /// Some programs, such as `git mv`, do not copy a file that cannot be moved to another mount.
+    fn copy(
+        &mut self,
+        deputy: &Deputy,
+        from: &Entry,
+        to: &Entry,
+        flags: RenameFlags,
+    ) -> io::Result<Answer> {
+        let plain = |error: io::Error| Errno::from_io_error(&error).unwrap_or(Errno::XDEV);
+        self.perform(deputy, &[from, to], None, || {
+            let (text, found) = contents(from, flags).map_err(plain)?;
+            let make = || {
+                let mut file = tempfile::NamedTempFile::new_in(sys::path_of(&to.directory))?;
+                file.write_all(&text)?;
+                writes::make_like(file.as_file(), &found).map(|()| file)
+            };
+            renameat_with(CWD, make().map_err(plain)?.path(), &to.directory, to.as_written(), flags)
+        })
+    }
+
+    fn remove_source(
+        &mut self,
+        deputy: &Deputy,
+        from: &Entry,
+        held: Option<&Site>,
+    ) -> io::Result<Answer> {
+        match held {
+            Some(site) => self.change_at(site, |gate, site, kind| {
+                gate.remove_guarded(deputy.caller, site, kind, false)
+            }),
+            None => self.perform(deputy, &[from], None, || {
+                unlinkat(&from.directory, &from.name, AtFlags::empty())
+            }),
+        }
     }
 
     /// The mount over a secret goes when the host replaces it, which may be just after this look.
     /// So it gets no second name, even while it is covered.
     fn check_source(&self, site: &Site) -> io::Result<()> {
-        if self.rules.is_protected(&site.path) { Err(Errno::PERM.into()) } else { Ok(()) }
+        match site.entry {
+            _ if self.is_protected(site) => Err(Errno::PERM.into()),
+            Entry { directory, name, .. } if self.secrets.is_unsettled(directory, name) => {
+                Err(Errno::XDEV.into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses to move a directory that has a file which would be guarded only under its new name.
+    fn check_contents(&self, from: &Entry, old: Option<&Site>, new: &Site) -> io::Result<()> {
+        let file = rules::guarded_in(&new.entry.name).map(|file| Path::new(&from.name).join(file));
+        let has_gits =
+            file.is_some_and(|file| mount::locate_beneath(&from.directory, &file).is_ok());
+        let depth = |site: &Site| rules::packages_depth(Bound::holding(&self.trees, &site.path)?.1);
+
+        let leaves_packages = old
+            .and_then(depth)
+            .is_some_and(|before| depth(new).is_none_or(|after| after == 0 && before > 0));
+        let has_settings = || {
+            let entries =
+                walkdir::WalkDir::new(from.reachable()).follow_root_links(false).min_depth(1);
+            entries.into_iter().enumerate().any(|(count, entry)| {
+                count > MAX_SEARCHED
+                    || entry.map_or(true, |entry| rules::Names::has(entry.file_name()))
+            })
+        };
+        if has_gits || leaves_packages && has_settings() { Err(Errno::XDEV.into()) } else { Ok(()) }
     }
 
     /// A file that `--rw` names is a mount point, so a program that saves by renaming has its text
@@ -132,11 +215,11 @@ impl Gate {
     }
 }
 
-/// Refuses to move a directory whose new name would have git obey a file in it.
-fn check_contents(from: &Entry, to: &Entry) -> io::Result<()> {
-    let file = rules::guarded_in(&to.name).map(|file| Path::new(&from.name).join(file));
-    match file.is_some_and(|file| mount::locate_beneath(&from.directory, &file).is_ok()) {
-        true => Err(Errno::XDEV.into()),
-        false => Ok(()),
-    }
+/// Only a regular file can be moved by way of its contents.
+fn contents(from: &Entry, flags: RenameFlags) -> io::Result<(Vec<u8>, Metadata)> {
+    let (path, is_plain) = (from.reachable(), RenameFlags::NOREPLACE.contains(flags));
+    let found = path.symlink_metadata()?;
+    let is_movable = is_plain && found.is_file() && found.len() <= held::MAX_BYTES;
+    let text = is_movable.then(|| read_file(&path, held::MAX_BYTES)).transpose()?.flatten();
+    Ok((text.ok_or(Errno::XDEV)?, found))
 }

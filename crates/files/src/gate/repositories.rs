@@ -5,13 +5,14 @@
 
 use super::{
     Bound,
-    rules::{Kind, is_hook},
+    rules::{Kind, is_hook, is_index},
 };
-use crate::git::{HOSTS_STORES, config, read_file, state};
+use crate::git::{HOSTS_STORES, config, index, logins, read_file, state};
 use anyhow::Result;
 use egress_sys as sys;
 use std::{
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
+    fs::File,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
@@ -36,7 +37,17 @@ impl Reach<'_> {
     /// A `.git` is guarded from its first moment, so that a copy can be made in any order.
     pub fn is_repository(&self, directory: &Path) -> bool {
         let has = |name| Bound::open_raw(self.trees, &directory.join(name)).is_ok();
-        directory.ends_with(".git") || has("objects") && has("refs")
+        directory.ends_with(".git") || has("objects") && has("refs") || has("commondir")
+    }
+
+    /// Whether git takes the directory above `path` for a repository's or a worktree's once it has that name.
+    pub fn is_completed_by(&self, path: &Path) -> bool {
+        let has = |name| Bound::open_raw(self.trees, &path.with_file_name(name)).is_ok();
+        match path.file_name().unwrap_or_default().to_ascii_lowercase().as_bytes() {
+            b"objects" => has("refs"),
+            b"refs" => has("objects"),
+            name => name == b"commondir",
+        }
     }
 
     /// Whether git would run nothing if it took the host's `directory` for a repository's.
@@ -49,7 +60,16 @@ impl Reach<'_> {
             Ok(None) => config.is_dir() || !config.exists(),
             Err(_) => false,
         };
-        !hooks.is_symlink()
+        let is_vetted = |name: &OsString| {
+            let path = sys::path_of(&opened).join(name);
+            match read_file(&path, index::MAX_BYTES) {
+                Ok(Some(text)) => index::vetted(name, &text) == Some(text),
+                Ok(None) => path.is_dir(),
+                Err(_) => false,
+            }
+        };
+        indexes_in(&opened).iter().all(is_vetted)
+            && !hooks.is_symlink()
             && !hooks
                 .read_dir()
                 .into_iter()
@@ -72,6 +92,13 @@ impl Reach<'_> {
         let text = match kind {
             Kind::Settings | Kind::GitHooks => hosts.into(),
             Kind::GitTodo => state::harmless_part(path, after).unwrap_or_default(),
+            Kind::GitIndex => {
+                let vetted = index::vetted(path.file_name().unwrap_or_default(), after);
+                return Ok(Carried {
+                    is_whole: vetted.is_some(),
+                    text: vetted.unwrap_or(hosts.into()),
+                });
+            }
             Kind::GitAlternates => {
                 let stores = after.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
                 let lines = stores.map(|line| self.store_on_host(directory.parent()?, line));
@@ -102,7 +129,8 @@ impl Reach<'_> {
                 let text = config::apply(hosts, &changes)?;
                 anyhow::ensure!(text.len() as u64 <= config::MAX_BYTES, "it would be too large");
                 return Ok(Carried {
-                    is_whole: !jobs.is_empty() && config::parse(&text)? == jobs,
+                    is_whole: !jobs.is_empty()
+                        && logins::without(&config::parse(&text)?) == logins::without(&jobs),
                     text,
                 });
             }
@@ -122,6 +150,11 @@ impl Reach<'_> {
         };
         Some([store.as_os_str().as_bytes(), b"\n"].concat())
     }
+}
+
+pub fn indexes_in(directory: &File) -> Vec<OsString> {
+    let entries = sys::path_of(directory).read_dir().into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name()).filter(|name| is_index(name)).collect()
 }
 
 fn is_harmless_config(text: &[u8]) -> bool {

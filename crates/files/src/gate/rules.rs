@@ -12,7 +12,8 @@ static NAMES: LazyLock<Names> =
     LazyLock::new(|| toml::from_str(include_str!("names.toml")).expect("the names parse"));
 
 /// The last names of what [`Kind`] has for git, and of the directories that make a repository.
-const GIT_NAMES: [&str; 8] = [
+const GIT_NAMES: [&str; 9] = [
+    "commondir",
     "info",
     "rebase-merge",
     "alternates",
@@ -35,6 +36,8 @@ pub struct Names {
     directories: Vec<String>,
     files: Vec<String>,
     shared: Vec<PathBuf>,
+    packages: Vec<String>,
+    also_in_packages: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,6 +46,8 @@ pub enum Kind {
     Settings,
     GitHooks,
     GitConfig,
+    /// Git trusts its paths, and would check a file out to `.git/hooks` or to `..`.
+    GitIndex,
     /// The steps of a rebase, which may be commands.
     GitTodo,
     /// The stores that a repository borrows from, which its next job would be shown.
@@ -78,6 +83,11 @@ impl Names {
     pub fn may_be_shared(path: &Path) -> bool {
         path.ends_with("modules")
             || NAMES.shared.iter().any(|shared| shared.file_name() == path.file_name())
+    }
+
+    /// Whether it is one of the names, in any letter case.
+    pub fn has(name: &OsStr) -> bool {
+        Self::all().any(|known| known.eq_ignore_ascii_case(name))
     }
 
     fn all() -> impl Iterator<Item = &'static OsStr> {
@@ -118,7 +128,9 @@ impl Rules {
         let lower = path.as_os_str().to_ascii_lowercase();
         let lower = Path::new(&lower);
         lower.iter().any(|part| self.names.contains(part))
-            || lower.file_name().is_some_and(|name| self.last_names.contains(name))
+            || lower
+                .file_name()
+                .is_some_and(|name| self.last_names.contains(name) || is_index(name))
     }
 
     /// The paths that are held from a job's start, if they exist, in the tree at `top`.
@@ -147,13 +159,14 @@ impl Rules {
             let (name, is_last) = (part.file_name()?.to_ascii_lowercase(), part == path);
             let in_repository = || part.parent().is_some_and(&is_repository);
             let kind = match name.to_str().unwrap_or_default() {
-                _ if Names::all().any(|known| known == name)
+                _ if Names::has(&name) && !is_a_packages(part.strip_prefix(top).ok()?)
                     || self.hook_directories.contains(&name) =>
                 {
                     Kind::Settings
                 }
                 "hooks" if could_be_run(part, path) && in_repository() => Kind::GitHooks,
                 "config" if is_last && in_repository() => Kind::GitConfig,
+                _ if is_last && is_index(&name) && in_repository() => Kind::GitIndex,
                 "config.worktree" if is_last => Kind::GitConfig,
                 "git-rebase-todo" if is_last && is_in_its_directory(part) => Kind::GitTodo,
                 "alternates" if is_last && is_in_its_directory(part) => Kind::GitAlternates,
@@ -217,12 +230,25 @@ fn could_be_run(hooks: &Path, path: &Path) -> bool {
     is_hook(name) || is_in_git && !is_sample
 }
 
-/// Git takes a directory that has both of these for a repository's.
-pub fn other_half_of_repository(name: &OsStr) -> Option<&'static str> {
-    [("objects", "refs"), ("refs", "objects")]
-        .into_iter()
-        .find(|(own, _)| name.eq_ignore_ascii_case(own))
-        .map(|pair| pair.1)
+/// A split index has a second file.
+pub fn is_index(name: &OsStr) -> bool {
+    let start = name.as_encoded_bytes().get(.."sharedindex.".len());
+    name.eq_ignore_ascii_case("index")
+        || start.is_some_and(|start| start.eq_ignore_ascii_case(b"sharedindex."))
+}
+
+/// How far `path` lies beneath the outermost directory of installed packages. `None` if it is in none.
+pub fn packages_depth(path: &Path) -> Option<usize> {
+    let mut parts = path.iter();
+    parts.find(|part| NAMES.packages.iter().any(|name| *part == name.as_str()))?;
+    Some(parts.count())
+}
+
+/// Whether a guarded name is only something that an installed package has brought along.
+fn is_a_packages(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default();
+    packages_depth(path).is_some_and(|depth| depth > 1)
+        && !NAMES.also_in_packages.iter().any(|held| name.eq_ignore_ascii_case(held))
 }
 
 #[cfg(test)]
@@ -254,12 +280,17 @@ mod tests {
             ("tools/git/pre-push", "tools/git"),
             ("linked/.own/pre-push", "linked/.own"),
             (".idea/b.xml", ".idea"),
+            ("a/.git/index", "a/.git/index"),
+            ("vendor/.envrc", "vendor/.envrc"),
+            ("node_modules/a/.husky/pre-commit", "node_modules/a/.husky"),
         ] {
             assert_eq!(guard(path).as_deref(), Some(held), "{path}");
         }
         for path in [
             "src/hooks/use.ts",
             "src/config",
+            "src/index",
+            "node_modules/a/.vscode/tasks.json",
             "fonts/alternates",
             "a/.git/config.lock",
             "a/.git/hooks/update.sample",

@@ -4,10 +4,7 @@
 //! that swaps it in between shows up here: it is killed, and its file is disabled. A socket that the
 //! host makes in a shared tree shows up here too, and is covered.
 
-use super::{
-    Bound, Gate,
-    rules::{self, Kind},
-};
+use super::{Bound, Gate, rules::Kind};
 use crate::masks;
 use anyhow::{Context, Result, bail};
 use egress_kernel::{
@@ -292,12 +289,10 @@ fn is_harmful(path: &Path, gate: &Gate) -> Option<bool> {
         Some((guarded, Kind::GitHooks)) if guarded == path => !reach.is_harmless(directory),
         // It may have been written before the directory was a repository's.
         Some((_, Kind::GitConfig)) if path.ends_with("config") => !reach.is_harmless(directory),
+        Some((_, Kind::GitIndex)) => !reach.is_harmless(directory),
         Some((guarded, _)) if guarded == path => !found?.is_dir(),
         Some(_) => true,
-        None => rules::other_half_of_repository(path.file_name()?).is_some_and(|other| {
-            Bound::open_raw(&gate.trees, &directory.join(other)).is_ok()
-                && !reach.is_harmless(directory)
-        }),
+        None => reach.is_completed_by(path) && !reach.is_harmless(directory),
     })
 }
 

@@ -4,10 +4,10 @@ use super::{
     Bound, Gate,
     caller::{Caller, identity},
     calls::Site,
-    held,
-    rules::{self, Kind},
+    held, repositories,
+    rules::Kind,
 };
-use crate::git::read_file;
+use crate::git::{index, read_file};
 use egress_kernel::{mount, notifications::Answer};
 use egress_sys as sys;
 use rustix::{
@@ -15,7 +15,7 @@ use rustix::{
     io::Errno,
 };
 use std::{
-    fs::{self, File},
+    fs::{self, File, Metadata},
     io::{self, Write},
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::Path,
@@ -24,29 +24,31 @@ use std::{
 impl Gate {
     /// Refuses to complete a repository around settings or hooks that the job may have prepared.
     pub(super) fn check_new_repository(&mut self, site: &Site) -> io::Result<()> {
-        let (Some(other), Some(directory)) =
-            (rules::other_half_of_repository(&site.entry.name), site.path.parent())
-        else {
-            return Ok(());
-        };
-        let has = |path: &Path| Bound::open_raw(&self.trees, path).is_ok();
-        if has(&site.path) || !has(&directory.join(other)) {
+        let Some(directory) = site.path.parent() else { return Ok(()) };
+        if !self.reach().is_completed_by(&site.path)
+            || Bound::open_raw(&self.trees, &site.path).is_ok()
+        {
             return Ok(());
         }
         let opened = Bound::open_raw(&self.trees, directory)?;
-        let config = sys::path_of(&opened).join("config");
-        // The job may still have the old file open, or a hard link to it.
-        if !mount::is_mount_point(&site.entry.directory, "config".as_ref())
-            && self.holds.find(identity(&opened)?, "config".as_ref()).is_none()
-        {
+        // The job may still have the old files open, or hard links to them.
+        for name in repositories::indexes_in(&opened).into_iter().chain(["config".into()]) {
+            if mount::is_mount_point(&site.entry.directory, &name)
+                || self.holds.find(identity(&opened)?, &name).is_some()
+            {
+                continue;
+            }
+            let path = sys::path_of(&opened).join(&name);
             sys::as_user(self.user, || {
-                read_file(&config, held::MAX_BYTES)?.map_or(Ok(()), |text| replace(&config, &text))
+                let Some(text) = read_file(&path, held::MAX_BYTES)? else { return Ok(()) };
+                let vetted = (name != "config").then(|| index::vetted(&name, &text)).flatten();
+                replace(&path, &vetted.unwrap_or(text), &path.metadata()?)
             })?;
         }
         if self.reach().is_harmless(directory) {
             return Ok(());
         }
-        self.note(format!("refused to make {directory:?} a git directory, since it has hooks or settings that could run on the host"));
+        self.note(format!("refused to make {directory:?} a git directory, since it has hooks, settings or an index that could run on the host"));
         Err(Errno::PERM.into())
     }
 
@@ -118,7 +120,7 @@ impl Gate {
         site: &Site,
         kind: Kind,
         text: &[u8],
-        permissions: fs::Permissions,
+        like: &Metadata,
     ) -> io::Result<()> {
         if self.held_at(site).is_none() && !matches!(kind, Kind::Settings | Kind::GitHooks) {
             let parent = Bound::open_raw(&self.trees, site.path.parent().unwrap_or(&site.path))?;
@@ -130,7 +132,7 @@ impl Gate {
                 .ok()
                 .filter(|carried| carried.is_whole)
             {
-                return replace(&path, &carried.text);
+                return replace(&path, &carried.text, like);
             }
         }
         let index = match self.exists(site) {
@@ -145,7 +147,10 @@ impl Gate {
         }
         fs::set_permissions(&held.own, fs::Permissions::from_mode(0o700))?;
         fs::write(&held.own, text)?;
-        fs::set_permissions(&held.own, fs::Permissions::from_mode(permissions.mode() & 0o777))?;
+        fs::set_permissions(
+            &held.own,
+            fs::Permissions::from_mode(like.permissions().mode() & 0o777),
+        )?;
         // What fails here is reported as held back at the end.
         let _ = self.carry(index);
         Ok(())
@@ -158,13 +163,17 @@ pub(super) fn overwrite(path: &Path, text: &[u8]) -> io::Result<()> {
     file.write_all(text).and_then(|()| file.set_len(text.len() as u64))
 }
 
-/// With a new inode, and the old file's mode.
-fn replace(path: &Path, text: &[u8]) -> io::Result<()> {
-    let permissions =
-        path.metadata().map_or(fs::Permissions::from_mode(0o644), |found| found.permissions());
+/// Gives `file` the mode and the time of another. Git trusts an index by its time.
+pub(super) fn make_like(file: &File, like: &Metadata) -> io::Result<()> {
+    file.set_permissions(fs::Permissions::from_mode(like.permissions().mode() & 0o777))?;
+    file.set_modified(like.modified()?)
+}
+
+/// Unlike [`overwrite`], it gives the name a new inode.
+fn replace(path: &Path, text: &[u8], like: &Metadata) -> io::Result<()> {
     let mut file = tempfile::Builder::new().tempfile_in(path.parent().unwrap_or(path))?;
     file.write_all(text)?;
-    file.as_file().set_permissions(fs::Permissions::from_mode(permissions.mode() & 0o777))?;
+    make_like(file.as_file(), like)?;
     file.persist(path)?;
     Ok(())
 }

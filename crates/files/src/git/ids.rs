@@ -29,6 +29,14 @@ impl Hash {
         }
     }
 
+    /// The name that git gives a file with these contents.
+    pub fn of_blob(self, text: &[u8]) -> Option<ObjectId> {
+        let mut sum = digest::Context::new(self.algorithm());
+        sum.update(format!("blob {}\0", text.len()).as_bytes());
+        sum.update(text);
+        ObjectId::from_bytes(sum.finish().as_ref())
+    }
+
     /// What a log has for a ref that did not exist.
     pub fn zero(self) -> ObjectId {
         ObjectId { bytes: [0; 32], length: self.bytes() }

@@ -2,11 +2,14 @@
 
 use super::ids::{Hash, ObjectId};
 use anyhow::{Context, Result, ensure};
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap, ffi::OsStr, fs::Metadata, os::unix::fs::MetadataExt, time::SystemTime,
+};
 
 pub const MAX_BYTES: u64 = 128 << 20;
 
 const STAT_BYTES: usize = 40;
+const MODIFIED_OFFSET: usize = 8;
 const MODE_OFFSET: usize = 24;
 const MAX_PATH_BYTES: usize = 4096;
 const STAGE: u16 = 0x3000;
@@ -60,19 +63,37 @@ impl PartialEq for Entry {
 
 impl Index {
     pub fn parse(bytes: &[u8], hash: Hash) -> Result<Self> {
-        let (body, _checksum) = bytes.split_at(bytes.len().saturating_sub(hash.bytes()));
-        let mut reader = Reader(body);
-        let (index, rest) = reader.entries(hash).zip(Some(reader.0)).context("it is damaged")?;
-        let mut reader = Reader(rest);
-        while let Some((name, length)) = reader.take(4).zip(reader.number::<4>()) {
-            // One whose name is in lower case changes the meaning of the entries.
-            ensure!(name[0].is_ascii_uppercase() || name == b"sdir", "it is split");
-            reader.take(length as usize).context("it is damaged")?;
-        }
+        let (index, link) = Self::parse_split(bytes, hash)?;
+        ensure!(link.is_none(), "it is split");
         Ok(index)
     }
 
+    /// Also returns the extension that ties a split index to its second file.
+    fn parse_split(bytes: &[u8], hash: Hash) -> Result<(Self, Option<&[u8]>)> {
+        let (body, _checksum) = bytes.split_at(bytes.len().saturating_sub(hash.bytes()));
+        let (mut reader, mut link) = (Reader(body), None);
+        let index = reader.entries(hash).context("it is damaged")?;
+        while let Some((name, length)) = reader.take(4).zip(reader.number::<4>()) {
+            let data = reader.take(length as usize).context("it is damaged")?;
+            match name {
+                b"link" => link = Some(data),
+                // One whose name is in lower case changes the meaning of the entries.
+                _ => ensure!(
+                    name[0].is_ascii_uppercase() || name == b"sdir",
+                    "it is of an unknown kind"
+                ),
+            }
+        }
+        // An entry without a path takes that of one in the second file.
+        ensure!(link.is_some() || !index.0.contains_key(&b""[..]), "it is damaged");
+        Ok((index, link))
+    }
+
     pub fn to_bytes(&self, hash: Hash) -> Vec<u8> {
+        self.to_split_bytes(hash, None)
+    }
+
+    fn to_split_bytes(&self, hash: Hash, link: Option<&[u8]>) -> Vec<u8> {
         let entries =
             || self.0.iter().flat_map(|(path, all)| all.iter().map(move |one| (path, one)));
         let version: u32 = if entries().any(|(_, one)| one.extended_flags != 0) { 3 } else { 2 };
@@ -91,6 +112,9 @@ impl Index {
             bytes.extend(path);
             bytes.resize(start + (bytes.len() - start + 1).next_multiple_of(8), 0);
         }
+        if let Some(link) = link {
+            bytes.extend([b"link", &(link.len() as u32).to_be_bytes(), link].concat());
+        }
         if entries().any(|(_, entry)| entry.mode() == DIRECTORY) {
             bytes.extend(b"sdir\0\0\0\0");
         }
@@ -99,8 +123,44 @@ impl Index {
         bytes
     }
 
-    pub fn contains(&self, path: &[u8]) -> bool {
-        self.0.contains_key(path)
+    /// `None` unless `path` has exactly one entry.
+    pub fn id_of(&self, path: &[u8]) -> Option<ObjectId> {
+        self.0.get(path).filter(|all| all.len() == 1)?.first().map(|entry| entry.id)
+    }
+
+    pub fn set_skipped(&mut self, path: &[u8], is_skipped: bool) {
+        for entry in self.0.get_mut(path).into_iter().flatten() {
+            entry.extended_flags =
+                entry.extended_flags & !SKIP_WORKTREE | if is_skipped { SKIP_WORKTREE } else { 0 };
+        }
+    }
+
+    /// Has git take `file` for what the entry at `path` names, until it changes.
+    pub fn record(&mut self, path: &[u8], file: &Metadata) {
+        self.0
+            .get_mut(path)
+            .into_iter()
+            .flatten()
+            .for_each(|entry| entry.stat = stat_of(file, entry.mode()));
+    }
+
+    pub fn has_recorded(&self, path: &[u8], file: &Metadata) -> bool {
+        self.0
+            .get(path)
+            .into_iter()
+            .flatten()
+            .any(|entry| entry.stat == stat_of(file, entry.mode()))
+    }
+
+    /// Has git read again the files that may have changed unseen in the second that the index was `written`.
+    pub fn distrust_since(&mut self, written: SystemTime) {
+        let second =
+            written.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |time| time.as_secs() as u32);
+        for entry in self.0.values_mut().flatten() {
+            if entry.stat[MODIFIED_OFFSET..][..4] >= second.to_be_bytes()[..] {
+                *entry = entry.unverified();
+            }
+        }
     }
 
     /// Marks the files that are not beneath `shown` as absent on purpose, so that git does not
@@ -162,6 +222,69 @@ impl Index {
     }
 }
 
+/// What the host may have of an index that a job has written in a repository that it works in directly.
+/// It is written anew, so that git cannot read other paths in it than those that were checked.
+pub fn vetted(name: &OsStr, bytes: &[u8]) -> Option<Vec<u8>> {
+    // Git reads no such file, which may only have an index's name.
+    if bytes.len() >= 4 && !bytes.starts_with(b"DIRC") {
+        return Some(bytes.into());
+    }
+    [(Hash::Sha1, Hash::Sha256), (Hash::Sha256, Hash::Sha1)].into_iter().find_map(
+        |(hash, other)| {
+            let (index, link) = Index::parse_split(bytes, hash).ok()?;
+            let mut vetted = index.to_split_bytes(hash, link);
+            // The first file of a split index knows the second by its checksum.
+            if !name.eq_ignore_ascii_case("index") {
+                vetted.truncate(vetted.len() - hash.bytes());
+                vetted.extend(bytes.get(bytes.len().checked_sub(hash.bytes())?..)?);
+            }
+            (!escapes_if_read_with(&vetted, other)).then_some(vetted)
+        },
+    )
+}
+
+/// An index does not say how long its IDs are, and a job can change the setting that does. So this
+/// reads it with the wrong length, as leniently as git would.
+fn escapes_if_read_with(bytes: &[u8], hash: Hash) -> bool {
+    let mut reader = Reader(bytes.get(8..).unwrap_or_default());
+    let (count, mut escapes) = (reader.number::<4>().unwrap_or(0), false);
+    for _ in 0..count {
+        let mut entry = Reader(reader.0);
+        let Some(flags) = entry.take(STAT_BYTES + hash.bytes()).and(entry.number::<2>()) else {
+            break;
+        };
+        let extended = if flags as u16 & EXTENDED != 0 { entry.number::<2>() } else { None };
+        if extended.is_some_and(|flags| flags as u16 & !(INTENT_TO_ADD | SKIP_WORKTREE) != 0) {
+            // Git gives up on the whole file.
+            return false;
+        }
+        let name = entry.0.split(|byte| *byte == 0).next().unwrap_or_default();
+        let length = match flags as u16 & NAME_LENGTH {
+            NAME_LENGTH => name.len(),
+            length => length.into(),
+        };
+        let mut parts = name.split(|byte| *byte == b'/');
+        let is_absolute =
+            name.starts_with(b"/") && parts.clone().nth(1).is_some_and(<[u8]>::is_ascii);
+        escapes |=
+            is_absolute || parts.any(|part| part == b".." || part.eq_ignore_ascii_case(b".git"));
+        if reader.take((reader.0.len() - entry.0.len() + length + 1).next_multiple_of(8)).is_none()
+        {
+            break;
+        }
+    }
+    escapes
+}
+
+fn stat_of(file: &Metadata, mode: u32) -> [u8; STAT_BYTES] {
+    let times =
+        [file.ctime(), file.ctime_nsec(), file.mtime(), file.mtime_nsec()].map(|time| time as u32);
+    let rest =
+        [file.dev() as u32, file.ino() as u32, mode, file.uid(), file.gid(), file.len() as u32];
+    let numbers = [&times[..], &rest].concat();
+    std::array::from_fn(|place| numbers[place / 4].to_be_bytes()[place % 4])
+}
+
 fn is_beneath(path: &[u8], directories: &[Vec<u8>]) -> bool {
     let holds = |top: &Vec<u8>| {
         path.strip_prefix(&top[..]).is_some_and(|rest| matches!(rest, [] | [b'/', ..]))
@@ -207,7 +330,7 @@ impl<'a> Reader<'a> {
             path_bytes += path.len() as u64;
             if path.len() > MAX_PATH_BYTES
                 || path_bytes > MAX_BYTES
-                || !is_safe(&path, entry.mode())
+                || !path.is_empty() && !is_safe(&path, entry.mode())
             {
                 return None;
             }
@@ -268,6 +391,14 @@ mod tests {
             merged.host == index(&agreed) && merged.base == merged.host && merged.job == with_link
         );
         assert!(Index::merge(&merged.base, &merged.host, &merged.job, true).host == with_link);
+    }
+
+    #[test]
+    fn an_index_is_vetted_for_both_lengths_of_ids() {
+        let vetted =
+            |path: &str| vetted("index".as_ref(), &index(&[(path, FILE, 1)]).to_bytes(Hash::Sha1));
+        assert!(vetted("a/b").is_some() && vetted("../b").is_none());
+        assert!(vetted("0123456789\x01\x01.git/hooks/pre-commit").is_none());
     }
 
     #[test]

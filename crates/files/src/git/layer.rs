@@ -1,9 +1,11 @@
 //! Makes a job's private copy of a git directory. It borrows the host's objects, and so is small.
 
 use super::{
-    Repository,
+    Repository, config,
     directory::GitDir,
     index::{self, Index},
+    logins,
+    objects::Transfer,
     worktrees,
 };
 use crate::{stage::Stage, tree};
@@ -36,6 +38,9 @@ pub struct Note {
     /// The trees that the job can write.
     pub writable: Vec<PathBuf>,
     pub umask: u32,
+    /// To be said if the job makes a commit.
+    #[serde(default)]
+    pub on_commit: Vec<String>,
 }
 
 /// The directories are mounted where the worker's user can reach them, and the job cannot. A job
@@ -102,6 +107,12 @@ impl Layer {
         let Repository { common, own, .. } = &self.note.repository;
         worktree == own
             || worktrees::checkout(common, worktree, side).is_some_and(|top| self.can_write(&top))
+    }
+
+    pub(super) fn transfer(&self) -> Transfer<'_> {
+        let Self { job, host, borrowed, scratch, note, .. } = self;
+        let (hash, is_partial) = (note.repository.hash, note.repository.is_partial);
+        Transfer { job, host, borrowed, scratch, hash, is_partial }
     }
 
     pub(super) fn can_write(&self, path: &Path) -> bool {
@@ -233,6 +244,11 @@ fn copy(
     // Git trusts an entry of the index by how much older its file is than the index.
     let modified = entry.path().metadata()?.modified()?;
     fs::copy(entry.path(), &jobs)?;
+    if name.ends_with("config") || name.ends_with("config.worktree") {
+        let text = super::read_file(&jobs, config::MAX_BYTES)?.unwrap_or_default();
+        let clean = logins::take_out(&text).map_err(std::io::Error::other)?;
+        clean.map(|clean| fs::write(&jobs, clean)).transpose()?;
+    }
     File::open(&jobs)?.set_modified(modified)?;
     fs::copy(jobs, bases).map(drop)
 }

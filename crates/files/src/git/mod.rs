@@ -7,17 +7,17 @@ mod discover;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod ids;
-mod index;
+pub mod index;
 mod layer;
+pub mod logins;
 mod objects;
 mod refs;
 pub mod state;
 mod sync;
-mod tracked;
+
 mod worktrees;
 
 pub use directory::read_file;
 pub use discover::{Discovery, Found, Repository};
 pub use layer::{HOSTS_STORES, Layer, Note};
-pub use sync::Synchronizer;
-pub use tracked::is_tracked;
+pub use sync::{Blob, HeldFile, Synchronizer};

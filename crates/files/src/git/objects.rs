@@ -14,7 +14,7 @@ use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit};
 use std::{
     collections::BTreeSet,
     fs::{self, File},
-    io::{self, Read, Seek, Write},
+    io::{self, BufRead, Read, Seek, Write},
     os::{
         fd::AsFd,
         unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, symlink},
@@ -30,6 +30,15 @@ const MAX_MEMORY: u64 = 4 << 30;
 const MAX_HOLE_BYTES: u64 = 1 << 30;
 /// Fewer objects than this are stored loose, as git's own `fetch.unpackLimit` has it.
 const UNPACK_LIMIT: u32 = 100;
+const MAX_OTHER_COMMITS: usize = 100_000;
+
+/// The objects that a git command has.
+#[derive(Clone, Copy, PartialEq)]
+enum Stores {
+    Hosts,
+    Jobs,
+    Both,
+}
 
 pub struct Transfer<'a> {
     pub job: &'a GitDir,
@@ -61,17 +70,13 @@ impl Transfer<'_> {
         if required.is_subset(complete) && optional.is_subset(complete) {
             return Ok(());
         }
-        let mut entries =
-            walkdir::WalkDir::new(self.job.0.join("objects")).max_depth(2).into_iter().flatten();
-        // Git would wait for it to be written.
-        ensure!(
-            entries.all(|entry| !entry.file_type().is_fifo()),
-            "the job's objects have a FIFO among them"
-        );
         self.prepare(shallow)?;
         let asked = optional.iter().chain(complete).map(|id| format!("{id}\n"));
-        let found =
-            self.git(&["cat-file", "--batch-check=%(objectname)"], self.input(asked)?, true)?;
+        let found = self.git(
+            &["cat-file", "--batch-check=%(objectname)"],
+            self.input(asked)?,
+            Stores::Both,
+        )?;
         let found = io::read_to_string(found)?;
         let found = found.lines().filter_map(|line| ObjectId::from_hex(line.as_bytes()));
         let revisions: String = found
@@ -81,7 +86,7 @@ impl Transfer<'_> {
         let missing = if self.is_partial { "--missing=allow-any" } else { "--missing=error" };
         let packing =
             ["pack-objects", "--revs", "--stdout", "--quiet", "--delta-base-offset", missing];
-        let mut pack = self.git(&packing, self.input([&revisions])?, true)?;
+        let mut pack = self.git(&packing, self.input([&revisions])?, Stores::Both)?;
         let mut header = [0; 12];
         pack.read_exact(&mut header).and_then(|()| pack.rewind())?;
         let [.., a, b, c, d] = header;
@@ -90,9 +95,47 @@ impl Transfer<'_> {
             ..UNPACK_LIMIT => &["unpack-objects", "-q"],
             _ => &["index-pack", "--stdin"],
         };
-        self.git(storing, pack, false)?;
+        self.git(storing, pack, Stores::Hosts)?;
         let checking = ["rev-list", "--objects", "--quiet", missing, "--stdin"];
-        self.git(&checking, self.input([&revisions])?, false).map(drop)
+        self.git(&checking, self.input([&revisions])?, Stores::Hosts).map(drop)
+    }
+
+    /// Brings the job's commits that nothing refers to, such as a dropped stash, which `git fsck` can find.
+    pub fn bring_other_commits(&self, Wanted { complete, shallow, .. }: &Wanted) -> Result<()> {
+        if !self.jobs_entries().any(|entry| entry.depth() == 2 && entry.file_name() != "alternates")
+        {
+            return Ok(());
+        }
+        self.prepare(shallow)?;
+        let listing = [
+            "cat-file",
+            "--batch-all-objects",
+            "--unordered",
+            "--batch-check=%(objecttype) %(objectname)",
+        ];
+        let lines =
+            io::BufReader::new(self.git(&listing, self.input([""])?, Stores::Jobs)?).lines();
+        let commits = lines
+            .map_while(Result::ok)
+            .filter_map(|line| Some(format!("{}\n", line.strip_prefix("commit ")?)));
+        let asking = ["cat-file", "--batch-check=%(objecttype)"];
+        let answers =
+            self.git(&asking, self.input(commits.take(MAX_OTHER_COMMITS))?, Stores::Hosts)?;
+        // Git names only those that the host lacks.
+        let optional: BTreeSet<_> =
+            ObjectId::all_in(io::read_to_string(answers)?.as_bytes()).collect();
+        self.bring(&Wanted {
+            optional,
+            complete: complete.clone(),
+            shallow: shallow.clone(),
+            ..Wanted::default()
+        })
+    }
+
+    pub fn host_has(&self, id: ObjectId) -> bool {
+        let ask =
+            || self.git(&["cat-file", "-e", &id.to_string()], self.input([""])?, Stores::Hosts);
+        self.prepare(&[]).and_then(|()| ask()).is_ok()
     }
 
     /// Git LFS names each of its objects by its SHA-256.
@@ -130,7 +173,12 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    fn prepare(&self, shallow: &[u8]) -> io::Result<()> {
+    fn prepare(&self, shallow: &[u8]) -> Result<()> {
+        // Git would wait for it to be written.
+        ensure!(
+            self.jobs_entries().all(|entry| !entry.file_type().is_fifo()),
+            "the job's objects have a FIFO among them"
+        );
         let (bare, incoming) = (self.scratch.join("bare"), self.scratch.join("incoming"));
         if !bare.join("HEAD").exists() {
             let _ = fs::remove_dir_all(&incoming);
@@ -147,7 +195,11 @@ impl Transfer<'_> {
             fs::write(bare.join("HEAD"), "ref: refs/heads/none\n")?;
         }
         let shallow: String = ObjectId::all_in(shallow).map(|id| format!("{id}\n")).collect();
-        fs::write(bare.join("shallow"), shallow)
+        Ok(fs::write(bare.join("shallow"), shallow)?)
+    }
+
+    fn jobs_entries(&self) -> impl Iterator<Item = walkdir::DirEntry> {
+        walkdir::WalkDir::new(self.job.0.join("objects")).max_depth(2).into_iter().flatten()
     }
 
     fn input(&self, lines: impl IntoIterator<Item: AsRef<str>>) -> io::Result<File> {
@@ -158,20 +210,22 @@ impl Transfer<'_> {
     }
 
     /// Returns its output.
-    fn git(&self, arguments: &[&str], input: File, sees_job: bool) -> Result<File> {
+    fn git(&self, arguments: &[&str], input: File, stores: Stores) -> Result<File> {
         let (mut output, mut errors) =
             (tempfile::tempfile_in(self.scratch)?, tempfile::tempfile_in(self.scratch)?);
-        let incoming = sees_job.then(|| self.scratch.join("incoming"));
+        let (hosts, jobs) = (self.host.0.join("objects"), self.scratch.join("incoming"));
+        let (own, others) = match stores {
+            Stores::Hosts => (hosts, self.borrowed.into()),
+            Stores::Jobs => (jobs, Vec::new()),
+            Stores::Both => (hosts, [self.borrowed, &[jobs]].concat()),
+        };
         let mut git = Command::new("git");
         git.args(arguments).current_dir(self.scratch).env_clear();
         git.env("PATH", sys::DEFAULT_SEARCH_PATH)
             .env("GIT_CONFIG_NOSYSTEM", "1")
             .env("GIT_DIR", "bare")
-            .env("GIT_OBJECT_DIRECTORY", self.host.0.join("objects"))
-            .env(
-                "GIT_ALTERNATE_OBJECT_DIRECTORIES",
-                std::env::join_paths(self.borrowed.iter().chain(&incoming))?,
-            );
+            .env("GIT_OBJECT_DIRECTORY", own)
+            .env("GIT_ALTERNATE_OBJECT_DIRECTORIES", std::env::join_paths(others)?);
         git.stdin(input).stdout(output.try_clone()?).stderr(errors.try_clone()?);
         let mut child = git.spawn().context("cannot run git")?;
         let (pid, memory) = (Pid::from_child(&child), Some(MAX_MEMORY));

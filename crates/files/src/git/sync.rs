@@ -5,14 +5,17 @@
 
 mod checkouts;
 mod files;
+mod held;
 mod references;
+
+pub use held::{Blob, HeldFile};
 
 use self::files::COMMON;
 use super::{
     Layer,
     directory::{Busy, GitDir},
     ids::ObjectId,
-    objects::{Transfer, Wanted},
+    objects::Wanted,
     refs::Target,
     state, worktrees,
 };
@@ -108,14 +111,18 @@ impl Synchronizer {
     }
 
     /// Call it once the job has no process left. Returns what the user is to be told.
-    pub fn finish(&mut self) -> Result<BTreeSet<String>> {
-        let mut outcome = self.round(true);
+    pub fn finish(&mut self, held_files: &[HeldFile]) -> Result<BTreeSet<String>> {
+        let mut attempt = || {
+            self.round(true)?;
+            self.layer.excuse_hosts_copies(held_files).map(|notes| self.notes.extend(notes))
+        };
+        let mut outcome = attempt();
         for _ in 0..LOCK_WAITS {
             if !outcome.as_ref().is_err_and(|error| error.is::<Busy>()) {
                 break;
             }
             std::thread::sleep(LOCK_WAIT);
-            outcome = self.round(true);
+            outcome = attempt();
         }
         let common = &self.layer.note.repository.common;
         outcome.with_context(|| format!("cannot bring all of the job's work to {common:?}"))?;
@@ -152,6 +159,11 @@ impl Round<'_> {
         }
         if self.has_ended {
             self.note_held_files();
+            if let Err(error) = self.layer.transfer().bring_other_commits(&self.wanted) {
+                self.note(format!(
+                    "some commits of the job's that no ref reaches were left behind: {error:#}"
+                ));
+            }
         }
         outcome
     }
@@ -182,11 +194,8 @@ impl Round<'_> {
     }
 
     fn bring_objects(&mut self) -> Result<()> {
-        let Layer { job, host, borrowed, scratch, note, .. } = self.layer;
-        let (hash, is_partial) = (note.repository.hash, note.repository.is_partial);
-        let transfer = Transfer { job, host, borrowed, scratch, hash, is_partial };
-        transfer.bring_large_files()?;
-        transfer.bring(&self.wanted)
+        self.layer.transfer().bring_large_files()?;
+        self.layer.transfer().bring(&self.wanted)
     }
 
     fn note(&mut self, text: String) {

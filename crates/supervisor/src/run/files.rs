@@ -22,6 +22,8 @@ pub struct Files {
 pub struct End {
     /// What the user is to be told.
     pub notes: Vec<String>,
+    /// What they are to be told if the job has failed.
+    pub hints: Vec<String>,
     pub outcome: Result<()>,
 }
 
@@ -36,9 +38,10 @@ impl Files {
         match Self::start(state_dir.into(), &Order::Recover(state_dir.into()), &[]) {
             Ok(mut files) => files.wait(drop).unwrap_or_else(|| End {
                 notes: Vec::new(),
+                hints: Vec::new(),
                 outcome: Err(Error::msg("egress-files was killed")),
             }),
-            Err(error) => End { notes: Vec::new(), outcome: Err(error) },
+            Err(error) => End { notes: Vec::new(), hints: Vec::new(), outcome: Err(error) },
         }
     }
 
@@ -62,9 +65,10 @@ impl Files {
         match self.channel.receive() {
             Ok(Some((Report::RefusedSocket(socket), _))) => record(socket),
             Ok(Some((Report::Prepared(_), _))) => {}
-            Ok(Some((Report::Finished { notes, failure }, _))) => {
+            Ok(Some((Report::Finished { notes, hints, failure }, _))) => {
                 self.end = Some(End {
                     notes,
+                    hints,
                     outcome: failure.map_or(Ok(()), |why| Err(Error::msg(why))),
                 });
                 return false;
@@ -77,9 +81,10 @@ impl Files {
     /// Call it once the job has no process left.
     pub fn finish(mut self, record: impl FnMut(RefusedSocket)) -> End {
         self.wait(record).unwrap_or_else(|| {
-            let End { notes, outcome } = Self::recover(&self.state_dir);
+            let End { notes, hints, outcome } = Self::recover(&self.state_dir);
             End {
                 notes,
+                hints,
                 outcome: outcome
                     .and(Err(Error::msg("egress-files was killed, and the job with it"))),
             }

@@ -100,7 +100,7 @@ pub fn main() -> Result<()> {
 
 /// Brings home the git work of the runs that were killed, and removes their files.
 pub fn recover(state_dir: &Path) -> Result<()> {
-    let End { notes, outcome } = Files::recover(&state_dir.canonicalize()?);
+    let End { notes, outcome, .. } = Files::recover(&state_dir.canonicalize()?);
     notes.iter().for_each(sys::warn);
     outcome
 }

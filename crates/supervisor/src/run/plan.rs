@@ -160,8 +160,9 @@ fn hints(job: &Job, given: &Given, hidden: &[PathBuf], environment: &Environment
         workers_environment: environment,
         is_settled: &is_settled,
     };
-    [withheld.hints(&job.launch, &given.settings.left_out), given.repositories.withheld.clone()]
-        .concat()
+    let hints = withheld.hints(&job.launch, &given.settings.left_out);
+    hints.always.iter().for_each(sys::warn);
+    [hints.on_failure, given.repositories.withheld.clone(), given.settings.hints.clone()].concat()
 }
 
 /// The system's bundle is replaced too, for the clients that read no variable.

@@ -121,7 +121,7 @@ impl Sandbox {
             rows,
             steps,
             notes,
-            hints: self.hints,
+            hints: [end.hints, self.hints].concat(),
             is_torn_down: caller.is_some(),
         }
     }

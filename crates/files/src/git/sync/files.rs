@@ -1,7 +1,7 @@
 //! A round's work on settings, and on the files that are carried over whole.
 
 use super::{Direction, Round, Versions};
-use crate::git::{config, directory::GitDir, state};
+use crate::git::{config, directory::GitDir, logins, state};
 use anyhow::{Context, Result, ensure};
 use std::{
     collections::BTreeSet,
@@ -104,7 +104,9 @@ impl Round<'_> {
             self.note_held(name);
             return Ok(());
         };
-        let for_job = config::changes(&base, &host);
+        // A login that the job has set itself stays with it.
+        let mut for_job = config::changes(&base, &logins::without(&host));
+        for_job.retain(|key, _| base.get(key).is_none() || base.get(key) != host.get(key));
         let jobs =
             config::changes(&base, &job).into_iter().filter(|(key, _)| !for_job.contains_key(key));
         let (for_host, held): (config::Changes, config::Changes) =

@@ -74,6 +74,13 @@ impl Round<'_> {
             }
             Direction::ToHost => {
                 self.layer.host.set_ref(name, one.host, one.job, &mut packed.host)?;
+                let is_new = one
+                    .job
+                    .and_then(Target::object)
+                    .is_some_and(|id| !self.wanted.complete.contains(&id));
+                if is_new && name.starts_with("refs/heads") {
+                    self.notes.extend(self.layer.note.on_commit.iter().cloned());
+                }
                 match one.job {
                     Some(target) => hosts.insert(name.into(), target.clone()),
                     None => hosts.remove(name),

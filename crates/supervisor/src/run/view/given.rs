@@ -36,8 +36,14 @@ impl Given {
             Repositories::find(&named.writable, &visible, homes, places, &job.locations.state_dir);
         let git_dir = repositories.own.as_ref().map(|own| own.common.join(&own.own));
         // A user's symlink must not have root read a file for them.
+        let own_config = repositories.own.as_ref().map(|own| own.common.join("config"));
         let settings = sys::as_user(home_owner, || {
-            UserSettings::read(places, &visible, &job.workspace, git_dir.as_deref())
+            UserSettings::read(
+                places,
+                &visible,
+                &job.workspace,
+                git_dir.as_deref().zip(own_config.as_deref()),
+            )
         });
         let mut toolchains = Toolchains::find(places, &visible, &named.writable);
         for store in settings.stores.iter().filter(|store| !is_within(store, &visible)) {
@@ -130,6 +136,8 @@ impl Given {
             },
             repositories: self.repositories.private.clone(),
             obeyed: self.repositories.obeyed.clone(),
+            git_configs: self.repositories.direct_configs.clone(),
+            on_commit: self.settings.on_commit.clone(),
             hidden,
             read_only,
         })

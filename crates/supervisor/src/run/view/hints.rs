@@ -1,4 +1,4 @@
-//! What a job plainly wanted and was not given, to be said if it fails.
+//! What a job plainly wanted and was not given.
 
 use super::toolchains::Places;
 use egress_init::Launch;
@@ -17,6 +17,17 @@ const MAX_HINTS: usize = 8;
 /// This much of a script is searched, too.
 const SCRIPT_BYTES: u64 = 16 << 10;
 
+/// Settings that start with one of these make no difference to what a tool builds or installs.
+const INCIDENTAL: [&str; 8] =
+    ["browser", "cache", "editor", "init", "last", "loglevel", "prefix", "viewer"];
+
+#[derive(Default)]
+pub struct Hints {
+    /// The settings without which the job may succeed, and yet do something else than it would outside.
+    pub always: BTreeSet<String>,
+    pub on_failure: Vec<String>,
+}
+
 pub struct Withheld<'a> {
     pub places: Places<'a>,
     pub workspace: &'a Path,
@@ -31,7 +42,7 @@ impl Withheld<'_> {
         &self,
         Launch { program, arguments, .. }: &Launch,
         left_out: &BTreeMap<PathBuf, BTreeSet<String>>,
-    ) -> Vec<String> {
+    ) -> Hints {
         let mut text: Vec<_> = [program]
             .into_iter()
             .chain(arguments)
@@ -40,19 +51,34 @@ impl Withheld<'_> {
         text.extend(self.find(program.as_ref()).and_then(|path| script_at(&path)));
         let is_separator = |c: char| c.is_whitespace() || "\"'`;|&<>()=,!#{}".contains(c);
         let text = text.join(" ").replace("${", "$");
-        let mut hints = BTreeSet::new();
+        let (mut hints, mut always) = (BTreeSet::new(), BTreeSet::new());
         for word in text.split(is_separator).filter(|word| !word.is_empty()).take(MAX_WORDS) {
             let name = word.rsplit('/').next().unwrap_or(word);
             let paths = self.path_named(word).into_iter().chain(self.places.withheld_from(name));
             hints.extend(paths.filter_map(|path| self.about_path(&path)));
-            hints.extend(left_out.iter().filter(|(file, _)| is_read_by(file, name)).map(|(file, keys)| {
-                let keys = keys.iter().map(|key| key.escape_debug().to_string()).collect::<Vec<_>>().join(", ");
-                format!("the job's copy of {file:?} lacks {keys}; to give it the file with all its secrets, pass `--ro {file:?}`")
-            }));
+            for (file, keys) in left_out.iter().filter(|(file, _)| is_read_by(file, name)) {
+                // What matters of git's is said if the job commits.
+                let matters = |key: &String| {
+                    name != "git" && !INCIDENTAL.iter().any(|start| key.starts_with(start))
+                };
+                let list = keys
+                    .iter()
+                    .map(|key| key.escape_debug().to_string())
+                    .collect::<Vec<_>>()
+                    .join(", ");
+                let hint = format!(
+                    "the job's copy of {file:?} lacks {list}; to give it the file with all its secrets, pass `--ro {file:?}`"
+                );
+                if keys.iter().any(matters) {
+                    always.insert(hint)
+                } else {
+                    hints.insert(hint)
+                };
+            }
             hints.extend(word.split('$').skip(1).filter_map(|rest| self.about_variable(rest)));
         }
         hints.extend(self.find(program.as_ref()).and_then(|path| self.about_path(&path)));
-        hints.into_iter().take(MAX_HINTS).collect()
+        Hints { always, on_failure: hints.into_iter().take(MAX_HINTS).collect() }
     }
 
     fn find(&self, program: &Path) -> Option<PathBuf> {

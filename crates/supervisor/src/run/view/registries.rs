@@ -67,6 +67,7 @@ pub fn add(
                 rule,
                 login.header.parse().map_err(Error::msg)?,
                 login.template.parse().map_err(Error::msg)?,
+                login.is_for_writes,
             )
         };
         match credential() {

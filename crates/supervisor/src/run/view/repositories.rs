@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 
 /// Git follows includes this deep.
 const MAX_INCLUDE_DEPTH: usize = 10;
+/// An earlier job may have filled that directory.
+const MAX_SUBMODULE_ENTRIES: usize = 10_000;
 
 #[derive(Default)]
 pub struct Repositories {
@@ -22,6 +24,8 @@ pub struct Repositories {
     pub trees: Vec<Tree>,
     /// Hooks and included settings in the writable trees.
     pub obeyed: Vec<PathBuf>,
+    /// The settings of those that the job works in directly, and of submodules.
+    pub direct_configs: Vec<PathBuf>,
     /// The workspace's own.
     pub own: Option<Repository>,
     /// Why one is not shown.
@@ -64,6 +68,8 @@ impl Repositories {
             own_hooks.push(common.join("hooks"));
             own_configs.extend([common.join("config"), common.join(own).join("config.worktree")]);
             tops.push(top.clone());
+            all.direct_configs.extend((!is_private).then(|| common.join("config")));
+            all.direct_configs.extend(submodule_configs(&common.join(own)));
             if !is_within(top, visible) && top.join(".git").is_file() {
                 all.trees.push(Tree { path: top.join(".git"), is_writable: false });
             }
@@ -104,6 +110,21 @@ impl Repositories {
             .collect();
         all
     }
+}
+
+/// Those of the submodules of this git directory, at any depth.
+fn submodule_configs(git_dir: &Path) -> Vec<PathBuf> {
+    let is_on_the_way = |entry: &walkdir::DirEntry| {
+        let is_in_repository = entry.path().with_file_name("HEAD").exists();
+        !is_in_repository || entry.file_name() == "modules" || entry.file_name() == "config"
+    };
+    let entries =
+        walkdir::WalkDir::new(git_dir.join("modules")).follow_root_links(false).into_iter();
+    let entries = entries.filter_entry(is_on_the_way).flatten().take(MAX_SUBMODULE_ENTRIES);
+    entries
+        .filter(|entry| entry.file_name() == "config")
+        .map(walkdir::DirEntry::into_path)
+        .collect()
 }
 
 /// The file itself, those that it includes on any condition, and the hooks and programs that they name.

@@ -1,8 +1,11 @@
 //! Git's identity and harmless options.
 
-use super::Reader;
+use super::{Login, MAX_BYTES, Reader};
 use anyhow::anyhow;
-use egress_files::git::config::{self, Settings};
+use egress_files::git::{
+    config::{self, Settings},
+    logins, read_file,
+};
 use gix_config::{
     Source,
     file::{Metadata, includes, init},
@@ -50,24 +53,15 @@ impl Reader<'_> {
         let mut settings = Settings::new();
         for path in self.moved(&["GIT_CONFIG_GLOBAL"]).map_or(usual, |path| vec![path]) {
             let Some(text) = self.text_of(&path) else { continue };
-            let interpolate = interpolate::Context { home_dir: Some(home), ..Default::default() };
-            let conditional = includes::conditional::Context { git_dir, ..Default::default() };
-            let includes = includes::Options {
-                err_on_missing_config_path: false,
-                ..includes::Options::follow(interpolate, conditional)
-            };
-            let (source, options) = (
-                Metadata::from(Source::User).at(&path),
-                init::Options { includes, ..Default::default() },
+            settings = self.with_includes(&path, text.as_bytes(), git_dir).into_iter().fold(
+                settings,
+                |mut all, (key, values)| {
+                    all.entry(key).or_default().extend(values);
+                    all
+                },
             );
-            match gix_config::File::from_bytes_owned(&mut text.as_bytes().into(), source, options) {
-                Ok(file) => config::settings_of(&file)
-                    .into_iter()
-                    .for_each(|(key, values)| settings.entry(key).or_default().extend(values)),
-                Err(_) => self
-                    .report(anyhow!("git cannot read it; `git config --global --list` says why")),
-            }
         }
+        self.found.on_commit = unlike_the_users(&settings);
         let lists = [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
         let lists = lists.map(|(key, name)| {
             (config::last(&settings, key).and_then(|path| self.places.expand(path)), name)
@@ -92,6 +86,65 @@ impl Reader<'_> {
         ] {
             self.found.variables.extend(self.variable(name).map(|value| (name.into(), value)));
         }
+    }
+
+    /// The job's copy of the repository's config lacks these, so the proxy adds them.
+    pub(super) fn read_git_logins(&mut self, git_dir: &Path, path: &Path) {
+        let Ok(Some(text)) = read_file(path, MAX_BYTES) else { return };
+        self.place = path.into();
+        let (settings, before) =
+            (self.with_includes(path, &text, Some(git_dir)), self.found.logins.len());
+        for (key, values) in &settings {
+            let (section, rest) = key.split_once('.').unwrap_or_default();
+            let (subsection, name) = rest.rsplit_once('.').unwrap_or(("", rest));
+            match (section, name) {
+                ("http", "extraheader") => {
+                    let header = values.last().and_then(|line| line.split_once(':'));
+                    let value =
+                        header.filter(|(name, _)| name.eq_ignore_ascii_case("authorization"));
+                    if let Some((scheme, token)) =
+                        value.and_then(|(_, value)| value.trim().split_once(' '))
+                    {
+                        self.log_in(subsection, Login::scheme(&format!("{scheme} {{key}}"), token));
+                    }
+                }
+                ("url", "insteadof" | "pushinsteadof") => self.log_in_by_url(subsection),
+                ("lfs" | "remote" | "submodule", "url" | "pushurl") => {
+                    values.iter().for_each(|url| self.log_in_by_url(url))
+                }
+                _ => {}
+            }
+        }
+        self.found.logins[before..].iter_mut().for_each(|login| login.is_for_writes = true);
+        if !logins::removals(&settings).is_empty() {
+            self.found.hints.push(format!(
+            "the job's copy of {path:?} lacks its logins, which egress adds to the HTTPS requests that `--read` or `--write` allows; to give the job the logins themselves, pass `--rw {path:?}`"
+        ));
+        }
+    }
+
+    fn log_in_by_url(&mut self, url: &str) {
+        if logins::without_login(url).is_some() {
+            self.without_logins(url);
+        }
+    }
+
+    fn with_includes(&mut self, path: &Path, text: &[u8], git_dir: Option<&Path>) -> Settings {
+        let interpolate =
+            interpolate::Context { home_dir: Some(self.places.home), ..Default::default() };
+        let conditional = includes::conditional::Context { git_dir, ..Default::default() };
+        let includes = includes::Options {
+            err_on_missing_config_path: false,
+            ..includes::Options::follow(interpolate, conditional)
+        };
+        let (source, options) = (
+            Metadata::from(Source::User).at(path),
+            init::Options { includes, ..Default::default() },
+        );
+        let file = gix_config::File::from_bytes_owned(&mut text.into(), source, options);
+        let file = file
+            .map_err(|_| self.report(anyhow!("git cannot read it; `git config --list` says why")));
+        file.map(|file| config::settings_of(&file)).unwrap_or_default()
     }
 
     fn passes_for_git(&mut self, key: &str, values: &[String]) -> bool {
@@ -122,4 +175,17 @@ impl Reader<'_> {
         }
         passes
     }
+}
+
+/// How a job's commits differ from those that the user makes with these settings.
+fn unlike_the_users(settings: &Settings) -> Vec<String> {
+    let is_on =
+        |value: &str| ["true", "yes", "on", "1"].iter().any(|on| value.eq_ignore_ascii_case(on));
+    let unsigned = config::last(settings, "commit.gpgsign").filter(|value| is_on(value)).map(|_| {
+        "the job has no key, so its commits are not signed as commit.gpgsign asks; to sign them, run `git rebase --force-rebase BASE`".into()
+    });
+    let unchecked = config::last(settings, "core.hookspath").map(|path| {
+        format!("the job's commits did not run the hooks in {path:?}, since it does not get your global core.hooksPath; to have them run, set that in the repository, and pass `--ro` if they lie outside it")
+    });
+    unsigned.into_iter().chain(unchecked).collect()
 }

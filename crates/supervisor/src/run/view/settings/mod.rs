@@ -39,6 +39,10 @@ pub struct UserSettings {
     pub left_out: BTreeMap<PathBuf, BTreeSet<String>>,
     /// Why a file could not be used.
     pub problems: Vec<String>,
+    /// To be said if the job makes a commit.
+    pub on_commit: Vec<String>,
+    /// To be said if the job fails.
+    pub hints: Vec<String>,
 }
 
 /// How a tool proves itself to a registry.
@@ -50,6 +54,8 @@ pub struct Login {
     pub secret: Zeroizing<String>,
     /// The file or variable that it came from.
     pub place: String,
+    /// It is a checkout's own, and so goes with the pushes that a rule allows.
+    pub is_for_writes: bool,
 }
 
 struct Reader<'a> {
@@ -63,12 +69,12 @@ struct Reader<'a> {
 }
 
 impl UserSettings {
-    /// `git_dir` is that of the workspace, on which git's settings may depend.
+    /// `repository` is the git directory of the workspace, on which git's settings may depend, and its config.
     pub fn read(
         places: Places,
         trees: &[PathBuf],
         workspace: &Path,
-        git_dir: Option<&Path>,
+        repository: Option<(&Path, &Path)>,
     ) -> Self {
         let mut reader = Reader {
             places,
@@ -78,7 +84,7 @@ impl UserSettings {
             found: Self::default(),
         };
         reader.read_variables();
-        reader.read_git(git_dir);
+        reader.read_git(repository.map(|(git_dir, _)| git_dir));
         reader.read_node(workspace);
         reader.read_python();
         reader.read_cargo();
@@ -88,6 +94,7 @@ impl UserSettings {
             reader.toml(text, &["tools", "settings"], |_, _| {})
         });
         reader.read_netrc();
+        repository.inspect(|(git_dir, config)| reader.read_git_logins(git_dir, config));
         reader.found
     }
 }
@@ -204,6 +211,7 @@ impl Reader<'_> {
             template,
             secret,
             place,
+            is_for_writes: false,
         }));
     }
 
