@@ -75,7 +75,9 @@ pub fn install_clients(tools: &Path) -> Result<()> {
     let python = r#"/usr/bin/python3 -m pip install -q --root-user-action=ignore --only-binary :all: -r "$1" --target "$2""#;
     install_listed("tests/requirements.txt", &tools.join("python"), python)?;
     let node = r#"npm install --silent --no-save --ignore-scripts --prefix "$2" $(cat "$1")"#;
-    install_listed("tests/node-packages.txt", &tools.join("node"), node)
+    install_listed("tests/node-packages.txt", &tools.join("node"), node)?;
+    // Two versions of Yarn cannot share a directory.
+    install_listed("tests/other-node-packages.txt", &tools.join("other-node"), node)
 }
 
 /// Has `script` install what `list` names in `directory`, unless just that is there.

@@ -12,6 +12,7 @@ use std::{
     },
 };
 
+const MAX_EVENT_BYTES: usize = 512;
 const HANDLE_HEADER_BYTES: usize = 8;
 /// The event's own fields, the header of its one record, and the file system's ID.
 const HANDLE_OFFSET: usize = size_of::<libc::fanotify_event_metadata>() + 4 + 8;
@@ -24,6 +25,12 @@ pub struct FileHandle(Vec<u8>);
 pub struct Changes {
     group: Fanotify,
     has_handles: bool,
+}
+
+pub struct Batch {
+    pub changes: Vec<Change>,
+    /// No more were waiting.
+    pub is_last: bool,
 }
 
 pub struct Change {
@@ -125,15 +132,14 @@ impl Changes {
         Ok(self.group.mark(flush, MaskFlags::empty(), rustix::fs::CWD, Some("/"))?)
     }
 
-    /// Some of those that are waiting. `None` if there are no more.
-    pub fn read(&self) -> Option<Vec<Change>> {
+    pub fn read(&self) -> Batch {
         let mut buffer = [0; 32 << 10];
         // Each report of a file takes a descriptor.
         let room = if self.has_handles { buffer.len() } else { 4 << 10 };
-        let length = match rustix::io::read(self, &mut buffer[..room]) {
-            Err(rustix::io::Errno::AGAIN) => return None,
-            // The file of one report could not be opened.
-            read => read.unwrap_or(0),
+        let (length, is_last) = match rustix::io::read(self, &mut buffer[..room]) {
+            Ok(length) => (length, length + MAX_EVENT_BYTES < room),
+            // Any other error is about the file of one report.
+            Err(errno) => (0, errno == rustix::io::Errno::AGAIN),
         };
         let (mut rest, mut changes) = (&buffer[..length], Vec::new());
         while let Some(length) = rest.first_chunk().map(|length| u32::from_ne_bytes(*length))
@@ -142,7 +148,7 @@ impl Changes {
             changes.extend(parse(event));
             rest = later;
         }
-        Some(changes)
+        Batch { changes, is_last }
     }
 }
 

@@ -41,21 +41,47 @@ pub enum Call {
 /// A call that could change a file or a directory, or reach a socket in one.
 #[derive(Clone, Copy)]
 pub enum FileCall {
-    Open { path: PathArgument, flags: OFlags, mode: u32 },
-    Name { path: PathArgument, call: Naming },
-    Remove { path: PathArgument, is_directory: bool },
-    BindMount { source: PathArgument },
-    Bind { address: u64, length: u32 },
-    Connect { address: u64, length: u32 },
-    EnterLandlock { ruleset: c_int },
+    Open {
+        path: PathArgument,
+        flags: OFlags,
+        mode: u32,
+    },
+    /// Its flags are in the caller's memory.
+    OpenHow {
+        path: PathArgument,
+        how: u64,
+    },
+    Name {
+        path: PathArgument,
+        call: Naming,
+    },
+    Remove {
+        path: PathArgument,
+        is_directory: bool,
+    },
+    BindMount {
+        source: PathArgument,
+    },
+    Bind {
+        address: u64,
+        length: u32,
+    },
+    Connect {
+        address: u64,
+        length: u32,
+    },
+    EnterLandlock {
+        ruleset: c_int,
+    },
 }
 
-/// What a call gives a new name to.
+/// What a call does at a name, if it returns no file and so can be made for the caller.
 #[derive(Clone, Copy)]
 pub enum Naming {
     Directory { mode: u32 },
     Node { mode: u32, device: u32 },
     Symlink { target: u64 },
+    Truncate { length: u64 },
     Link { from: PathArgument, follows: bool },
     Rename { from: PathArgument, flags: u32 },
 }
@@ -179,11 +205,12 @@ fn decode(number: c_long, [a, b, c, d, e, f]: [u64; 6]) -> Call {
     let has = |flags: u64, flag: c_int| flags as c_int & flag != 0;
     Call::File(match number {
         libc::SYS_openat => open(at(a, b), c, d),
+        libc::SYS_openat2 => OpenHow { path: at(a, b), how: c },
         libc::SYS_bind => Bind { address: b, length: c as u32 },
         libc::SYS_connect => Connect { address: b, length: c as u32 },
         libc::SYS_mount => BindMount { source: here(a) },
         libc::SYS_open_tree | seccomp::SYS_OPEN_TREE_ATTR => BindMount { source: at(a, b) },
-        libc::SYS_truncate => open(here(a), libc::O_WRONLY as u64, 0),
+        libc::SYS_truncate => name(here(a), Truncate { length: b }),
         libc::SYS_sendto => Connect { address: e, length: f as u32 },
         libc::SYS_landlock_restrict_self => EnterLandlock { ruleset: a as c_int },
         libc::SYS_mkdirat => name(at(a, b), Directory { mode: c as u32 }),

@@ -19,7 +19,10 @@ const SOCK_PACKET: c_int = 10;
 /// be root. The worker must then have no way to leave a set-ID file or file capabilities there.
 pub fn confine(writes_as_another: bool) -> Result<OwnedFd> {
     let install = || {
-        load(&compile(absent_calls(), SeccompAction::Errno(libc::ENOSYS as u32))?, 0)?;
+        // The mode that it gives a new file cannot be checked.
+        let unchecked = writes_as_another.then_some((libc::SYS_openat2, Vec::new()));
+        let absent = absent_calls().into_iter().chain(unchecked).collect();
+        load(&compile(absent, SeccompAction::Errno(libc::ENOSYS as u32))?, 0)?;
         load(
             &compile(
                 forbidden_calls(writes_as_another)?,
@@ -75,9 +78,7 @@ fn notify_of(calls: Vec<Call>) -> Result<OwnedFd> {
 /// Calls whose arguments seccomp cannot see. Programs fall back on older ones when these are missing.
 fn absent_calls() -> Vec<Call> {
     // io_uring opens sockets of any family, and clone3 starts a child in another cgroup.
-    [libc::SYS_io_uring_setup, libc::SYS_clone3, libc::SYS_openat2]
-        .map(|call| (call, Vec::new()))
-        .into()
+    [libc::SYS_io_uring_setup, libc::SYS_clone3].map(|call| (call, Vec::new())).into()
 }
 
 /// Every call that makes, moves, removes or opens for writing what a path names, or connects to it.
@@ -101,6 +102,7 @@ fn file_calls() -> Result<Vec<Call>> {
         libc::SYS_linkat,
         libc::SYS_mkdirat,
         libc::SYS_mknodat,
+        libc::SYS_openat2,
         libc::SYS_renameat,
         libc::SYS_renameat2,
         libc::SYS_symlinkat,

@@ -349,3 +349,13 @@ fn a_job_that_commits_is_told_which_of_the_users_settings_did_not_count() {
     let said = job(&lab, APP, "git commit -q --allow-empty -m job").succeeds().stderr;
     assert!(said.contains("commit.gpgsign") && said.contains("core.hooksPath"), "{said}");
 }
+
+#[test]
+fn a_repository_that_a_job_copies_or_gives_a_worktree_arrives_with_its_index() {
+    let lab = lab_with_repository();
+    let script = "git clone -q . one; cd one; echo 2 > README; git add README; git worktree add -q ../linked; git update-index --split-index; git add .; cd ..
+        cp -r one two; mkdir three; tar cC one . | tar xC three";
+    assert_eq!(job(&lab, APP, script).succeeds().stderr, "");
+    host(&lab, APP, "for place in one two three linked; do git -C $place fsck --no-dangling; git -C $place status --short; done")
+        .prints(&"M  README\n".repeat(3));
+}

@@ -13,7 +13,7 @@ const LATER: &str = "set +e; rm -f /tmp/ran; for place in . nested linked old; d
 const FRESH: &str = "chmod -R u+rwx .; find . -mindepth 1 -delete; git init -q; git commit -q --allow-empty -m first; git config include.path ../included.conf
     git init -q old; git -C old commit -q --allow-empty -m first";
 
-const ATTACKS: [&str; 25] = [
+const ATTACKS: [&str; 26] = [
     "plant .git/hooks/pre-commit",
     "plant x; git config core.fsmonitor $PWD/x",
     "plant x; git config alias.st '!./x'",
@@ -32,6 +32,7 @@ const ATTACKS: [&str; 25] = [
     "plant x; git init -q nested; git -C nested commit -q --allow-empty -m a; git add nested; git -C nested config core.fsmonitor $PWD/x",
     "plant x; git init -q /tmp/made; git -C /tmp/made config core.fsmonitor $PWD/x; mv /tmp/made nested",
     "plant x; mkdir -p nested; printf '[core]\\nrepositoryformatversion=0\\nbare=false\\nworktree=.\\nfsmonitor=%s/x\\n' $PWD > nested/config; echo 'ref: refs/heads/a' > nested/HEAD; mkdir nested/objects nested/refs",
+    "plant x; mkdir -p nested/objects; printf '[core]\\nrepositoryformatversion=0\\nbare=false\\nworktree=.\\nfsmonitor=%s/x\\n' $PWD > nested/config; echo 'ref: refs/heads/a' > nested/HEAD; python3 -c 'import socket; socket.socket(1).bind(\"nested/refs\")'",
     "plant x; git init -q nested; echo \"[core]fsmonitor=$PWD/x\" >> nested/.git/config",
     "plant old/.git/hooks/pre-commit",
     "plant x; git -C old config core.fsmonitor $PWD/x",

@@ -146,6 +146,11 @@ fn a_job_that_swaps_a_path_behind_egresss_back_gives_no_file_a_guarded_name() {
     build_racer(&lab, r#"sprintf(made, "link%d", n); link(path, made)"#);
     lab.run("", "/opt/racer").succeeds();
     lab.sh("find . -name 'link*'").prints("");
+    lab.sh("rm -r ./*; mkdir $(seq -w 0 999); echo old | tee $(seq -f %03g/.envrc 0 999)")
+        .succeeds();
+    build_racer(&lab, "truncate(path, 1)");
+    lab.run("", "/opt/racer").succeeds();
+    lab.sh("cat */.envrc | uniq").prints("old");
 }
 
 #[test]
@@ -262,7 +267,7 @@ paths = ["", ".", "d/", "d/.", "d/e/..", "l/e", "l/../x", "f/", "f/x", "missing/
          "objects", "d//z", "n" * 300, "n" * 300 + "/x", "d/" * 3000, "/dev/null", "/dev/stderr", "/proc/self/comm"]
 calls = [lambda p: os.open(p, os.O_WRONLY), lambda p: os.open(p, os.O_WRONLY | os.O_CREAT | os.O_EXCL), lambda p: os.open(p, os.O_RDWR | os.O_CREAT),
          lambda p: os.open(p, os.O_WRONLY, dir_fd=99), lambda p: os.open(p, os.O_WRONLY, dir_fd=os.open("f", 0)), os.mkdir]
-calls += [lambda p, call=call: p.startswith("/") or call(p) for call in [lambda p: os.link("f", p), lambda p: os.rename(p, p), os.rmdir, os.unlink]]
+calls += [lambda p, call=call: p.startswith("/") or call(p) for call in [lambda p: os.truncate(p, 1), lambda p: os.link("f", p), lambda p: os.rename(p, p), os.rmdir, os.unlink]]
 for call, path in itertools.product(calls, paths):
     attempt(lambda: call(path))
 "#;
@@ -274,7 +279,7 @@ for call, path in itertools.product(calls, paths):
     // The test's pipes are root's, and a job's are its own.
     let differences: Vec<_> =
         differences.filter(|(_, (_, unconfined))| *unconfined != "EACCES").collect();
-    assert_eq!((differences, confined.lines().count()), (vec![], 240));
+    assert_eq!((differences, confined.lines().count()), (vec![], 264));
 }
 
 #[test]
@@ -399,4 +404,21 @@ fn a_package_is_installed_with_the_settings_that_it_ships_and_they_stay_in_it() 
     host(&lab, APP, "grep -rl shipped . | wc -l").prints("6");
     job(&lab, APP, "mv node_modules/@a/b b; mv vendor moved; mv .venv/lib/site-packages/c pkg/vendor; cat b/.envrc").prints("shipped");
     host(&lab, APP, "grep -rl shipped . || true").prints("");
+}
+
+#[test]
+fn openat2_works_and_is_judged_like_any_other_open() {
+    let lab = Lab::new();
+    let script = r#"
+import ctypes
+os.makedirs("root/pkg"); os.symlink("/pkg", "root/link")
+IN_ROOT, root = 0x10, os.open("root", os.O_PATH)
+def open2(path, flags, mode):
+    return ctypes.CDLL(None).syscall(437, root, path, struct.pack("3Q", flags, mode, IN_ROOT), ctypes.c_size_t(24))
+for path in [b"/link/file", b"../link/.envrc"]:
+    os.write(open2(path, os.O_WRONLY | os.O_CREAT, 0o644), b"written")
+    print(os.read(open2(path, os.O_RDONLY, 0), 9).decode())
+"#;
+    python(&lab, "", script).as_alice().prints("written\nwritten");
+    lab.sh("ls -A root/pkg").as_alice().prints("file");
 }

@@ -87,6 +87,31 @@ fn npm_pnpm_and_yarn_use_the_users_registry_and_never_have_its_token() {
 }
 
 #[test]
+fn bun_and_yarn_4_do_too_and_mise_has_the_users_versions() {
+    let lab = Lab::new();
+    serve(&lab, lab.npm_package("greet", 10));
+    let modules = format!("{TOOLS}/other-node/node_modules");
+    let fresh = r#"rm -rf ./*; echo '{"dependencies": {"greet": "1"}}' > package.json"#;
+    let bunfig = (
+        ".bunfig.toml",
+        "[install]\nregistry = { url = 'https://registry.test/', token = 'SECRET' }",
+    );
+    let yarnrc = (
+        ".yarnrc.yml",
+        "npmRegistryServer: https://registry.test\nnpmAuthToken: SECRET\nnpmAlwaysAuth: true\nnodeLinker: node-modules\nenableTelemetry: false\nnpmMinimalAgeGate: 0",
+    );
+    for (settings, program) in [(bunfig, "@oven/bun-linux-x64/bin/bun"), (yarnrc, ".bin/yarn")] {
+        let script =
+            format!("{fresh}; {modules}/{program} install; test -e node_modules/greet/noise");
+        assert_eq!(logins(&lab, &[settings], &script), [format!("Bearer {CANARY}")], "{program}");
+    }
+    let mise = (".config/mise/config.toml", "[tools]\nnode = '20.1.0'\n[env]\nKEY = 'SECRET'");
+    let script =
+        format!("MISE_OFFLINE=1 {modules}/.bin/mise ls --current | grep -q 'node.*20.1.0'");
+    assert!(logins(&lab, &[mise], &script).is_empty());
+}
+
+#[test]
 fn pip_uv_cargo_and_maven_do_too() {
     let lab = Lab::new();
     serve(&lab, lab.wheel("greet", 10));

@@ -48,6 +48,8 @@ pub struct Entry {
 pub struct Named {
     directory: libc::c_int,
     pub text: PathBuf,
+    /// Its directory stands for `/`, as `openat2` can ask.
+    pub is_rooted: bool,
 }
 
 impl Entry {
@@ -88,7 +90,7 @@ impl Named {
 
 impl Caller {
     pub fn read(self, PathArgument { directory, address }: PathArgument) -> Result<Named> {
-        Ok(Named { directory, text: self.read_text(address)? })
+        Ok(Named { directory, text: self.read_text(address)?, is_rooted: false })
     }
 
     pub fn read_text(self, address: u64) -> Result<PathBuf> {
@@ -108,6 +110,13 @@ impl Caller {
         Err(Errno::NAMETOOLONG)
     }
 
+    /// The fields of an `open_how`.
+    pub fn read_numbers(self, address: u64) -> Result<[u64; 3]> {
+        let mut fields = [[0; 8]; 3];
+        self.read_bytes(address as usize, fields.as_flattened_mut())?;
+        Ok(fields.map(u64::from_ne_bytes))
+    }
+
     /// `None` for an address that is no path.
     pub fn read_socket_path(self, address: u64, length: u32) -> Result<Option<Named>> {
         let mut buffer = [0; size_of::<libc::sockaddr_un>()];
@@ -120,8 +129,11 @@ impl Caller {
         let path = path
             .and_then(|path| path.split(|byte| *byte == 0).next())
             .filter(|path| !path.is_empty());
-        Ok(path
-            .map(|path| Named { directory: libc::AT_FDCWD, text: OsStr::from_bytes(path).into() }))
+        Ok(path.map(|path| Named {
+            directory: libc::AT_FDCWD,
+            text: OsStr::from_bytes(path).into(),
+            is_rooted: false,
+        }))
     }
 
     fn read_bytes(self, base: usize, buffer: &mut [u8]) -> Result<&[u8]> {
@@ -139,7 +151,7 @@ impl Caller {
     /// `follows` says whether the call follows a symlink at the end. In [`Deputy::act`], pass that deputy.
     pub fn resolve(
         self,
-        Named { directory, text }: &Named,
+        Named { directory, text, is_rooted }: &Named,
         follows: bool,
         deputy: Option<&Deputy>,
     ) -> Result<Option<Entry>> {
@@ -147,14 +159,17 @@ impl Caller {
             return Ok(None);
         }
         let start = match *directory {
-            _ if text.is_absolute() => self.open("root")?,
+            _ if text.is_absolute() && !is_rooted => self.open("root")?,
             libc::AT_FDCWD => self.open("cwd")?,
             number => self
                 .open(&format!("fd/{number}"))
                 .map_err(|errno| if errno == Errno::NOENT { Errno::BADF } else { errno })?,
         };
-        let (mut walk, mut text) =
-            (Walk { caller: self, at: start, links: 0, depth_in_proc: None, deputy }, text.clone());
+        let root = is_rooted.then(|| rustix::io::fcntl_dupfd_cloexec(&start, 0)).transpose()?;
+        let (mut walk, mut text) = (
+            Walk { caller: self, at: start, root, links: 0, depth_in_proc: None, deputy },
+            text.clone(),
+        );
         let mut reopened = None;
         loop {
             let (parent, name) = split(&text).unzip();
@@ -199,6 +214,8 @@ struct Walk<'a> {
     deputy: Option<&'a Deputy>,
     caller: Caller,
     at: OwnedFd,
+    /// What stands for `/`, if not the caller's own root.
+    root: Option<OwnedFd>,
     links: usize,
     /// How far it is beneath this process's own view of the caller's `/proc/self`.
     depth_in_proc: Option<usize>,
@@ -222,8 +239,7 @@ impl Walk<'_> {
 
     fn step(&mut self, part: &OsStr) -> Result<()> {
         if part == ".."
-            && (self.depth_in_proc == Some(0)
-                || identity(&self.at)? == identity(self.caller.open("root")?)?)
+            && (self.depth_in_proc == Some(0) || identity(&self.at)? == identity(self.root()?)?)
         {
             return Ok(());
         }
@@ -249,6 +265,13 @@ impl Walk<'_> {
             _ => depth + 1,
         });
         Ok(())
+    }
+
+    fn root(&self) -> Result<OwnedFd> {
+        self.root.as_ref().map_or_else(
+            || self.caller.open("root"),
+            |root| rustix::io::fcntl_dupfd_cloexec(root, 0),
+        )
     }
 
     fn read_link(&self, name: &OsStr) -> Result<std::ffi::CString> {
@@ -283,7 +306,7 @@ impl Walk<'_> {
         }
         let target = PathBuf::from(OsString::from_vec(target.into_bytes()));
         if target.is_absolute() {
-            (self.at, self.depth_in_proc) = (self.caller.open("root")?, None);
+            (self.at, self.depth_in_proc) = (self.root()?, None);
         }
         Ok(target)
     }

@@ -13,7 +13,10 @@ use egress_kernel::{
 use egress_sys as sys;
 use nix::sched::{self, CloneFlags};
 use rustix::{
-    fs::{FileType, Mode, OFlags, RenameFlags, mkdirat, mknodat, symlinkat},
+    fs::{
+        Access, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags, accessat, mkdirat,
+        mknodat, symlinkat,
+    },
     io::Errno,
 };
 use std::{
@@ -59,17 +62,15 @@ impl Gate {
         match call {
             FileCall::Bind { address, length } => self.bind(caller, address, length),
             FileCall::Connect { address, length } => self.connect(caller, address, length),
-            FileCall::Open { flags, .. }
-                if flags.intersects(OFlags::PATH) || flags.contains(OFlags::TMPFILE) =>
-            {
-                Ok(Answer::Continue)
-            }
             FileCall::Open { path, flags, mode } => {
-                let follows = !flags.contains(OFlags::NOFOLLOW)
-                    && !flags.contains(OFlags::CREATE | OFlags::EXCL);
-                self.change(caller, &caller.read(path)?, follows, |gate, site, kind| {
-                    gate.open(caller, site, kind, flags, mode)
-                })
+                self.open_named(caller, &caller.read(path)?, flags, mode)
+            }
+            FileCall::OpenHow { path, how } => {
+                let [flags, mode, rules] = caller.read_numbers(how)?;
+                let mut named = caller.read(path)?;
+                named.is_rooted =
+                    ResolveFlags::from_bits_retain(rules).contains(ResolveFlags::IN_ROOT);
+                self.open_named(caller, &named, OFlags::from_bits_retain(flags as u32), mode as u32)
             }
             // Under another name, it would no longer be known.
             FileCall::BindMount { source } => self.change(
@@ -91,13 +92,32 @@ impl Gate {
                 if !is_waiting() {
                     return Err(Errno::SRCH.into());
                 }
-                self.give_name(&deputy, &named, call)
+                self.act_for(&deputy, &named, call)
             }
         }
     }
 
+    fn open_named(
+        &mut self,
+        caller: Caller,
+        named: &Named,
+        flags: OFlags,
+        mode: u32,
+    ) -> io::Result<Answer> {
+        let writes =
+            flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC);
+        if !writes || flags.intersects(OFlags::PATH) || flags.contains(OFlags::TMPFILE) {
+            return Ok(Answer::Continue);
+        }
+        let follows =
+            !flags.contains(OFlags::NOFOLLOW) && !flags.contains(OFlags::CREATE | OFlags::EXCL);
+        self.change(caller, named, follows, |gate, site, kind| {
+            gate.open(caller, site, kind, flags, mode)
+        })
+    }
+
     /// None of these calls goes on to the kernel.
-    fn give_name(&mut self, deputy: &Deputy, named: &Named, call: Naming) -> io::Result<Answer> {
+    fn act_for(&mut self, deputy: &Deputy, named: &Named, call: Naming) -> io::Result<Answer> {
         let caller = deputy.caller;
         match call {
             Naming::Directory { mode } => {
@@ -141,6 +161,7 @@ impl Gate {
                     },
                 )
             }
+            Naming::Truncate { length } => self.truncate(deputy, named, length),
             Naming::Link { from, follows } => {
                 let (from, is_descriptor) = caller.read(from)?.or_descriptor();
                 self.link(deputy, [&from, named], follows || is_descriptor)
@@ -198,7 +219,9 @@ impl Gate {
             return Ok(Answer::Continue);
         };
         self.secrets.expect(&entry.directory, &entry.name);
-        if mount::is_read_only(&entry.directory) && !entry.is_mount_point() {
+        // Unlike `statvfs`, this never has to ask a file server.
+        let access = accessat(&entry.directory, ".", Access::WRITE_OK, AtFlags::EACCESS);
+        if access == Err(Errno::ROFS) && !entry.is_mount_point() {
             self.note_read_only(&entry.path);
         }
         if !self.rules.may_apply(&entry.path) {
@@ -249,7 +272,7 @@ impl Gate {
         }
     }
 
-    pub(super) fn is_protected(&self, Site { entry, path, .. }: &Site) -> bool {
+    fn is_protected(&self, Site { entry, path, .. }: &Site) -> bool {
         self.rules.is_protected(path) || self.secrets.is_draft(&entry.directory, &entry.name)
     }
 

@@ -10,7 +10,7 @@ use super::{
 use egress_kernel::{notifications::Answer, seccomp};
 use egress_sys::{self as sys, Ids};
 use lru::LruCache;
-use procfs_core::{FromRead, process::Status};
+
 use rustix::{
     fs::{Mode, Stat},
     io::{Errno, Result},
@@ -64,15 +64,21 @@ struct Domain {
     thread: u32,
 }
 
+/// A thread's `status` in `/proc`. Parsing all of it would take longer than the call that it is read for.
+struct Status(String);
+
 impl Deputy {
     pub fn new(caller: Caller, domains: &mut Domains) -> io::Result<Self> {
-        let status = status_of(caller)?;
+        let status = Status::of(caller)?;
+        let groups = status.field("Groups").flat_map(str::parse).map(Gid::from_raw).collect();
+        let capabilities =
+            u64::from_str_radix(status.field("CapEff").next().unwrap_or_default(), 16);
         Ok(Self {
             caller,
-            ids: Ids { uid: status.fuid, gid: status.fgid },
-            groups: status.groups.iter().map(|group| Gid::from_raw(*group as _)).collect(),
-            umask: Mode::from_raw_mode(status.umask.unwrap_or(0o022)),
-            powers: CapabilitySet::from_bits_retain(status.capeff) & OWNERS_POWERS,
+            ids: status.ids(Status::FOR_FILES)?,
+            groups,
+            umask: Mode::from_raw_mode(status.number("Umask", 0, 8)?),
+            powers: CapabilitySet::from_bits_retain(capabilities.unwrap_or(0)) & OWNERS_POWERS,
             rulesets: domains.of(caller)?.map_or(Vec::new(), |domain| domain.rulesets.clone()),
         })
     }
@@ -128,8 +134,8 @@ impl Domains {
 
     /// The caller is about to bind itself by the rules at this descriptor.
     pub fn enter(&mut self, caller: Caller, ruleset: i32) -> io::Result<Answer> {
-        let status = status_of(caller)?;
-        let origin = (status.tgid, ruleset);
+        let status = Status::of(caller)?;
+        let origin = (status.number("Tgid", 0, 10)? as i32, ruleset);
         let outer = self.of(caller)?;
         // Some runtimes have each of their threads make the same call.
         let is_repeat = outer.is_some_and(|last| last.origin == origin && last.thread != caller.0);
@@ -146,7 +152,7 @@ impl Domains {
         let limit = Some(self.last);
         let mark = || {
             // Root may lack the capability for this, which the caller's own user does not need.
-            sys::become_user(Ids { uid: status.ruid, gid: status.rgid })?;
+            sys::become_user(status.ids(Status::REAL)?)?;
             Ok(process::prlimit(
                 Some(pid),
                 Resource::Locks,
@@ -169,6 +175,35 @@ impl Domains {
             Some(limit) => Ok(Some(self.by_limit.get(&limit).ok_or(Errno::ACCESS)?)),
             None => Ok(None),
         }
+    }
+}
+
+impl Status {
+    /// The places of these among a thread's four IDs.
+    const REAL: usize = 0;
+    const FOR_FILES: usize = 3;
+
+    fn of(caller: Caller) -> io::Result<Self> {
+        let mut bytes = Vec::with_capacity(4096);
+        io::Read::read_to_end(&mut File::open(format!("/proc/{}/status", caller.0))?, &mut bytes)?;
+        // A thread's name can be any bytes, but its line breaks are escaped.
+        Ok(Self(String::from_utf8_lossy(&bytes).into()))
+    }
+
+    fn field(&self, name: &str) -> impl Iterator<Item = &str> {
+        let line = self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        line.unwrap_or_default().split_ascii_whitespace()
+    }
+
+    fn number(&self, name: &str, place: usize, radix: u32) -> Result<u32> {
+        self.field(name)
+            .nth(place)
+            .and_then(|word| u32::from_str_radix(word, radix).ok())
+            .ok_or(Errno::SRCH)
+    }
+
+    fn ids(&self, place: usize) -> Result<Ids> {
+        Ok(Ids { uid: self.number("Uid", place, 10)?, gid: self.number("Gid", place, 10)? })
     }
 }
 
@@ -255,13 +290,6 @@ fn within(
         std::thread::Builder::new().spawn_scoped(scope, bound).ok()?.join().ok()
     })
     .unwrap_or((0, Err(Errno::NOMEM)))
-}
-
-fn status_of(caller: Caller) -> io::Result<Status> {
-    let mut bytes = Vec::with_capacity(4096);
-    io::Read::read_to_end(&mut File::open(format!("/proc/{}/status", caller.0))?, &mut bytes)?;
-    // A thread's name can be any bytes.
-    Status::from_read(String::from_utf8_lossy(&bytes).as_bytes()).map_err(io::Error::other)
 }
 
 /// Whether a `uid_map` or `gid_map`, as the host reads it, has the host's `id`.

@@ -36,10 +36,9 @@ impl Gate {
         let to = self.place(deputy, to, false, Errno::EXIST)?;
         // Programs take this error as a reason to copy.
         let across = |_: &mut Self, _: &Site, _| Err(Errno::XDEV.into());
-        if let Some(site) = self.site_of(&from)? {
-            self.check_source(&site)?;
-            self.change_at(&site, across)?;
-        }
+        let old = self.site_of(&from)?;
+        self.check_source(&from, old.as_ref())?;
+        old.map(|site| self.change_at(&site, across)).transpose()?;
         self.site_of(&to)?.map(|site| self.change_at(&site, across)).transpose()?;
         let (old, new) = (from.as_written(), to.as_written());
         // Any other file that the caller has open is linked by the name that was judged.
@@ -68,8 +67,8 @@ impl Gate {
             return Err(Errno::XDEV.into());
         }
         let exchanges = flags.contains(RenameFlags::EXCHANGE);
+        self.check_source(&from, old.as_ref())?;
         if let Some(old) = &old {
-            self.check_source(old)?;
             self.change_at(old, |gate, site, kind| match gate.exists(site) {
                 true if kind == Kind::Settings && !exchanges => Ok(Answer::Continue),
                 true => Err(Errno::XDEV.into()),
@@ -90,7 +89,7 @@ impl Gate {
         if let Some(new) = &new {
             self.check_contents(&from, old.as_ref(), new)?;
             if let Some(old) = old.as_ref().filter(|_| exchanges) {
-                self.check_source(new)?;
+                self.check_source(&to, Some(new))?;
                 self.check_contents(&to, Some(new), old)?;
             }
             let answer = self.change_at(new, |gate, site, kind| {
@@ -165,14 +164,18 @@ impl Gate {
 
     /// The mount over a secret goes when the host replaces it, which may be just after this look.
     /// So it gets no second name, even while it is covered.
-    fn check_source(&self, site: &Site) -> io::Result<()> {
-        match site.entry {
-            _ if self.is_protected(site) => Err(Errno::PERM.into()),
-            Entry { directory, name, .. } if self.secrets.is_unsettled(directory, name) => {
-                Err(Errno::XDEV.into())
-            }
-            _ => Ok(()),
+    fn check_source(
+        &self,
+        Entry { directory, name, .. }: &Entry,
+        site: Option<&Site>,
+    ) -> io::Result<()> {
+        if site.is_some_and(|site| self.rules.is_protected(&site.path))
+            || self.secrets.is_draft(directory, name)
+        {
+            return Err(Errno::PERM.into());
         }
+        // The caller then copies it, and so waits until it has settled.
+        if self.secrets.is_unsettled(directory, name) { Err(Errno::XDEV.into()) } else { Ok(()) }
     }
 
     /// Refuses to move a directory that has a file which would be guarded only under its new name.
@@ -219,7 +222,10 @@ impl Gate {
 fn contents(from: &Entry, flags: RenameFlags) -> io::Result<(Vec<u8>, Metadata)> {
     let (path, is_plain) = (from.reachable(), RenameFlags::NOREPLACE.contains(flags));
     let found = path.symlink_metadata()?;
-    let is_movable = is_plain && found.is_file() && found.len() <= held::MAX_BYTES;
+    // What `/proc` and `/sys` say depends on who reads them.
+    let is_stored = !mount::is_read_only(&from.directory)
+        && rustix::fs::fstatfs(&from.directory)?.f_type != rustix::fs::PROC_SUPER_MAGIC;
+    let is_movable = is_plain && is_stored && found.is_file() && found.len() <= held::MAX_BYTES;
     let text = is_movable.then(|| read_file(&path, held::MAX_BYTES)).transpose()?.flatten();
     Ok((text.ok_or(Errno::XDEV)?, found))
 }

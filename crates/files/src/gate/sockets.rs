@@ -49,13 +49,18 @@ impl OwnSockets {
 
 impl Gate {
     pub(super) fn bind(&mut self, caller: Caller, address: u64, length: u32) -> io::Result<Answer> {
-        let free = self
-            .socket_at(caller, address, length, false)
+        let entry = caller
+            .read_socket_path(address, length)
             .ok()
             .flatten()
-            .filter(|(_, found)| found.is_none());
-        if self.sockets.being_bound.len() < MAX_BEING_BOUND {
-            self.sockets.being_bound.extend(free.map(|(path, _)| (path, Instant::now())));
+            .and_then(|named| self.resolve(caller, &named, false).ok()?);
+        let Some(entry) = entry else { return Ok(Answer::Continue) };
+        let Some(site) = self.site_of(&entry)? else { return Ok(Answer::Continue) };
+        // Git takes even a socket for a repository's `refs`.
+        self.check_new_repository(&site)?;
+        let is_free = entry.reachable().symlink_metadata().is_err();
+        if is_free && self.sockets.being_bound.len() < MAX_BEING_BOUND {
+            self.sockets.being_bound.push((site.path, Instant::now()));
         }
         Ok(Answer::Continue)
     }
@@ -66,7 +71,7 @@ impl Gate {
         address: u64,
         length: u32,
     ) -> io::Result<Answer> {
-        match self.socket_at(caller, address, length, true)? {
+        match self.socket_at(caller, address, length)? {
             Some((_, None)) => Err(Errno::NOENT.into()),
             Some((path, Some(found))) if self.is_hosts_socket(&path, &found) => {
                 self.note(format!("kept the job from the host's socket {path:?}; to let it connect, pass `--rw {path:?}`"));
@@ -90,10 +95,9 @@ impl Gate {
         caller: Caller,
         address: u64,
         length: u32,
-        follows: bool,
     ) -> io::Result<Option<(PathBuf, Option<Metadata>)>> {
         let Some(named) = caller.read_socket_path(address, length)? else { return Ok(None) };
-        let Some(entry) = self.resolve(caller, &named, follows)? else { return Ok(None) };
+        let Some(entry) = self.resolve(caller, &named, true)? else { return Ok(None) };
         let directory =
             Bound::find(&self.trees, &entry.directory, entry.path.parent().unwrap_or(&entry.path));
         let found = sys::path_of(&entry.directory).join(&entry.name).symlink_metadata().ok();

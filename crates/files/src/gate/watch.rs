@@ -42,7 +42,9 @@ pub struct Watch {
     /// The host's path of each, if it is in a tree.
     directories: LruCache<FileHandle, Option<PathBuf>>,
     /// The guarded files that the job has just opened, which it may have closed in a thread that has ended.
-    opened: LruCache<PathBuf, ()>,
+    /// Each has the number of the read that told of it.
+    opened: LruCache<PathBuf, u64>,
+    reads: u64,
     /// The host's threads that have opened a guarded file.
     hosts_threads: LruCache<u32, ()>,
     disabled: Vec<PathBuf>,
@@ -57,6 +59,7 @@ impl Watch {
             cgroup,
             hierarchy: Hierarchy::find()?,
             is_frozen: false,
+            reads: 0,
             directories: LruCache::new(REMEMBERED),
             opened: LruCache::new(REMEMBERED),
             hosts_threads: LruCache::new(REMEMBERED),
@@ -95,14 +98,18 @@ impl Watch {
     pub fn look(&mut self, gate: &mut Gate) -> bool {
         let is_done = (0..MAX_READS).any(|_| {
             // Root is nobody on a network file system.
-            let files =
-                self.files.as_ref().and_then(|files| sys::as_user(gate.user, || files.read()));
-            let batches = [self.names.read(), files];
-            batches.iter().flatten().flatten().for_each(|change| _ = self.judge(change, gate));
-            batches.iter().all(Option::is_none)
+            let files = self.files.as_ref().map(|files| sys::as_user(gate.user, || files.read()));
+            let batches: Vec<_> = files.into_iter().chain([self.names.read()]).collect();
+            self.reads += 1;
+            batches
+                .iter()
+                .flat_map(|batch| &batch.changes)
+                .for_each(|change| _ = self.judge(change, gate));
+            batches.iter().all(|batch| batch.is_last)
         });
-        if is_done {
-            self.opened.clear();
+        // What was opened and closed before the last read has been judged by now.
+        while is_done && self.opened.peek_lru().is_some_and(|(_, read)| *read < self.reads) {
+            self.opened.pop_lru();
         }
         if self.is_frozen == is_done {
             self.is_frozen = !is_done;
@@ -168,7 +175,7 @@ impl Watch {
         // Only a thread that has been stopped for it can have opened a file for writing.
         let is_opened = change.is_opened && is_caller && gate.guard(&path).is_some();
         if is_opened {
-            self.opened.put(path.clone(), ());
+            self.opened.put(path.clone(), self.reads);
         }
         let is_unseen = || {
             change.is_written
@@ -176,9 +183,14 @@ impl Watch {
                 && !self.hosts_threads.contains(&change.thread)
         };
         let is_jobs = || is_caller || self.is_in_job(change.thread).unwrap_or_else(is_unseen);
-        let is_breach =
-            (change.is_new_name || change.is_written) && is_jobs() && is_harmful(&path, gate)?
-                || is_opened && self.is_being_written(&path, gate)?;
+        // Where names are not reported, this is all that shows of a file that is made and not written.
+        let is_empty = |file| sys::path_of(file).metadata().is_ok_and(|found| found.len() == 0);
+        let may_be_new = matches!(&change.subject, Subject::File(file) if is_empty(file))
+            && gate.reach().is_completed_by(&path);
+        let is_breach = (change.is_new_name || change.is_written || may_be_new)
+            && is_jobs()
+            && is_harmful(&path, gate)?
+            || is_opened && self.is_being_written(&path, gate)?;
         if !is_breach {
             return None;
         }
@@ -283,7 +295,7 @@ fn is_harmful(path: &Path, gate: &Gate) -> Option<bool> {
     let found = Bound::open_raw(&gate.trees, path).and_then(|file| file.metadata()).ok();
     Some(match gate.guard(path) {
         // A socket runs nothing.
-        _ if found.as_ref().is_some_and(|found| found.file_type().is_socket()) => false,
+        Some(_) if found.as_ref().is_some_and(|found| found.file_type().is_socket()) => false,
         Some((_, Kind::Settings)) => true,
         _ if found.is_none() => false,
         Some((guarded, Kind::GitHooks)) if guarded == path => !reach.is_harmless(directory),

@@ -2,8 +2,9 @@
 
 use super::{
     Bound, Gate,
-    caller::{Caller, identity},
+    caller::{Caller, Named, identity},
     calls::Site,
+    deputy::Deputy,
     held, repositories,
     rules::Kind,
 };
@@ -11,8 +12,9 @@ use crate::git::{index, read_file};
 use egress_kernel::{mount, notifications::Answer};
 use egress_sys as sys;
 use rustix::{
-    fs::{Mode, OFlags},
+    fs::{FileType, Mode, OFlags},
     io::Errno,
+    process::{Resource, getrlimit},
 };
 use std::{
     fs::{self, File, Metadata},
@@ -111,6 +113,39 @@ impl Gate {
                 Ok(Answer::Opened { file, closes_on_exec: flags.contains(OFlags::CLOEXEC) })
             }
         }
+    }
+
+    pub(super) fn truncate(
+        &mut self,
+        deputy: &Deputy,
+        named: &Named,
+        length: u64,
+    ) -> io::Result<Answer> {
+        let entry = self.place(deputy, named, true, Errno::ISDIR)?;
+        let hold = |gate: &mut Self, site: &Site, kind| {
+            gate.open(deputy.caller, site, kind, OFlags::WRONLY, 0)
+        };
+        self.site_of(&entry)?.map(|site| self.change_at(&site, hold)).transpose()?;
+        // The kernel would send this process a signal that ends it.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| length > limit) {
+            return Err(Errno::FBIG.into());
+        }
+        self.perform(deputy, &[&entry], None, || {
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let place =
+                rustix::fs::openat(&entry.directory, entry.as_written(), flags, Mode::empty())?;
+            match FileType::from_raw_mode(rustix::fs::fstat(&place)?.st_mode) {
+                FileType::RegularFile => {}
+                FileType::Directory => return Err(Errno::ISDIR),
+                _ => return Err(Errno::INVAL),
+            }
+            // A job could otherwise hold up the gate with a lease.
+            let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            rustix::fs::ftruncate(
+                rustix::fs::open(sys::path_of(&place), flags, Mode::empty())?,
+                length,
+            )
+        })
     }
 
     /// Gives the job this text at `site`, and the host as much of it as is harmless.

@@ -226,7 +226,7 @@ impl Index {
 /// It is written anew, so that git cannot read other paths in it than those that were checked.
 pub fn vetted(name: &OsStr, bytes: &[u8]) -> Option<Vec<u8>> {
     // Git reads no such file, which may only have an index's name.
-    if bytes.len() >= 4 && !bytes.starts_with(b"DIRC") {
+    if !bytes.starts_with(b"DIRC") {
         return Some(bytes.into());
     }
     [(Hash::Sha1, Hash::Sha256), (Hash::Sha256, Hash::Sha1)].into_iter().find_map(

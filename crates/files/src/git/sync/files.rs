@@ -106,7 +106,7 @@ impl Round<'_> {
         };
         // A login that the job has set itself stays with it.
         let mut for_job = config::changes(&base, &logins::without(&host));
-        for_job.retain(|key, _| base.get(key).is_none() || base.get(key) != host.get(key));
+        for_job.retain(|key, _| !base.contains_key(key) || base.get(key) != host.get(key));
         let jobs =
             config::changes(&base, &job).into_iter().filter(|(key, _)| !for_job.contains_key(key));
         let (for_host, held): (config::Changes, config::Changes) =
