@@ -204,6 +204,11 @@ impl Audit {
         }
     }
 
+    /// Makes a worker's or an origin's text fit for a diagnostic: no secret, and no control character.
+    pub fn redact(&self, text: &str) -> String {
+        clean(text, &self.format.secrets.load()).escape_default().to_string()
+    }
+
     pub fn sandbox(&self) -> &str {
         self.format.sandbox.as_deref().unwrap_or_default()
     }

@@ -35,9 +35,9 @@ pub struct Store {
 }
 
 /// Hears of each addition to the counters, once.
-pub trait RunReport: FnMut(Option<&SandboxName>, &Flow, Counts) {}
+pub trait CountObserver: FnMut(Option<&SandboxName>, &Flow, Counts) {}
 
-impl<F: FnMut(Option<&SandboxName>, &Flow, Counts)> RunReport for F {}
+impl<F: FnMut(Option<&SandboxName>, &Flow, Counts)> CountObserver for F {}
 
 impl Store {
     pub(super) fn new(directory: Arc<Directory>, log: Log, journal: Journal) -> Self {
@@ -97,7 +97,7 @@ impl Store {
     }
 
     /// What fails is tried again next time, before more is taken in, so that memory stays bounded.
-    pub fn write(&mut self, with_repeats: bool, mut report: impl RunReport) -> io::Result<()> {
+    pub fn write(&mut self, with_repeats: bool, mut report: impl CountObserver) -> io::Result<()> {
         let now = Instant::now();
         self.save(&mut report)?;
         self.take(Queue::Proxy, now);
@@ -174,7 +174,7 @@ impl Store {
         Ok(())
     }
 
-    fn save(&mut self, report: &mut impl RunReport) -> io::Result<()> {
+    fn save(&mut self, report: &mut impl CountObserver) -> io::Result<()> {
         if self.may_repeat_lines {
             self.batch.lines = self.lines_not_in_log()?;
             self.may_repeat_lines = false;
@@ -195,7 +195,7 @@ impl Store {
     }
 
     /// Adds the batch's counts to the ledgers in memory, and holds the totals that they lead to.
-    fn count(&mut self, report: &mut impl RunReport) -> io::Result<()> {
+    fn count(&mut self, report: &mut impl CountObserver) -> io::Result<()> {
         let (mut outcome, mut has_added) = (Ok(()), false);
         self.batch.counts.retain(|row, counts| {
             let Some((sandbox, flow)) = parse_row(row) else { return false };

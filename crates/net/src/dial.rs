@@ -59,9 +59,17 @@ pub struct Target {
 
 /// Has the last word on each address, just before the first packet goes there. The ranges may have
 /// been reloaded since the dial began.
-pub trait Approval: Fn(SocketAddr) -> Result<(), Refusal> {}
+pub trait Approval: Fn(VettedAddr) -> Result<(), Refusal> {}
 
-impl<F: Fn(SocketAddr) -> Result<(), Refusal>> Approval for F {}
+impl<F: Fn(VettedAddr) -> Result<(), Refusal>> Approval for F {}
+
+/// What a socket may be connected to. There is no way to dial a bare address.
+#[derive(Clone, Copy)]
+enum Peer {
+    Origin(VettedAddr),
+    /// The operator named it, so it may be in a denied range.
+    UpstreamProxy(SocketAddr),
+}
 
 /// Why a request got no answer from its origin.
 #[derive(Debug)]
@@ -173,11 +181,10 @@ impl Dialler {
         tunnels: bool,
         approve: &impl Approval,
     ) -> Result<BufferedTcp, ForwardError> {
-        let addresses: Vec<_> =
-            self.vetted(target).await?.into_iter().map(VettedAddr::get).collect();
-        let Some(proxy) = self.proxy.as_ref().filter(|_| !DenyRanges::is_inner(addresses[0].ip()))
-        else {
-            return self.connect(&addresses, approve).await;
+        let addresses = self.vetted(target).await?;
+        let is_public = !DenyRanges::is_inner(addresses[0].socket_addr().ip());
+        let Some(proxy) = self.proxy.as_ref().filter(|_| is_public) else {
+            return self.connect(addresses.into_iter().map(Peer::Origin).collect(), approve).await;
         };
         let mut failure = UpstreamErrorKind::Unreachable.because("it has no address");
         for checked in addresses {
@@ -188,7 +195,7 @@ impl Dialler {
                 }
                 refused => refused,
             })?;
-            socket.relayed_to = Some(checked);
+            socket.relayed_to = Some(checked.socket_addr());
             match if tunnels {
                 tunnel(proxy, &mut socket, &target.host, checked).await
             } else {
@@ -201,23 +208,43 @@ impl Dialler {
         Err(failure.into())
     }
 
-    /// The operator named it, so it may be in a denied range.
     async fn reach(&self, proxy: &UpstreamProxy) -> Result<BufferedTcp, ForwardError> {
         let port = proxy.address.port.unwrap_or(80);
         let addresses =
-            self.resolve(&proxy.address.host).await?.into_iter().map(|ip| (ip, port).into());
-        self.connect(&addresses.take(MAX_ADDRESSES_TRIED).collect::<Vec<_>>(), &|_| Ok(())).await
+            self.resolve(&proxy.address.host).await?.into_iter().take(MAX_ADDRESSES_TRIED);
+        let peers = addresses.map(|ip| Peer::UpstreamProxy((ip, port).into()));
+        self.connect(peers.collect(), &|_| Ok(())).await
     }
 
+    /// Tries each of `peers` in turn.
     async fn connect(
         &self,
-        addresses: &[SocketAddr],
+        peers: Vec<Peer>,
         approve: &impl Approval,
     ) -> Result<BufferedTcp, ForwardError> {
         let counted = self.descriptor()?;
-        let mut socket = connect(addresses, approve).await?;
-        socket.counted = counted;
-        Ok(socket)
+        let time_for_each = CONNECT_TIME / peers.len().max(1) as u32;
+        let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
+        for peer in peers {
+            let address = match peer {
+                Peer::Origin(vetted) => {
+                    approve(vetted)?;
+                    vetted.socket_addr()
+                }
+                Peer::UpstreamProxy(address) => address,
+            };
+            match tokio::time::timeout(time_for_each, TcpStream::connect(address)).await {
+                Ok(Ok(stream)) => {
+                    keep_alive(&stream)?;
+                    let mut socket = BufferedTcp::new(stream)?;
+                    socket.counted = counted;
+                    return Ok(socket);
+                }
+                Ok(Err(error)) => failure = error,
+                Err(_) => failure = io::ErrorKind::TimedOut.into(),
+            }
+        }
+        Err(failure.into())
     }
 
     async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, ForwardError> {
@@ -261,28 +288,6 @@ impl Dialler {
 pub fn keep_alive(socket: impl std::os::fd::AsFd) -> io::Result<()> {
     sockopt::set_socket_keepalive(&socket, true)?;
     Ok(sockopt::set_tcp_keepidle(&socket, KEEPALIVE_TIME)?)
-}
-
-async fn connect(
-    addresses: &[SocketAddr],
-    approve: &impl Approval,
-) -> Result<BufferedTcp, ForwardError> {
-    let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
-    for address in addresses {
-        approve(*address)?;
-        let attempt = tokio::time::timeout(
-            CONNECT_TIME / addresses.len() as u32,
-            TcpStream::connect(address),
-        );
-        match attempt.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
-            Ok(stream) => {
-                keep_alive(&stream)?;
-                return Ok(BufferedTcp::new(stream)?);
-            }
-            Err(error) => failure = error,
-        }
-    }
-    Err(failure.into())
 }
 
 impl From<Refusal> for ForwardError {

@@ -3,8 +3,7 @@
 use crate::{BufferedTcp, UpstreamError, UpstreamErrorKind};
 use egress_config::ProxyTarget;
 use egress_ipc::UpstreamProxy;
-use egress_policy::Host;
-use std::net::SocketAddr;
+use egress_policy::{Host, VettedAddr};
 use tokio::io::AsyncWriteExt;
 use zeroize::Zeroizing;
 
@@ -13,11 +12,11 @@ pub(super) async fn tunnel(
     proxy: &UpstreamProxy,
     socket: &mut BufferedTcp,
     host: &Host,
-    checked: SocketAddr,
+    origin: VettedAddr,
 ) -> Result<(), UpstreamError> {
     let target = match proxy.target {
-        ProxyTarget::Address => checked.to_string(),
-        ProxyTarget::Name => format!("{host}:{}", checked.port()),
+        ProxyTarget::Address => origin.socket_addr().to_string(),
+        ProxyTarget::Name => format!("{host}:{}", origin.socket_addr().port()),
     };
     let mut request = Zeroizing::new(format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n"));
     if let Some(value) = proxy.authorization() {

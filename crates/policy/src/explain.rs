@@ -39,7 +39,7 @@ pub fn dry_run<'p>(
         let tunnels = [Tunnel::Tcp, Tunnel::Passthrough].into_iter().take(1 + usize::from(tls));
         if let Some(kind) = tunnels.into_iter().find(|kind| policy.is_tunnel(*kind, &host, port)) {
             rule.set(policy.rule_for_tunnel(kind, &host, port));
-            return policy.decide_tunnel(kind, &host, port).map(|()| Permit::default());
+            return policy.decide_tunnel(kind, &host, port);
         }
         let Some(mut head) = head else {
             let reason = if policy.is_web_port(port) {

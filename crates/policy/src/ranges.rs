@@ -54,7 +54,7 @@ pub struct DenyRanges {
 pub struct VettedAddr(SocketAddrV4);
 
 impl VettedAddr {
-    pub fn get(self) -> SocketAddr {
+    pub fn socket_addr(self) -> SocketAddr {
         self.0.into()
     }
 }

@@ -30,22 +30,54 @@ pub enum Class {
     MethodOverride,
 }
 
-/// Proof that policy allows a request, and the terms on which it does.
-#[derive(Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
+/// Proof that policy allows a request, and the terms on which it does. Only [`crate::Policy`] makes one.
+#[derive(Debug, PartialEq, Eq)]
 pub struct Permit {
-    /// The credentials whose placeholders may be swapped.
-    pub credentials: Vec<CredentialId>,
-    /// If there are any, the request must carry the placeholder of one of these and no other key.
-    pub needs_one_of: Vec<CredentialId>,
-    /// Those that are kept to another repository. The request goes without their placeholders.
-    pub withheld: Vec<CredentialId>,
+    pub(crate) credentials: Vec<CredentialId>,
+    pub(crate) needs_one_of: Vec<CredentialId>,
+    pub(crate) withheld: Vec<CredentialId>,
     /// Whether a rule names the host, and it is not just one of `*`.
-    pub is_named: bool,
+    pub(crate) is_named: bool,
+    pub(crate) has_key: bool,
+    pub(crate) would_deny: Option<Reason>,
+}
+
+impl Permit {
+    pub(crate) fn unconditional() -> Self {
+        Self {
+            credentials: Vec::new(),
+            needs_one_of: Vec::new(),
+            withheld: Vec::new(),
+            is_named: false,
+            has_key: false,
+            would_deny: None,
+        }
+    }
+
+    /// The credentials whose placeholders may be swapped.
+    pub fn credentials(&self) -> &[CredentialId] {
+        &self.credentials
+    }
+
+    /// If there are any, the request must carry the placeholder of one of these and no other key.
+    pub fn needs_one_of(&self) -> &[CredentialId] {
+        &self.needs_one_of
+    }
+
+    /// The credentials that are kept to another repository. The request goes without their placeholders.
+    pub fn withheld(&self) -> &[CredentialId] {
+        &self.withheld
+    }
+
     /// Whether a key goes to this host, on this path or another.
-    pub has_key: bool,
-    /// Why it would be refused, if the sandbox were not learning.
-    pub would_deny: Option<Reason>,
+    pub fn has_key(&self) -> bool {
+        self.has_key
+    }
+
+    /// Why the request would be refused, if the sandbox were not learning.
+    pub fn would_deny(&self) -> Option<Reason> {
+        self.would_deny
+    }
 }
 
 impl Class {

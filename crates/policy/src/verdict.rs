@@ -123,10 +123,10 @@ impl Policy {
                 .any(|(_, effect)| *effect == Effect::Tunnel(kind))
     }
 
-    pub fn decide_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Result<(), Refusal> {
+    pub fn decide_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Result<Permit, Refusal> {
         match self.rule_for_tunnel(kind, host, port) {
             Some((rule, Effect::Deny)) => Err(denied_by(rule)),
-            Some(_) => Ok(()),
+            Some(_) => Ok(Permit::unconditional()),
             None => {
                 Err(Reason::HostNotListed.because(format!("No {kind} rule names {host}:{port}.")))
             }
@@ -225,7 +225,7 @@ impl Policy {
         path: &Reading,
     ) -> Decided<'p> {
         let is_read = request.action.class.is_read();
-        let (mut allowed_by, mut key_rule, mut permit) = (None, None, Permit::default());
+        let (mut allowed_by, mut key_rule, mut permit) = (None, None, Permit::unconditional());
         for &entry @ (rule, effect) in entries {
             let case = if effect.forbids() { Case::Ignore } else { Case::Exact };
             if !rule.path.as_ref().is_none_or(|pattern| pattern.matches(path, case)) {

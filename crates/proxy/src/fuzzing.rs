@@ -6,7 +6,7 @@ use crate::{
     upstream::{for_http1, for_http2, remove_hop_headers},
 };
 use egress_policy::{
-    Class, Permit, classify,
+    Class, Policy, Rules, Tunnel, classify,
     head::{self, ConnectionInfo},
 };
 use egress_scan::Content;
@@ -23,7 +23,10 @@ pub fn head(text: &[u8]) {
     if head::validate(&head, &named, &info).is_err() {
         return;
     }
-    if let Ok(admitted) = classify::classify(&head, &named.host, false, |_| Ok(Permit::default())) {
+    let policy =
+        Policy::new(Rules { tcp: vec!["any.test:1".parse().unwrap()], ..Rules::default() });
+    let allow = |_| policy.decide_tunnel(Tunnel::Tcp, &"any.test".parse().unwrap(), 1);
+    if let Ok(admitted) = classify::classify(&head, &named.host, false, allow) {
         let reads = [Method::GET, Method::HEAD, Method::OPTIONS].contains(&head.method);
         assert!(
             reads && !admitted.is_websocket

@@ -5,9 +5,10 @@
 mod context;
 mod dns;
 mod downstream;
-mod explicit;
+mod explicit_listener;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod gauge;
 mod inject;
 mod kernel_events;
 mod leak;

@@ -3,16 +3,16 @@
 use crate::{
     dns::Responder,
     downstream::oversize,
-    explicit::{ExplicitListener, TokenTable},
+    explicit_listener::{ExplicitListener, TokenTable},
+    gauge::Gauge,
     inject::{Keyring, SecretCache},
     kernel_events::{Denials, IssuedNames, ProxyMaps, SharedMaps},
     metrics::MetricsServer,
     request::Searches,
-    sandbox::{Certificates, Sandbox, SandboxConfig},
-    shards::Shards,
+    sandbox::{AddressBook, Sandbox, SandboxConfig},
+    shards::{Shards, Shared},
 };
 use anyhow::{Context, Result, bail};
-use arc_swap::ArcSwap;
 use egress_audit::{Audit, Format, Ring};
 use egress_common::Denial;
 use egress_ipc::{
@@ -52,8 +52,8 @@ struct Proxy {
     maps: SharedMaps,
     /// What an earlier proxy has issued, until [`ProxyCommand::Begin`].
     inherited: Option<HashMap<u32, IssuedNames>>,
-    /// See [`Sandbox::all_shards`].
-    shards: Arc<()>,
+    /// Counts the shards of all sandboxes.
+    all_shards: Gauge,
     denials: Denials,
     /// Those that belong to no sandbox.
     descriptors: Arc<Descriptors>,
@@ -66,7 +66,7 @@ struct Served {
     _maps: Held,
 }
 
-/// What the config of all sandboxes have in common.
+/// What the configs of all sandboxes have in common.
 struct Node {
     dialler: Dialler,
     search: Vec<HostName>,
@@ -114,7 +114,7 @@ impl Proxy {
             inherited: Some(shared.for_sandbox()?.1.issued()),
             maps: shared,
             denials,
-            shards: Arc::default(),
+            all_shards: Gauge::default(),
             descriptors: Descriptors::new(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)),
             cores: thread::available_parallelism().map_or(1, NonZero::get),
         })
@@ -144,7 +144,7 @@ impl Proxy {
                 _ = catching_up.tick() => {
                     self.ring.catch_up();
                     for served in self.sandboxes.values() {
-                        served.shards.sandbox().searches.drop_idle();
+                        served.shards.shared().searches.drop_idle();
                     }
                 }
             }
@@ -180,7 +180,7 @@ impl Proxy {
             ProxyCommand::Listen { sandbox, redirection } => {
                 let listeners =
                     Listeners::from_descriptors(redirection, &mut descriptors.into_iter())?;
-                self.lanes_of(sandbox)?.listen(listeners).await
+                self.shards_of(sandbox)?.listen(listeners).await
             }
             ProxyCommand::Open(port) => self.open(port, descriptors).await,
             ProxyCommand::Report(report) => {
@@ -195,7 +195,7 @@ impl Proxy {
                     shards.close();
                     shards.closed().await;
                     drop(thread.join());
-                    shards.sandbox().responder.withdraw_all();
+                    shards.shared().responder.withdraw_all();
                 }
                 Ok(())
             }
@@ -232,14 +232,14 @@ impl Proxy {
         let known = self.sandboxes.get(&id).map(|served| &served.shards);
         let descriptors = known.map_or_else(
             || self.descriptors.neighbour(),
-            |shards| shards.sandbox().descriptors.clone(),
+            |shards| shards.shared().sandbox.descriptors.clone(),
         );
         let format = Format::new(self.secret_cache.scanner.clone()).named(name.as_str());
-        let config = Arc::new(SandboxConfig {
+        let config = SandboxConfig {
             policy: match rules {
                 RuleSource::Own(rules) => Policy::new(Arc::unwrap_or_clone(rules)).into(),
                 RuleSource::SameAs(other) => {
-                    self.lanes_of(other)?.sandbox().config.load().policy.clone()
+                    self.shards_of(other)?.shared().sandbox.config.load().policy.clone()
                 }
             },
             limits: node.limits,
@@ -248,49 +248,41 @@ impl Proxy {
             dialler: node.dialler.for_sandbox(&node.limits, descriptors.clone())?.into(),
             search: node.search.clone(),
             audit: Audit::new(format, self.ring.clone()),
-        });
-        let rate = node.limits.certificates_per_second;
+        };
         Account::of(id).set_limit(node.limits.memory_bytes());
         if let Some(shards) = known {
-            let sandbox = shards.sandbox();
-            if !sandbox.certificates.load().is_for(&ca, rate) {
-                sandbox.certificates.store(Certificates::new(&ca, rate)?.into());
-            }
-            sandbox.config.store(config);
+            shards.shared().sandbox.reconfigure(config, &ca)?;
             self.tokens.set(shards, proxy_token.as_deref());
             shards.review();
             return Ok(());
         }
-        let (config, (callers, synthetic)) =
-            (Arc::new(ArcSwap::new(config)), self.maps.for_sandbox()?);
+        let (callers, synthetic) = self.maps.for_sandbox()?;
         let _maps = descriptors.count(SharedMaps::COUNT);
         let issued = self.inherited.as_mut().and_then(|all| all.remove(&id)).unwrap_or_default();
-        let sandbox = Sandbox {
-            id,
-            responder: Responder::new(id, config.clone(), synthetic, issued).into(),
-            config,
-            certificates: ArcSwap::from_pointee(Certificates::new(&ca, rate)?),
-            callers,
-            searches: Searches::new(),
-            descriptors,
-            all_shards: self.shards.clone(),
-            connections: Arc::default(),
-            requests: Arc::default(),
+        let sandbox =
+            Arc::new(Sandbox::new(id, config, &ca, AddressBook::new(issued), descriptors)?);
+        let shared = Shared {
+            responder: Responder::new(sandbox.clone(), synthetic).into(),
+            sandbox,
+            callers: callers.into(),
+            searches: Searches::new().into(),
+            all_shards: self.all_shards.clone(),
         };
-        let (shards, thread) = Shards::start(sandbox.into(), self.cores)?;
+        let (shards, thread) = Shards::start(shared.into(), self.cores)?;
         self.tokens.set(&shards, proxy_token.as_deref());
         self.sandboxes.insert(id, Served { shards, thread, _maps });
         Ok(())
     }
 
-    fn lanes_of(&self, sandbox: u32) -> Result<&Shards> {
+    fn shards_of(&self, sandbox: u32) -> Result<&Shards> {
         Ok(&self.sandboxes.get(&sandbox).context("there is no such sandbox")?.shards)
     }
 
     fn record(&self, denials: Vec<(Denial, u64)>) {
         for (denial, count) in denials {
             if let Some(served) = self.sandboxes.get(&denial.sandbox) {
-                served.shards.sandbox().record_denial(denial, count);
+                let Shared { sandbox, callers, .. } = served.shards.shared();
+                sandbox.record_denial(callers, denial, count);
             }
         }
     }

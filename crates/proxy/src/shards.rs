@@ -6,10 +6,13 @@
 
 use crate::{
     context::Shard,
-    dns,
-    downstream::connection::{self, Arrival},
-    kernel_events::Rejections,
+    dns::{self, Responder},
+    downstream::{Arrival, Server},
+    gauge::{Counted, Gauge},
+    kernel_events::{Callers, Rejections},
+    request::{Handler, Searches},
     sandbox::{ConnectionPermit, Sandbox},
+    upstream::Pools,
 };
 use anyhow::{Context, Result};
 use egress_ipc::Listeners;
@@ -41,10 +44,20 @@ const MAX_SHARDS: usize = 4096;
 /// Those of a runtime.
 const SHARD_DESCRIPTORS: usize = 3;
 
+/// What the shards of one sandbox have in common.
+pub struct Shared {
+    pub sandbox: Arc<Sandbox>,
+    pub callers: Arc<Callers>,
+    pub responder: Arc<Responder>,
+    pub searches: Arc<Searches>,
+    /// Counts the shards of all sandboxes.
+    pub all_shards: Gauge,
+}
+
 /// The way to a sandbox's first shard, which listens for it and starts the others.
 #[derive(Clone)]
 pub struct Shards {
-    sandbox: Arc<Sandbox>,
+    shared: Arc<Shared>,
     first: ShardHandle,
 }
 
@@ -55,8 +68,8 @@ enum Message {
     Listen(Listeners, oneshot::Sender<Result<()>>),
     /// For the shard with the least to do.
     Balance(Accepted),
-    /// With a clone of the shard's load.
-    Serve(Accepted, Arc<()>),
+    /// For this shard, whose load counts it.
+    Serve(Accepted, Counted),
     Review,
     Close,
 }
@@ -69,22 +82,22 @@ struct Accepted {
 
 /// All of a sandbox's shards, as its first one knows them.
 struct Balancer {
-    sandbox: Arc<Sandbox>,
-    /// Each open connection holds a clone of its shard's `Arc`, so the references are the load.
-    shards: Vec<(ShardHandle, Arc<()>)>,
+    shared: Arc<Shared>,
+    /// Each shard, with the count of its open connections.
+    shards: Vec<(ShardHandle, Gauge)>,
     threads: Vec<JoinHandle<()>>,
     cores: usize,
 }
 
 impl Shards {
     /// The thread ends after [`Self::close`], once all that was open is on record.
-    pub fn start(sandbox: Arc<Sandbox>, cores: usize) -> Result<(Self, JoinHandle<()>)> {
-        let (first, thread) = start_shard(&sandbox, cores).context("cannot start its thread")?;
-        Ok((Self { sandbox, first }, thread))
+    pub fn start(shared: Arc<Shared>, cores: usize) -> Result<(Self, JoinHandle<()>)> {
+        let (first, thread) = start_shard(&shared, cores).context("cannot start its thread")?;
+        Ok((Self { shared, first }, thread))
     }
 
-    pub fn sandbox(&self) -> &Arc<Sandbox> {
-        &self.sandbox
+    pub fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     pub async fn listen(&self, listeners: Listeners) -> Result<()> {
@@ -95,7 +108,7 @@ impl Shards {
 
     /// For a connection that did not come to one of its own listeners.
     pub fn admit(&self, arrival: Arrival, stream: TcpStream) {
-        if let Some(permit) = self.sandbox.admit_connection() {
+        if let Some(permit) = self.shared.sandbox.admit_connection() {
             self.first.tell(Message::Balance(Accepted { arrival, stream, permit }));
         }
     }
@@ -124,15 +137,13 @@ impl ShardHandle {
 
 impl Balancer {
     fn balance(&mut self, accepted: Accepted) {
-        let load = |(_, load): &(ShardHandle, Arc<()>)| {
-            (Arc::strong_count(load) - 1) / CONNECTIONS_BEFORE_SPREADING
-        };
-        let may_grow = self.shards.len() < self.cores
-            && Arc::strong_count(&self.sandbox.all_shards) < MAX_SHARDS;
+        let load = |(_, load): &(ShardHandle, Gauge)| load.count() / CONNECTIONS_BEFORE_SPREADING;
+        let may_grow =
+            self.shards.len() < self.cores && self.shared.all_shards.count() < MAX_SHARDS;
         if may_grow && self.shards.iter().all(|shard| load(shard) > 0) {
-            match start_shard(&self.sandbox, 1) {
+            match start_shard(&self.shared, 1) {
                 Ok((handle, thread)) => {
-                    self.shards.push((handle, Arc::default()));
+                    self.shards.push((handle, Gauge::default()));
                     self.threads.push(thread);
                 }
                 // Those that there are will do.
@@ -140,7 +151,7 @@ impl Balancer {
             }
         }
         if let Some((handle, load)) = self.shards.iter().min_by_key(|shard| load(shard)) {
-            handle.tell(Message::Serve(accepted, load.clone()));
+            handle.tell(Message::Serve(accepted, load.add_one()));
         }
     }
 
@@ -157,20 +168,21 @@ impl Drop for Balancer {
 }
 
 /// It may start others, up to `cores` in all.
-fn start_shard(sandbox: &Arc<Sandbox>, cores: usize) -> io::Result<(ShardHandle, JoinHandle<()>)> {
+fn start_shard(shared: &Arc<Shared>, cores: usize) -> io::Result<(ShardHandle, JoinHandle<()>)> {
     let ((sender, messages), (started, outcome)) =
         (mpsc::unbounded_channel(), std::sync::mpsc::channel());
-    let (handle, sandbox) = (ShardHandle(sender), sandbox.clone());
-    let shards = vec![(handle.clone(), Arc::default())];
-    let thread = thread::Builder::new().name("egress-lane".into()).spawn(move || {
-        Account::charge_this_thread_to(sandbox.id);
-        let _counted = (sandbox.descriptors.count(SHARD_DESCRIPTORS), sandbox.all_shards.clone());
+    let (handle, shared) = (ShardHandle(sender), shared.clone());
+    let shards = vec![(handle.clone(), Gauge::default())];
+    let thread = thread::Builder::new().name("egress-shard".into()).spawn(move || {
+        Account::charge_this_thread_to(shared.sandbox.id);
+        let _counted =
+            (shared.sandbox.descriptors.count(SHARD_DESCRIPTORS), shared.all_shards.add_one());
         match sys::runtime() {
             // Dropping the runtime then drops each open request, which records it.
             Ok(runtime) => {
                 drop(started);
                 runtime.block_on(run(
-                    Balancer { sandbox, shards, threads: Vec::new(), cores },
+                    Balancer { shared, shards, threads: Vec::new(), cores },
                     messages,
                 ))
             }
@@ -181,7 +193,12 @@ fn start_shard(sandbox: &Arc<Sandbox>, cores: usize) -> io::Result<(ShardHandle,
 }
 
 async fn run(balancer: Balancer, mut messages: mpsc::UnboundedReceiver<Message>) {
-    let (shard, balancer) = (Shard::new(balancer.sandbox.clone()), Rc::new(balancer.into()));
+    let Shared { sandbox, callers, searches, .. } = &*balancer.shared;
+    let shard = Shard::new(sandbox.clone());
+    let handler =
+        Rc::new(Handler { upstream: Pools::new(&shard.config()), searches: searches.clone() });
+    let server = Rc::new(Server { shard: shard.clone(), handler, callers: callers.clone() });
+    let balancer = Rc::new(RefCell::new(balancer));
     let (mut listening, mut connections, mut counted) =
         (JoinSet::new(), JoinSet::new(), Vec::new());
     let mut progress = time::interval(PROGRESS_INTERVAL);
@@ -191,7 +208,7 @@ async fn run(balancer: Balancer, mut messages: mpsc::UnboundedReceiver<Message>)
             message = messages.recv() => message,
             _ = progress.tick(), if !connections.is_empty() => {
                 while connections.try_join_next().is_some() {}
-                shard.open().iter().for_each(|context| context.count_progress());
+                shard.open_requests().iter().for_each(|context| context.count_progress());
                 shard.sandbox.record_lack_of_memory();
                 continue;
             }
@@ -204,21 +221,21 @@ async fn run(balancer: Balancer, mut messages: mpsc::UnboundedReceiver<Message>)
             Some(Message::Balance(accepted)) => balancer.borrow_mut().balance(accepted),
             Some(Message::Serve(Accepted { arrival, stream, permit }, load)) => {
                 while connections.try_join_next().is_some() {}
-                let shard = shard.clone();
+                let server = server.clone();
                 connections.spawn_local(async move {
-                    connection::serve(shard, arrival, stream).await;
+                    server.serve(arrival, stream).await;
                     drop((permit, load));
                 });
             }
             Some(Message::Review) => {
                 balancer.borrow().tell_others(|| Message::Review);
-                drop(shard.generation());
+                server.handler.upstream.follow(&shard.config());
             }
             Some(Message::Close) | None => break,
         }
     }
     listening.shutdown().await;
-    shard.open().iter().for_each(|context| context.put_on_record());
+    shard.open_requests().iter().for_each(|context| context.put_on_record());
     shard.sandbox.record_lack_of_memory();
 }
 
@@ -227,10 +244,11 @@ fn listen(
     listeners: Listeners,
     tasks: &mut JoinSet<()>,
 ) -> Result<Held> {
-    let (sandbox, redirection) = (balancer.borrow().sandbox.clone(), listeners.redirection);
+    let (shared, redirection) = (balancer.borrow().shared.clone(), listeners.redirection);
+    let (sandbox, responder) = (shared.sandbox.clone(), shared.responder.clone());
     let counted = sandbox.descriptors.count(listeners.descriptors().count());
-    let (own, responder) = (sandbox.clone(), &sandbox.responder);
-    let asker = move |peer| own.callers.asker(own.id, redirection, peer);
+
+    let asker = move |peer| shared.callers.asker(shared.sandbox.id, redirection, peer);
     let dns_tcp = TcpListener::from_std(listeners.dns_tcp)?;
     tasks.spawn_local(dns::serve_tcp(dns_tcp, responder.clone(), asker.clone()));
     for socket in listeners.dns_udp {

@@ -9,7 +9,7 @@ use clap::Args;
 use egress_audit::Verdict;
 use egress_config::{Config, Credential, Located, PolicyFlags};
 use egress_policy::{
-    Authority, DryRun, DryRunRequest, Effect, Host, Permit, Policy, Rule, SandboxName, dry_run,
+    Authority, DryRun, DryRunRequest, Effect, Host, Policy, Rule, SandboxName, dry_run,
 };
 use egress_supervisor::{
     daemon::lifecycle,
@@ -149,15 +149,16 @@ impl Explain {
 
 impl Answer {
     fn new(outcome: &DryRun, credentials: &[&Located<Credential>], is_named: bool) -> Self {
-        let Permit { credentials: usable, needs_one_of, withheld, would_deny, .. } =
-            match &outcome.verdict {
-                Ok(permit) => permit,
-                Err(refusal) => {
-                    let (reason, explanation) =
-                        (Some(refusal.reason.code()), Some(refusal.explanation.clone()));
-                    return Self { verdict: Verdict::Deny, reason, explanation, ..Self::default() };
-                }
-            };
+        let permit = match &outcome.verdict {
+            Ok(permit) => permit,
+            Err(refusal) => {
+                let (reason, explanation) =
+                    (Some(refusal.reason.code()), Some(refusal.explanation.clone()));
+                return Self { verdict: Verdict::Deny, reason, explanation, ..Self::default() };
+            }
+        };
+        let (needs_one_of, withheld) = (permit.needs_one_of(), permit.withheld());
+        let would_deny = permit.would_deny();
         let names = |ids: &[usize]| {
             ids.iter().map(|id| credentials[*id].value.name.to_string()).collect::<Vec<_>>()
         };
@@ -187,7 +188,7 @@ impl Answer {
                 .into_iter()
                 .flatten()
                 .reduce(|first: String, second| format!("{first} {second}")),
-            credentials: names(usable),
+            credentials: names(permit.credentials()),
             conditions: conditions.into_iter().flatten().collect(),
             ..Self::default()
         }

@@ -209,7 +209,7 @@ fn a_tunnel_is_for_its_own_host_and_port_and_allows_no_request() {
         (Tunnel::Passthrough, "bad.cdn.example", 444, Err(DeniedByRule)),
     ] {
         let verdict = policy().decide_tunnel(kind, &host.parse().unwrap(), port);
-        assert_eq!(verdict.map_err(|refusal| refusal.reason), expected, "{host}:{port}");
+        assert_eq!(verdict.map(drop).map_err(|refusal| refusal.reason), expected, "{host}:{port}");
     }
     assert_eq!(decide("GET http://pinned.example/"), Err(HostNotListed));
 }

@@ -1,15 +1,16 @@
 //! What is known of an open request or tunnel. It is in the journal before anything of it leaves, and
 //! is written to the audit log once both of its bodies have ended, however they do.
 
-use super::shard::Generation;
+use super::Downstream;
 use crate::{
-    downstream::connection::Downstream,
+    gauge::Counted,
     sandbox::{SandboxConfig, unrecorded},
 };
 use egress_audit::{Counts, Protocol, Record, Stalled, Ticket};
 use egress_net::ForwardError;
 use egress_policy::{
     Action, Class, CredentialId, Host, Limit, List, Permit, Reason, Refusal, Request, Tunnel,
+    VettedAddr,
 };
 use egress_scan::{MemoryBudget, Scanner};
 use http::{Method, StatusCode, Uri};
@@ -19,13 +20,25 @@ use std::{
     net::SocketAddr,
     pin::Pin,
     rc::Rc,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     task::{Context, Poll, Waker},
     time::Instant,
 };
+use tracing::{Level, debug};
+
+/// Numbers the requests in diagnostics.
+static LAST_ID: AtomicU64 = AtomicU64::new(0);
 
 pub struct RequestContext {
-    pub generation: Rc<Generation>,
+    /// Zero unless diagnostics are on.
+    pub id: u64,
+    /// The config that was in force when the request began.
+    pub config: Arc<SandboxConfig>,
+    /// How many copies of the request's body are still being read or sent.
+    pub open_bodies: Cell<usize>,
     pub host: OnceCell<Host>,
     pub port: Cell<u16>,
     pub credential: Cell<Option<CredentialId>>,
@@ -34,7 +47,7 @@ pub struct RequestContext {
     pub bytes_in: Cell<u64>,
     pub error: Cell<Option<&'static str>>,
     pub masked: Cell<bool>,
-    /// The origin's, from when it is dialled.
+    /// The origin's address, from when it is dialled.
     address: Cell<Option<SocketAddr>>,
     is_connected: Cell<bool>,
     /// What it was admitted as, so that a reload can judge it again.
@@ -42,9 +55,9 @@ pub struct RequestContext {
     class: Cell<Option<Class>>,
     /// What its row of counters has had from it. `None` once it is on record.
     counted: Cell<Option<Counts>>,
-    /// Of its provisional record.
+    /// Names its provisional record.
     ticket: Cell<Option<Ticket>>,
-    /// The status that this has.
+    /// The status that the provisional record has.
     noted_status: Cell<Option<StatusCode>>,
     /// A connection counts for the first request on it.
     is_first: bool,
@@ -56,7 +69,7 @@ pub struct RequestContext {
     slot: usize,
     subject: Subject,
     started: Instant,
-    _counted: Arc<()>,
+    _counted: Counted,
 }
 
 pub enum Subject {
@@ -77,16 +90,21 @@ pub enum Side {
 }
 
 impl RequestContext {
-    pub fn new(
-        downstream: Rc<Downstream>,
-        generation: Rc<Generation>,
-        subject: Subject,
-    ) -> Rc<Self> {
-        downstream.open_requests.update(|open| open + 1);
+    pub fn new(downstream: Rc<Downstream>, subject: Subject) -> Rc<Self> {
+        let config = downstream.shard.config();
+        let id =
+            if tracing::enabled!(Level::DEBUG) { LAST_ID.fetch_add(1, Relaxed) + 1 } else { 0 };
+        if let Subject::Request(method, uri) = &subject {
+            let redact = |text| config.audit.redact(text);
+            debug!(request = id, sandbox = config.audit.sandbox(), method = %redact(method.as_str()), path = %redact(uri.path()), "received");
+        }
+        downstream.request_began();
         Rc::new_cyclic(|own| {
-            let slot = downstream.shard.open_requests.borrow_mut().insert(own.clone());
+            let slot = downstream.shard.requests.borrow_mut().insert(own.clone());
             Self {
-                generation,
+                id,
+                config,
+                open_bodies: Cell::default(),
                 host: OnceCell::new(),
                 port: downstream.info.port.unwrap_or(80).into(),
                 credential: Cell::default(),
@@ -102,12 +120,12 @@ impl RequestContext {
                 counted: Some(Counts::default()).into(),
                 ticket: Cell::default(),
                 noted_status: Cell::default(),
-                is_first: !downstream.is_counted.replace(true),
+                is_first: downstream.count_once(),
                 revoked: OnceCell::new(),
                 waiting: Default::default(),
                 denied: Cell::default(),
                 limit: Cell::default(),
-                _counted: downstream.shard.sandbox.requests.clone(),
+                _counted: downstream.shard.sandbox.requests.add_one(),
                 downstream,
                 slot,
                 subject,
@@ -118,38 +136,42 @@ impl RequestContext {
 
     pub fn authorize(&self, host: &Host, class: Class) -> Result<Permit, Refusal> {
         self.class.set(Some(class));
-        let permit = self.decide(&self.generation.config, host, class)?;
-        let needed_credential = !permit.needs_one_of.is_empty();
-        self.admitted.set(Some(Admission { needed_credential, would_deny: permit.would_deny }));
+        let permit = self.decide(&self.config, host, class)?;
+        debug!(request = self.id, host = %self.config.audit.redact(&host.to_string()), ?class, "policy allows it");
+        let needed_credential = !permit.needs_one_of().is_empty();
+        self.admitted.set(Some(Admission { needed_credential, would_deny: permit.would_deny() }));
         Ok(permit)
     }
 
-    /// Call it before anything is sent to `address`. A reload that has come since the request began
-    /// is applied now, and a later one will find the address here.
-    pub fn approach(&self, address: SocketAddr) -> Result<(), Refusal> {
-        self.address.set(Some(address));
-        let current = self.downstream.shard.generation();
-        if !Rc::ptr_eq(&current, &self.generation) {
-            self.review(&current.config);
+    /// Call it before a packet is sent to `address`.
+    pub fn approach(&self, address: VettedAddr) -> Result<(), Refusal> {
+        debug!(request = self.id, address = %address.socket_addr(), "dialling");
+        self.address.set(Some(address.socket_addr()));
+        self.check_again()
+    }
+
+    /// Applies any reload that has come since the request began. A later one finds the request open.
+    pub fn check_again(&self) -> Result<(), Refusal> {
+        let current = self.downstream.shard.config();
+        if !Arc::ptr_eq(&current, &self.config) {
+            self.review(&current);
         }
         self.revocation().cloned().map_or(Ok(()), Err)
     }
 
-    /// The same for a connection that stands, which an earlier request may have dialled.
+    /// Call it before the request is sent on a connection, which an earlier one may have dialled.
     pub fn connected(&self, address: SocketAddr) -> Result<(), Refusal> {
-        self.approach(address)?;
+        self.address.set(Some(address));
+        self.check_again()?;
         self.is_connected.set(true);
+        debug!(request = self.id, %address, credential = self.credential_name(), "sending");
         Ok(())
     }
 
     /// Call it before anything leaves, even the look-up of its host.
     pub fn begin(&self) -> Result<(), ForwardError> {
         let counted = self.counted.get().ok_or(Stalled).map_err(unrecorded)?;
-        self.generation
-            .config
-            .audit
-            .begin(&self.ticket, self.last_record(counted))
-            .map_err(unrecorded)
+        self.config.audit.begin(&self.ticket, self.last_record(counted)).map_err(unrecorded)
     }
 
     /// Notes how far it has come, so that a long flow shows while it lasts, and if it is interrupted.
@@ -160,21 +182,23 @@ impl RequestContext {
         let so_far = if has_moved { so_far } else { counted };
         if (has_moved || status != self.noted_status.get())
             && self.denied.get().is_none()
-            && self.generation.config.audit.update(
-                ticket,
-                so_far - counted,
-                self.last_record(so_far),
-            )
+            && self.config.audit.update(ticket, so_far - counted, self.last_record(so_far))
         {
             self.counted.set(Some(so_far));
             self.noted_status.set(status);
         }
     }
 
-    /// Only the first call does.
+    /// Writes the final record. Later calls do nothing.
     pub fn put_on_record(&self) {
         if let Some(counted) = self.counted.take() {
-            self.generation.config.audit.end(self.ticket.get(), &self.last_record(counted));
+            debug!(
+                request = self.id,
+                bytes_out = self.bytes_out.get(),
+                bytes_in = self.bytes_in.get(),
+                "ended"
+            );
+            self.config.audit.end(self.ticket.get(), &self.last_record(counted));
         }
     }
 
@@ -191,13 +215,13 @@ impl RequestContext {
         self.waiting.iter().filter_map(Cell::take).for_each(Waker::wake);
     }
 
-    /// As it is now, so that a long stream is searched for a key that is newer than itself.
+    /// Returns the scanner as it is now, so that a long stream is searched for a key that is newer than itself.
     pub fn scanner(&self) -> arc_swap::Guard<Arc<Scanner>> {
-        self.generation.config.keyring.secret_cache.scanner.load()
+        self.config.keyring.secret_cache.scanner.load()
     }
 
     pub fn memory_budget(&self) -> &MemoryBudget {
-        &self.generation.config.memory_budget
+        &self.config.memory_budget
     }
 
     pub fn bytes(&self, side: Side) -> &Cell<u64> {
@@ -251,19 +275,23 @@ impl RequestContext {
                 self.note(refusal);
                 self.credential.update(|used| used.filter(|_| self.is_connected.get()));
             }
-            ForwardError::Upstream(error) => self.error.set(Some(error.kind.code())),
+            ForwardError::Upstream(error) => {
+                debug!(request = self.id, error = error.kind.code(), cause = %self.config.audit.redact(&error.cause), "failed");
+                self.error.set(Some(error.kind.code()));
+            }
         }
     }
 
     pub fn check_load(&self) -> Result<(), Refusal> {
-        self.downstream
-            .shard
-            .sandbox
-            .check_load(&self.generation.config.limits)
-            .map_err(Limit::refusal)
+        self.downstream.shard.sandbox.check_load(&self.config.limits).map_err(Limit::refusal)
+    }
+
+    fn credential_name(&self) -> Option<&str> {
+        self.credential.get().map(|id| self.config.keyring.name(id))
     }
 
     fn note(&self, refusal: &Refusal) {
+        debug!(request = self.id, reason = refusal.reason.code(), "refused");
         self.denied.set(Some(refusal.reason));
         self.limit.set(refusal.limit);
     }
@@ -275,9 +303,7 @@ impl RequestContext {
                 let action = Action { method, class };
                 config.policy.decide(&Request { host, port, tls, action, path: uri.path() })
             }
-            Subject::Tunnel(kind) => {
-                config.policy.decide_tunnel(*kind, host, port).map(|()| Permit::default())
-            }
+            Subject::Tunnel(kind) => config.policy.decide_tunnel(*kind, host, port),
         }
     }
 
@@ -288,12 +314,12 @@ impl RequestContext {
             return Ok(());
         };
         let permit = self.decide(config, host, class)?;
-        let used = self.credential.get().map(|id| self.generation.config.keyring.name(id));
+        let used = self.credential_name();
         let is_among =
             |ids: &[CredentialId]| ids.iter().any(|id| Some(config.keyring.name(*id)) == used);
-        let keeps_key = used.is_none() || is_among(&permit.credentials);
-        let meets_terms = permit.needs_one_of.is_empty()
-            || was.needed_credential && is_among(&permit.needs_one_of);
+        let keeps_key = used.is_none() || is_among(permit.credentials());
+        let meets_terms = permit.needs_one_of().is_empty()
+            || was.needed_credential && is_among(permit.needs_one_of());
         if !(keeps_key && meets_terms) {
             return Err(Reason::CredentialRequired
                 .because("The credentials for this host changed while the request was open."));
@@ -360,7 +386,7 @@ impl RequestContext {
             bytes_out: Some(bytes_out),
             bytes_in: Some(bytes_in),
             duration: Some(self.started.elapsed()),
-            credential: self.credential.get().map(|id| self.generation.config.keyring.name(id)),
+            credential: self.credential_name(),
             masked: self.masked.get(),
             actor: self.downstream.actor.as_ref(),
             error: self.error.get().or(own.error),
@@ -372,9 +398,8 @@ impl RequestContext {
 
 impl Drop for RequestContext {
     fn drop(&mut self) {
-        self.downstream.shard.open_requests.borrow_mut().try_remove(self.slot);
-        self.downstream.open_requests.update(|open| open - 1);
-        self.downstream.last_used.set(tokio::time::Instant::now());
+        self.downstream.shard.requests.borrow_mut().try_remove(self.slot);
+        self.downstream.request_ended();
         self.put_on_record();
     }
 }

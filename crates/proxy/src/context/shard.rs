@@ -1,10 +1,7 @@
-//! One sandbox on one shard.
+//! One sandbox, as one of its threads knows it.
 
 use super::RequestContext;
-use crate::{
-    sandbox::{Sandbox, SandboxConfig},
-    upstream::Pool,
-};
+use crate::sandbox::{Sandbox, SandboxConfig};
 use slab::Slab;
 use std::{
     cell::RefCell,
@@ -14,39 +11,30 @@ use std::{
 
 pub struct Shard {
     pub sandbox: Arc<Sandbox>,
-    pub open_requests: RefCell<Slab<Weak<RequestContext>>>,
-    generation: RefCell<Rc<Generation>>,
-}
-
-/// Terms, and the connections that were dialled under them.
-pub struct Generation {
-    pub config: Arc<SandboxConfig>,
-    pub pool: Rc<Pool>,
+    pub(super) requests: RefCell<Slab<Weak<RequestContext>>>,
+    /// The config by which the open requests were last judged.
+    applied: RefCell<Arc<SandboxConfig>>,
 }
 
 impl Shard {
     pub fn new(sandbox: Arc<Sandbox>) -> Rc<Self> {
-        let generation = Generation::new(sandbox.config.load_full()).into();
-        Rc::new(Self { sandbox, open_requests: RefCell::default(), generation })
+        let applied = RefCell::new(sandbox.config.load_full());
+        Rc::new(Self { sandbox, requests: RefCell::default(), applied })
     }
 
-    pub fn open(&self) -> Vec<Rc<RequestContext>> {
-        self.open_requests.borrow().iter().filter_map(|(_, context)| context.upgrade()).collect()
+    pub fn open_requests(&self) -> Vec<Rc<RequestContext>> {
+        self.requests.borrow().iter().filter_map(|(_, request)| request.upgrade()).collect()
     }
 
-    /// What is in force now. If that has changed, the open requests are judged again first.
-    pub fn generation(&self) -> Rc<Generation> {
-        let (config, mut generation) = (self.sandbox.config.load(), self.generation.borrow_mut());
-        if !Arc::ptr_eq(&config, &generation.config) {
-            *generation = Generation::new(config.clone());
-            self.open().iter().for_each(|context| context.review(&config));
+    /// Returns the config that is in force. If that has changed, the open requests are judged again first.
+    pub fn config(&self) -> Arc<SandboxConfig> {
+        let current = self.sandbox.config.load_full();
+        if !Arc::ptr_eq(&current, &self.applied.borrow()) {
+            self.applied.replace(current.clone());
+            for request in self.open_requests() {
+                request.review(&current);
+            }
         }
-        generation.clone()
-    }
-}
-
-impl Generation {
-    fn new(config: Arc<SandboxConfig>) -> Rc<Self> {
-        Rc::new(Self { pool: Pool::new(config.dialler.clone()), config })
+        current
     }
 }

@@ -1,6 +1,5 @@
 //! The DNS responder that every query of a sandbox reaches.
 
-mod names;
 mod plan;
 mod responder;
 mod server;

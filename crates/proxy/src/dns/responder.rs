@@ -1,12 +1,9 @@
 //! Turns a query into its reply.
 
-use super::{
-    names::Names,
-    plan::{Plan, is_searched, plan},
-};
+use super::plan::{Plan, is_searched, plan};
 use crate::{
-    kernel_events::{IssuedNames, SyntheticMap},
-    sandbox::{CurrentConfig, SandboxConfig, unrecorded},
+    kernel_events::SyntheticMap,
+    sandbox::{Sandbox, SandboxConfig, unrecorded},
 };
 use egress_audit::{Actor, Audit, Record, Ticket};
 use egress_net::{Answer, ForwardError, Held};
@@ -17,20 +14,15 @@ use hickory_proto::{
     rr::{self, DNSClass, RData, RecordType},
     serialize::binary::{BinEncodable, BinEncoder},
 };
-use std::{
-    cell::Cell,
-    net::{IpAddr, Ipv4Addr},
-    sync::Mutex,
-};
+use std::{cell::Cell, net::Ipv4Addr, sync::Arc};
+use tracing::debug;
 
 /// For answers of our own: short, so that a client lets go of an address before the pool does.
 const OWN_TTL: u32 = 30;
 const MAX_UDP_BYTES: u16 = 1232;
 
 pub struct Responder {
-    config: CurrentConfig,
-    sandbox: u32,
-    names: Mutex<Names>,
+    sandbox: Arc<Sandbox>,
     kernel: SyntheticMap,
 }
 
@@ -41,18 +33,14 @@ pub enum Transport {
 }
 
 impl Responder {
-    pub fn new(
-        sandbox: u32,
-        config: CurrentConfig,
-        kernel: SyntheticMap,
-        issued: IssuedNames,
-    ) -> Self {
-        Self { config, sandbox, names: Names::new(issued).into(), kernel }
+    pub fn new(sandbox: Arc<Sandbox>, kernel: SyntheticMap) -> Self {
+        Self { sandbox, kernel }
     }
 
     /// Call it when the sandbox has gone, since its ID will be used again.
     pub fn withdraw_all(&self) {
-        self.kernel.withdraw(self.sandbox, sys::lock(&self.names).synthetic_addresses());
+        self.kernel
+            .withdraw(self.sandbox.id, sys::lock(&self.sandbox.addresses).synthetic_addresses());
     }
 
     /// `None` for a packet that is no query.
@@ -98,22 +86,11 @@ impl Responder {
 
     /// For a connection over TCP. A refusal is on record.
     pub(super) fn descriptor(&self) -> Result<Option<Held>, Limit> {
-        let config = self.config.load();
+        let config = self.sandbox.config.load();
         config
             .dialler
             .descriptor()
             .inspect_err(|limit| config.audit.record(&Record::over(*limit, 1)))
-    }
-
-    pub fn name_of(&self, address: IpAddr) -> Option<HostName> {
-        let IpAddr::V4(address) = address else { return None };
-        sys::lock(&self.names).name_of(address).cloned()
-    }
-
-    /// The name that this address was made up for. A real address may be that of many.
-    pub fn synthetic_name(&self, address: IpAddr) -> Option<HostName> {
-        let IpAddr::V4(address) = address else { return None };
-        sys::lock(&self.names).synthetic_name(address).cloned()
     }
 
     async fn answer(
@@ -126,7 +103,7 @@ impl Responder {
             self.record_unreadable(actor);
             return ResponseCode::NXDomain;
         };
-        let config = self.config.load_full();
+        let config = self.sandbox.config.load_full();
         let (host, kind) = (Host::Name(name.clone()), query.query_type);
         let mut context = QueryContext {
             audit: &config.audit,
@@ -174,6 +151,7 @@ impl Responder {
         let plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, &config.search);
         context.would_deny =
             listed.err().filter(|_| is_learnt && matches!(plan, Plan::Resolve | Plan::Empty(None)));
+        debug!(sandbox = config.audit.sandbox(), name = %config.audit.redact(name.as_str()), %kind, ?plan, "DNS query");
         let answer;
         (answer, context.denied) = match plan {
             Plan::Resolve => {
@@ -225,21 +203,21 @@ impl Responder {
         if config.policy.has_tcp_rule(name) {
             return Ok((self.synthesise(name)?, None));
         }
-        let mut names = sys::lock(&self.names);
+        let mut names = sys::lock(&self.sandbox.addresses);
         open.iter().for_each(|address| names.note_real(*address, name));
         Ok((addresses(&open, *ttl), None))
     }
 
     fn synthesise(&self, name: &HostName) -> Result<Answer, ForwardError> {
         let store =
-            |address, name: Option<&HostName>| self.kernel.store(self.sandbox, address, name);
-        let address = sys::lock(&self.names).synthesise(name, store);
+            |address, name: Option<&HostName>| self.kernel.store(self.sandbox.id, address, name);
+        let address = sys::lock(&self.sandbox.addresses).synthesise(name, store);
         Ok(addresses(&[address.or(Err(Limit::Names))?], OWN_TTL))
     }
 
     fn record_unreadable(&self, actor: Option<&Actor>) {
         let denied = Some(Reason::BadRequest);
-        self.config.load().audit.record(&Record { denied, actor, ..Record::query() });
+        self.sandbox.config.load().audit.record(&Record { denied, actor, ..Record::query() });
     }
 }
 

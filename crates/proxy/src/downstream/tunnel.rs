@@ -1,29 +1,35 @@
 //! `tcp` and `passthrough` flows, which are checked by name and relayed unread.
 
-use super::connection::Downstream;
+use super::explicit;
 use crate::{
-    context::{RequestContext, Side, Subject},
-    explicit, leak,
+    context::{Downstream, RequestContext, Side, Subject},
+    leak,
     relay::{self, Pump},
     request::local_response,
     sandbox::SandboxConfig,
+    upstream::Upstream,
 };
 use egress_net::{BufferedTcp, ForwardError, Stream, Target};
 use egress_policy::{Class, Host, Tunnel};
 use std::{cell::Cell, rc::Rc};
 
-pub async fn relay(downstream: Rc<Downstream>, kind: Tunnel, host: Host, mut worker: BufferedTcp) {
+pub async fn relay(
+    upstream: &impl Upstream,
+    downstream: Rc<Downstream>,
+    kind: Tunnel,
+    host: Host,
+    mut worker: BufferedTcp,
+) {
     let owes_answer = kind == Tunnel::Tcp && downstream.info.connected_to.is_some();
-    let generation = downstream.shard.generation();
-    let context = RequestContext::new(downstream, generation, Subject::Tunnel(kind));
-    let opening = open(&context, context.host.get_or_init(|| host.clone()));
+
+    let context = RequestContext::new(downstream, Subject::Tunnel(kind));
+    let opening = open(upstream, &context, context.host.get_or_init(|| host.clone()));
     let opened = context.unless_revoked(Box::pin(opening).as_mut()).await;
     let mut origin = match opened {
         Ok(origin) => origin,
         Err(failure) => {
             context.failed(&failure);
-            return turn_away(worker, &failure, &host, owes_answer, &context.generation.config)
-                .await;
+            return turn_away(worker, &failure, &host, owes_answer, &context.config).await;
         }
     };
     if owes_answer && explicit::confirm(&mut worker).await.is_err() {
@@ -68,12 +74,16 @@ pub async fn turn_away(
     }
 }
 
-async fn open(context: &RequestContext, host: &Host) -> Result<Stream, ForwardError> {
+async fn open(
+    upstream: &impl Upstream,
+    context: &RequestContext,
+    host: &Host,
+) -> Result<Stream, ForwardError> {
     if matches!(host, Host::Name(name) if context.scanner().finds_in_name(name.as_str())) {
         return Err(leak::leak("host name").into());
     }
     context.check_load()?;
-    context.authorize(host, Class::Write)?;
+    let permit = context.authorize(host, Class::Write)?;
     let target = Target { host: host.clone(), port: context.port.get(), tls: None };
-    context.generation.pool.dial_apart(&target, context).await
+    upstream.dial_apart(&permit, &target, context).await
 }

@@ -38,7 +38,7 @@ impl Keyring {
 
     /// Puts the placeholder wherever the request has a real key in that key's own place.
     pub fn take_back(&self, permit: &Permit, head: &mut Parts) {
-        for credential in permit.credentials.iter().map(|id| self.get(*id)) {
+        for credential in permit.credentials().iter().map(|id| self.get(*id)) {
             credential.drop_added_headers(&mut head.headers);
             for secret in self.secret_cache.secrets_of(&credential.name) {
                 credential.exchange(head, secret.expose(), &credential.placeholder);
@@ -48,17 +48,17 @@ impl Keyring {
 
     /// Holds the request to the permit's config, and puts in the keys that it may have.
     pub async fn inject(&self, permit: &Permit, head: &mut Parts) -> Result<Injected, Refusal> {
-        permit.withheld.iter().for_each(|id| self.get(*id).drop_placeholder(&mut head.headers));
-        permit.credentials.iter().try_for_each(|id| self.get(*id).prepare(head))?;
-        if !permit.needs_one_of.is_empty() {
+        permit.withheld().iter().for_each(|id| self.get(*id).drop_placeholder(&mut head.headers));
+        permit.credentials().iter().try_for_each(|id| self.get(*id).prepare(head))?;
+        if !permit.needs_one_of().is_empty() {
             self.require_placeholder(permit, head)?;
             // A session is a key too. SDKs send back a CDN's cookies, so they are dropped, not refused.
-            if permit.credentials.iter().all(|id| !self.get(*id).uses(&COOKIE)) {
+            if permit.credentials().iter().all(|id| !self.get(*id).uses(&COOKIE)) {
                 head.headers.remove(COOKIE);
             }
         }
         let mut injected = Injected::default();
-        for &id in &permit.credentials {
+        for &id in permit.credentials() {
             let credential = self.get(id);
             let claim = credential.claim(head);
             if claim.is_none() && !credential.is_called_for(head) {
@@ -85,12 +85,12 @@ impl Keyring {
     }
 
     fn require_placeholder(&self, permit: &Permit, head: &Parts) -> Result<(), Refusal> {
-        let wanted = || permit.needs_one_of.iter().map(|id| self.get(*id));
+        let wanted = || permit.needs_one_of().iter().map(|id| self.get(*id));
         let refuse = |problem: &str| {
             Err(Reason::CredentialRequired.because(format!(
                 "This write {problem}. The host is writable only {}, and no other key. A `--write` \
                  rule for the host would allow any key.",
-                self.get(permit.needs_one_of[0]).describe_use(),
+                self.get(permit.needs_one_of()[0]).describe_use(),
             )))
         };
         // AWS goes by the signature alone, and a request has room for just one.
@@ -98,15 +98,16 @@ impl Keyring {
             return Ok(());
         }
         let mut is_ours = wanted().any(|credential| !credential.usage.add_headers.is_empty());
-        let usable =
-            || permit.credentials.iter().filter(|id| self.get(**id).usage.scheme != Scheme::Sigv4);
+        let usable = || {
+            permit.credentials().iter().filter(|id| self.get(**id).usage.scheme != Scheme::Sigv4)
+        };
         for (name, value) in head.headers.iter().filter(|(_, value)| !value.is_empty()) {
             let mut owners = usable().filter(|id| self.get(**id).uses(name)).peekable();
             if owners.peek().is_none() && !names_a_key(name.as_str()) {
                 continue;
             }
             match owners.find(|id| holds_only(value.as_bytes(), &self.get(**id).placeholder)) {
-                Some(id) => is_ours |= permit.needs_one_of.contains(id),
+                Some(id) => is_ours |= permit.needs_one_of().contains(id),
                 None => return refuse("carries another key in a header"),
             }
         }
@@ -116,7 +117,7 @@ impl Keyring {
                 continue;
             }
             match owners.find(|id| value == self.get(**id).placeholder) {
-                Some(id) => is_ours |= permit.needs_one_of.contains(id),
+                Some(id) => is_ours |= permit.needs_one_of().contains(id),
                 None => return refuse("carries a key in its query"),
             }
         }

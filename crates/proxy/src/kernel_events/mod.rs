@@ -3,6 +3,7 @@
 mod containers;
 mod denials;
 mod maps;
+mod origin;
 mod record;
 mod rejections;
 

@@ -1,6 +1,6 @@
 //! Records what the kernel has refused a sandbox.
 
-use super::{Rejections, rejections::Rejected};
+use super::{Callers, Rejections, rejections::Rejected};
 use crate::sandbox::Sandbox;
 use egress_audit::{Actor, Protocol, Record};
 use egress_common::Denial;
@@ -12,11 +12,11 @@ use std::{
 
 impl Sandbox {
     /// What the eBPF programs have refused, `count` times.
-    pub fn record_denial(&self, denial: Denial, count: u64) {
+    pub fn record_denial(&self, callers: &Callers, denial: Denial, count: u64) {
         let protocol = egress_common::Protocol::from_number(denial.protocol.into());
         let reason = egress_common::Reason::from_number(denial.reason);
         let refused = Record::refused(protocol.into(), reason.into(), count);
-        self.record_refused(denial.destination.into(), self.callers.actor(denial.process), refused);
+        self.record_refused(denial.destination.into(), callers.actor(denial.process), refused);
     }
 
     /// Records what nftables rejects, up to the moment when this future is dropped.
@@ -52,7 +52,7 @@ impl Sandbox {
             }
         };
         let own = config.dialler.own_addresses().unwrap_or_default();
-        let is_synthetic = || self.responder.synthetic_name(to.ip()).is_some();
+        let is_synthetic = || self.synthetic_name(to.ip()).is_some();
         let reason = match to.ip() {
             IpAddr::V6(_) => Reason::Ipv6NotAllowed,
             ip if config.dialler.ranges.denies(ip, &own) && !is_synthetic() => {
@@ -70,7 +70,7 @@ impl Sandbox {
     fn record_refused(&self, to: SocketAddr, actor: Option<Actor>, refused: Record) {
         // A socket that was refused at its creation had no destination yet.
         let address = Some(to.ip()).filter(|ip| !ip.is_unspecified());
-        let name = self.responder.name_of(to.ip());
+        let name = self.name_of(to.ip());
         let config = self.config.load();
         // No client falls back from such an address, and the IPv6 metadata of clouds is at one.
         let is_inner = matches!(to.ip(), IpAddr::V6(ip) if !ip.is_multicast() && !ip.is_unicast_link_local())

@@ -4,14 +4,15 @@
 //! are read to tell, and a compressed file is searched up to the range's end before it is answered.
 
 use super::{
-    exchange::{self, Admitted},
+    Handler,
     searches::{Search, Version},
+    signing,
 };
 use crate::{
     context::RequestContext,
     inject::Signing,
     leak::range::{BLOCKS, NEAR_START, Sent, Start, Widened},
-    upstream::{RequestBody, UpstreamBody},
+    upstream::{Outbound, RequestBody, Upstream, UpstreamBody},
 };
 use egress_net::{ForwardError, UpstreamErrorKind};
 use http::{HeaderMap, Response, request, response};
@@ -21,11 +22,12 @@ use std::ops::Range;
 const ATTEMPTS: usize = 2;
 
 /// A read, which can be sent as often as it takes.
-pub struct DeepRange<'a> {
+pub struct DeepRange<'a, U> {
+    pub handler: &'a Handler<U>,
     pub range: Widened,
-    pub admitted: &'a Admitted,
+    pub outbound: &'a Outbound,
     pub head: request::Parts,
-    pub upload: &'a RequestBody,
+    pub body: &'a RequestBody,
     pub signing: Option<&'a Signing>,
     pub context: &'a RequestContext,
 }
@@ -42,11 +44,11 @@ enum Finding {
     Nothing,
 }
 
-impl DeepRange<'_> {
+impl<U: Upstream> DeepRange<'_, U> {
     /// Returns the response with the range by which it is to be narrowed.
     pub async fn fetch(self) -> Result<(Response<UpstreamBody>, Widened), ForwardError> {
-        let searches = &self.context.downstream.shard.sandbox.searches;
-        let shared = searches.of(&self.admitted.target, &self.head.uri);
+        let searches = &self.handler.searches;
+        let shared = searches.of(&self.outbound.target, &self.head.uri);
         for _ in 0..ATTEMPTS {
             let finding = self.search(&mut *shared.lock().await).await?;
             let range = self.range.with_start(match finding {
@@ -146,14 +148,19 @@ impl DeepRange<'_> {
         &self,
         ask: impl FnOnce(&mut HeaderMap),
     ) -> Result<(response::Parts, UpstreamBody), ForwardError> {
-        let mut upload = self.upload.spare().ok_or_else(|| unsearchable("it has a body"))?;
+        let mut body = self.body.spare().ok_or_else(|| unsearchable("it has a body"))?;
         let mut head = self.head.clone();
         ask(&mut head.headers);
         if let Some(signing) = self.signing {
-            exchange::sign(signing, &mut head, self.admitted, &mut upload).await?;
+            signing::sign(signing, &mut head, self.outbound, &mut body).await?;
         }
-        let pool = &self.context.generation.pool;
-        Ok(pool.send(self.admitted, head, &mut upload, self.context).await?.into_parts())
+
+        Ok(self
+            .handler
+            .upstream
+            .send(self.outbound, head, &mut body, self.context)
+            .await?
+            .into_parts())
     }
 }
 

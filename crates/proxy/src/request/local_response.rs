@@ -1,6 +1,6 @@
 //! The answers that the proxy gives itself.
 
-use crate::upstream::ResponseBody;
+use super::ResponseBody;
 use egress_net::{ForwardError, UpstreamErrorKind};
 use egress_policy::{Host, Limit, Reason};
 use egress_scan::Scanner;

@@ -1,10 +1,18 @@
-//! One HTTP request, from its head to the end of its response.
+//! One HTTP request, from its head to the end of its response. `exchange.rs` has the steps in order.
 
+mod admission;
 mod deep_range;
-pub mod exchange;
+mod exchange;
 pub mod local_response;
 mod response;
+mod response_body;
 mod searches;
+mod signing;
 mod websocket;
 
+pub use exchange::Handler;
+pub use response_body::ResponseBody;
 pub use searches::Searches;
+
+#[cfg(test)]
+mod tests;

@@ -1,13 +1,13 @@
 //! An origin's response, made fit for the worker.
 
-use super::local_response;
+use super::{ResponseBody, local_response};
 use crate::{
     context::RequestContext,
     leak::{
         self, BodyScanner, Broken,
         range::{self, Asked, Cut},
     },
-    upstream::{ResponseBody, UpstreamBody, remove_hop_headers},
+    upstream::{UpstreamBody, remove_hop_headers},
 };
 use egress_net::{ForwardError, UpstreamErrorKind};
 use egress_policy::{head, media_type};

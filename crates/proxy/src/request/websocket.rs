@@ -1,10 +1,13 @@
 //! WebSocket: the handshake is a request like any other, and the messages meet both guards.
 
-use super::{exchange::Admitted, response};
+use super::{
+    ResponseBody,
+    response::{self, Watch},
+};
 use crate::{
     context::{RequestContext, Side},
     relay::{self, Pump},
-    upstream::{RequestBody, ResponseBody, UpstreamBody, connection, for_http1},
+    upstream::{Outbound, RequestBody, Upstream, UpstreamBody, connection, for_http1},
 };
 use egress_net::ForwardError;
 use egress_scan::{Content, Filter, Format, Framing, OnMatch};
@@ -19,16 +22,18 @@ const POLICY_VIOLATION: u16 = 1008;
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 
 pub async fn open(
-    admitted: &Admitted,
+    upstream: &impl Upstream,
+    outbound: &Outbound,
+    watch: Option<Watch>,
     mut head: Parts,
     context: &Rc<RequestContext>,
 ) -> Result<Response<ResponseBody>, ForwardError> {
     let worker = head.extensions.remove::<OnUpgrade>();
-    for_http1(&mut head, &admitted.host_header, true);
+    for_http1(&mut head, &outbound.host_header, true);
     // Compression, above all, would hide messages from the guards. Every client does without.
     head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
     state_upgrade(&mut head.headers);
-    let stream = context.generation.pool.dial_apart(&admitted.target, context).await?;
+    let stream = upstream.dial_apart(&outbound.permit, &outbound.target, context).await?;
     let (mut sender, connection) =
         connection::http1_client().handshake(TokioIo::new(stream)).await?;
     tokio::task::spawn_local(connection.with_upgrades());
@@ -42,17 +47,17 @@ pub async fn open(
     let Some(worker) = worker.filter(|_| agrees) else {
         return response::pass_on(
             response.map(|body| UpstreamBody::new(body, None)),
-            admitted.watch,
+            watch,
             context,
         )
         .await;
     };
     let origin = TokioIo::new(upgrade::on(&mut response).await?);
     let mut head = response.into_parts().0;
-    response::clean_head(&mut head, admitted.watch, context);
+    response::clean_head(&mut head, watch, context);
     state_upgrade(&mut head.headers);
     let own = context.clone();
-    context.downstream.succeed_with(async move {
+    context.downstream.set_successor(async move {
         if let Ok(worker) = worker.await {
             converse(TokioIo::new(worker), origin, &own).await;
         }

@@ -7,8 +7,6 @@ use egress_net::{Dialler, ForwardError, UpstreamErrorKind};
 use egress_policy::{HostName, Limits, Policy};
 use std::sync::Arc;
 
-pub type CurrentConfig = Arc<arc_swap::ArcSwap<SandboxConfig>>;
-
 pub struct SandboxConfig {
     pub policy: Arc<Policy>,
     pub limits: Limits,

@@ -1,7 +1,10 @@
 //! An HTTP connection to an origin.
 
 use super::RequestBody;
-use crate::ThisThread;
+use crate::{
+    ThisThread,
+    gauge::{Counted, Gauge},
+};
 use egress_ipc::UpstreamProxy;
 use egress_net::{Stream, UpstreamError};
 use egress_policy::head;
@@ -23,7 +26,7 @@ use std::{
 
 /// Fewer than any server allows, and few enough that the connection's window covers them all, so
 /// a stream that the worker does not read cannot stall its neighbours.
-pub const MAX_STREAMS: usize = 32;
+const MAX_STREAMS: usize = 32;
 /// Carries 40 MB/s over a round trip of 50 ms.
 const STREAM_WINDOW: u32 = 2 << 20;
 
@@ -34,13 +37,17 @@ pub type Sent = Result<Response<Incoming>, TrySendError<Request<RequestBody>>>;
 
 pub enum UpstreamConnection {
     Http1(Box<Http1>),
-    /// Each stream holds a clone, so the number of references is the load.
-    Http2(Rc<Http2>),
+    /// One stream of a shared connection.
+    Http2 {
+        shared: Rc<Http2>,
+        _stream: Counted,
+    },
 }
 
 pub struct Http2 {
     address: SocketAddr,
     sender: http2::SendRequest<RequestBody>,
+    streams: Gauge,
 }
 
 /// Has no task of its own: whoever waits for it drives it. A response's head and first bytes are
@@ -77,19 +84,19 @@ impl UpstreamConnection {
             .handshake(TokioIo::new(stream))
             .await?;
         tokio::task::spawn_local(connection);
-        Ok(Self::Http2(Rc::new(Http2 { address, sender })))
+        Ok(Rc::new(Http2 { address, sender, streams: Gauge::default() }).open_stream())
     }
 
     pub fn address(&self) -> SocketAddr {
         match self {
             Self::Http1(upstream) => upstream.address,
-            Self::Http2(upstream) => upstream.address,
+            Self::Http2 { shared, .. } => shared.address,
         }
     }
 
     pub async fn send(&mut self, mut request: Request<RequestBody>) -> Sent {
         match self {
-            Self::Http2(upstream) => upstream.sender.clone().try_send_request(request).await,
+            Self::Http2 { shared, .. } => shared.sender.clone().try_send_request(request).await,
             Self::Http1(upstream) => {
                 upstream.proxy.iter().for_each(|proxy| address_to(proxy, &mut request));
                 RequestBody::await_continue(&mut request);
@@ -137,6 +144,14 @@ pub fn was_turned_away(error: &hyper::Error) -> bool {
 }
 
 impl Http2 {
+    pub fn has_room(&self) -> bool {
+        self.streams.count() < MAX_STREAMS
+    }
+
+    pub fn open_stream(self: Rc<Self>) -> UpstreamConnection {
+        UpstreamConnection::Http2 { _stream: self.streams.add_one(), shared: self }
+    }
+
     pub fn is_open(&self) -> bool {
         !self.sender.is_closed()
     }

@@ -2,12 +2,17 @@
 //! only the name that its certificate was verified for.
 
 use super::{
-    RequestBody, UpstreamBody,
-    connection::{self, Http1, Http2, MAX_STREAMS, UpstreamConnection},
+    Outbound, RequestBody, Upstream, UpstreamBody,
+    connection::{self, Http1, Http2, UpstreamConnection},
     for_http1, for_http2,
 };
-use crate::{context::RequestContext, request::exchange::Admitted};
+use crate::{
+    context::RequestContext,
+    gauge::{Counted, Gauge},
+    sandbox::SandboxConfig,
+};
 use egress_net::{Alpn, Dialler, ForwardError, Stream, Target, UpstreamError, UpstreamErrorKind};
+use egress_policy::Permit;
 use foldhash::HashMap;
 use http::{Request, Response, request::Parts};
 use hyper::body::Body;
@@ -33,11 +38,14 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(20);
 const MAX_ORIGINS: usize = 512;
 const MAX_IDLE: usize = 1024;
 
-pub struct Pool {
+/// Keeps the pool for the config that is in force. No connection outlasts the config that it was dialled under.
+pub struct Pools(RefCell<Rc<Pool>>);
+
+struct Pool {
     dialler: Arc<Dialler>,
     origins: RefCell<HashMap<Target, Rc<Origin>>>,
-    /// Each idle HTTP/1 connection holds a clone, so the number of references counts them.
-    idle_count: Rc<()>,
+    /// Counts the idle HTTP/1 connections to all origins.
+    all_idle: Gauge,
 }
 
 struct Origin {
@@ -47,13 +55,15 @@ struct Origin {
     turn: Mutex<()>,
     may_multiplex: Cell<bool>,
     used_since_sweep: Cell<bool>,
-    idle_count: Rc<()>,
+    /// Counts the requests that are using it.
+    requests: Gauge,
+    all_idle: Gauge,
 }
 
 struct Idle {
     upstream: Box<Http1>,
     seen_by_sweep: bool,
-    _counted: Rc<()>,
+    _counted: Counted,
 }
 
 /// A connection in use by one request. Dropping it closes an HTTP/1 connection, which is how the
@@ -61,12 +71,67 @@ struct Idle {
 pub struct Lease {
     upstream: UpstreamConnection,
     origin: Rc<Origin>,
+    _request: Counted,
+}
+
+impl Pools {
+    pub fn new(config: &SandboxConfig) -> Self {
+        Self(RefCell::new(Pool::new(config.dialler.clone())))
+    }
+
+    /// Closes the idle connections, unless they were dialled under `config`.
+    pub fn follow(&self, config: &SandboxConfig) {
+        if !self.is_for(config) {
+            self.0.replace(Pool::new(config.dialler.clone()));
+        }
+    }
+
+    fn is_for(&self, config: &SandboxConfig) -> bool {
+        Arc::ptr_eq(&self.0.borrow().dialler, &config.dialler)
+    }
+
+    fn pool_for(&self, context: &RequestContext) -> Rc<Pool> {
+        if !self.is_for(&context.config) {
+            self.follow(&context.downstream.shard.config());
+        }
+        if self.is_for(&context.config) {
+            self.0.borrow().clone()
+        } else {
+            // The request began before a reload, so its connection is not kept.
+            Pool::new(context.config.dialler.clone())
+        }
+    }
+}
+
+impl Upstream for Pools {
+    async fn send(
+        &self,
+        outbound: &Outbound,
+        head: Parts,
+        body: &mut RequestBody,
+        context: &RequestContext,
+    ) -> Result<Response<UpstreamBody>, ForwardError> {
+        self.pool_for(context).send(outbound, head, body, context).await
+    }
+
+    async fn dial_apart(
+        &self,
+        _: &Permit,
+        target: &Target,
+        context: &RequestContext,
+    ) -> Result<Stream, ForwardError> {
+        context.begin()?;
+        let approve = |address| context.approach(address);
+        let stream = in_time(context.config.dialler.dial_approved(target, &approve)).await?;
+        context.connected(stream.peer()?)?;
+        Ok(stream)
+    }
 }
 
 impl Pool {
-    pub fn new(dialler: Arc<Dialler>) -> Rc<Self> {
+    fn new(dialler: Arc<Dialler>) -> Rc<Self> {
         let pool =
-            Rc::new(Self { dialler, origins: RefCell::default(), idle_count: Rc::default() });
+            Rc::new(Self { dialler, origins: RefCell::default(), all_idle: Gauge::default() });
         let swept = Rc::downgrade(&pool);
         spawn_local(async move {
             loop {
@@ -75,48 +140,49 @@ impl Pool {
                 swept
                     .origins
                     .borrow_mut()
-                    .retain(|_, origin| origin.sweep() || Rc::strong_count(origin) > 1);
+                    .retain(|_, origin| origin.sweep() || origin.requests.count() > 0);
             }
         });
         pool
     }
 
-    /// If no connection comes about, `upload` is left as it was.
-    pub async fn send(
+    async fn send(
         &self,
-        admitted: &Admitted,
+        outbound: &Outbound,
         mut head: Parts,
         upload: &mut RequestBody,
         context: &RequestContext,
     ) -> Result<Response<UpstreamBody>, ForwardError> {
         context.begin()?;
-        let origin = self.origin(&admitted.target);
+        let origin = self.origin(&outbound.target);
+        let _request = origin.requests.add_one();
         let (mut pooled, mut attempts) = (origin.take(), 0);
         loop {
             // An origin may close an idle connection just as a request sets out on it.
-            let is_safe_to_repeat = pooled.is_some() && admitted.is_read;
+            let is_safe_to_repeat = pooled.is_some() && outbound.is_read;
             let mut upstream = match pooled.take() {
                 Some(upstream) => upstream,
-                None => Box::pin(self.dial(&origin, &admitted.target, context)).await?,
+                None => Box::pin(self.dial(&origin, &outbound.target, context)).await?,
             };
             context.connected(upstream.address())?;
             match upstream {
                 UpstreamConnection::Http1(_) => for_http1(
                     &mut head,
-                    &admitted.host_header,
+                    &outbound.host_header,
                     upload.size_hint().exact().is_some(),
                 ),
-                UpstreamConnection::Http2(_) => for_http2(&mut head, &admitted.host_header)
+                UpstreamConnection::Http2 { .. } => for_http2(&mut head, &outbound.host_header)
                     .map_err(|error| UpstreamErrorKind::Http.because(error))?,
             }
-            let may_repeat = is_safe_to_repeat || matches!(upstream, UpstreamConnection::Http2(_));
+            let may_repeat =
+                is_safe_to_repeat || matches!(upstream, UpstreamConnection::Http2 { .. });
             let spare =
                 may_repeat.then(|| upload.spare()).flatten().map(|body| (head.clone(), body));
             let mut failed =
                 match upstream.send(Request::from_parts(head, std::mem::take(upload))).await {
                     Ok(response) => {
                         return Ok(response.map(|body| {
-                            UpstreamBody::new(body, Some(Lease { upstream, origin }))
+                            UpstreamBody::new(body, Some(Lease { upstream, origin, _request }))
                         }));
                     }
                     Err(failed) => failed,
@@ -134,19 +200,6 @@ impl Pool {
         }
     }
 
-    /// A connection that is not shared or kept.
-    pub async fn dial_apart(
-        &self,
-        target: &Target,
-        context: &RequestContext,
-    ) -> Result<Stream, ForwardError> {
-        context.begin()?;
-        let approve = |address| context.approach(address);
-        let stream = in_time(self.dialler.dial_approved(target, &approve)).await?;
-        context.connected(stream.peer()?)?;
-        Ok(stream)
-    }
-
     fn origin(&self, target: &Target) -> Rc<Origin> {
         let mut origins = self.origins.borrow_mut();
         if let Some(origin) = origins.get(target) {
@@ -159,7 +212,8 @@ impl Pool {
             turn: Mutex::default(),
             may_multiplex: Cell::new(target.tls == Some(Alpn::Either)),
             used_since_sweep: Cell::new(true),
-            idle_count: self.idle_count.clone(),
+            requests: Gauge::default(),
+            all_idle: self.all_idle.clone(),
         });
         if origins.len() < MAX_ORIGINS {
             origins.insert(target.clone(), origin.clone());
@@ -192,8 +246,8 @@ impl Pool {
             };
             let (stream, proxy) = dialled?;
             let upstream = UpstreamConnection::new(stream, proxy).await?;
-            origin.may_multiplex.set(matches!(upstream, UpstreamConnection::Http2(_)));
-            if let UpstreamConnection::Http2(sender) = &upstream {
+            origin.may_multiplex.set(matches!(upstream, UpstreamConnection::Http2 { .. }));
+            if let UpstreamConnection::Http2 { shared: sender, .. } = &upstream {
                 origin.multiplexed.borrow_mut().push(sender.clone());
             }
             Ok(upstream)
@@ -219,25 +273,21 @@ impl Origin {
     fn share(&self) -> Option<UpstreamConnection> {
         let mut multiplexed = self.multiplexed.borrow_mut();
         multiplexed.retain(|sender| sender.is_open());
-        multiplexed
-            .iter()
-            .find(|sender| Rc::strong_count(sender) <= MAX_STREAMS)
-            .cloned()
-            .map(UpstreamConnection::Http2)
+        multiplexed.iter().find(|sender| sender.has_room()).cloned().map(Http2::open_stream)
     }
 
     fn forget(&self, upstream: &UpstreamConnection) {
-        if let UpstreamConnection::Http2(failed) = upstream {
+        if let UpstreamConnection::Http2 { shared: failed, .. } = upstream {
             self.multiplexed.borrow_mut().retain(|sender| !Rc::ptr_eq(sender, failed));
         }
     }
 
     fn keep(&self, upstream: Box<Http1>) {
-        if Rc::strong_count(&self.idle_count) < MAX_IDLE + MAX_ORIGINS {
+        if self.all_idle.count() < MAX_IDLE {
             self.idle.borrow_mut().push(Idle {
                 upstream,
                 seen_by_sweep: false,
-                _counted: self.idle_count.clone(),
+                _counted: self.all_idle.add_one(),
             });
         }
     }
@@ -256,13 +306,13 @@ impl Lease {
     pub fn driven_here(&mut self) -> Option<&mut Http1> {
         match &mut self.upstream {
             UpstreamConnection::Http1(upstream) => Some(upstream),
-            UpstreamConnection::Http2(_) => None,
+            UpstreamConnection::Http2 { .. } => None,
         }
     }
 
     /// Call this once the response has ended.
     pub fn give_back(self) {
-        let Self { upstream: UpstreamConnection::Http1(mut upstream), origin } = self else {
+        let Self { upstream: UpstreamConnection::Http1(mut upstream), origin, .. } = self else {
             return;
         };
         match upstream.poll_ready(&mut std::task::Context::from_waker(std::task::Waker::noop())) {

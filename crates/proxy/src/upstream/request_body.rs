@@ -75,7 +75,7 @@ impl RequestBody {
     }
 
     /// Has the body searched for secrets from here on.
-    pub fn screen(&mut self, headers: &HeaderMap) -> Result<(), Refusal> {
+    pub fn search_for_secrets(&mut self, headers: &HeaderMap) -> Result<(), Refusal> {
         let Some(source) = &mut self.0 else { return Ok(()) };
         let format = leak::format(headers, Content::Unstated).ok_or_else(|| {
             Reason::UnreadableBody.because(
@@ -174,6 +174,7 @@ impl RequestBody {
 
 impl Source {
     fn new(body: Option<Incoming>, length: Option<u64>, context: &Rc<RequestContext>) -> Box<Self> {
+        context.open_bodies.update(|open| open + 1);
         Box::new(Self {
             body,
             context: context.clone(),
@@ -218,6 +219,7 @@ impl Source {
 
 impl Drop for Source {
     fn drop(&mut self) {
+        self.context.open_bodies.update(|open| open - 1);
         if let Some(body) =
             self.body.take().filter(|_| self.is_sending && self.context.has_failed())
         {

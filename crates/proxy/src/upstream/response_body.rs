@@ -1,18 +1,12 @@
-//! Responses' bodies on their way through, a frame at a time.
+//! The body of a response as the origin sends it, a frame at a time.
 
 use super::pool::Lease;
-use crate::{
-    context::{RequestContext, Side},
-    leak::{self, BodyScanner, Broken},
-};
+use crate::context::{RequestContext, Side};
 use bytes::Bytes;
-use egress_policy::Limit;
-use http_body_util::Full;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Frame, Incoming};
 use std::{
     collections::VecDeque,
     pin::Pin,
-    rc::Rc,
     task::{Context, Poll, Waker, ready},
 };
 
@@ -32,11 +26,6 @@ pub struct UpstreamBody {
 pub struct Rewindable<'d> {
     download: &'d mut UpstreamBody,
     read: VecDeque<Frame<Bytes>>,
-}
-
-pub enum ResponseBody {
-    Own(Full<Bytes>),
-    Origin { download: UpstreamBody, screen: Option<Box<BodyScanner>>, context: Rc<RequestContext> },
 }
 
 impl UpstreamBody {
@@ -132,55 +121,6 @@ impl Body for Rewindable<'_> {
 
     fn is_end_stream(&self) -> bool {
         self.download.is_end_stream()
-    }
-}
-
-impl Body for ResponseBody {
-    type Data = Bytes;
-    type Error = Error;
-
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Polled {
-        match self.get_mut() {
-            Self::Own(text) => Pin::new(text).poll_frame(cx).map_err(|never| match never {}),
-            Self::Origin { download, screen, context } => {
-                let frame = ready!(while_allowed(context, Side::Response, cx, |cx| {
-                    leak::poll_through(screen, cx, download, context).map_err(|broken| match broken
-                    {
-                        Broken::Source(error) => error.into(),
-                        Broken::Stopped(stop) => {
-                            context
-                                .masked
-                                .update(|masked| masked || stop == egress_scan::Stop::Secret);
-                            if stop == egress_scan::Stop::NoRoom {
-                                context.revoke(Limit::Unpacking.refusal());
-                            }
-                            stop.into()
-                        }
-                    })
-                }));
-                context.bytes_in.update(|received| received + data_length(&frame));
-                if let Some(Err(_)) = frame {
-                    context.error.set(Some("http_response_incomplete"));
-                }
-                Poll::Ready(frame)
-            }
-        }
-    }
-
-    fn is_end_stream(&self) -> bool {
-        match self {
-            Self::Own(text) => text.is_end_stream(),
-            Self::Origin { screen: Some(screen), .. } => screen.has_ended(),
-            Self::Origin { download, .. } => download.is_end_stream(),
-        }
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        match self {
-            Self::Own(text) => text.size_hint(),
-            // The origin's own header says it. For a HEAD, an exact zero would pass for the length.
-            Self::Origin { .. } => SizeHint::default(),
-        }
     }
 }
 

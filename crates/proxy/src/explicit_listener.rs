@@ -2,17 +2,19 @@
 //! first request says whose it is, and it is then served like any other of that sandbox.
 
 use crate::{
-    downstream::connection::Arrival, request::local_response, shards::Shards,
-    upstream::ResponseBody,
+    downstream::{
+        Arrival,
+        explicit::{FirstRequest, send},
+    },
+    request::local_response,
+    shards::Shards,
 };
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::*;
 use egress_audit::{Actor, Audit, Protocol, Record};
 use egress_net::{self as net, BufferedTcp, Descriptors};
-use egress_policy::{Authority, Host, Reason};
+use egress_policy::{Authority, Reason};
 use foldhash::HashMap;
-use http::Response;
-use http_body_util::BodyExt;
 use std::{
     cell::RefCell,
     collections::VecDeque,
@@ -23,7 +25,6 @@ use std::{
     time::Duration,
 };
 use tokio::{
-    io::AsyncWriteExt,
     net::TcpListener,
     task::{AbortHandle, JoinSet},
 };
@@ -38,14 +39,6 @@ const MAX_HEADERS: usize = 100;
 #[derive(Default)]
 pub struct TokenTable(RefCell<HashMap<Vec<u8>, Shards>>);
 
-/// A connection's first request.
-pub struct FirstRequest {
-    /// `None` for plain HTTP.
-    pub connect: Option<(Host, u16)>,
-    /// What has been read, and is still to be served.
-    pub unread: Vec<u8>,
-}
-
 pub struct ExplicitListener {
     pub tokens: Rc<TokenTable>,
     pub descriptors: Arc<Descriptors>,
@@ -55,7 +48,7 @@ pub struct ExplicitListener {
 impl TokenTable {
     pub fn set(&self, shards: &Shards, token: Option<&str>) {
         let mut tokens = self.0.borrow_mut();
-        tokens.retain(|_, other| other.sandbox().id != shards.sandbox().id);
+        tokens.retain(|_, other| other.shared().sandbox.id != shards.shared().sandbox.id);
         tokens.extend(token.map(|token| (hash(token.as_bytes()), shards.clone())));
     }
 
@@ -129,33 +122,6 @@ impl ExplicitListener {
         shards.admit(Arrival::Explicit(FirstRequest { connect, unread }), stream);
         Ok(())
     }
-}
-
-pub async fn confirm(socket: &mut BufferedTcp) -> io::Result<()> {
-    socket.write_all(b"HTTP/1.1 200 Connection established\r\n\r\n").await
-}
-
-/// One of the proxy's own responses, as the last on its connection.
-pub async fn send(socket: &mut BufferedTcp, response: Response<ResponseBody>) {
-    let (head, body) = response.into_parts();
-    let body = body.collect().await.unwrap_or_default().to_bytes();
-    let mut text = format!(
-        "HTTP/1.1 {}\r\nconnection: close\r\ncontent-length: {}\r\n",
-        head.status,
-        body.len()
-    )
-    .into_bytes();
-    head.headers.iter().for_each(|(name, value)| {
-        text.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat())
-    });
-    let say = async {
-        socket.write_all(&[&text, &b"\r\n"[..], &body].concat()).await?;
-        socket.shutdown().await?;
-        // Closing on a client that is still sending resets the connection, and it would never see why.
-        tokio::io::copy(socket, &mut tokio::io::sink()).await
-    };
-    // The connection closes either way.
-    let _ = tokio::time::timeout(FIRST_REQUEST_TIME, say).await;
 }
 
 fn hash(token: &[u8]) -> Vec<u8> {

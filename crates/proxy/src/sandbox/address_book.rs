@@ -1,4 +1,4 @@
-//! Which name stands behind an address that the responder gave out.
+//! Which name stands behind an address that a sandbox was given.
 
 use egress_policy::HostName;
 use foldhash::{HashMap, fast::FixedState};
@@ -12,13 +12,13 @@ const POOL_SIZE: u32 = (1 << 17) - (1 << 10);
 /// Of each kind. Past this, the name that has gone unused the longest gives up its place.
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
-pub struct Names {
+pub struct AddressBook {
     synthetic: LruCache<HostName, Ipv4Addr>,
     by_synthetic: HashMap<Ipv4Addr, HostName>,
     by_real: LruCache<Ipv4Addr, HostName>,
 }
 
-impl Names {
+impl AddressBook {
     /// Starts from the synthetic addresses that an earlier proxy issued.
     pub fn new(issued: impl IntoIterator<Item = (Ipv4Addr, HostName)>) -> Self {
         let mut names = Self {
@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn a_spray_of_names_is_bounded_and_leaves_a_name_in_use_its_address() {
-        let (mut names, mut kernel) = (Names::new([]), HashMap::default());
+        let (mut names, mut kernel) = (AddressBook::new([]), HashMap::default());
         let mut synthesise = |name: &str| {
             let store = |address, name: Option<&HostName>| match name {
                 Some(name) => kernel.insert(address, name.clone()).map_or(Ok(()), |_| Err("taken")),
@@ -118,6 +118,6 @@ mod tests {
         }
         assert_eq!(kernel.len(), MAX_NAMES.get());
         assert_eq!(names.by_synthetic, kernel);
-        assert_eq!(Names::new(kernel).name_of(kept).unwrap().as_str(), "kept.example");
+        assert_eq!(AddressBook::new(kernel).name_of(kept).unwrap().as_str(), "kept.example");
     }
 }
