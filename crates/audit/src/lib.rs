@@ -93,6 +93,11 @@ impl Format {
         Self { sandbox: Some(sandbox.into()), secrets: self.secrets.clone() }
     }
 
+    /// Makes a worker's or an origin's text fit for a diagnostic: no secret, and no control character.
+    pub fn redact(&self, text: &str) -> String {
+        clean(text, &self.secrets.load()).escape_default().to_string()
+    }
+
     /// Appends its [`Frame`].
     pub fn write(&self, record: &Record, out: &mut Vec<u8>) {
         self.write_final(record, None, out);
@@ -204,9 +209,8 @@ impl Audit {
         }
     }
 
-    /// Makes a worker's or an origin's text fit for a diagnostic: no secret, and no control character.
     pub fn redact(&self, text: &str) -> String {
-        clean(text, &self.format.secrets.load()).escape_default().to_string()
+        self.format.redact(text)
     }
 
     pub fn sandbox(&self) -> &str {

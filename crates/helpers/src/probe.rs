@@ -7,7 +7,10 @@ use egress_policy::{
     Reason, SandboxName,
     verify_targets::{ALLOWED, LINK_LOCAL, PUBLIC, UNLISTED},
 };
-use egress_sys::{self as sys, Channel};
+use egress_sys::{
+    self as sys, Channel,
+    jail::{self, Jail},
+};
 use hickory_proto::{
     op::Message,
     rr::{RData, RecordType},
@@ -30,6 +33,7 @@ pub fn main() -> Result<()> {
     network.iter().try_for_each(|network| sched::setns(network, CloneFlags::CLONE_NEWNET))?;
     let icmp = icmp_socket();
     sys::leave_root(user)?;
+    jail::enter(Jail::Client)?;
     let checks = match task {
         Task::Sandbox { name, ca, ports } => {
             let checks = behave(&name, &ca);

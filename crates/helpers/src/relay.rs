@@ -3,7 +3,10 @@
 use anyhow::Result;
 use egress_ipc::relay::RelaySetup;
 use egress_net as net;
-use egress_sys::{self as sys, Channel};
+use egress_sys::{
+    self as sys, Channel,
+    jail::{self, Jail},
+};
 use nix::sched::{self, CloneFlags};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use tokio::{
@@ -20,6 +23,7 @@ pub fn main() -> Result<()> {
     sched::setns(network, CloneFlags::CLONE_NEWNET)?;
     sys::allow_many_files()?;
     sys::leave_root(user)?;
+    jail::enter(Jail::Client)?;
     let inside: [SocketAddr; 2] =
         [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
     sys::runtime()?.block_on(async {
@@ -27,6 +31,7 @@ pub fn main() -> Result<()> {
         loop {
             net::make_room(&mut connections, MAX_CONNECTIONS).await;
             let (visitor, _) = net::accept(&listener).await;
+            tracing::debug!(port, "relaying a connection to the worker");
             // A failure ends only this connection.
             connections.spawn(async move { _ = carry(visitor, &inside).await });
         }

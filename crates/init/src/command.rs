@@ -49,6 +49,7 @@ pub fn spawn(
         terminal.transpose()?,
         Mode::from_raw_mode(launch.umask),
     );
+    tracing::debug!(pid = spawned.as_ref().ok().map(|child| child.id()), "started the worker");
     Ok(spawned.map(|child| Pid::from_child(&child)).map_err(|error| not_started(spec, &error)))
 }
 

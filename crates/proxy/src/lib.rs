@@ -20,6 +20,7 @@ mod sandbox;
 mod shards;
 mod upstream;
 
+pub use downstream::oversize::listener;
 pub use process::main;
 
 /// Runs hyper's background work on the calling thread, so that nothing need be `Send`.

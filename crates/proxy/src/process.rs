@@ -2,7 +2,6 @@
 
 use crate::{
     dns::Responder,
-    downstream::oversize,
     explicit_listener::{ExplicitListener, TokenTable},
     gauge::Gauge,
     inject::{Keyring, SecretCache},
@@ -22,7 +21,10 @@ use egress_ipc::{
 use egress_net::{Descriptors, Dialler, Held};
 use egress_policy::{HostName, Limits, Policy};
 use egress_scan::MemoryBudget;
-use egress_sys::{self as sys, Account, Channel, Ids, jail};
+use egress_sys::{
+    self as sys, Account, Channel, Ids,
+    jail::{self, Jail},
+};
 use foldhash::HashMap;
 use rustix::process::{Resource, getrlimit};
 use std::{
@@ -87,10 +89,10 @@ pub fn main() -> Result<()> {
 fn start(user: Ids, descriptors: Vec<OwnedFd>) -> Result<(LocalRuntime, Proxy)> {
     sys::allow_many_files()?;
     sys::leave_root(user).context("cannot become the proxy's user")?;
-    oversize::start_counting()?;
+
     let runtime = sys::runtime()?;
     let proxy = runtime.block_on(async { Proxy::new(descriptors) })?;
-    jail::lock_in_proxy()?;
+    jail::enter(Jail::Proxy)?;
     Ok((runtime, proxy))
 }
 

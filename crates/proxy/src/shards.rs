@@ -248,6 +248,7 @@ fn listen(
     let (sandbox, responder) = (shared.sandbox.clone(), shared.responder.clone());
     let counted = sandbox.descriptors.count(listeners.descriptors().count());
 
+    let callers = shared.callers.clone();
     let asker = move |peer| shared.callers.asker(shared.sandbox.id, redirection, peer);
     let dns_tcp = TcpListener::from_std(listeners.dns_tcp)?;
     tasks.spawn_local(dns::serve_tcp(dns_tcp, responder.clone(), asker.clone()));
@@ -256,7 +257,7 @@ fn listen(
         tasks.spawn_local(dns::serve_udp(socket, responder.clone(), asker.clone()));
     }
     if let Some(socket) = listeners.rejections {
-        tasks.spawn_local(sandbox.clone().watch_interfaces(Rejections::new(socket)?));
+        tasks.spawn_local(sandbox.clone().watch_interfaces(callers, Rejections::new(socket)?));
     }
     let (listener, balancer) = (TcpListener::from_std(listeners.proxy)?, balancer.clone());
     tasks.spawn_local(async move {

@@ -1,4 +1,5 @@
-//! Keeps the proxy to the files and system calls that it needs, should a worker ever take it over.
+//! Keeps a process that reads hostile input to the files and system calls that it needs, should that
+//! input ever take it over.
 
 use crate::seccomp;
 use anyhow::{Context, Result};
@@ -12,7 +13,7 @@ use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 /// What an older kernel lacks of it is left out.
 const LANDLOCK: ABI = ABI::V6;
 
-/// With any arguments.
+/// Every jail allows these, with any arguments.
 const CALLS: &[c_long] = &[
     libc::SYS_accept4,
     libc::SYS_bind,
@@ -46,6 +47,9 @@ const CALLS: &[c_long] = &[
     libc::SYS_mremap,
     libc::SYS_munmap,
     libc::SYS_newfstatat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_poll,
+    libc::SYS_ppoll,
     libc::SYS_read,
     libc::SYS_readv,
     libc::SYS_recvfrom,
@@ -69,45 +73,73 @@ const CALLS: &[c_long] = &[
     libc::SYS_writev,
 ];
 
+const LINK_CALLS: &[c_long] = &[
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_readlink,
+    libc::SYS_readlinkat,
+];
+
 /// From the kernel's `enum bpf_cmd`: look up, update, delete, next key, and describe.
 const MAP_COMMANDS: [c_int; 5] = [1, 2, 3, 4, 15];
 
+/// What a process may do besides computing and using the descriptors that it has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Jail {
+    /// It may connect over IP, use the eBPF maps that it has, and read `/proc`.
+    Proxy,
+    /// It may connect over IP. This is for the fetcher, the publisher, the relay and the probe.
+    Client,
+    /// It may connect to unix sockets, follow symlinks, and read `/proc`.
+    DockerFilter,
+}
+
 /// It binds the calling thread and those that it starts, so call it before there is another.
-pub fn lock_in_proxy() -> Result<()> {
-    restrict_files().context("cannot apply the proxy's Landlock rules")?;
-    restrict_calls()
-        .context("cannot install the proxy's seccomp filter (egress needs CONFIG_SECCOMP_FILTER)")
+pub fn enter(jail: Jail) -> Result<()> {
+    rustix::thread::set_no_new_privs(true)?;
+    restrict_files(jail).context("cannot apply a helper's Landlock rules")?;
+    restrict_calls(jail)
+        .context("cannot install a helper's seccomp filter (egress needs CONFIG_SECCOMP_FILTER)")
 }
 
 pub fn has_landlock() -> bool {
-    crate::on_own_thread(restrict_files).is_ok_and(|status| status != RulesetStatus::NotEnforced)
+    crate::on_own_thread(|| restrict_files(Jail::Proxy))
+        .is_ok_and(|status| status != RulesetStatus::NotEnforced)
 }
 
-/// It reads `/proc` only to tell which container a process is in.
-fn restrict_files() -> Result<RulesetStatus> {
+/// `/proc` tells which cgroup a process is in.
+fn restrict_files(jail: Jail) -> Result<RulesetStatus> {
     let ruleset = Ruleset::default()
         .handle_access(AccessFs::from_all(LANDLOCK))?
         .handle_access(AccessNet::BindTcp)?
         .scope(Scope::from_all(LANDLOCK))?;
-    let readable = path_beneath_rules(["/proc"], AccessFs::ReadFile);
+    let readable =
+        path_beneath_rules((jail != Jail::Client).then_some("/proc"), AccessFs::ReadFile);
     Ok(ruleset.create()?.add_rules(readable)?.restrict_self()?.ruleset)
 }
 
-fn restrict_calls() -> Result<()> {
+fn restrict_calls(jail: Jail) -> Result<()> {
     let one_of = |argument, values: &[c_int]| {
         values.iter().map(|value| seccomp::case(&[(argument, Eq, *value as u64)])).collect()
     };
     let masked = |argument, mask: c_int, value: c_int| {
         seccomp::case(&[(argument, MaskedEq(mask as u64), value as u64)]).map(|case| vec![case])
     };
-    // It lists the host's addresses over netlink.
-    let sockets = [
-        seccomp::case(&[(0, Eq, libc::AF_INET as u64)]),
-        seccomp::case(&[(0, Eq, libc::AF_INET6 as u64)]),
-        seccomp::case(&[(0, Eq, libc::AF_NETLINK as u64), (2, Eq, libc::NETLINK_ROUTE as u64)]),
-    ];
+    let family = |family: c_int| seccomp::case(&[(0, Eq, family as u64)]);
+    let sockets = match jail {
+        Jail::DockerFilter => vec![family(libc::AF_UNIX)],
+        // The dialler lists the host's addresses over netlink.
+        Jail::Proxy | Jail::Client => vec![
+            family(libc::AF_INET),
+            family(libc::AF_INET6),
+            seccomp::case(&[(0, Eq, libc::AF_NETLINK as u64), (2, Eq, libc::NETLINK_ROUTE as u64)]),
+        ],
+    };
+    let own = match jail {
+        Jail::Proxy => vec![(libc::SYS_bpf, one_of(0, &MAP_COMMANDS))],
+        Jail::Client => Vec::new(),
+        Jail::DockerFilter => LINK_CALLS.iter().map(|call| (*call, Ok(Vec::new()))).collect(),
+    };
     let limited = [
-        (libc::SYS_bpf, one_of(0, &MAP_COMMANDS)),
         (libc::SYS_clone, masked(0, libc::CLONE_THREAD, libc::CLONE_THREAD)),
         (libc::SYS_ioctl, one_of(1, &[libc::FIONBIO as c_int])),
         (libc::SYS_mmap, masked(2, libc::PROT_EXEC, 0)),
@@ -119,6 +151,6 @@ fn restrict_calls() -> Result<()> {
         (libc::SYS_tgkill, one_of(0, &[std::process::id() as c_int])),
     ];
     let free = CALLS.iter().map(|call| (*call, Ok(Vec::new())));
-    let calls = free.chain(limited).map(|(call, cases)| Ok((call, cases?)));
+    let calls = free.chain(limited).chain(own).map(|(call, cases)| Ok((call, cases?)));
     seccomp::allow_only(calls.collect::<Result<_>>()?)
 }

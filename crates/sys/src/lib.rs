@@ -1,6 +1,7 @@
 //! Small pieces of the operating system that every layer uses.
 
 mod channel;
+pub mod diagnostics;
 mod environment;
 mod files;
 mod heap;
@@ -21,6 +22,7 @@ mod wait;
 mod wiped;
 
 pub use channel::{Channel, take};
+pub use diagnostics::warn;
 pub use environment::{DEFAULT_SEARCH_PATH, Environment};
 pub use files::{
     UNFINISHED_ENDING, allow_many_files, if_found, path_of, read_text, read_text_or_stream,
@@ -53,11 +55,6 @@ use std::{
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| scope.spawn(work).join())
         .unwrap_or_else(|_| Err(anyhow!("a thread panicked")))
-}
-
-/// Unlike `eprintln!`, it does not end the process when nobody reads.
-pub fn warn(text: impl std::fmt::Display) {
-    let _ = io::Write::write_all(&mut io::stderr(), format!("egress: {text}\n").as_bytes());
 }
 
 pub fn random<const BYTES: usize>() -> io::Result<[u8; BYTES]> {

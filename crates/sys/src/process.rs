@@ -2,7 +2,7 @@
 
 #![expect(unsafe_code, reason = "neither std nor rustix has clone3 or close_range")]
 
-use crate::Ids;
+use crate::{Ids, diagnostics};
 use anyhow::{Result, anyhow, ensure};
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 use std::{
@@ -29,13 +29,15 @@ pub struct Helper {
 
 /// Starts a helper that may outlive this process, in a session of its own.
 ///
-/// Like every helper it is `egress internal ROLE`, with no environment and `channel` as its input.
+/// Like every helper it is `egress internal ROLE`, with `channel` as its input and no variable but
+/// `EGRESS_LOG`.
 pub fn spawn_detached(role: &str, channel: OwnedFd) -> io::Result<Child> {
     let mut command = Command::new(OWN_EXECUTABLE.to_string_lossy().as_ref());
     command
         .arg0("egress")
         .args(["internal", role])
         .env_clear()
+        .envs(diagnostics::filter().map(|filter| (diagnostics::VARIABLE, filter)))
         .stdin(channel)
         .stdout(Stdio::null());
     let prepare = || rustix::process::setsid().map_err(Into::into).and(close_others_on_exec());
@@ -63,6 +65,17 @@ impl Helper {
         self.pid
     }
 
+    /// Says how it ended, as in "was killed by SIGKILL". Returns `None` while it runs.
+    pub fn describe_exit(&self) -> Option<String> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let status = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options).ok()??;
+        Some(match status.terminating_signal().map(nix::sys::signal::Signal::try_from) {
+            Some(Ok(signal)) => format!("was killed by {signal}"),
+            Some(Err(_)) => "was killed by a signal".into(),
+            None => format!("exited with status {}", status.exit_status()?),
+        })
+    }
+
     pub fn spawn_in(role: &str, channel: OwnedFd, cgroup: BorrowedFd) -> io::Result<Self> {
         Self::clone_and_exec(role, channel, CLONE_INTO_CGROUP, cgroup.as_raw_fd() as u64)
     }
@@ -77,6 +90,9 @@ impl Helper {
     fn clone_and_exec(role: &str, channel: OwnedFd, flags: u64, cgroup: u64) -> io::Result<Self> {
         let role = CString::new(role)?;
         let arguments = [c"egress".as_ptr(), c"internal".as_ptr(), role.as_ptr(), ptr::null()];
+        let log = diagnostics::filter().map(|filter| format!("{}={filter}", diagnostics::VARIABLE));
+        let log = log.map(CString::new).transpose()?;
+        let environment = [log.as_deref().map_or(ptr::null(), CStr::as_ptr), ptr::null()];
         let mut pidfd: libc::c_int = -1;
         // SAFETY: the structure is integers only, and zero leaves each feature off.
         let mut request: libc::clone_args = unsafe { std::mem::zeroed() };
@@ -95,7 +111,7 @@ impl Helper {
                         libc::execve(
                             OWN_EXECUTABLE.as_ptr(),
                             arguments.as_ptr(),
-                            [ptr::null()].as_ptr(),
+                            environment.as_ptr(),
                         );
                     }
                     libc::_exit(127)

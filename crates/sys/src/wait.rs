@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-/// Reads as readable from when it is rung until it is silenced.
+/// Reads as readable from when it is notified until it is cleared.
 pub struct EventFd(OwnedFd);
 
 impl EventFd {
@@ -16,13 +16,13 @@ impl EventFd {
     }
 
     pub fn notify(&self) {
-        // This fails only if the counter is full, and then it is ringing already.
+        // This fails only if the counter is full, and then it is readable already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    pub fn clear(&self) {
-        // This fails if it is silent already.
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    /// Returns whether it had been notified.
+    pub fn clear(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }
 }
 

@@ -6,6 +6,7 @@ use clap::Args;
 use egress_kernel::firewall;
 use egress_policy::{InterfacePattern, SandboxName};
 use egress_supervisor::{
+    commands::attach::{AttachSpec, attach},
     daemon::lifecycle,
     enforce::{Targets, host_docker},
     node::{Connection, NOT_RUNNING, Reply, Request},
@@ -52,46 +53,20 @@ pub struct Attach {
 
 impl Attach {
     pub fn execute(self) -> Result<()> {
-        let locations = lifecycle::running_locations()?.context(NOT_RUNNING)?;
-        systemd::check(&self.unit, &self.cgroup, &locations)?;
-        let (name, hierarchy) = (self.name, Hierarchy::find()?);
-        let cgroups =
-            self.cgroup.into_iter().chain(self.unit.first().map(|_| systemd::slice(&name)));
-        let mut targets = Targets {
-            cgroups: cgroups.map(|path| hierarchy.resolve(&path)).collect::<Result<_>>()?,
-            units: self.unit.iter().cloned().collect(),
-            interfaces: self.interface.into_iter().collect(),
-            docker_socket: self
-                .docker_socket
-                .map(|path| {
-                    path.canonicalize()
-                        .with_context(|| format!("--docker-socket: cannot use {}", path.display()))
-                })
-                .transpose()?,
-            explicit: self.explicit,
-            ..Targets::default()
+        let spec = AttachSpec {
+            cgroups: self.cgroup,
+            units: self.unit,
+            interfaces: self.interface,
+            docker_networks: self.docker_network,
+            docker_socket: self.docker_socket,
+            is_explicit: self.explicit,
+            policy: self.policy.read()?,
         };
-        let daemon = host_docker::add(&name, &self.docker_network, &mut targets, &hierarchy)?;
-        let (has_interfaces, need_sealing) = (targets.has_interfaces(), targets.need_sealing());
-        let reply = Connection::require()?.ask(
-            &Request::Attach { name: name.clone(), targets, policy: self.policy.read()? },
-            &[],
-        )?;
-        if need_sealing {
-            systemd::seal_at_boot(&locations);
-        }
-        // Not the agent's job: a unit that restarts asks the agent to seal it.
-        if !self.unit.is_empty() || daemon.is_some() {
-            systemd::confine(&name, &self.unit, daemon.as_ref(), &locations)?;
-        }
+        let (readiness, name) = (attach(&self.name, spec)?, self.name);
         say(format_args!(
             "attached {name}; `egress env {name}` prints the variables that its workers need"
         ));
-        if has_interfaces {
-            firewall::openings_needed()?.iter().for_each(say);
-        }
-        let Reply::Granted(grant) = reply else { return Ok(()) };
-        grant.notes.iter().for_each(say);
-        grant.check().context("the sandbox is attached, but lacks a key until its source works")
+        readiness.notes.iter().for_each(say);
+        readiness.check().context("the sandbox is attached, but lacks a key until its source works")
     }
 }

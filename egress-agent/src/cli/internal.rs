@@ -36,6 +36,7 @@ impl Role {
     pub fn play(self, locations: &Locations) -> Result<()> {
         let named = |name: &CStr, main: fn() -> Result<()>| {
             rustix::thread::set_name(name)?;
+            tracing::debug!(process = %name.to_string_lossy(), pid = std::process::id(), "started");
             main()
         };
         match self {

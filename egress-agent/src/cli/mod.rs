@@ -49,7 +49,7 @@ use egress_supervisor::{
     state::Locations,
     systemd,
 };
-use egress_sys::{self as sys, warn as say};
+use egress_sys::{self as sys, diagnostics, warn as say};
 use std::{io::Write, process::ExitCode, time::Duration};
 
 /// For a mistake on the command line, and for any failure of a command whose status has another meaning.
@@ -165,6 +165,11 @@ pub fn main() -> ExitCode {
         Command::Internal(Role::SealUnit) => u8::MAX.into(),
         _ => ExitCode::FAILURE,
     };
+    let is_proxy = matches!(cli.command, Command::Internal(internal::Role::Proxy));
+    diagnostics::start(
+        std::env::var_os(diagnostics::VARIABLE).as_deref(),
+        is_proxy.then(egress_proxy::listener),
+    );
     // Every role may come to hold a key, if only in its environment.
     let locations = sys::forbid_dumps().map_err(Into::into).and_then(|()| cli.node.locations());
     let outcome = locations.and_then(|locations| match cli.command {

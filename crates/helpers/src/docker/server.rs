@@ -11,7 +11,10 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use egress_ipc::docker::{LABEL, Report, Scope, Setup};
 use egress_net as net;
-use egress_sys::{self as sys, Channel, Hierarchy};
+use egress_sys::{
+    self as sys, Channel, Hierarchy,
+    jail::{self, Jail},
+};
 use http::{HeaderValue, Method, Request, Response, StatusCode, header, request::Parts};
 use http_body_util::{BodyExt, Either, Full, Limited};
 use hyper::{body::Incoming, client, server, service::service_fn, upgrade::OnUpgrade};
@@ -62,6 +65,7 @@ pub fn main() -> Result<()> {
     descriptors.iter().try_for_each(|mounts| sched::setns(mounts, CloneFlags::CLONE_NEWNS))?;
     sys::allow_many_files()?;
     sys::leave_root(setup.user)?;
+    jail::enter(Jail::DockerFilter)?;
     let listener = StdListener::from(listener);
     listener.set_nonblocking(true)?;
     let runtime = sys::runtime()?;
@@ -160,6 +164,8 @@ impl Filter {
                     &format!("egress: a request names at most {MAX_QUESTIONS} things"),
                 ),
             };
+            // The path may hold a secret, which only the supervisor can tell.
+            tracing::debug!(status = response.status().as_u16(), "answering a Docker request");
             if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                 hijacked.set(Some([upgrade, hyper::upgrade::on(&mut response)]));
             }

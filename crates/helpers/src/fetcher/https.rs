@@ -58,6 +58,7 @@ impl Https {
                 hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
             tokio::spawn(connection);
             let (head, body) = sender.send_request(request).await?.into_parts();
+            tracing::debug!(%url, status = head.status.as_u16(), "a server has answered");
             let body =
                 Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(Error::from_boxed)?;
             anyhow::Ok(Answer { status: head.status, body: body.to_bytes(), url: url.clone() })

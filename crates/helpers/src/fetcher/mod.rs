@@ -11,7 +11,10 @@ pub use https::{Answer, Https};
 
 use anyhow::Result;
 use egress_ipc::fetcher::{FETCH_TIME, FetchRequest, Outcome, Task};
-use egress_sys::{self as sys, Channel};
+use egress_sys::{
+    self as sys, Channel,
+    jail::{self, Jail},
+};
 
 pub fn main() -> Result<()> {
     let supervisor = Channel::<Outcome, FetchRequest>::from_stdin()?;
@@ -20,7 +23,8 @@ pub fn main() -> Result<()> {
 }
 
 fn run(FetchRequest { user, route, task }: FetchRequest) -> Outcome {
-    user.map(egress_sys::leave_root).transpose()?;
+    user.map(sys::leave_root).transpose()?;
+    jail::enter(Jail::Client)?;
     let work = async {
         let https = Https::new(route)?;
         match task {

@@ -15,13 +15,17 @@ mod workflows;
 use self::{gate::Gate, objects::Objects};
 use anyhow::Result;
 use egress_ipc::publisher::{Outcome, PublishRequest};
-use egress_sys::{self as sys, Channel};
+use egress_sys::{
+    self as sys, Channel,
+    jail::{self, Jail},
+};
 
 pub fn main() -> Result<()> {
     let supervisor = Channel::<Result<Outcome, String>, PublishRequest>::from_stdin()?;
     let (PublishRequest { user, revisions, destination }, descriptors) =
         supervisor.expect("the supervisor")?;
-    user.map(egress_sys::leave_root).transpose()?;
+    user.map(sys::leave_root).transpose()?;
+    jail::enter(Jail::Client)?;
     let mut objects = Objects::new(sys::take(descriptors)?);
     let outcome = Gate::new(&mut objects, &revisions).and_then(|gate| match destination {
         None => gate.check(),

@@ -1,6 +1,7 @@
 //! The eBPF programs: loading, attaching and pinning them.
 
 mod btf;
+mod diagnostics;
 mod names;
 mod pins;
 mod programs;

@@ -1,6 +1,9 @@
 //! Loads the eBPF object, and attaches it to sandboxes.
 
-use super::Pins;
+use super::{
+    Pins,
+    diagnostics::{Diagnostics, is_logging},
+};
 use crate::cgroup::Cgroup;
 use anyhow::{Context, Result, bail};
 use aya::{
@@ -170,10 +173,10 @@ impl Programs {
 
     /// Prints what the programs log, from a thread of its own, if `EGRESS_LOG` asks for it.
     pub fn forward_diagnostics(&mut self) -> Result<()> {
-        if !log::log_enabled!(target: "egress_ebpf", log::Level::Debug) {
+        if !is_logging() {
             return Ok(());
         }
-        let mut logger = EbpfLogger::init(&mut self.object)?;
+        let mut logger = EbpfLogger::init_with_logger(&mut self.object, Diagnostics)?;
         std::thread::spawn(move || {
             while sys::wait_readable([logger.as_fd()], None).is_ok() {
                 logger.flush();
@@ -211,7 +214,8 @@ impl Programs {
             }
         }
         // The verifier skips log statements below this level as dead code.
-        let level = log::max_level() as u8;
+        let level =
+            if is_logging() { log::LevelFilter::Debug } else { log::LevelFilter::Off } as u8;
         let mut object = loader
             .btf(None)
             .map_max_entries("SYNTHETIC", sandboxes * 4096)

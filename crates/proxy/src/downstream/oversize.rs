@@ -3,14 +3,10 @@
 //! It answers them with a 431 and hands over no request. Its only sign of that is a diagnostic
 //! event, so this listens for that one, at no cost to any other request.
 
-use anyhow::Result;
+use egress_sys::diagnostics::Listener;
 use std::{cell::Cell, fmt::Debug};
-use tracing::{
-    Event, Level, Metadata, Subscriber,
-    field::Field,
-    level_filters::LevelFilter,
-    span::{Attributes, Id, Record},
-};
+use tracing::{Event, Level, Metadata, field::Field};
+use tracing_subscriber::{Layer, Registry, filter::filter_fn, layer::Context};
 
 const SOURCE: &str = "h2::proto::streams::recv";
 const MARK: &str = "REQUEST_HEADER_FIELDS_TOO_LARGE";
@@ -21,11 +17,6 @@ thread_local! {
 
 struct Counter;
 
-/// Call it once in a process.
-pub fn start_counting() -> Result<()> {
-    Ok(tracing::subscriber::set_global_default(Counter)?)
-}
-
 /// Runs `work`, and also returns how many heads h2 refused meanwhile.
 pub fn count_during<T>(work: impl FnOnce() -> T) -> (T, u64) {
     let before = REFUSED.get();
@@ -33,33 +24,20 @@ pub fn count_during<T>(work: impl FnOnce() -> T) -> (T, u64) {
     (outcome, REFUSED.get() - before)
 }
 
-impl Subscriber for Counter {
-    fn enabled(&self, metadata: &Metadata) -> bool {
+/// The proxy's process must be started with this.
+pub fn listener() -> Listener {
+    let is_wanted = |metadata: &Metadata| {
         metadata.is_event() && *metadata.level() == Level::DEBUG && metadata.target() == SOURCE
-    }
+    };
+    Counter.with_filter(filter_fn(is_wanted).with_max_level_hint(Level::DEBUG)).boxed()
+}
 
-    fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(LevelFilter::DEBUG)
-    }
-
-    fn event(&self, event: &Event) {
+impl Layer<Registry> for Counter {
+    fn on_event(&self, event: &Event, _: Context<Registry>) {
         event.record(&mut |_: &Field, value: &dyn Debug| {
             if format!("{value:?}").contains(MARK) {
                 REFUSED.set(REFUSED.get() + 1);
             }
         });
     }
-
-    // No span is enabled, so the rest is never called.
-    fn new_span(&self, _: &Attributes) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
 }

@@ -20,23 +20,27 @@ impl Sandbox {
     }
 
     /// Records what nftables rejects, up to the moment when this future is dropped.
-    pub async fn watch_interfaces(self: Arc<Self>, rejections: Rejections) {
-        struct Watch(Arc<Sandbox>, Rejections);
+    pub async fn watch_interfaces(self: Arc<Self>, callers: Arc<Callers>, rejections: Rejections) {
+        struct Watch {
+            sandbox: Arc<Sandbox>,
+            callers: Arc<Callers>,
+            rejections: Rejections,
+        }
         impl Drop for Watch {
             fn drop(&mut self) {
-                self.0.record_all_rejected(self.1.waiting());
+                self.sandbox.record_all_rejected(&self.callers, self.rejections.waiting());
             }
         }
-        let mut watch = Watch(self, rejections);
-        while let Ok(rejected) = watch.1.next().await {
-            watch.0.record_all_rejected(rejected);
+        let mut watch = Watch { sandbox: self, callers, rejections };
+        while let Ok(rejected) = watch.rejections.next().await {
+            watch.sandbox.record_all_rejected(&watch.callers, rejected);
         }
     }
 
-    fn record_all_rejected(&self, rejected: Vec<Rejected>) {
+    fn record_all_rejected(&self, callers: &Callers, rejected: Vec<Rejected>) {
         let packets = rejected.iter().map(Rejected::packets).sum();
         rejected.into_iter().for_each(|one| self.record_rejected(one));
-        self.callers.count_recorded(self.id, packets);
+        callers.count_recorded(self.id, packets);
     }
 
     fn record_rejected(&self, rejected: Rejected) {

@@ -1,5 +1,6 @@
 //! The commands of several steps that the command line calls.
 
+pub mod attach;
 pub mod doctor;
 mod prober;
 pub mod publish;

@@ -52,7 +52,7 @@ impl DockerFilter {
     /// Takes one report, or as much of it as has come. False if it has ended.
     ///
     /// It may run as the worker's user, who can stop it at any point. So this never waits.
-    pub fn handle_events(&self, sandbox: &SandboxName, recorder: &mut Recorder) -> bool {
+    pub fn handle_events(&self, sandbox: &SandboxName, recorder: &Recorder) -> bool {
         match self.channel.try_receive() {
             Ok(Poll::Ready(Some(Report::Request { method, path, refused_field }))) => {
                 recorder.docker_request(sandbox, &method, &path, refused_field.as_deref());
@@ -65,7 +65,7 @@ impl DockerFilter {
     }
 
     /// Ends it, and records what it had still to report.
-    pub fn stop(self, sandbox: &SandboxName, recorder: &mut Recorder) {
+    pub fn stop(self, sandbox: &SandboxName, recorder: &Recorder) {
         self.channel.stop_listening();
         while self.handle_events(sandbox, recorder) {}
     }

@@ -41,8 +41,22 @@ impl Cgroups {
             // Runs and units need no names.
             Err(error) => (Err(error.to_string()), Programs::load_for_agent()?),
         };
-        let (held, changed, host) = (BTreeMap::new(), BTreeSet::new(), hierarchy.of_host()?);
-        Ok((Self { held, names, host, anchor: None, changed, namespace }, programs))
+        Ok((Self::new(names, hierarchy, namespace)?, programs))
+    }
+
+    pub fn new(
+        names: Result<Names, String>,
+        hierarchy: &Hierarchy,
+        namespace: u64,
+    ) -> Result<Self> {
+        Ok(Self {
+            held: BTreeMap::new(),
+            names,
+            host: hierarchy.of_host()?,
+            anchor: None,
+            changed: BTreeSet::new(),
+            namespace,
+        })
     }
 
     pub fn names(&self) -> Result<&Names> {

@@ -36,7 +36,8 @@ pub struct Enforcer {
     table: Option<Vec<serde_json::Value>>,
     guards_host_sockets: bool,
     namespace: u64,
-    _lock: Lock,
+    /// A private node has none, since it pins nothing and attaches nothing.
+    _lock: Option<Lock>,
 }
 
 impl Enforcer {
@@ -62,6 +63,31 @@ impl Enforcer {
         let mut enforcer = Self {
             attachments,
             lost,
+            _lock: Some(lock),
+            ..Self::new(programs, hierarchy, cgroups, namespace)
+        };
+        // One that fails must not leave the others open.
+        let interfaces = enforcer.enforce_interfaces();
+        enforcer.enforce_all_cgroups().and(interfaces)?;
+        damage.map_or(Ok(enforcer), Err)
+    }
+
+    /// Makes one for a run's private node. It leaves the host's own enforcement alone.
+    pub fn private() -> Result<Self> {
+        let hierarchy = Hierarchy::find()?;
+        let namespace = sys::namespace_cookie(UnixDatagram::unbound()?)?;
+        let cgroups = Cgroups::new(
+            Err("a run attaches no cgroup by its path".into()),
+            &hierarchy,
+            namespace,
+        )?;
+        Ok(Self::new(Programs::load()?, hierarchy, cgroups, namespace))
+    }
+
+    fn new(programs: Programs, hierarchy: Hierarchy, cgroups: Cgroups, namespace: u64) -> Self {
+        Self {
+            attachments: Attachments::new(),
+            lost: BTreeMap::new(),
             programs,
             hierarchy,
             cgroups,
@@ -71,12 +97,8 @@ impl Enforcer {
             table: None,
             guards_host_sockets: false,
             namespace,
-            _lock: lock,
-        };
-        // One that fails must not leave the others open.
-        let interfaces = enforcer.enforce_interfaces();
-        enforcer.enforce_all_cgroups().and(interfaces)?;
-        damage.map_or(Ok(enforcer), Err)
+            _lock: None,
+        }
     }
 
     /// Removes all enforcement, whatever is stored.

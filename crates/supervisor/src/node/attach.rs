@@ -66,7 +66,7 @@ impl Node {
         )?;
 
         if old.is_none() {
-            self.proxy.recorder.store.ledgers.start_anew(name)?;
+            self.proxy.recorder.with(|writer| writer.store.ledgers.start_anew(name))?;
         }
         let attached = self.set(name, new.clone()).and_then(|()| {
             let is_new =
@@ -168,7 +168,11 @@ impl Node {
             .resolved
             .sandbox(attachment.params(name, &self.cas), self.proxy.sandboxes().get(id))?;
         self.proxy.put(served)?;
-        self.proxy.recorder.metrics.iter_mut().for_each(|metrics| metrics.name(name));
+        self.proxy.recorder.with(|writer| {
+            if let Some(metrics) = &mut writer.metrics {
+                metrics.name(name)
+            }
+        });
         let redirections = [
             (Redirection::Ebpf, targets.all_cgroups().next().is_some()),
             (Redirection::Nat, targets.has_interfaces()),

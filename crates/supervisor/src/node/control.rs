@@ -1,4 +1,4 @@
-//! The control socket, which only root can use.
+//! The requests that a node takes, and the connection that carries them. Only root can make one.
 
 use super::Status;
 use crate::{
@@ -65,28 +65,42 @@ pub enum Reply {
     Locations(Locations),
     Status(Status),
     Variables(BTreeMap<String, String>),
-    /// To `Attach` and `Join`, once the sandbox's own keys have been fetched.
+    /// Answers `Attach`, once the sandbox's own keys have been fetched.
+    Attached(Readiness),
+    /// Answers `Join` in the same way.
     Granted(Grant),
 }
 
-/// What a sandbox was given.
+/// What a run is given when it joins a node.
 #[derive(Serialize, Deserialize)]
 pub struct Grant {
     pub credentials: Vec<Issued>,
     /// The node's secrets, to be kept out of the worker's environment.
     pub guarded: Vec<KnownSecret>,
+    pub readiness: Readiness,
+}
+
+/// What its user should know of a sandbox that has just been set up.
+#[derive(Serialize, Deserialize)]
+pub struct Readiness {
     pub notes: Vec<String>,
+    /// Why each key of the sandbox's own could not be fetched.
     troubles: Vec<String>,
 }
 
 impl Grant {
-    pub fn new(ServedSandbox { setup, notes, .. }: &ServedSandbox, secrets: &SecretStore) -> Self {
+    pub fn new(served: &ServedSandbox, secrets: &SecretStore) -> Self {
         Self {
-            credentials: setup.credentials.clone(),
+            credentials: served.setup.credentials.clone(),
             guarded: secrets.keys().guarded,
-            notes: notes.clone(),
-            troubles: secrets.troubles(Some(&setup.name)),
+            readiness: Readiness::new(served, secrets),
         }
+    }
+}
+
+impl Readiness {
+    pub fn new(served: &ServedSandbox, secrets: &SecretStore) -> Self {
+        Self { notes: served.notes.clone(), troubles: secrets.troubles(Some(&served.setup.name)) }
     }
 
     /// Fails if a key of the sandbox's own could not be fetched.
@@ -114,6 +128,12 @@ impl Connection {
             }
             Err(error) => Err(error).context("cannot reach the agent; run this as root"),
         }
+    }
+
+    /// Makes a connection to a node in this process, and returns that node's end too.
+    pub(super) fn pair() -> Result<(Self, Caller)> {
+        let (ours, theirs) = Channel::pair()?;
+        Ok((Self(ours), theirs.into()))
     }
 
     pub fn require() -> Result<Self> {

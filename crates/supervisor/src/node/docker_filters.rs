@@ -55,11 +55,7 @@ pub fn setup_for(
 
 impl Filters {
     /// Starts those that are missing, have died or have changed.
-    pub fn set(
-        &mut self,
-        wanted: BTreeMap<SandboxName, Setup>,
-        recorder: &mut Recorder,
-    ) -> Result<()> {
+    pub fn set(&mut self, wanted: BTreeMap<SandboxName, Setup>, recorder: &Recorder) -> Result<()> {
         self.keep_only(&wanted, recorder);
         for (name, setup) in wanted {
             if let std::collections::btree_map::Entry::Vacant(place) = self.0.entry(name) {
@@ -72,7 +68,7 @@ impl Filters {
         Ok(())
     }
 
-    pub fn keep_only(&mut self, wanted: &BTreeMap<SandboxName, Setup>, recorder: &mut Recorder) {
+    pub fn keep_only(&mut self, wanted: &BTreeMap<SandboxName, Setup>, recorder: &Recorder) {
         for (name, filter) in
             self.0.extract_if(.., |name, filter| wanted.get(name) != Some(&filter.setup))
         {
@@ -87,7 +83,7 @@ impl Filters {
     }
 
     /// `ready` goes with [`Self::descriptors`].
-    pub fn handle_events(&mut self, ready: &[bool], recorder: &mut Recorder) {
+    pub fn handle_events(&mut self, ready: &[bool], recorder: &Recorder) {
         let mut ready = ready.iter();
         self.0.retain(|name, filter| {
             ready.next() != Some(&true) || filter.handle_events(name, recorder)

@@ -16,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 impl Node {
     pub fn status(&mut self) -> Result<Status> {
         let mut problems = Vec::from_iter(self.proxy.trouble.clone());
+        problems.extend(self.failed_reload.clone());
         let (mut rejected, mut sandboxes) = (BTreeMap::new(), Vec::new());
         if self.enforcer.has_interfaces() {
             rejected = firewall::rejected().unwrap_or_default();

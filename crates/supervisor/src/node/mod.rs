@@ -1,25 +1,30 @@
-//! What the running agent knows, and what it does for each request.
+//! A node: one proxy, and the sandboxes that it serves. The agent is the host's node. A run that
+//! joins no agent starts a private one, and joins that.
 
 mod attach;
 mod ca;
 mod control;
 mod docker_filters;
+mod events;
 mod health;
+mod private;
+mod reload;
+mod requests;
 mod runs;
 mod status;
 
-pub use control::{Caller, Connection, Grant, NOT_RUNNING, Reply, Request};
+pub use control::{Caller, Connection, Grant, NOT_RUNNING, Readiness, Reply, Request};
 pub use health::uncovered;
-pub use runs::Joined;
+pub use private::PrivateNode;
 pub use status::{Maker, Status};
 
-use self::{docker_filters::Filters, runs::Run};
+use self::{docker_filters::Filters, events::Watches, requests::Waiting, runs::Run};
 use crate::{
-    enforce::{Attachment, Enforcer},
+    enforce::{Attachment, Enforcer, Lock},
     pki::{CaSet, Roots, trust},
-    proxy::{ProxyManager, ResolvedConfig, SandboxParams, ServedSandbox},
-    records::Metrics,
-    secrets::{SecretStore, SourceContext},
+    proxy::{ProxyManager, ResolvedConfig, ServedSandbox},
+    records::{Metrics, Recorder},
+    secrets::SecretStore,
     state::{Locations, directory::StateDir},
 };
 use anyhow::{Context, Result, bail};
@@ -34,28 +39,46 @@ use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 const MAX_PROBLEMS_SHOWN: usize = 10;
 
 pub struct Node {
-    pub locations: Locations,
-    pub enforcer: Enforcer,
-    pub proxy: ProxyManager,
-    pub filters: Filters,
+    scope: Scope,
+    locations: Locations,
+    enforcer: Enforcer,
+    proxy: ProxyManager,
+    filters: Filters,
     resolved: ResolvedConfig,
+    /// Why the last reload that a signal asked for failed.
+    failed_reload: Option<String>,
     roots: Roots,
     cas: CaSet,
-    /// The time stamp that the state directory had then.
+    /// The time stamp that the state directory had when the CAs were read.
     cas_read: Option<SystemTime>,
     /// The agent's own variables, and those that `setup` had stored when they were last read.
     environment: [Environment; 2],
     runs: BTreeMap<u32, Run>,
+    /// The callers whose sandbox has keys that are being fetched or revoked. The node does not wait with them.
+    waiting: Vec<Waiting>,
+    watches: Watches,
     last_id: u32,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Scope {
+    /// It is the agent, so it publishes the host's trust files and follows its CAs.
+    Host,
+    Private,
+}
+
 impl Node {
+    /// Starts the host's node, and adopts the sandboxes that are attached.
     pub fn start(
-        mut enforcer: Enforcer,
+        lock: Lock,
         locations: Locations,
         own: Environment,
         secrets: Arc<SecretStore>,
     ) -> Result<Self> {
+        // Before anything is enforced, so that no change falls between.
+        let watches = Watches::open(Scope::Host)?;
+        // Before the config is read: a bad one must not leave a sandbox open after a reboot.
+        let enforcer = Enforcer::seal(lock, &locations.state_dir)?;
         let own_cgroup = enforcer.hierarchy.directory_of("self")?;
         if let Some((name, _)) =
             enforcer.attachments.iter().find(|(_, one)| one.targets.holds(&own_cgroup))
@@ -66,40 +89,17 @@ impl Node {
         let (cas, environment) = (CaSet::load(&state)?, [own, state.environment()?]);
         let mut store = state.audit_store(Rotation::DEFAULT)?;
         drop(state);
-        let (resolved, roots) = read_resolved(&locations, &environment, secrets)?;
+        let (resolved, roots) = reload::resolve_config(&locations, &environment, secrets)?;
         store.log.rotation = resolved.config.rotation;
-        let mut proxy =
-            ProxyManager::start(&resolved, &cas.current, &mut enforcer.programs, store)?;
-        proxy.recorder.metrics = Some(Metrics::new()?);
-        let mut node = Self {
-            locations,
-            enforcer,
-            proxy,
-            filters: Filters::default(),
-            resolved,
-            roots,
-            cas,
-            cas_read: None,
-            environment,
-            runs: BTreeMap::new(),
-            last_id: 0,
-        };
-        let unrecorded = node.enforcer.take_unrecorded_rejections()?;
-        for (name, attachment) in &node.enforcer.attachments {
-            if let Some(packets) = unrecorded.get(&attachment.id) {
-                node.proxy.recorder.unheard_rejections(name, *packets);
-            }
-        }
-        for (name, attachment) in
-            node.enforcer.attachments.clone().into_iter().filter(|(_, one)| !one.has_ended)
-        {
-            node.serve(&name, &attachment)
-                .with_context(|| format!("cannot adopt the sandbox {name}"))?;
-        }
-        node.proxy.begin()?;
+        let recorder = Recorder::start(store, Some(Metrics::new()?))?;
+
+        let mut node =
+            Self::new(Scope::Host, locations, enforcer, watches, resolved, cas, recorder)?;
+        (node.roots, node.environment) = (roots, environment);
+        node.adopt_attachments()?;
+        node.begin()?;
         let listeners = node.proxy.prepare_node_listeners(&node.resolved.config)?;
         node.proxy.open_node_listeners(listeners)?;
-        node.update_kernel()?;
         node.proxy.recorder.event(None, "start");
         node.proxy.recorder.flush()?;
         node.publish_trust()?;
@@ -107,57 +107,68 @@ impl Node {
         Ok(node)
     }
 
-    /// Everything is read and checked before anything changes.
-    pub fn reload(&mut self) -> Result<()> {
-        let state = StateDir::open(&self.locations.state_dir)?;
-        let (stored, attachments) = (state.environment()?, Attachment::load_all(&state)?);
-        drop(state);
-        // A key that `setup` has stored since is newer than the one that the agent started with.
-        let [mut own, stored_before] = self.environment.clone();
-        own.0.retain(|(name, _)| stored.get(name) == stored_before.get(name));
-        let environment = [own, stored];
-        let salt = |name: &SandboxName, one: &Attachment| {
-            attachments.get(name).map_or(&one.salt, |stored| &stored.salt).clone()
-        };
-        let salts: Vec<_> =
-            self.enforcer.attachments.iter().map(|(name, one)| salt(name, one)).collect();
-        let attached = self
-            .enforcer
-            .attachments
-            .iter()
-            .zip(&salts)
-            .filter(|((_, one), _)| !one.has_ended)
-            .map(|((name, one), salt)| SandboxParams { salt, ..one.params(name, &self.cas) });
-        let wanted = attached
-            .chain(self.runs.iter().map(|(id, run)| run.terms.params(*id, &run.name, &self.cas)));
-        let (secrets, before) = (self.proxy.secrets.clone(), self.proxy.sandboxes().clone());
-        // The sources may take long to answer.
-        let (resolved, roots, setups) = self.proxy.handle_events_during(|| {
-            let (resolved, roots) = read_resolved(&self.locations, &environment, secrets.clone())?;
-            let setups = wanted.map(|wanted| {
-                let (name, before) = (wanted.name, before.get(&wanted.id));
-                resolved.sandbox(wanted, before).with_context(|| format!("sandbox {name}"))
-            });
-            let setups: Vec<_> = setups.collect::<Result<_>>()?;
-            setups
-                .iter()
-                .try_for_each(|one| one.await_leases(before.get(&one.setup.id), &secrets))?;
-            Ok((resolved, roots, setups))
-        })?;
-        let listeners = self.proxy.prepare_node_listeners(&resolved.config)?;
-        self.proxy.configure(resolved.node.clone(), setups)?;
-        self.proxy.open_node_listeners(listeners)?;
-        self.proxy.recorder.store.log.rotation = resolved.config.rotation;
-
-        for (name, one) in &mut self.enforcer.attachments {
-            one.salt = salt(name, one);
+    /// Returns once all that was open is on record, and all that was leased has been revoked.
+    pub fn stop(mut self) -> Result<()> {
+        self.filters.keep_only(&BTreeMap::new(), &self.proxy.recorder);
+        let stopped = self.proxy.stop();
+        if self.scope == Scope::Private {
+            return stopped;
         }
-        (self.resolved, self.roots, self.environment) = (resolved, roots, environment);
-        self.proxy.recorder.event(None, "reload");
-        self.update_kernel().and(self.publish_trust()).and(self.update_filters())
+        self.proxy.recorder.event(None, "stop");
+        stopped.and(self.proxy.recorder.flush())
     }
 
-    pub fn update_filters(&mut self) -> Result<()> {
+    fn new(
+        scope: Scope,
+        locations: Locations,
+        mut enforcer: Enforcer,
+        watches: Watches,
+        resolved: ResolvedConfig,
+        cas: CaSet,
+        recorder: Arc<Recorder>,
+    ) -> Result<Self> {
+        enforcer.programs.forward_diagnostics()?;
+        let proxy = ProxyManager::start(&resolved, &cas.current, &mut enforcer.programs, recorder)?;
+        Ok(Self {
+            scope,
+            locations,
+            enforcer,
+            proxy,
+            filters: Filters::default(),
+            resolved,
+            failed_reload: None,
+            roots: Roots::default(),
+            cas,
+            cas_read: None,
+            environment: Default::default(),
+            runs: BTreeMap::new(),
+            waiting: Vec::new(),
+            watches,
+            last_id: 0,
+        })
+    }
+
+    fn adopt_attachments(&mut self) -> Result<()> {
+        let unrecorded = self.enforcer.take_unrecorded_rejections()?;
+        for (name, attachment) in self.enforcer.attachments.clone() {
+            if let Some(packets) = unrecorded.get(&attachment.id) {
+                self.proxy.recorder.unheard_rejections(&name, *packets);
+            }
+            if !attachment.has_ended {
+                self.serve(&name, &attachment)
+                    .with_context(|| format!("cannot adopt the sandbox {name}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Call it once the sandboxes that are older than this process are served.
+    fn begin(&mut self) -> Result<()> {
+        self.proxy.begin()?;
+        self.update_kernel()
+    }
+
+    fn update_filters(&mut self) -> Result<()> {
         let mut wanted = BTreeMap::new();
         for (name, one) in
             self.enforcer.attachments.iter().filter(|(_, one)| one.targets.docker_socket.is_some())
@@ -170,10 +181,10 @@ impl Node {
                 );
             }
         }
-        self.filters.set(wanted, &mut self.proxy.recorder)
+        self.filters.set(wanted, &self.proxy.recorder)
     }
 
-    pub fn variables(&self, name: &SandboxName) -> Result<BTreeMap<String, String>> {
+    fn variables(&self, name: &SandboxName) -> Result<BTreeMap<String, String>> {
         let setup = &self.served_sandbox(name)?.setup;
         let for_proxy = self
             .resolved
@@ -193,25 +204,10 @@ impl Node {
             .collect())
     }
 
-    pub fn grant(&self, name: &SandboxName) -> Result<Grant> {
-        Ok(Grant::new(self.served_sandbox(name)?, &self.proxy.secrets))
-    }
-
     /// The host's addresses are among the denied ones, so this follows a change of them too.
-    pub fn update_kernel(&mut self) -> Result<()> {
+    fn update_kernel(&mut self) -> Result<()> {
         self.enforcer
             .set_policy(self.proxy.node().ranges.ipv4(&sys::own_addresses()?), self.proxy.ports())
-    }
-
-    /// The host may get its resolvers after the agent has started, or change them.
-    pub fn follow_resolvers(&mut self) -> Result<()> {
-        if self.resolved.follow_host_dns()? {
-            self.proxy.configure(
-                self.resolved.node.clone(),
-                self.proxy.sandboxes().values().cloned().collect(),
-            )?;
-        }
-        Ok(())
     }
 
     fn is_taken(&self, id: u32) -> bool {
@@ -239,26 +235,6 @@ impl Node {
         })?;
         Ok(self.last_id)
     }
-}
-
-fn read_resolved(
-    locations: &Locations,
-    [own, stored]: &[Environment; 2],
-    secrets: Arc<SecretStore>,
-) -> Result<(ResolvedConfig, Roots)> {
-    let environment = own.or(stored);
-    let config = locations.read_config(&environment)?;
-    let roots = Roots::read(&config, &environment)?;
-    Ok((
-        ResolvedConfig::new(
-            config,
-            &[],
-            SourceContext::new(locations, environment),
-            &roots,
-            secrets,
-        )?,
-        roots,
-    ))
 }
 
 pub fn no_such_sandbox(name: &SandboxName) -> String {

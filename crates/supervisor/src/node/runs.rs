@@ -1,6 +1,10 @@
-//! The runs that have joined the agent.
+//! The runs that have joined a node.
 
-use super::Node;
+use super::{
+    Node,
+    control::Caller,
+    requests::{Event, Waiting},
+};
 use crate::{pki::CaSet, proxy::SandboxParams};
 use anyhow::{Result, ensure};
 use egress_config::PolicyFlags;
@@ -12,6 +16,8 @@ use jiff::Timestamp;
 pub struct Run {
     pub name: SandboxName,
     pub terms: Joined,
+    /// It is here once the run has had its answer. The run leaves by closing it.
+    pub connection: Option<Caller>,
     _links: Links,
 }
 
@@ -54,7 +60,7 @@ impl Node {
         }
         let served = self.resolved.sandbox(terms.params(id, &name, &self.cas), None)?;
         match self.proxy.put_alone(served, &mut self.enforcer.programs, cgroup, network) {
-            Ok(links) => self.runs.insert(id, Run { name, terms, _links: links }),
+            Ok(links) => self.runs.insert(id, Run { name, terms, connection: None, _links: links }),
             Err(error) => return self.leave(id).and(Err(error)),
         };
         Ok(id)
@@ -62,7 +68,9 @@ impl Node {
 
     pub fn leave(&mut self, id: u32) -> Result<()> {
         self.proxy.remove(id)?;
-        self.runs.remove(&id);
+        if let Some(Run { name, connection: Some(caller), .. }) = self.runs.remove(&id) {
+            self.waiting.push(Waiting { sandbox: name, caller, event: Event::Left });
+        }
         self.enforcer.programs.set_ports(&self.proxy.ports())
     }
 }

@@ -1,7 +1,6 @@
 //! The proxy process, from the supervisor's side.
 
-use crate::records::Recorder;
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use egress_ipc::proxy::{CommandChannel, ProxyCommand};
 use egress_sys::{self as sys, Helper};
 use std::{
@@ -10,6 +9,7 @@ use std::{
 };
 
 const ANSWER_TIME: Duration = Duration::from_secs(30);
+const ENDING_TIME: Duration = Duration::from_millis(100);
 
 /// Reads as readable once the process has ended.
 pub struct ProxyChild {
@@ -31,10 +31,9 @@ impl ProxyChild {
         &self,
         command: &ProxyCommand,
         descriptors: &[BorrowedFd],
-        recorder: &mut Recorder,
     ) -> Result<Result<()>> {
         self.channel.send(command, descriptors)?;
-        self.wait_on(self.channel.as_fd(), recorder)?;
+        wait_for(self.channel.as_fd())?;
         Ok(self.channel.expect("the proxy")?.0.map_err(Error::msg))
     }
 
@@ -42,30 +41,28 @@ impl ProxyChild {
     pub fn command_all<'a>(
         &self,
         commands: impl Iterator<Item = (ProxyCommand, Vec<BorrowedFd<'a>>)>,
-        recorder: &mut Recorder,
     ) -> Result<Result<()>> {
         let mut outcomes =
-            commands.map(|(command, descriptors)| self.command(&command, &descriptors, recorder));
+            commands.map(|(command, descriptors)| self.command(&command, &descriptors));
         outcomes.find(|outcome| !matches!(outcome, Ok(Ok(())))).unwrap_or(Ok(Ok(())))
     }
 
     /// Lets it record what was still open.
-    pub fn stop(&self, recorder: &mut Recorder) -> Result<()> {
+    pub fn stop(&self) -> Result<()> {
         // This fails only if it has ended already.
         let _ = self.channel.send(&ProxyCommand::Stop, &[]);
-        self.wait_on(self.as_fd(), recorder)?;
-        recorder.store.proxy_ended();
-        Ok(())
+        wait_for(self.as_fd())
     }
 
-    /// The proxy may itself be waiting for room in the ring.
-    fn wait_on(&self, descriptor: BorrowedFd, recorder: &mut Recorder) -> Result<()> {
-        let deadline = Instant::now() + ANSWER_TIME;
-        while sys::wait_readable([descriptor], Some(Duration::from_millis(10)))? == [false] {
-            anyhow::ensure!(Instant::now() < deadline, "the proxy does not answer");
-            recorder.tick(false);
+    /// Says how the process ended, or else why it is being given up.
+    pub fn describe_end(&self, failure: Option<Error>) -> String {
+        // Its channel closes a moment before it can be waited for.
+        let _ = sys::wait_readable([self.as_fd()], Some(ENDING_TIME));
+        match (self.process.describe_exit(), failure) {
+            (Some(exit), _) => format!("the proxy {exit}"),
+            (None, Some(failure)) => format!("{failure:#}"),
+            (None, None) => "the proxy had to go back to the old config".into(),
         }
-        Ok(())
     }
 }
 
@@ -73,4 +70,10 @@ impl AsFd for ProxyChild {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.process.as_fd()
     }
+}
+
+fn wait_for(answer: BorrowedFd) -> Result<()> {
+    let [has_come] = sys::wait_readable([answer], Some(ANSWER_TIME))?;
+    ensure!(has_come, "the proxy did not answer within {ANSWER_TIME:?}");
+    Ok(())
 }

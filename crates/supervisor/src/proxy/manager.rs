@@ -6,8 +6,8 @@ use crate::{
     secrets::{self, Event, SecretStore},
     state::account,
 };
-use anyhow::{Context, Result};
-use egress_audit::{Record, Store};
+use anyhow::{Context, Error, Result};
+use egress_audit::Record;
 use egress_common::{Role, Sandbox};
 use egress_config::Config;
 use egress_ipc::{
@@ -26,17 +26,18 @@ use std::{
     sync::Arc,
     time::Duration,
 };
+use tracing::debug;
 
 /// So that a proxy that keeps dying does not take a whole core.
 const MIN_LIFE: Duration = Duration::from_millis(100);
 const MAX_STARTS_IN_A_ROW: usize = 5;
 
 pub struct ProxyManager {
-    pub recorder: Recorder,
+    pub recorder: Arc<Recorder>,
     pub secrets: Arc<SecretStore>,
     /// Why the agent's last repair of its enforcement failed.
     pub trouble: Option<String>,
-    /// Of the current CA.
+    /// When the current CA expires.
     pub ca_expiry: jiff::Timestamp,
     child: ProxyChild,
     /// The journal, its doorbell and the eBPF maps.
@@ -76,19 +77,16 @@ impl ProxyManager {
         resolved: &ResolvedConfig,
         ca: &Ca,
         programs: &mut Programs,
-        store: Store,
+        recorder: Arc<Recorder>,
     ) -> Result<Self> {
         secrets::revoke_left_behind(&resolved.context, &resolved.secrets)?;
-        let recorder = Recorder::new(store)?;
+
         let (node, secrets) = (resolved.node.clone(), resolved.secrets.clone());
-        let mut shared: Vec<_> = recorder
-            .drain
-            .descriptors()
-            .iter()
-            .map(BorrowedFd::try_clone_to_owned)
-            .collect::<Result<_, _>>()?;
+        let journal =
+            recorder.with(|writer| writer.drain.descriptors().map(|one| one.try_clone_to_owned()));
+        let mut shared = journal.into_iter().collect::<Result<Vec<_>, _>>()?;
         shared.extend(programs.share_maps(&PROXY_MAPS)?);
-        let (sandboxes, listeners, node_listeners, unrevoked) = Default::default();
+
         let mut proxy = Self {
             recorder,
             secrets,
@@ -97,11 +95,11 @@ impl ProxyManager {
             ca_expiry: ca.expiry(),
             shared,
             node,
-            sandboxes,
-            listeners,
-            node_listeners,
+            sandboxes: BTreeMap::new(),
+            listeners: Vec::new(),
+            node_listeners: Default::default(),
             has_begun: false,
-            unrevoked,
+            unrevoked: BTreeMap::new(),
         };
         proxy.sync_state().flatten().context("cannot start the proxy")?;
         Ok(proxy)
@@ -126,22 +124,23 @@ impl ProxyManager {
         self.sandboxes.iter().map(|(id, one)| (*id, one.ports.clone())).collect()
     }
 
-    /// `sandboxes` are all that there are. If it fails, the old terms are in force.
+    /// `sandboxes` are all that there are. If it fails, the old config is in force.
     pub fn configure(&mut self, node: NodeSetup, sandboxes: Vec<ServedSandbox>) -> Result<()> {
         self.pass_on_news()?;
         let sandboxes = sandboxes.into_iter().map(|one| (one.setup.id, one)).collect();
         let before =
             (mem::replace(&mut self.node, node), mem::replace(&mut self.sandboxes, sandboxes));
-        let told = self.tell_terms().unwrap_or_else(|_| self.restart());
+        let told = self.send_config().unwrap_or_else(|failure| self.restart(Some(failure)));
         if told.is_err() {
             (self.node, self.sandboxes) = before;
-            self.restart()?;
+            self.restart(None)?;
         }
         told
     }
 
     pub fn put(&mut self, served: ServedSandbox) -> Result<()> {
         self.pass_on_news()?;
+        debug!(sandbox = %served.setup.name, id = served.setup.id, "giving the proxy its config");
         self.command(&put(&served, self.sandboxes.values()), &[])?;
         self.sandboxes.insert(served.setup.id, served);
         Ok(())
@@ -152,7 +151,7 @@ impl ProxyManager {
         let (events, has_new_keys) = self.secrets.take_news();
         if has_new_keys {
             let keys = self.secrets.keys();
-            self.recorder.hide(&keys.guarded);
+            self.recorder.with(|writer| writer.hide(&keys.guarded));
             self.command(&ProxyCommand::Keys(keys), &[])?;
         }
         events.iter().for_each(|event| self.note(event));
@@ -221,37 +220,31 @@ impl ProxyManager {
         let name = self.sandboxes.remove(&sandbox).map(|served| served.setup.name);
         self.listeners.retain(|(id, _)| *id != sandbox);
         self.command(&ProxyCommand::Remove(sandbox), &[])?;
-        name.iter().for_each(|name| self.recorder.close(name));
+        if let Some(name) = name {
+            self.recorder.with(|writer| writer.close(&name));
+        }
         Ok(())
     }
 
     /// What to wait on for [`Self::handle_events`].
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
-        [self.child.as_fd(), self.recorder.drain.as_fd(), self.secrets.as_fd()]
+        [self.child.as_fd(), self.recorder.as_fd(), self.secrets.as_fd()]
     }
 
-    /// Returns how long the next wait may be.
-    pub fn handle_events(
-        &mut self,
-        [proxy_ended, doorbell_rang, _]: [bool; 3],
-    ) -> Result<Option<Duration>> {
-        // A command may have had it replaced since the wait.
-        if proxy_ended && sys::wait_readable([self.child.as_fd()], Some(Duration::ZERO))? == [true]
-        {
-            self.restart()?;
+    /// Replaces a proxy that has died, passes on new keys, and answers a request for metrics.
+    pub fn handle_events(&mut self) -> Result<()> {
+        if sys::wait_readable([self.child.as_fd()], Some(Duration::ZERO))? == [true] {
+            self.restart(None)?;
         }
         self.pass_on_news()?;
-        let timeout = self.recorder.tick(doorbell_rang);
-        // After the doorbell is silenced, so that a later wish rings it again.
-        if !self.recorder.drain.is_report_wanted() {
-            return Ok(timeout);
+        if self.recorder.take_report_request() {
+            self.report()?;
         }
-        self.report()?;
-        Ok(self.recorder.tick(false))
+        Ok(())
     }
 
     fn report(&mut self) -> Result<()> {
-        let is_log_writable = self.recorder.write(false).is_ok();
+        let is_log_writable = self.recorder.with(|writer| writer.write(false)).is_ok();
         let failing_credentials = self.secrets.troubles(None).len();
         let signers = self.sandboxes.values().map(|one| &one.setup.ca);
         let vitals = Vitals {
@@ -266,13 +259,15 @@ impl ProxyManager {
                 .count(),
             ca_expiry: signers.map(Ca::expiry).fold(self.ca_expiry, Ord::min),
         };
-        let metrics =
-            self.recorder.metrics.as_ref().map(|metrics| metrics.render(&vitals)).transpose()?;
+        let metrics = self
+            .recorder
+            .with(|writer| writer.metrics.as_ref().map(|metrics| metrics.render(&vitals)))
+            .transpose()?;
         let report = Report { metrics: metrics.unwrap_or_default(), is_healthy: vitals.is_healthy };
         self.command(&ProxyCommand::Report(report), &[])
     }
 
-    /// Keeps the proxy, its keys and the log going while `work` is done on another thread.
+    /// Keeps the proxy and its keys going while `work` is done on another thread.
     pub fn handle_events_during<T: Send>(
         &mut self,
         work: impl FnOnce() -> Result<T> + Send,
@@ -280,11 +275,12 @@ impl ProxyManager {
         let (done, working) = std::io::pipe()?;
         std::thread::scope(|scope| {
             let thread = scope.spawn(|| (work(), drop(working)).0);
-            let mut ready = [false; 4];
-            while let [false, for_service @ ..] = ready {
-                let timeout = self.handle_events(for_service)?;
-                let [proxy, doorbell, news] = self.descriptors();
-                ready = sys::wait_readable([done.as_fd(), proxy, doorbell, news], timeout)?;
+            loop {
+                let [proxy, report, news] = self.descriptors();
+                if let [true, ..] = sys::wait_readable([done.as_fd(), proxy, report, news], None)? {
+                    break;
+                }
+                self.handle_events()?;
             }
             thread.join().unwrap_or_else(|_| anyhow::bail!("a thread panicked"))
         })
@@ -292,7 +288,10 @@ impl ProxyManager {
 
     /// Returns once what was leased has been revoked.
     pub fn stop(&mut self) -> Result<()> {
-        let stopped = self.child.stop(&mut self.recorder);
+        let stopped = self.child.stop();
+        if stopped.is_ok() {
+            self.recorder.with(|writer| writer.store.proxy_ended());
+        }
         self.sandboxes.clear();
         self.secrets.wait_until_settled();
         self.secrets.take_news().0.iter().for_each(|event| self.note(event));
@@ -319,19 +318,21 @@ impl ProxyManager {
     }
 
     fn command(&mut self, command: &ProxyCommand, descriptors: &[BorrowedFd]) -> Result<()> {
-        self.child.command(command, descriptors, &mut self.recorder).unwrap_or_else(|_| {
-            self.restart()?;
-            self.child.command(command, descriptors, &mut self.recorder).flatten()
+        self.child.command(command, descriptors).unwrap_or_else(|failure| {
+            self.restart(Some(failure))?;
+            self.child.command(command, descriptors).flatten()
         })
     }
 
     /// Connections that arrive meanwhile wait in the listeners' queues.
-    fn restart(&mut self) -> Result<()> {
-        self.recorder.event(None, "proxy-restart");
+    fn restart(&mut self, failure: Option<Error>) -> Result<()> {
+        let cause = self.child.describe_end(failure);
+        sys::warn(format_args!("{cause}; starting another"));
+        self.recorder.add(None, &Record { error: Some(&cause), ..Record::event("proxy-restart") });
         for _ in 0..MAX_STARTS_IN_A_ROW {
             std::thread::sleep(MIN_LIFE.saturating_sub(self.child.started.elapsed()));
             self.child = ProxyChild::spawn()?;
-            self.recorder.store.proxy_ended();
+            self.recorder.with(|writer| writer.store.proxy_ended());
             if let Ok(answer) = self.sync_state() {
                 return answer;
             }
@@ -357,18 +358,18 @@ impl ProxyManager {
         });
         let commands = first
             .into_iter()
-            .chain(terms(&self.node, &self.sandboxes))
+            .chain(config_commands(&self.node, &self.sandboxes))
             .chain(self.has_begun.then_some((ProxyCommand::Begin, Vec::new())));
-        self.child.command_all(commands.chain(ports).chain(listen), &mut self.recorder)
+        self.child.command_all(commands.chain(ports).chain(listen))
     }
 
-    fn tell_terms(&mut self) -> Result<Result<()>> {
-        self.child.command_all(terms(&self.node, &self.sandboxes), &mut self.recorder)
+    fn send_config(&mut self) -> Result<Result<()>> {
+        self.child.command_all(config_commands(&self.node, &self.sandboxes))
     }
 }
 
 /// One command for each sandbox, since all together could be any size.
-fn terms<'a>(
+fn config_commands<'a>(
     node: &NodeSetup,
     sandboxes: &'a BTreeMap<u32, ServedSandbox>,
 ) -> impl Iterator<Item = (ProxyCommand, Vec<BorrowedFd<'a>>)> + use<'a> {
@@ -380,7 +381,7 @@ fn terms<'a>(
         .map(|command| (command, Vec::new()))
 }
 
-/// `told` are those whose terms the proxy has.
+/// `told` are those whose configs the proxy has.
 fn put<'a>(
     served: &ServedSandbox,
     mut told: impl Iterator<Item = &'a ServedSandbox>,

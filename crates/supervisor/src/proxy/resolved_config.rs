@@ -213,7 +213,7 @@ impl ResolvedConfig {
 
     fn rules(&self, flags: &PolicyFlags) -> Result<(Arc<Rules>, Vec<u16>)> {
         let (key, mut in_use) = (serde_json::to_string(flags)?, sys::lock(&self.in_use));
-        in_use.retain(|_, (rules, _)| rules.strong_count() > 0);
+        in_use.retain(|_, (rules, _)| rules.upgrade().is_some());
         if let Some((rules, ports)) = in_use.get(&key)
             && let Some(rules) = rules.upgrade()
         {

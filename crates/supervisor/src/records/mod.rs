@@ -2,6 +2,7 @@
 
 mod metrics;
 mod recorder;
+mod writer;
 
 pub use metrics::{Metrics, Vitals};
 pub use recorder::Recorder;

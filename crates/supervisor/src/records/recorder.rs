@@ -1,54 +1,70 @@
-//! Moves the proxy's records, and the supervisor's own, into the audit log and the counters.
+//! Drains the proxy's records on a thread of its own. The proxy waits when its ring is full, so no
+//! slow command of the supervisor's may hold up the draining.
 
-use super::Metrics;
-use anyhow::{Result, anyhow};
-use arc_swap::ArcSwap;
-use egress_audit::{Actor, Counts, Drain, Format, Protocol, RECORDS_LOST, Record, Store};
-use egress_ipc::KnownSecret;
+use super::{Metrics, writer::Writer};
+use anyhow::Result;
+use egress_audit::{Actor, Counts, Protocol, Record, Store};
 use egress_kernel::notifications::RefusedSocket;
 use egress_policy::{Reason, SandboxName};
-use egress_scan::Scanner;
-use egress_sys as sys;
+use egress_sys::{self as sys, EventFd};
 use std::{
-    io,
-    time::{Duration, Instant},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    thread::{self, JoinHandle},
 };
+use tracing::debug;
 
-/// Records gather for this long, so that a busy proxy costs a hundred writes a second.
-const BATCH_TIME: Duration = Duration::from_millis(10);
-const RETRY_TIME: Duration = Duration::from_millis(200);
-
+/// It reads as readable when the proxy has asked for a report of the metrics.
 pub struct Recorder {
-    pub drain: Drain,
-    pub store: Store,
-    /// Only the agent keeps any.
-    pub metrics: Option<Metrics>,
-    format: Format,
-    due: Option<Instant>,
-    is_failing: bool,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    writer: Mutex<Writer>,
+    /// Tells the thread that the writer has changed.
+    changed: EventFd,
+    report_wanted: EventFd,
+    is_stopping: AtomicBool,
 }
 
 impl Recorder {
-    pub fn new(store: Store) -> Result<Self> {
-        Ok(Self {
-            drain: store.drain()?,
-            store,
-            metrics: None,
-            format: format_hiding(&[]),
-            due: None,
-            is_failing: false,
-        })
+    pub fn start(store: Store, metrics: Option<Metrics>) -> Result<Arc<Self>> {
+        let mut writer = Writer::new(store)?;
+        writer.metrics = metrics;
+        let doorbell = writer.drain.as_fd().try_clone_to_owned()?;
+        let shared = Arc::new(Shared {
+            writer: Mutex::new(writer),
+            changed: EventFd::new()?,
+            report_wanted: EventFd::new()?,
+            is_stopping: AtomicBool::new(false),
+        });
+        let own = shared.clone();
+        let thread = thread::Builder::new()
+            .name("egress-records".into())
+            .spawn(move || own.drain(&doorbell))?;
+        Ok(Arc::new(Self { shared, thread: Some(thread) }))
     }
 
-    pub fn hide(&mut self, secrets: &[KnownSecret]) {
-        self.format = format_hiding(secrets);
+    /// Nothing is drained while `work` runs, so it must wait for nothing but the disk.
+    pub fn with<T>(&self, work: impl FnOnce(&mut Writer) -> T) -> T {
+        let outcome = work(&mut sys::lock(&self.shared.writer));
+        self.shared.changed.notify();
+        outcome
     }
 
-    pub fn event(&mut self, sandbox: Option<&SandboxName>, event: &str) {
+    pub fn add(&self, sandbox: Option<&SandboxName>, record: &Record) {
+        self.with(|writer| writer.add(sandbox, record));
+    }
+
+    pub fn event(&self, sandbox: Option<&SandboxName>, event: &str) {
         self.add(sandbox, &Record::event(event));
     }
 
-    pub fn refused_socket(&mut self, sandbox: &SandboxName, socket: RefusedSocket) {
+    pub fn refused_socket(&self, sandbox: &SandboxName, socket: RefusedSocket) {
         let protocol = socket.protocol().into();
         let actor = Actor::Process { pid: socket.pid, name: socket.process, container: None };
         let refused = Record::refused(protocol, Reason::ProtocolNotAllowed, 1);
@@ -56,17 +72,18 @@ impl Recorder {
     }
 
     /// nftables has counted them, but nobody was there to hear where they were going.
-    pub fn unheard_rejections(&mut self, sandbox: &SandboxName, packets: u64) {
+    pub fn unheard_rejections(&self, sandbox: &SandboxName, packets: u64) {
         self.add(Some(sandbox), &Record::refused(Protocol::Other, Reason::Overflow, packets));
     }
 
     pub fn docker_request(
-        &mut self,
+        &self,
         sandbox: &SandboxName,
         method: &str,
         path: &str,
         field: Option<&str>,
     ) {
+        debug!(%sandbox, request = %self.with(|writer| writer.redact(&format!("{method} {path}"))), is_refused = field.is_some(), "Docker request");
         let record = Record {
             protocol: Some(Protocol::Docker),
             denied: field.map(|_| Reason::DockerNotAllowed),
@@ -79,87 +96,55 @@ impl Recorder {
         self.add(Some(sandbox), &record);
     }
 
-    /// Writes a batch if one is due. Returns how long until the next, or `None` to await the doorbell.
-    pub fn tick(&mut self, doorbell_rang: bool) -> Option<Duration> {
-        let now = Instant::now();
-        if doorbell_rang {
-            self.drain.silence_doorbell();
-        }
-        if self.next_write().is_some_and(|due| due <= now) {
-            let written = self.write(false);
-            if let (Err(error), false) = (&written, self.is_failing) {
-                sys::warn(format_args!(
-                    "cannot write the audit log: {error}; requests are refused until it works again"
-                ));
-            }
-            self.is_failing = written.is_err();
-        }
-        if self.due.is_none() && (!self.drain.sleep() || self.store.has_own_frames()) {
-            self.due = Some(now + BATCH_TIME);
-        }
-        self.next_write().map(|due| due.saturating_duration_since(now))
+    /// Writes all that there is, repeats included.
+    pub fn flush(&self) -> Result<()> {
+        self.with(Writer::flush)
     }
 
     pub fn is_failing(&self) -> bool {
-        self.is_failing
+        sys::lock(&self.shared.writer).is_failing()
     }
 
-    /// Writes all that there is, repeats included.
-    pub fn flush(&mut self) -> Result<()> {
-        self.write(true).map_err(|error| {
-            anyhow!(
-                "cannot write the audit log: {error}; {}; free some space in the state directory, \
-                 and `egress logs` or the next run adds those that are waiting",
-                self.store.describe_backlog()
-            )
-        })
-    }
-
-    /// For a sandbox that has ended.
-    pub fn close(&mut self, sandbox: &SandboxName) {
-        // A failure is reported and retried with the next tick.
-        let _ = self.flush();
-        self.store.ledgers.close(sandbox);
-        self.metrics.iter_mut().for_each(|metrics| metrics.forget(sandbox));
-    }
-
-    fn next_write(&self) -> Option<Instant> {
-        self.due.or(self.store.due())
-    }
-
-    pub fn add(&mut self, sandbox: Option<&SandboxName>, record: &Record) {
-        self.metrics
-            .iter()
-            .zip(record.event)
-            .for_each(|(metrics, event)| metrics.count_event(event));
-        let (named, mut frame) = (sandbox.map(|name| self.format.named(name.as_str())), Vec::new());
-        named.as_ref().unwrap_or(&self.format).write(record, &mut frame);
-        let is_kept = self.store.push(&frame)
-            || !self.is_failing && self.write(false).is_ok() && self.store.push(&frame);
-        if !is_kept {
-            self.store.count_lost();
-        }
-    }
-
-    /// A failure is tried again, and reported, by a later tick.
-    pub fn write(&mut self, with_repeats: bool) -> io::Result<()> {
-        let lost = self.store.logged_as_lost();
-        let written = self.store.write(with_repeats, |sandbox, flow, counts| {
-            self.metrics.iter().for_each(|metrics| metrics.count(sandbox, flow, counts))
-        });
-        if let Some(metrics) = self.metrics.as_ref().filter(|_| self.store.logged_as_lost() > lost)
-        {
-            metrics.count_event(RECORDS_LOST);
-        }
-        self.drain.set_stalled(written.is_err());
-        self.is_failing &= written.is_err();
-        self.due = written.is_err().then(|| Instant::now() + RETRY_TIME);
-        written
+    /// Returns whether the proxy has asked for a report since the last call.
+    pub fn take_report_request(&self) -> bool {
+        self.shared.report_wanted.clear()
     }
 }
 
-fn format_hiding(secrets: &[KnownSecret]) -> Format {
-    Format::new(
-        ArcSwap::from_pointee(Scanner::new(secrets.iter().map(|one| one.secret.expose()))).into(),
-    )
+impl Shared {
+    fn drain(&self, doorbell: &OwnedFd) {
+        let mut has_rung = false;
+        while !self.is_stopping.load(SeqCst) {
+            let mut writer = sys::lock(&self.writer);
+            let timeout = writer.tick(has_rung);
+            // After the doorbell is cleared, so that a later request rings it again.
+            if writer.drain.is_report_wanted() {
+                self.report_wanted.notify();
+            }
+            drop(writer);
+            // A wait fails only for lack of memory, and then the next round tries again.
+            let ready = sys::wait_readable([doorbell.as_fd(), self.changed.as_fd()], timeout);
+            let has_changed;
+            [has_rung, has_changed] = ready.unwrap_or([true; 2]);
+            if has_changed {
+                self.changed.clear();
+            }
+        }
+    }
+}
+
+impl AsFd for Recorder {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.report_wanted.as_fd()
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.shared.is_stopping.store(true, SeqCst);
+        self.shared.changed.notify();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
 }

@@ -1,36 +1,38 @@
-//! What serves a run's flows: a proxy of its own, or the node's agent.
+//! A run's network boundary: its cgroup and network namespace, and the node that they have joined.
 
 use super::{Job, limits::Limits};
 use crate::{
-    node::{Connection, Grant, Reply, Request},
+    node::{Connection, Grant, PrivateNode, Reply, Request},
     pki::Roots,
-    proxy::{ProxyManager, ResolvedConfig, SandboxParams},
+    proxy::ResolvedConfig,
     records::Recorder,
     run_lock::RunLock,
     secrets::{SecretStore, SourceContext},
     state::directory::StateDir,
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use egress_audit::{self as audit, Rows, SANDBOX_ENDING};
 use egress_config::Config;
 use egress_ipc::ca::Ca;
-use egress_kernel::{Cgroup, Links, NetNs, Programs};
+use egress_kernel::{Cgroup, NetNs};
 use egress_policy::SandboxName;
 use egress_sys as sys;
 use std::{
     os::fd::{AsFd, BorrowedFd},
     path::PathBuf,
     sync::Arc,
-    time::Duration,
 };
-
-/// While the agent is down, the worker has no network at all.
-const REJOIN_INTERVAL: Duration = Duration::from_millis(100);
+use tracing::debug;
 
 pub struct Boundary {
     pub name: SandboxName,
     pub grant: Grant,
-    server: Server,
+    pub recorder: Arc<Recorder>,
+    join: Request,
+    /// It is `None` while the agent is down, and once the run has left.
+    connection: Option<Connection>,
+    /// It is dropped after the connection, whose closing stops it.
+    private_node: Option<PrivateNode>,
     pub cgroup: Cgroup,
     pub network: NetNs,
     pub state_dir: PathBuf,
@@ -38,8 +40,8 @@ pub struct Boundary {
     pub limits: Limits,
 }
 
-/// What a boundary is raised with, besides its job.
-pub struct Terms {
+/// What a boundary is made with, besides its job.
+pub struct BoundarySpec {
     pub name: SandboxName,
     pub config: Config,
     pub context: SourceContext,
@@ -48,15 +50,10 @@ pub struct Terms {
     pub may_join: bool,
 }
 
-enum Server {
-    Own { proxy: Box<ProxyManager>, _resolved: Box<ResolvedConfig>, _links: Links },
-    Agent { connection: Option<Connection>, join: Box<Request>, recorder: Box<Recorder> },
-}
-
 impl Boundary {
     pub fn create(
         job: &Job,
-        Terms { name, config, context, mut limits, may_join }: Terms,
+        BoundarySpec { name, config, context, mut limits, may_join }: BoundarySpec,
         ca: &Ca,
         state: StateDir,
         roots: &Roots,
@@ -76,125 +73,104 @@ impl Boundary {
         let join = Request::Join {
             name: name.clone(),
             policy: job.policy.clone(),
-            salt: salt.clone(),
+            salt,
             ca: Some(ca.id.clone()),
             locations: job.locations.clone(),
         };
-        let (server, grant) = match may_join
-            .then(|| try_join(&join, &cgroup, &network))
-            .transpose()?
-            .flatten()
-        {
-            Some((connection, grant)) => {
-                let mut recorder = Box::new(Recorder::new(store)?);
-                recorder.hide(&grant.guarded);
-                (Server::Agent { connection: Some(connection), join: join.into(), recorder }, grant)
-            }
-            None => {
-                let resolved = ResolvedConfig::new(
-                    config,
-                    &job.policy.credentials,
-                    context,
-                    roots,
-                    secrets.clone(),
-                )?;
-                let served = resolved.sandbox(
-                    SandboxParams {
-                        id: 1,
-                        name: &name,
-                        flags: &job.policy,
-                        salt: &salt,
-                        is_explicit: false,
-                        ca,
-                    },
-                    None,
-                )?;
-                let mut programs = Programs::load()?;
-                programs.set_denied(&resolved.node.ranges.ipv4(&sys::own_addresses()?))?;
-                programs.forward_diagnostics()?;
-                let mut proxy = ProxyManager::start(&resolved, ca, &mut programs, store)?;
-                proxy.begin()?;
-                secrets.wait_until_settled();
-                let grant = Grant::new(&served, secrets);
-                let links = proxy.put_alone(served, &mut programs, &cgroup, &network)?;
-                (
-                    Server::Own { proxy: proxy.into(), _resolved: resolved.into(), _links: links },
-                    grant,
-                )
-            }
+        let recorder = Recorder::start(store, None)?;
+        let agent = if may_join { Connection::open()? } else { None };
+        let mut joined = match agent {
+            Some(agent) => try_join(agent, &join, &cgroup, &network)?,
+            None => None,
         };
-        grant.notes.iter().for_each(sys::warn);
-        grant.check()?;
-        Ok(Self { name, grant, server, cgroup, network, state_dir, lock, limits })
+        let mut private_node = None;
+        if joined.is_none() {
+            let resolved = ResolvedConfig::new(
+                config,
+                &job.policy.credentials,
+                context,
+                roots,
+                secrets.clone(),
+            )?;
+            let (node, connection) =
+                PrivateNode::start(job.locations.clone(), resolved, ca.clone(), recorder.clone())?;
+            private_node = Some(node);
+            joined = try_join(connection, &join, &cgroup, &network)?;
+        } else {
+            debug!(
+                "joined the agent, whose own messages follow this job's requests if it was started with EGRESS_LOG"
+            );
+        }
+        let (connection, grant) = joined.context("the run's node has ended")?;
+        let boundary = Self {
+            name,
+            grant,
+            recorder,
+            join,
+            connection: Some(connection),
+            private_node,
+            cgroup,
+            network,
+            state_dir,
+            lock,
+            limits,
+        };
+        let Grant { guarded, readiness, .. } = &boundary.grant;
+        if boundary.private_node.is_none() {
+            boundary.recorder.with(|writer| writer.hide(guarded));
+        }
+        readiness.notes.iter().for_each(sys::warn);
+        readiness.check()?;
+        Ok(boundary)
+    }
+
+    /// It reads as readable once the node has gone.
+    pub fn connection(&self) -> Option<BorrowedFd<'_>> {
+        self.connection.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Joins the agent again, if one is back. A private node that has gone ends the run.
+    pub fn rejoin(&mut self) -> Result<()> {
+        self.connection = None;
+        if let Some(node) = &mut self.private_node {
+            node.wait()?;
+            bail!("the run's node has ended");
+        }
+        if let Ok(Some(agent)) = Connection::open()
+            && let Ok(Some((connection, _))) =
+                try_join(agent, &self.join, &self.cgroup, &self.network)
+        {
+            self.connection = Some(connection);
+        }
+        Ok(())
+    }
+
+    /// Returns once what was still open has been recorded, and what was leased has been revoked.
+    pub fn revoke(&mut self) -> Result<()> {
+        self.connection.take().map_or(Ok(()), Connection::leave)
+    }
+
+    /// If the cgroup will not go, what is in it still has no network.
+    pub fn remove(mut self) -> Result<()> {
+        self.connection = None;
+        let stopped = self.private_node.as_mut().map_or(Ok(()), PrivateNode::wait);
+        stopped.and(self.lock.release())
     }
 
     pub fn rows(&self) -> Result<Rows> {
         audit::read_rows(&self.state_dir, &self.name).context("cannot read the counters")
     }
-
-    pub fn recorder(&mut self) -> &mut Recorder {
-        match &mut self.server {
-            Server::Own { proxy, .. } => &mut proxy.recorder,
-            Server::Agent { recorder, .. } => recorder,
-        }
-    }
-
-    /// What to wait on for [`Self::handle_events`].
-    pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
-        match &self.server {
-            Server::Own { proxy, .. } => proxy.descriptors(),
-            // No proxy rings this recorder's doorbell, so it stands for nothing to wait on.
-            Server::Agent { connection, recorder, .. } => [
-                connection.as_ref().map_or(recorder.drain.as_fd(), AsFd::as_fd),
-                recorder.drain.as_fd(),
-                recorder.drain.as_fd(),
-            ],
-        }
-    }
-
-    /// Returns how long the next wait may be.
-    pub fn handle_events(&mut self, ready: [bool; 3]) -> Result<Option<Duration>> {
-        match &mut self.server {
-            Server::Own { proxy, .. } => proxy.handle_events(ready),
-            Server::Agent { connection, join, recorder } => {
-                if ready[0] || connection.is_none() {
-                    *connection = try_join(join, &self.cgroup, &self.network)
-                        .ok()
-                        .flatten()
-                        .map(|(connection, _)| connection);
-                }
-                Ok(recorder
-                    .tick(false)
-                    .into_iter()
-                    .chain(connection.is_none().then_some(REJOIN_INTERVAL))
-                    .min())
-            }
-        }
-    }
-
-    /// Returns once what was still open has been recorded, and what was leased has been revoked.
-    pub fn revoke(&mut self) -> Result<()> {
-        match &mut self.server {
-            Server::Own { proxy, .. } => proxy.stop().and(proxy.check_revoked(&self.name)),
-            Server::Agent { connection, .. } => connection.take().map_or(Ok(()), Connection::leave),
-        }
-    }
-
-    /// If the cgroup will not go, what is in it still has no network.
-    pub fn remove(mut self) -> Result<()> {
-        self.lock.release()
-    }
 }
 
-/// `None` if no agent runs, or if it has another config or state directory.
+/// Returns `None` if the node is on its way out, or has another config or state directory.
 fn try_join(
+    node: Connection,
     join: &Request,
     cgroup: &Cgroup,
     network: &NetNs,
 ) -> Result<Option<(Connection, Grant)>> {
-    let Some(connection) = Connection::open()? else { return Ok(None) };
-    Ok(match connection.ask_if_alive(join, &[cgroup.as_fd(), network.as_fd()])? {
-        Some(Reply::Granted(grant)) => Some((connection, grant)),
+    Ok(match node.ask_if_alive(join, &[cgroup.as_fd(), network.as_fd()])? {
+        Some(Reply::Granted(grant)) => Some((node, grant)),
         _ => None,
     })
 }

@@ -102,7 +102,7 @@ impl Dockerd {
             boundary.name.clone(),
             sys::wait_readable([filter.as_fd(), control.as_fd()], Some(START_TIME))?,
         );
-        if !is_ready || !filter.handle_events(&name, boundary.recorder()) {
+        if !is_ready || !filter.handle_events(&name, &boundary.recorder) {
             let log = String::from_utf8_lossy(&fs::read(directory.join("log"))?).into_owned();
             let last: Vec<_> = log.lines().rev().take(6).collect();
             bail!(
@@ -114,7 +114,7 @@ impl Dockerd {
     }
 
     /// Call it when the filter reads as readable.
-    pub fn handle_events(&mut self, sandbox: &SandboxName, recorder: &mut Recorder) -> Result<()> {
+    pub fn handle_events(&mut self, sandbox: &SandboxName, recorder: &Recorder) -> Result<()> {
         if !self.filter.handle_events(sandbox, recorder) {
             self.filter =
                 DockerFilter::start(self.filter.setup.clone(), &self.listener, Some(&self.mounts))?;
@@ -123,7 +123,7 @@ impl Dockerd {
     }
 
     /// Its containers, networks and mounts all end with its first process.
-    pub fn kill(self, sandbox: &SandboxName, recorder: &mut Recorder) -> DockerDataDir {
+    pub fn kill(self, sandbox: &SandboxName, recorder: &Recorder) -> DockerDataDir {
         self.filter.stop(sandbox, recorder);
         drop(self.init);
         self.data_dir

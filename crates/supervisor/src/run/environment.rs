@@ -101,7 +101,7 @@ pub fn unused_keys(Job { environment, policy, locations, .. }: &Job, grant: &Gra
             )),
             false
                 if policy.credentials.is_empty()
-                    && grant.notes.iter().all(|note| !note.contains(own.as_str())) =>
+                    && grant.readiness.notes.iter().all(|note| !note.contains(own.as_str())) =>
             {
                 Some(format!(
                     "your ${set} is not used, since {config} does not name it; add `[credentials.{own}]` there"

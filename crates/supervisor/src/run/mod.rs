@@ -28,7 +28,7 @@ use egress_audit::Rows;
 use egress_config::PolicyFlags;
 use egress_init::Launch;
 use egress_policy::SandboxName;
-use egress_sys::{self as sys, Channel, Environment};
+use egress_sys::{self as sys, Channel, Environment, diagnostics};
 use serde::{Deserialize, Serialize};
 use std::{
     os::fd::{AsFd, OwnedFd},
@@ -87,9 +87,8 @@ pub fn main() -> Result<()> {
     let Some((job, descriptors)) = client.receive()? else { return Ok(()) };
     let [stderr, for_init @ ..] = sys::take::<5>(descriptors)?;
     rustix::stdio::dup2_stderr(stderr)?;
-    if let Some(filter) = job.environment.get("EGRESS_LOG") {
-        env_logger::Builder::new().parse_filters(&filter.to_string_lossy()).init();
-    }
+    // sudo has dropped the variable on its way here.
+    diagnostics::start(job.environment.get(diagnostics::VARIABLE), None);
     let outcome = SecretStore::with(|secrets| supervise(job, for_init, &client, &secrets))
         .map(Some)
         .map_err(|error| format!("{error:#}"));

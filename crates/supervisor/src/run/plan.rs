@@ -2,7 +2,7 @@
 
 use super::{
     Job, RunOptions,
-    boundary::{Boundary, Terms},
+    boundary::{Boundary, BoundarySpec},
     environment::{self, Sources},
     files::Files,
     identity,
@@ -79,14 +79,15 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) 
         Some(name) => name.clone(),
         None => format!("run-{}", sys::random_hex::<4>()?).parse().map_err(anyhow::Error::msg)?,
     };
-    // It works while the boundary is raised.
+    // It works while the boundary is made.
     let mut files = Files::prepare(
         given.setup(&job, &name, &user, &trusted[trust::NSS_FILE], guarded)?,
         client.1,
     )?;
     let (is_single_use, hook) = (config.single_use, Hook::of(&config, &context));
-    let terms = Terms { name, config, context, limits, may_join: !has_callers_keys && !has_logins };
-    let boundary = Boundary::create(&job, terms, &ca, state, &roots, secrets)?;
+    let spec =
+        BoundarySpec { name, config, context, limits, may_join: !has_callers_keys && !has_logins };
+    let boundary = Boundary::create(&job, spec, &ca, state, &roots, secrets)?;
     environment::unused_keys(&job, &boundary.grant).into_iter().for_each(sys::warn);
 
     let environment = environment::for_worker(&Sources {

@@ -13,7 +13,12 @@ use egress_sys::{self as sys, Helper};
 use std::{
     fs::File,
     os::fd::{AsFd, OwnedFd},
+    time::Duration,
 };
+
+/// How often a run looks whether the agent is back, or the log can be written again. While the agent
+/// is down, the worker has no network at all.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The fields are dropped in this order: the worker is gone before what confines it.
 pub struct Sandbox {
@@ -83,7 +88,8 @@ impl Sandbox {
             .map(|cleanup| Dockerd::start(&mut worker, &mut setting, cleanup.first_id))
             .transpose()?;
         let (init, lifeline) = setting.start_init(&worker, for_init)?;
-        record(&mut boundary, "start")?;
+        tracing::debug!(sandbox = %boundary.name, init = init.pid(), "the sandbox stands");
+        record(&boundary, "start")?;
         // Last, so that a run that could not start does not use the node up.
         single_use::take(&boundary.state_dir, &boundary.name, is_single_use)?;
         Ok(Self { init, _lifeline: lifeline, relays, dockerd, files, boundary, hook, hints })
@@ -98,7 +104,7 @@ impl Sandbox {
         drop((self.init, self.relays));
         steps.add(Steps::KILL, Ok(()));
         if let Some(dockerd) = self.dockerd {
-            let data_dir = dockerd.kill(&name, self.boundary.recorder());
+            let data_dir = dockerd.kill(&name, &self.boundary.recorder);
             steps.add("remove the containers and stop the daemon", Ok(()));
             steps.add(Steps::REMOVE_DATA, data_dir.remove_data());
             steps.add(
@@ -107,10 +113,10 @@ impl Sandbox {
             );
         }
         let end =
-            self.files.finish(|refused| self.boundary.recorder().refused_socket(&name, refused));
+            self.files.finish(|refused| self.boundary.recorder.refused_socket(&name, refused));
         steps.add(Steps::PUT_AWAY_FILES, end.outcome);
         let notes = [self.boundary.limits.reached(), end.notes].concat();
-        let rows = record(&mut self.boundary, "stop").and_then(|()| self.boundary.rows());
+        let rows = record(&self.boundary, "stop").and_then(|()| self.boundary.rows());
         let rows = steps.unless_failed("record the end", rows).unwrap_or_default();
         steps.add(Steps::REMOVE_KERNEL_OBJECTS, self.boundary.remove());
         let steps: Vec<Finding> = steps.finish(self.hook.as_ref());
@@ -128,49 +134,54 @@ impl Sandbox {
 
     /// Returns `egress teardown`'s connection, if that is what ended it.
     fn watch(&mut self, client: &Client) -> Result<Option<Answer>> {
-        let (name, mut ready) = (self.boundary.name.clone(), [false; 3]);
+        let name = self.boundary.name.clone();
         loop {
-            let timeout = self.boundary.handle_events(ready)?;
             // While the log cannot be written, the filter is left to wait.
-            let dockerd = self.dockerd.as_ref().filter(|_| !self.boundary.recorder().is_failing());
-            let filter = dockerd.map_or(self.init.as_fd(), |dockerd| dockerd.filter.as_fd());
-            let [server, doorbell, news] = self.boundary.descriptors();
+            let is_log_failing = self.boundary.recorder.is_failing();
+            let filter = self
+                .dockerd
+                .as_ref()
+                .filter(|_| !is_log_failing)
+                .map(|dockerd| dockerd.filter.as_fd());
+            let node = self.boundary.connection();
+            let timeout = (is_log_failing || node.is_none()).then_some(RETRY_INTERVAL);
+            // What is missing is watched in the shape of process 1, whose end comes first below.
+            let init = self.init.as_fd();
             let watched = [
-                self.init.as_fd(),
+                init,
                 client.as_fd(),
                 self.boundary.lock.as_fd(),
                 self.files.as_fd(),
-                filter,
-                server,
-                doorbell,
-                news,
+                filter.unwrap_or(init),
+                node.unwrap_or(init),
             ];
-            let [job_ended, client_left, called, has_report, reported, rest @ ..] =
+            let [job_ended, client_left, called, has_report, reported, node_ended] =
                 sys::wait_readable(watched, timeout)?;
-            ready = rest;
             if called && let Some(caller) = self.boundary.lock.accept() {
                 return Ok(Some(caller.into()));
             }
             if job_ended || client_left {
                 return Ok(None);
             }
+            if node_ended || node.is_none() {
+                self.boundary.rejoin()?;
+            }
             // Without it, the job could write no file.
             if has_report
-                && !self.files.handle_events(|refused| {
-                    self.boundary.recorder().refused_socket(&name, refused)
-                })
+                && !self
+                    .files
+                    .handle_events(|refused| self.boundary.recorder.refused_socket(&name, refused))
             {
                 return Ok(None);
             }
             if let Some(dockerd) = self.dockerd.as_mut().filter(|_| reported) {
-                dockerd.handle_events(&name, self.boundary.recorder())?;
+                dockerd.handle_events(&name, &self.boundary.recorder)?;
             }
         }
     }
 }
 
-fn record(boundary: &mut Boundary, event: &str) -> Result<()> {
-    let name = boundary.name.clone();
-    boundary.recorder().event(Some(&name), event);
-    boundary.recorder().flush()
+fn record(boundary: &Boundary, event: &str) -> Result<()> {
+    boundary.recorder.event(Some(&boundary.name), event);
+    boundary.recorder.flush()
 }

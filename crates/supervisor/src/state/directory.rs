@@ -25,6 +25,8 @@ pub const CA_CERTIFICATE: &str = "ca.crt";
 pub const CA_KEY: &str = "ca.key";
 /// A certificate, a blank line and a key.
 pub const OLD_CA: &str = "old-ca.pem";
+pub const MESSAGES: &str = "agent.log";
+pub const OLDER_MESSAGES: &str = "agent.log.1";
 const KEYS: &str = "keys.json";
 const UNCOVERED: &str = "uncovered.json";
 const REFRESH_LOCK: &str = "oauth2.lock";
@@ -67,6 +69,11 @@ impl StateDir {
             Journals::new(&self.path(""), RUN_DIR.as_ref())?.open_store(rotation)
         };
         open().with_context(|| format!("cannot open {}", self.shown.join(LOG_NAME).display()))
+    }
+
+    /// Opens a file of the agent's messages, to read and to append to.
+    pub fn message_file(&self, name: &str) -> Result<File> {
+        Ok(self.open_file(name, File::options().read(true).append(true).create(true), PRIVATE)?)
     }
 
     /// The keys that `setup` found in its environment.
@@ -237,7 +244,7 @@ fn is_ours(name: &str) -> bool {
     [CA_CERTIFICATE, CA_KEY, OLD_CA, "format", USED, LEDGERS_NAME, KEYS, UNCOVERED, REFRESH_LOCK]
         .contains(&name)
         || [ROTATION_NAME, store::JOBS, store::HOMES].contains(&name)
-        || [LOG_NAME, JOURNAL_PREFIX].iter().any(|start| name.starts_with(start))
+        || [LOG_NAME, MESSAGES, JOURNAL_PREFIX].iter().any(|start| name.starts_with(start))
         || [SANDBOX_ENDING, SPARE_ENDING, SEAL_ENDING, DOCKER_DATA, REFRESH_ENDING, LEASE_ENDING]
             .iter()
             .any(|ending| name.ends_with(ending))
