@@ -87,7 +87,18 @@ pub fn test(arguments: &[String]) -> Result<()> {
     let EndToEnd { egress, tests } = EndToEnd::build()?;
     shell::run(
         cargo::command()
-            .args(["test", "--workspace", "--lib", "--test", "properties", "--"])
+            .args([
+                "test",
+                "--workspace",
+                "--lib",
+                "--bin",
+                "egress",
+                "--bin",
+                "xtask",
+                "--test",
+                "properties",
+                "--",
+            ])
             .args(arguments),
     )?;
     in_lab(&egress, &tests, arguments)

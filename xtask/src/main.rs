@@ -6,6 +6,7 @@ mod ebpf;
 mod fuzz;
 mod installs;
 mod lab;
+mod layout;
 mod packages;
 mod shell;
 mod vm;
@@ -54,6 +55,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Check that no crate or folder imports what it must not
+    Layout,
     /// Rebuild the committed eBPF object from its source
     Ebpf {
         /// Change nothing, and fail if the committed object differs
@@ -87,6 +90,7 @@ fn main() -> Result<()> {
         Task::Fuzz { seconds, targets } => fuzz::run(seconds, targets),
         Task::Dist { debug, check } => dist::build(cargo::Profile::debug_if(debug))
             .and_then(|built| if check { installs::check(&built) } else { Ok(()) }),
+        Task::Layout => layout::check(),
         Task::Ebpf { check } => ebpf::rebuild(check),
         Task::Vm { kernel, kvm, systemd, arguments } => vm::test(kernel, kvm, systemd, &arguments),
     }

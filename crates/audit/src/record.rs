@@ -1,10 +1,10 @@
 //! One decision, and its line in the audit log.
 
-use crate::{Counts, Flow, Protocol, Verdict};
+use crate::{Counts, Flow, LogLine, Protocol, Verdict};
 use egress_policy::{Host, Limit, List, Reason};
 use jiff::{Timestamp, fmt::temporal::DateTimePrinter};
 use serde::{Deserialize, Serialize};
-use std::{borrow::Cow, io, net::IpAddr, sync::Arc, time::Duration};
+use std::{borrow::Cow, net::IpAddr, sync::Arc, time::Duration};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -64,41 +64,6 @@ pub struct Record<'a> {
     pub count: Option<u64>,
     /// What it adds to its row of counters. For a denial, this is also how many it stands for.
     pub counts: Counts,
-}
-
-/// [`Repeats`] relies on the time coming first, and the duration and process ID last.
-#[serde_with::skip_serializing_none]
-#[derive(Serialize)]
-struct Line<'a> {
-    time: &'a str,
-    sandbox: Option<&'a str>,
-    kind: Kind,
-    verdict: Verdict,
-    reason: Option<&'a str>,
-    limit: Option<&'a str>,
-    host: Option<&'a str>,
-    address: Option<IpAddr>,
-    port: Option<u16>,
-    protocol: Option<&'a str>,
-    query: Option<&'a str>,
-    method: Option<&'a str>,
-    method_override: Option<bool>,
-    path: Option<&'a str>,
-    field: Option<&'a str>,
-    list: Option<List>,
-    status: Option<u16>,
-    bytes_out: Option<u64>,
-    bytes_in: Option<u64>,
-    credential: Option<&'a str>,
-    masked: Option<bool>,
-    error: Option<&'a str>,
-    event: Option<&'a str>,
-    count: Option<u64>,
-    source: Option<IpAddr>,
-    container: Option<&'a str>,
-    process: Option<&'a str>,
-    duration_ms: Option<f64>,
-    pid: Option<u32>,
 }
 
 impl<'a> Record<'a> {
@@ -161,8 +126,8 @@ impl<'a> Record<'a> {
             Some(Actor::Machine(address)) => (None, None, None, Some(*address)),
             None => Default::default(),
         };
-        let [method, path, field, process, container] =
-            [self.method, self.path, self.field, process, container].map(|text| text.map(&clean));
+        let own = |text: Option<&'a str>| Cow::Borrowed(text.unwrap_or_default());
+        let workers = |text: Option<&'a str>| text.map(&clean).unwrap_or_default();
         let kind = match self.protocol {
             None => Kind::Agent,
             Some(Protocol::Dns) => Kind::Dns,
@@ -170,63 +135,38 @@ impl<'a> Record<'a> {
             Some(Protocol::Http | Protocol::Https) => Kind::Http,
             Some(_) => Kind::Connect,
         };
-        let line = Line {
-            time: &DateTimePrinter::new().precision(Some(3)).timestamp_to_string(&now),
-            sandbox,
-            kind,
+        let time = DateTimePrinter::new().precision(Some(3)).timestamp_to_string(&now);
+        let line = LogLine {
+            time: time.into(),
+            sandbox: sandbox.unwrap_or_default().into(),
+            kind: Some(kind),
             verdict: self.verdict(),
-            reason: self.denied.or(self.would_deny).map(Reason::code),
-            limit: self.limit.map(Into::into),
-            host,
+            reason: own(self.denied.or(self.would_deny).map(Reason::code)),
+            limit: own(self.limit.map(Into::into)),
+            host: host.unwrap_or_default().into(),
             address: self.address,
             port: self.port,
-            protocol: self.protocol.filter(|_| kind == Kind::Connect).map(Into::into),
-            query: self.query,
-            method: method.as_deref(),
-            method_override: self.method_override.then_some(true),
-            path: path.as_deref(),
-            field: field.as_deref(),
+            protocol: own(self.protocol.filter(|_| kind == Kind::Connect).map(Into::into)),
+            query: own(self.query),
+            method: workers(self.method),
+            method_override: self.method_override,
+            path: workers(self.path),
+            field: workers(self.field),
             list: self.list,
             status: self.status,
             bytes_out: self.bytes_out,
             bytes_in: self.bytes_in,
-            credential: self.credential,
-            masked: self.masked.then_some(true),
-            error: self.error,
-            event: self.event,
+            credential: own(self.credential),
+            masked: self.masked,
+            error: own(self.error),
+            event: own(self.event),
             count: self.count,
             source,
-            container: container.as_deref(),
-            process: process.as_deref(),
+            container: workers(container),
+            process: workers(process),
             duration_ms: self.duration.map(|duration| duration.as_micros() as f64 / 1000.0),
             pid,
         };
-        write_json(&line, out);
-    }
-}
-
-/// As one line of the log.
-pub(super) fn write_json(line: &impl Serialize, out: &mut Vec<u8>) {
-    (line.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, PrintableAscii)))
-        .expect("strings and numbers serialise into memory");
-    out.push(b'\n');
-}
-
-/// JSON may hold DEL, C1 controls and direction overrides as they are, and terminals act on them.
-struct PrintableAscii;
-
-impl serde_json::ser::Formatter for PrintableAscii {
-    fn write_string_fragment<W: ?Sized + io::Write>(
-        &mut self,
-        out: &mut W,
-        text: &str,
-    ) -> io::Result<()> {
-        if text.bytes().all(|byte| byte < 0x7f) {
-            return out.write_all(text.as_bytes());
-        }
-        text.encode_utf16().try_for_each(|unit| match unit {
-            ..0x7f => out.write_all(&[unit as u8]),
-            _ => write!(out, "\\u{unit:04x}"),
-        })
+        line.write(out);
     }
 }

@@ -5,7 +5,7 @@
 //! that the log has already, and stores the totals that were committed last.
 
 use crate::{
-    Counts, Drain, Flow, Logged, Reader, Record, Ticket,
+    Counts, Drain, Flow, LogLine, Reader, Record, Ticket,
     batch::{Batch, parse_row},
     directory::Directory,
     frame::{Frame, Standing},
@@ -220,7 +220,7 @@ impl Store {
     /// It also leaves out what is no record, which a journal can hold after a power cut.
     fn lines_not_in_log(&self) -> io::Result<Vec<u8>> {
         let lines = self.batch.lines.split(|byte| *byte == b'\n');
-        let mut lines: Vec<_> = lines.filter(|line| Logged::parse(line).is_some()).collect();
+        let mut lines: Vec<_> = lines.filter(|line| LogLine::parse(line).is_some()).collect();
         let mut times_logged: HashMap<_, usize> = lines.iter().map(|line| (*line, 0)).collect();
         if !lines.is_empty() {
             let mut reader = Reader::new(&self.directory.path(""));

@@ -11,6 +11,7 @@ use egress_policy::{
     Rule, Template, VariableName, deserialize_from_text, near_miss,
 };
 use egress_sys::Environment;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, str::FromStr, sync::LazyLock};
 
@@ -24,30 +25,24 @@ pub const AWS_SESSION: &str = "AWS_SESSION_TOKEN";
 const DEFAULT_PREFIX: &str = "egress-";
 const DEFAULT_DIGITS: usize = 40;
 
-#[derive(Clone, PartialEq, Serialize)]
+#[derive(Clone, PartialEq)]
 pub struct Credential {
-    #[serde(skip)]
     pub name: VariableName,
     pub aliases: Vec<VariableName>,
     pub hosts: Vec<Rule>,
     pub write: bool,
     /// It allows nothing, and is only added to requests that a rule allows.
-    #[serde(skip)]
     pub follows_rules: bool,
     /// Endpoints that would turn the key into another.
     pub refuse: Vec<Rule>,
-    #[serde(flatten)]
     pub usage: Usage,
     /// A placeholder is the prefix and this many random digits.
     pub prefix: String,
-    #[serde(skip)]
     pub digits: usize,
     pub source: Source,
     /// The variables that name its server, which the worker needs too.
-    #[serde(skip)]
     pub endpoints: Vec<(VariableName, HttpsUrl)>,
     /// The provider's base URLs that are set, and that the key does not follow.
-    #[serde(skip)]
     pub(super) ignored_urls: Vec<VariableName>,
 }
 
@@ -60,7 +55,7 @@ pub struct Usage {
     pub scheme: Scheme,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Scheme {
     #[default]
@@ -71,20 +66,29 @@ pub enum Scheme {
     Sigv4,
 }
 
-/// What is left out comes from the provider of that name.
-#[derive(Clone, Default, Deserialize)]
+/// One credential. What is left out comes from the provider of that name.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with a `source`; the key itself goes elsewhere")]
-pub(super) struct Written {
+pub struct Written {
+    /// Further variables that hold the same placeholder.
     aliases: Option<Vec<VariableName>>,
+    /// Where the key may go, each as `HOST[:PORT][/PATH]`. These become readable.
     hosts: Option<Vec<KeyHost>>,
+    /// Make the hosts writable with this key.
     write: Option<bool>,
+    /// The headers in which the placeholder is swapped.
     headers: Option<Vec<HeaderName>>,
+    /// The query parameters in which the placeholder is swapped.
     query: Option<Vec<String>>,
+    /// Headers that every request gets, with `{key}` where the key goes.
     #[serde(default)]
     add_headers: BTreeMap<HeaderName, Template>,
     scheme: Option<Scheme>,
+    /// Rules for endpoints that would turn the key into another.
     #[serde(default)]
     refuse: Vec<Rule>,
+    /// The start of the placeholder.
     prefix: Option<String>,
     source: Option<Source>,
 }
@@ -105,7 +109,7 @@ struct Provider {
     digits: Option<usize>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize)]
 pub(super) struct KeyHost(pub Rule);
 
 impl Credential {
@@ -280,6 +284,25 @@ impl Written {
             write: Some(true),
             source: Some(source),
             ..Self::default()
+        }
+    }
+}
+
+impl From<&Credential> for Written {
+    fn from(credential: &Credential) -> Self {
+        let Credential { aliases, hosts, write, refuse, usage, prefix, source, .. } =
+            credential.clone();
+        Self {
+            aliases: Some(aliases),
+            hosts: Some(hosts.into_iter().map(KeyHost).collect()),
+            write: Some(write),
+            headers: Some(usage.headers),
+            query: Some(usage.query),
+            add_headers: usage.add_headers,
+            scheme: Some(usage.scheme),
+            refuse,
+            prefix: Some(prefix),
+            source: Some(source),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A TOML file's text, and errors that point into it.
 
+use crate::spanned::Spanned;
 use anyhow::{Context, Error, Result, anyhow};
 use egress_policy::near_miss;
 use egress_sys as sys;
@@ -8,7 +9,6 @@ use std::{
     fmt::Display,
     path::{Path, PathBuf},
 };
-use toml::Spanned;
 
 const MAX_BYTES: u64 = 4 << 20;
 

@@ -1,35 +1,52 @@
-//! The files as they are written.
+//! The files as they are written. The schema and `egress config show` are derived from these types,
+//! and their comments are the schema's descriptions.
 
-use crate::{Stored, credential, job};
+use crate::{Stored, credential, job, spanned::Spanned};
 use egress_policy::{
-    Authority, Cidr, HostName, Limits, Mode, PresetName, RuleEntry, VariableName,
-    deserialize_from_text,
+    Authority, Cidr, HostName, Limits, Mode, PresetName, Rotation, RuleEntry, VariableName,
+    serde_as_text,
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{
     collections::BTreeMap,
+    fmt,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     str::FromStr,
 };
-use toml::Spanned;
 
-#[derive(Default, Deserialize)]
+/// The config of egress. Every key is optional.
+#[serde_with::skip_serializing_none]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(title = "egress.toml")]
 pub struct Config {
+    /// With learn, what only lacks a read or write rule is recorded, and allowed.
     pub mode: Mode,
+    /// The node takes one job, ever.
     pub single_use: bool,
+    /// What happens at the end of a job.
     pub teardown: job::WrittenTeardown,
+    /// What `egress publish push` uses. No sandbox is offered it.
     pub publish: Option<job::WrittenPublish>,
+    /// A rule is `[METHOD ]HOST[:PORT][/PATH]` or `@preset`.
     pub http: Http,
+    /// Named lists of rules.
     pub presets: BTreeMap<Spanned<PresetName>, Vec<Spanned<RuleEntry>>>,
+    /// Address ranges, and flows that are not HTTP.
     pub network: Network,
+    /// Name resolution.
     pub dns: Dns,
+    /// Connections to origins.
     pub upstream: Upstream,
+    /// The explicit proxy.
     pub proxy: Proxy,
+    /// Prometheus metrics and a health check.
     pub metrics: Metrics,
-    pub audit: Audit,
+    pub audit: Rotation,
     pub limits: Limits,
+    /// Each credential, by the variable that holds its placeholder.
     pub credentials: BTreeMap<Spanned<VariableName>, credential::Written>,
 }
 
@@ -46,56 +63,79 @@ pub struct PolicyNetwork {
     pub tcp: Vec<Spanned<RuleEntry>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Http {
+    /// Where reads may go.
     pub read: Vec<Spanned<RuleEntry>>,
+    /// Where any request may go.
     pub write: Vec<Spanned<RuleEntry>>,
+    /// These beat every other rule.
     pub deny: Vec<Spanned<RuleEntry>>,
+    /// Hosts whose TLS is checked by name and never decrypted. This is a write grant.
     pub passthrough: Vec<Spanned<RuleEntry>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Network {
+    /// Each `HOST:PORT` to which any protocol may go. This is a write grant.
     pub tcp: Vec<Spanned<RuleEntry>>,
+    /// Names that may resolve into denied ranges, each with its ranges.
     pub private: BTreeMap<HostName, Vec<Cidr>>,
+    /// The ranges that are denied besides the built-in ones.
     pub deny_cidrs: Vec<Spanned<Cidr>>,
-    pub builtin_deny_cidrs: Option<bool>,
+    /// Deny metadata, private ranges and the host's own addresses.
+    pub builtin_deny_cidrs: bool,
 }
 
-#[derive(Default, Deserialize)]
+impl Default for Network {
+    fn default() -> Self {
+        Self {
+            tcp: Vec::new(),
+            private: BTreeMap::new(),
+            deny_cidrs: Vec::new(),
+            builtin_deny_cidrs: true,
+        }
+    }
+}
+
+#[serde_with::skip_serializing_none]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Dns {
+    /// Each `ADDRESS[:PORT]`, asked in order. By default they are the host's own.
+    #[schemars(length(min = 1))]
     pub resolvers: Option<Spanned<Vec<Resolver>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[serde_with::skip_serializing_none]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Upstream {
+    /// PEM files of roots to trust besides the system's.
     pub ca_files: Vec<Spanned<PathBuf>>,
+    /// The site's own proxy, as `http://HOST:PORT`.
     pub proxy: Option<ProxyUrl>,
+    /// Where its `USER:PASSWORD` is.
     pub proxy_login: Option<Spanned<Stored>>,
     pub proxy_target: ProxyTarget,
 }
 
-#[derive(Default, Deserialize)]
+#[serde_with::skip_serializing_none]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Proxy {
+    /// `ADDRESS:PORT`. By default it is off.
     pub listen: Option<Spanned<Listen>>,
 }
 
-#[derive(Default, Deserialize)]
+#[serde_with::skip_serializing_none]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Metrics {
+    /// `ADDRESS:PORT`. By default it is off.
     pub listen: Option<Listen>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct Audit {
-    pub max_mib: Option<Spanned<i64>>,
-    pub keep: Option<Spanned<i64>>,
 }
 
 /// `http://HOST[:PORT]`.
@@ -143,12 +183,32 @@ impl FromStr for Resolver {
     }
 }
 
-deserialize_from_text!(Listen);
-deserialize_from_text!(ProxyUrl);
-deserialize_from_text!(Resolver);
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+serde_as_text!(Listen);
+
+impl fmt::Display for ProxyUrl {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "http://{}", self.0)
+    }
+}
+
+serde_as_text!(ProxyUrl);
+
+impl fmt::Display for Resolver {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+serde_as_text!(Resolver);
 
 /// What the upstream proxy is told to connect to.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ProxyTarget {
     /// The one that was checked against the denied ranges.

@@ -1,35 +1,41 @@
 //! What happens after a job: its change is published, and its node may be deleted.
 
-use crate::{Access, Credential, Document, Located, SourceKind, credential, source::Source};
+use crate::{
+    Access, Credential, Document, Located, SourceKind, credential, source::Source, spanned::Spanned,
+};
 use anyhow::{Error, Result};
 use egress_policy::{HttpsUrl, Repository, VariableName};
 use egress_sys::Environment;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
-use toml::Spanned;
 
 pub const GITHUB_API: &str = "https://api.github.com";
 
-#[derive(Default, Deserialize)]
+#[serde_with::skip_serializing_none]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-pub(super) struct WrittenTeardown {
-    hook: Option<Spanned<Vec<String>>>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with a `source`")]
-pub(super) struct WrittenPublish {
-    source: Spanned<Source>,
-    repo: Option<Repository>,
-    api_url: Option<HttpsUrl>,
-    git_url: Option<HttpsUrl>,
+pub struct WrittenTeardown {
+    /// A program and its arguments, which ask for a single-use node's deletion.
+    #[schemars(length(min = 1))]
+    pub hook: Option<Spanned<Vec<String>>>,
 }
 
 #[serde_with::skip_serializing_none]
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a table with a `source`")]
+pub struct WrittenPublish {
+    source: Spanned<Source>,
+    /// `OWNER/NAME`, the only repository.
+    repo: Option<Repository>,
+    /// By default it is `https://api.github.com`.
+    api_url: Option<HttpsUrl>,
+    /// By default it is `https://github.com`.
+    git_url: Option<HttpsUrl>,
+}
+
 pub struct Publish {
     /// It is among no sandbox's.
-    #[serde(rename = "source", serialize_with = "source_of")]
     pub credential: Located<Credential>,
     pub repo: Option<Repository>,
     pub api_url: HttpsUrl,
@@ -107,9 +113,13 @@ impl WrittenPublish {
     }
 }
 
-fn source_of<S: serde::Serializer>(
-    credential: &Located<Credential>,
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    credential.value.source.serialize(serializer)
+impl From<&Publish> for WrittenPublish {
+    fn from(publish: &Publish) -> Self {
+        Self {
+            source: publish.credential.value.source.clone().into(),
+            repo: publish.repo.clone(),
+            api_url: Some(publish.api_url.clone()),
+            git_url: Some(publish.git_url.clone()),
+        }
+    }
 }

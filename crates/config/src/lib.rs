@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod credential;
+mod describe;
 mod document;
 mod edit;
 mod file;
@@ -11,10 +12,11 @@ mod host;
 mod job;
 mod lists;
 mod provenance;
-mod rotation;
 mod source;
+mod spanned;
 
 pub use credential::{AWS_KEY_ID, AWS_SECRET, AWS_SESSION, Credential, Scheme, Usage, providers};
+pub use describe::schema;
 pub use document::Document;
 pub use edit::Draft;
 pub use file::ProxyTarget;
@@ -29,6 +31,7 @@ pub use source::{
 use self::{
     credential::Written, file::Listen, gateway::UnusableUrl, job::Publish, lists::expand_rules,
 };
+use crate::spanned::Spanned;
 use anyhow::{Context, Result, anyhow, bail};
 use egress_policy::{
     Authority, DenyRanges, Limits, Presets, Rotation, RuleEntry, Rules, VariableName,
@@ -39,9 +42,7 @@ use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
 };
-use toml::Spanned;
 
-pub const SCHEMA: &str = include_str!("schema.json");
 pub const DEFAULT_PATH: &str = "/etc/egress/egress.toml";
 
 /// The size of the kernel's table, less room for the built-in entries and the host's addresses.
@@ -154,7 +155,9 @@ impl Config {
         let directory = document.path().parent().unwrap_or(Path::new("."));
         let mut credentials: Vec<Located<Credential>> = Vec::new();
         for (name, written) in file.credentials {
-            let fail = |error| document.error(&name, format_args!("credential {name}: {error}"));
+            let fail = |error| {
+                document.error(&name, format_args!("credential {}: {error}", name.get_ref()))
+            };
             let mut value =
                 Credential::new(name.get_ref().clone(), written, environment).map_err(fail)?;
             let shares_a_name = |other: &&Located<Credential>| {
@@ -209,10 +212,10 @@ impl Config {
                 .publish
                 .map(|written| written.check(&credentials, document, directory))
                 .transpose()?,
-            rotation: rotation::rotation(document, file.audit)?,
+            rotation: file.audit,
             limits: file.limits,
             ranges: DenyRanges {
-                built_in: network.builtin_deny_cidrs.unwrap_or(true),
+                built_in: network.builtin_deny_cidrs,
                 added: network.deny_cidrs.into_iter().map(Spanned::into_inner).collect(),
                 private: network.private,
                 metrics_port: metrics.map(|address| address.port()),

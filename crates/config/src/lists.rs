@@ -1,11 +1,10 @@
 //! A sandbox's lists of rules, from the config, a policy file and the flags.
 
-use crate::{Config, Credential, Document, file};
+use crate::{Config, Credential, Document, file, spanned::Spanned};
 use anyhow::{Result, anyhow, ensure};
 use egress_policy::{Mode, Presets, Repository, Rule, RuleEntry, Rules, Tunnel, VariableName};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
-use toml::Spanned;
 
 /// For each sandbox. The kernel's table of 16,384 is shared.
 const MAX_PORTS: usize = 1_000;

@@ -1,8 +1,7 @@
 //! Where a rule was written.
 
-use crate::{Config, Document, PolicyFlags, file};
+use crate::{Config, Document, PolicyFlags, file, spanned::Spanned};
 use egress_policy::{Effect, Rule, RuleEntry, Tunnel};
-use toml::Spanned;
 
 pub struct Provenance {
     /// Such as `http.read`.

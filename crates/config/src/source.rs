@@ -1,7 +1,9 @@
 //! Where a credential's value comes from.
 
 use egress_policy::{HttpsUrl, ProjectId, VariableName};
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use std::{
     collections::BTreeMap,
     num::{NonZeroU32, NonZeroU64},
@@ -9,8 +11,9 @@ use std::{
 };
 
 #[serde_with::skip_serializing_none]
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Written")]
+#[schemars(with = "Written")]
 pub struct Source {
     #[serde(flatten)]
     pub kind: SourceKind,
@@ -33,15 +36,16 @@ pub enum SourceKind {
 }
 
 /// A secret that is at hand on this host.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", try_from = "WrittenStored")]
+#[schemars(with = "WrittenStored")]
 pub enum Stored {
     Env(VariableName),
     File(PathBuf),
 }
 
 #[serde_with::skip_serializing_none]
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     expecting = "{{ url = \"https://…\", token = {{ file = \"PATH\" }} }}"
@@ -52,7 +56,7 @@ pub struct Service {
 }
 
 #[serde_with::skip_serializing_none]
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "{{ project = \"ID\" }}")]
 pub struct Bitwarden {
     pub project: ProjectId,
@@ -66,7 +70,7 @@ pub struct Bitwarden {
 }
 
 #[serde_with::skip_serializing_none]
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     expecting = "{{ app_id = \"ID\", private_key = {{ file = \"PATH\" }} }}"
@@ -79,14 +83,14 @@ pub struct GithubApp {
     pub api_url: Option<HttpsUrl>,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected the app's ID or its client ID")]
 pub enum AppId {
     Number(u64),
     Text(String),
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Access {
     Read,
@@ -95,7 +99,7 @@ pub enum Access {
 }
 
 #[serde_with::skip_serializing_none]
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `token_url` or `service_account`")]
 pub struct OAuth2 {
     pub token_url: Option<HttpsUrl>,
@@ -113,7 +117,7 @@ pub struct OAuth2 {
     pub audience: Option<String>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ClientAuth {
     #[default]
@@ -121,27 +125,37 @@ pub enum ClientAuth {
     Body,
 }
 
-/// As an enum, serde would quote an unknown variant, which may be a pasted key.
-#[derive(Deserialize)]
+/// Where the key comes from. It has one kind.
+// As an enum, serde would quote an unknown variant, which may be a pasted key.
+#[derive(Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     expecting = "a table such as {{ env = \"NAME\" }} or {{ file = \"PATH\" }}"
 )]
+#[schemars(transform = require_one_kind)]
 struct Written {
     env: Option<VariableName>,
     file: Option<PathBuf>,
+    /// A program and its arguments. It prints a key, or JSON with one.
     command: Option<Vec<String>>,
+    /// The platform's own credential service.
     service: Option<Service>,
+    /// Bitwarden Secrets Manager.
     bitwarden: Option<Bitwarden>,
+    /// An installation token for the job's repository.
     github_app: Option<GithubApp>,
+    /// An OAuth 2.0 access token.
     oauth2: Option<Box<OAuth2>>,
+    /// The variables that a command or `bws` gets.
     #[serde(default)]
     pass_env: Vec<VariableName>,
+    /// Ask the source again at least this often.
     refresh_seconds: Option<NonZeroU32>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "{{ env = \"NAME\" }} or {{ file = \"PATH\" }}")]
+#[schemars(transform = require_one_kind)]
 struct WrittenStored {
     env: Option<VariableName>,
     file: Option<PathBuf>,
@@ -279,4 +293,15 @@ impl TryFrom<WrittenStored> for Stored {
             _ => Err("a secret has either `env` or `file`; give one"),
         }
     }
+}
+
+fn require_one_kind(schema: &mut Schema) {
+    let keys = schema
+        .get("properties")
+        .and_then(|all| all.as_object())
+        .into_iter()
+        .flat_map(|all| all.keys());
+    let kinds = keys.filter(|key| !["pass_env", "refresh_seconds"].contains(&key.as_str()));
+    let choices: Vec<_> = kinds.map(|kind| json!({"required": [kind]})).collect();
+    schema.insert("oneOf".into(), choices.into());
 }

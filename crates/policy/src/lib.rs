@@ -41,7 +41,10 @@ pub use rule::{HostPattern, Rule};
 pub use rules::{CredentialScope, List, Mode, Rules, Tunnel};
 pub use verdict::{Effect, Policy};
 
-/// The one of `known` that `written` is most likely a slip for.
+#[doc(hidden)]
+pub use schemars;
+
+/// Returns the one of `known` that `written` is most likely a slip for.
 pub fn near_miss<'k>(written: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
     let distance =
         |one: &str| strsim::damerau_levenshtein(&written.to_lowercase(), &one.to_lowercase());
@@ -68,6 +71,16 @@ macro_rules! serde_as_text {
 #[macro_export]
 macro_rules! deserialize_from_text {
     ($name:ty) => {
+        impl $crate::schemars::JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut $crate::schemars::SchemaGenerator) -> $crate::schemars::Schema {
+                $crate::schemars::json_schema!({"type": "string"})
+            }
+        }
+
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 struct Text;

@@ -1,28 +1,40 @@
 //! What one sandbox may take of the proxy, so that it can neither starve another nor grow it.
 
 use crate::{Reason, Refusal};
-use serde::{Deserialize, Serialize};
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use std::{num::NonZeroU32, time::Duration};
 use strum::IntoStaticStr;
 
 const MAX_AMOUNT: u32 = 1_000_000;
 
-/// The ones that the config can set.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+/// What each sandbox may take of the proxy.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Limits {
+    /// Open connections.
     pub connections: Amount,
+    /// Open requests and tunnels.
     pub requests: Amount,
+    /// What the proxy buffers for the sandbox.
     pub memory_mib: Amount,
+    /// Queries that reach the resolvers.
     pub lookups_per_second: Amount,
+    /// Certificates for new hosts.
     pub certificates_per_second: Amount,
+    /// The time for a TLS handshake.
     pub handshake_seconds: Amount,
+    /// The time for which a connection with no open request is kept.
     pub idle_seconds: Amount,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "i64", into = "u32")]
-pub struct Amount(NonZeroU32);
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Amount(
+    #[serde(deserialize_with = "from_one_to::<MAX_AMOUNT, _>")]
+    #[schemars(range(max = MAX_AMOUNT))]
+    NonZeroU32,
+);
 
 /// One that was reached. Those that the config can set have the names of their keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
@@ -81,22 +93,6 @@ impl Amount {
     }
 }
 
-impl TryFrom<i64> for Amount {
-    type Error = String;
-
-    fn try_from(number: i64) -> Result<Self, String> {
-        let number = u32::try_from(number).ok().filter(|number| *number <= MAX_AMOUNT);
-        (number.and_then(NonZeroU32::new).map(Self))
-            .ok_or_else(|| format!("expected a number from 1 to {MAX_AMOUNT}"))
-    }
-}
-
-impl From<Amount> for u32 {
-    fn from(amount: Amount) -> Self {
-        amount.0.get()
-    }
-}
-
 impl Limit {
     pub fn refusal(self) -> Refusal {
         let key: &str = self.into();
@@ -121,4 +117,14 @@ impl Limit {
         };
         Refusal { reason: Reason::LimitReached, limit: Some(self), explanation }
     }
+}
+
+pub(crate) fn from_one_to<'de, const MAX: u32, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<NonZeroU32, D::Error> {
+    let number =
+        u32::try_from(i64::deserialize(deserializer)?).ok().filter(|number| *number <= MAX);
+    number
+        .and_then(NonZeroU32::new)
+        .ok_or_else(|| D::Error::custom(format!("expected a number from 1 to {MAX}")))
 }

@@ -13,7 +13,6 @@ pub enum RuleEntry {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PresetName(String);
 
-#[derive(serde::Serialize)]
 pub struct Presets(BTreeMap<PresetName, Vec<Rule>>);
 
 impl Presets {

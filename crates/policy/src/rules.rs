@@ -1,6 +1,7 @@
 //! One sandbox's lists of rules, and the combinations of them that cannot work.
 
 use crate::{HostPattern, RepositoryLimit, Rule};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, fmt};
 use strum::{EnumString, IntoStaticStr};
@@ -17,7 +18,7 @@ pub struct Rules {
     pub credentials: Vec<CredentialScope>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     #[default]

@@ -3,16 +3,12 @@
 use super::flags::PolicyOptions;
 use anyhow::{Context, Result};
 use clap::Args;
-use egress_kernel::firewall;
 use egress_policy::{InterfacePattern, SandboxName};
 use egress_supervisor::{
     commands::attach::{AttachSpec, attach},
-    daemon::lifecycle,
-    enforce::{Targets, host_docker},
-    node::{Connection, NOT_RUNNING, Reply, Request},
-    systemd::{self, UnitName},
+    systemd::UnitName,
 };
-use egress_sys::{Hierarchy, warn as say};
+use egress_sys::warn as say;
 use std::path::PathBuf;
 
 const EXAMPLES: &str = "\

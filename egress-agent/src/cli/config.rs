@@ -3,13 +3,12 @@
 use super::{flags::Output, print};
 use anyhow::Result;
 use clap::Subcommand;
-use egress_config::{Config, HostDns, SCHEMA};
 use egress_supervisor::{
     commands::setup,
     state::{Locations, read_config},
 };
-use serde_json::{Value, json};
-use std::{collections::BTreeMap, process::ExitCode};
+use serde_json::json;
+use std::process::ExitCode;
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -28,7 +27,7 @@ impl Action {
     pub fn execute(self, locations: &Locations) -> Result<ExitCode> {
         match self {
             Self::Show(Output { json }) => {
-                let shown = describe(&read_config(locations)?.0)?;
+                let shown = read_config(locations)?.0.describe()?;
                 print(if json {
                     serde_json::to_string_pretty(&shown)?
                 } else {
@@ -55,41 +54,8 @@ impl Action {
                 let notes: String = notes.iter().map(|note| format!("\nnote: {note}")).collect();
                 print(format!("{} {verdict}{notes}", locations.config_path().display()))
             }),
-            Self::Schema => print(SCHEMA.into()),
+            Self::Schema => print(serde_json::to_string_pretty(&egress_config::schema())?),
         }?;
         Ok(ExitCode::SUCCESS)
     }
-}
-
-fn describe(config: &Config) -> Result<Value> {
-    let credentials: BTreeMap<_, _> =
-        config.credentials.iter().map(|one| (&one.value.name, &one.value)).collect();
-    let resolvers = HostDns::read()?.unless(&config.resolvers);
-    let mut upstream =
-        json!({"ca_files": config.ca_files.iter().map(|file| &file.value).collect::<Vec<_>>()});
-    if let Some(proxy) = &config.upstream {
-        upstream["proxy"] = format!("http://{}", proxy.address).into();
-        upstream["proxy_target"] = json!(proxy.target);
-        proxy.login.iter().for_each(|login| upstream["proxy_login"] = json!(login.value));
-    }
-    let (rules, ranges) = (&config.rules, &config.ranges);
-    let listen =
-        |address: Option<_>| address.map_or(json!({}), |address| json!({"listen": address}));
-    let mut shown = json!({
-        "single_use": config.single_use,
-        "teardown": config.hook.as_ref().map_or(json!({}), |hook| json!({"hook": hook.value})),
-        "mode": rules.mode,
-        "metrics": listen(config.metrics),
-        "audit": config.rotation,
-        "limits": config.limits,
-        "http": {"read": rules.read, "write": rules.write, "deny": rules.deny, "passthrough": rules.passthrough},
-        "presets": config.presets,
-        "network": {"tcp": rules.tcp, "private": ranges.private, "deny_cidrs": ranges.added, "builtin_deny_cidrs": ranges.built_in},
-        "dns": {"resolvers": resolvers},
-        "upstream": upstream,
-        "proxy": listen(config.listen),
-        "credentials": credentials,
-    });
-    config.publish.iter().for_each(|publish| shown["publish"] = json!(publish));
-    Ok(shown)
 }

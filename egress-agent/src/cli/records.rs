@@ -2,7 +2,7 @@
 
 use crate::report;
 use anyhow::{Error, Result};
-use egress_audit::{Logged, Reader, Verdict};
+use egress_audit::{LogLine, Reader, Verdict};
 use egress_policy::SandboxName;
 use egress_supervisor::{node::Connection, state::directory::recover_records};
 use egress_sys as sys;
@@ -34,7 +34,7 @@ impl Records {
     }
 
     /// Hands `each` those that are new, with their lines.
-    pub fn read(&mut self, mut each: impl FnMut(&Logged, &[u8]) -> io::Result<()>) -> Result<()> {
+    pub fn read(&mut self, mut each: impl FnMut(&LogLine, &[u8]) -> io::Result<()>) -> Result<()> {
         // Searching a line is far quicker than parsing it.
         let quoted = self.sandbox.iter().map(|name| format!("\"{name}\""));
         let words: Vec<_> = quoted.chain(self.only_denied.then(|| "deny\"".into())).collect();
@@ -44,7 +44,7 @@ impl Records {
             if line.is_empty() || words.iter().any(|word| word.find(line).is_none()) {
                 return Ok(());
             }
-            let Some(record) = Logged::parse(line) else {
+            let Some(record) = LogLine::parse(line) else {
                 self.damaged += 1;
                 return Ok(());
             };

@@ -1,14 +1,14 @@
 //! A record, as a line for people.
 
 use super::{DIM, Escaped, Paint};
-use egress_audit::{Kind, Logged};
+use egress_audit::{Kind, LogLine};
 use egress_sys::Size;
 use std::fmt::Write;
 
 const SANDBOX_WIDTH: usize = 12;
 const VERDICT_WIDTH: usize = 5;
 
-pub fn write_line(record: &Logged, paint: Paint, out: &mut String) {
+pub fn write_line(record: &LogLine, paint: Paint, out: &mut String) {
     let column = |out: &mut String, text: &str, width: usize, style| {
         paint.0.then(|| write!(out, "{style}"));
         Escaped(text).push_to(out);
@@ -31,7 +31,7 @@ pub fn write_line(record: &Logged, paint: Paint, out: &mut String) {
 }
 
 /// What was tried, how it went, and who did it.
-pub fn details(record: &Logged, out: &mut String) {
+pub fn details(record: &LogLine, out: &mut String) {
     let text = |out: &mut String, before: &str, text: &str| {
         if !text.is_empty() {
             out.push_str(before);
@@ -68,7 +68,9 @@ pub fn details(record: &Logged, out: &mut String) {
     text(out, "  ", if record.kind == Some(Kind::Agent) { "" } else { &record.event });
     number(out, "  x", record.count, "");
     for (direction, bytes) in [("out", record.bytes_out), ("in", record.bytes_in)] {
-        (bytes > 0).then(|| write!(out, "  {} {direction}", Size(bytes)));
+        if let Some(bytes @ 1..) = bytes {
+            let _ = write!(out, "  {} {direction}", Size(bytes));
+        }
     }
     number(
         out,
@@ -81,7 +83,9 @@ pub fn details(record: &Logged, out: &mut String) {
     text(out, "  by ", &record.process);
     number(out, "[", record.pid.map(u64::from), "]");
     text(out, " in container ", &record.container);
-    text(out, "  from ", &record.source);
+    if let Some(source) = record.source {
+        let _ = write!(out, "  from {source}");
+    }
 }
 
 /// A line that has parsed. Egress writes only printable ASCII, but another hand may have touched the file.

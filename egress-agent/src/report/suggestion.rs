@@ -3,7 +3,7 @@
 //! Nothing of a record is copied into it: a host or method appears only as part of a parsed rule.
 
 use super::counted;
-use egress_audit::{Kind, Logged, RECORDS_DROPPED, Verdict};
+use egress_audit::{Kind, LogLine, RECORDS_DROPPED, Verdict};
 use egress_config::Credential;
 use egress_policy::{Host, HostPattern, List, Presets, Reason, Rule, RuleEntry, verify_targets};
 use http::Method;
@@ -55,7 +55,7 @@ enum Standing {
 type Lists = BTreeMap<List, Vec<(RuleEntry, Standing)>>;
 
 impl Suggestion {
-    pub fn add(&mut self, record: &Logged) {
+    pub fn add(&mut self, record: &LogLine) {
         self.records += 1;
         let (reason, is_refused) =
             (record.reason.parse::<Reason>().ok(), record.verdict == Verdict::Deny);
@@ -243,7 +243,7 @@ impl Need {
 }
 
 /// `None` if a credential is all that it needs.
-fn list_of(record: &Logged) -> Option<List> {
+fn list_of(record: &LogLine) -> Option<List> {
     record.list.or(match (record.kind?, &*record.method) {
         (Kind::Http, _) if !record.credential.is_empty() => None,
         (Kind::Http, "GET" | "HEAD" | "OPTIONS") => Some(List::Read),
@@ -280,7 +280,7 @@ mod tests {
             let fields = record.as_object_mut().unwrap();
             fields.entry("kind").or_insert("http".into());
             fields.entry("port").or_insert(443.into());
-            suggestion.add(&Logged::parse(record.to_string().as_bytes()).unwrap());
+            suggestion.add(&LogLine::parse(record.to_string().as_bytes()).unwrap());
         }
         suggestion
     }

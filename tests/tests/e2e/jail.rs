@@ -1,25 +1,28 @@
-//! What the proxy could do, if a worker took it over.
+//! What each process that reads hostile input could do, if that input took it over.
 
-use crate::{preload, process};
-use egress_lab::Lab;
-use rustix::process::{Signal, kill_process};
+use crate::preload;
+use egress_lab::{Lab, address};
 
-/// On a signal, it tries each thing from within the process and prints those that worked.
+/// When a helper first writes anything, this tries each thing from within it and prints those that worked.
 const INTRUDER: &str = r#"#define _GNU_SOURCE
+    #include <arpa/inet.h>
+    #include <errno.h>
     #include <fcntl.h>
-    #include <netinet/in.h>
     #include <signal.h>
     #include <string.h>
     #include <sys/mman.h>
     #include <sys/socket.h>
     #include <sys/syscall.h>
     #include <unistd.h>
-    #include <errno.h>
-    static void say(const char *text) { write(2, text, strlen(text)); }
-    #define TRY(name, works) if (works) say(name " ")
-    static void intrude(int signal) {
+    static char said[200];
+    #define TRY(name, works) if (works) strcat(said, " " name)
+    static void intrude(void) {
+        if (!*said || said[strlen(said) - 1] != ':') return;
         struct sockaddr_in port = {AF_INET, htons(7777), {htonl(INADDR_LOOPBACK)}};
-        int saved = errno, server = socket(AF_INET, SOCK_STREAM, 0);
+        struct sockaddr_in origin = {AF_INET, htons(80), {inet_addr("@ORIGIN@")}};
+        struct timeval patience = {2};
+        int saved = errno, server = socket(AF_INET, SOCK_STREAM, 0), client = socket(AF_INET, SOCK_STREAM, 0);
+        setsockopt(client, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
         TRY("read", open("/etc/passwd", O_RDONLY) >= 0);
         TRY("list", open("/", O_RDONLY) >= 0);
         TRY("write", open("/tmp/left", O_WRONLY | O_CREAT, 0600) >= 0);
@@ -31,23 +34,78 @@ const INTRUDER: &str = r#"#define _GNU_SOURCE
         long child = syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
         if (!child) _exit(0);
         TRY("fork", child > 0);
-        say("connect\n" + (server < 0) * 7);
+        TRY("connect", !connect(client, (void *)&origin, sizeof origin));
+        close(client);
+        strcat(said, "\n");
+        syscall(SYS_write, 2, said, strlen(said));
         errno = saved;
     }
-    __attribute__((constructor)) static void start(void) { signal(SIGURG, intrude); }"#;
+    ssize_t write(int to, const void *bytes, size_t length) {
+        intrude();
+        return syscall(SYS_write, to, bytes, length);
+    }
+    ssize_t send(int to, const void *bytes, size_t length, int flags) {
+        intrude();
+        return syscall(SYS_sendto, to, bytes, length, flags, 0, 0);
+    }
+    __attribute__((constructor)) static void start(int count, char **words) {
+        if (count == 3 && !strcmp(words[1], "internal") && !strcmp(words[2], "@ROLE@")) strcpy(said, "intruder:");
+        if (count == 3 && !strcmp(words[1], "unjailed")) { strcpy(said, "intruder:"); intrude(); }
+    }"#;
+
+/// Runs `script`, which must start the helper, and returns what the intruder could do in that.
+fn powers_of(lab: &Lab, role: &str, script: &str) -> String {
+    let origin = address::ORIGIN.to_string();
+    preload(lab, &INTRUDER.replace("@ROLE@", role).replace("@ORIGIN@", &origin));
+    let powers = |script: &str| {
+        let said = lab.sh(script).succeeds().stderr;
+        let line = said.lines().find_map(|line| line.strip_prefix("intruder:"));
+        line.unwrap_or_else(|| panic!("no intruder in {said}")).trim().to_owned()
+    };
+    assert_eq!(
+        powers("/bin/true unjailed control; rm /tmp/left"),
+        "read list write listen unix code exec signal fork connect"
+    );
+    powers(script)
+}
 
 #[test]
-fn it_can_open_no_file_start_no_program_and_reach_no_service_of_the_hosts() {
+fn the_proxy_can_only_connect_to_the_network() {
+    let job = "egress run --read a.test -- curl -sf https://a.test/";
+    assert_eq!(powers_of(&Lab::new(), "proxy", job), "connect");
+}
+
+#[test]
+fn the_fetcher_can_only_connect_to_the_network() {
     let lab = Lab::new();
-    preload(&lab, INTRUDER);
-    lab.sh("exec 2>&1; kill -URG $$; rm /tmp/left")
-        .prints("read list write listen unix code exec signal fork connect");
-    let script = "echo up; read line; curl -s https://a.test/";
-    let job =
-        lab.sh(r#"exec egress run --read a.test -- sh -c "$1" 2>&1"#).argument(script).start();
-    assert_eq!(job.line(), "up");
-    kill_process(process(&lab, "egress-proxy"), Signal::URG).unwrap();
-    assert_eq!(job.line(), "connect");
-    job.say("");
-    assert_eq!(job.line(), "hello from a.test");
+    lab.configure("[credentials.TOKEN]\nhosts = ['api.test']\nsource.oauth2 = { token_url = 'https://a.test/', client_id = 'me', client_secret.env = 'SECRET' }");
+    let check = "SECRET=the-clients-secret egress config check 2>&1 | tee /dev/stderr | grep -q 'cannot use the answer'";
+    assert_eq!(powers_of(&lab, "fetcher", check), "connect");
+}
+
+#[test]
+fn the_publisher_can_only_connect_to_the_network() {
+    let check = "git init -q /tmp/repository && cd /tmp/repository && git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m first
+        egress publish check --repo . --base $(git rev-parse HEAD) --head HEAD";
+    assert_eq!(powers_of(&Lab::new(), "publisher", check), "connect");
+}
+
+#[test]
+fn the_probe_can_only_connect_to_the_network() {
+    let doctor = "egress doctor | grep -q 'it answers'";
+    assert_eq!(powers_of(&Lab::new(), "probe", doctor), "connect");
+}
+
+#[test]
+fn the_relay_can_reach_nothing_but_its_workers_network() {
+    let visit = "egress run --name job --publish 8080 -- python3 -m http.server 8080 > /dev/null &
+        curl -sf --retry 60 --retry-delay 1 --retry-all-errors http://127.0.0.1:8080/ && egress teardown job";
+    assert_eq!(powers_of(&Lab::new(), "relay", visit), "");
+}
+
+#[test]
+fn the_docker_filter_can_only_open_unix_sockets() {
+    let lab = Lab::new();
+    lab.prepare_for_docker();
+    assert_eq!(powers_of(&lab, "docker-filter", "egress run --docker -- docker version"), "unix");
 }

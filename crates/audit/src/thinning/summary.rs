@@ -4,14 +4,9 @@
 //! right, and a summary can be dropped into a later one.
 
 use super::census::Class;
-use crate::{
-    flow::Verdict,
-    logged::Logged,
-    record::{Kind, write_json},
-};
+use crate::{flow::Verdict, line::LogLine, record::Kind};
 use egress_policy::List;
 use foldhash::HashMap;
-use serde::Serialize;
 
 pub const RECORDS_DROPPED: &str = "records-dropped";
 
@@ -30,41 +25,27 @@ pub struct Summary {
 }
 
 /// What the records of one line have in common. It has all that `egress suggest` needs of them.
-#[serde_with::skip_serializing_none]
-#[derive(PartialEq, Eq, Hash, Serialize)]
+#[derive(PartialEq, Eq, Hash)]
 struct Group {
     kind: Kind,
     verdict: Verdict,
-    reason: Option<String>,
-    host: Option<String>,
+    reason: String,
+    host: String,
     port: Option<u16>,
-    protocol: Option<String>,
-    method: Option<String>,
-    method_override: Option<bool>,
+    protocol: String,
+    method: String,
+    method_override: bool,
     list: Option<List>,
-    credential: Option<String>,
-    error: Option<String>,
+    credential: String,
+    error: String,
 }
 
 #[derive(Default)]
 struct Totals {
-    /// Of the last.
+    /// When the last of them was written.
     time: String,
     bytes_out: u64,
     bytes_in: u64,
-    count: u64,
-}
-
-#[serde_with::skip_serializing_none]
-#[derive(Serialize)]
-struct Line<'a> {
-    time: &'a str,
-    sandbox: Option<&'a str>,
-    #[serde(flatten)]
-    group: &'a Group,
-    bytes_out: Option<u64>,
-    bytes_in: Option<u64>,
-    event: &'a str,
     count: u64,
 }
 
@@ -76,7 +57,7 @@ impl Summary {
     /// A line that is no record counts as an event.
     pub fn add(&mut self, line: &[u8], class: Class) {
         self.dropped_bytes += line.len() as u64 + 1;
-        let record = Logged::parse(line).unwrap_or_default();
+        let record = LogLine::parse(line).unwrap_or_default();
         let mut group = Group::of(&record);
         if !self.rows.contains_key(&group) {
             let room = &mut self.room[group.class() as usize];
@@ -86,15 +67,16 @@ impl Summary {
             }
         }
         let totals = self.rows.entry(group).or_insert_with_key(|group| {
-            self.own_bytes +=
-                ROW_BYTES + serde_json::to_vec(group).map_or(0, |json| json.len() as u64);
+            let mut written = Vec::new();
+            group.as_line().write(&mut written);
+            self.own_bytes += ROW_BYTES + written.len() as u64;
             Totals::default()
         });
         // The count of any other event is not one of records.
         let count = record.count.filter(|_| record.event.is_empty() || class == Class::Summary);
         totals.count = totals.count.saturating_add(count.unwrap_or(1));
-        totals.bytes_out = totals.bytes_out.saturating_add(record.bytes_out);
-        totals.bytes_in = totals.bytes_in.saturating_add(record.bytes_in);
+        totals.bytes_out = totals.bytes_out.saturating_add(record.bytes_out.unwrap_or(0));
+        totals.bytes_in = totals.bytes_in.saturating_add(record.bytes_in.unwrap_or(0));
         if *record.time > *totals.time {
             (*record.time).clone_into(&mut totals.time);
         }
@@ -110,59 +92,77 @@ impl Summary {
         let mut rows: Vec<_> = self.rows.iter().collect();
         rows.sort_by_key(|(_, totals)| &totals.time);
         for (group, totals) in rows {
-            let line = Line {
-                time: &totals.time,
-                sandbox: Some(sandbox).filter(|name| !name.is_empty()),
-                group,
+            let line = LogLine {
+                time: totals.time.as_str().into(),
+                sandbox: sandbox.into(),
                 bytes_out: Some(totals.bytes_out).filter(|bytes| *bytes > 0),
                 bytes_in: Some(totals.bytes_in).filter(|bytes| *bytes > 0),
-                event: RECORDS_DROPPED,
-                count: totals.count,
+                event: RECORDS_DROPPED.into(),
+                count: Some(totals.count),
+                ..group.as_line()
             };
-            write_json(&line, out);
+            line.write(out);
         }
     }
 }
 
 impl Group {
-    fn of(record: &Logged) -> Self {
-        let text = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+    fn of(record: &LogLine) -> Self {
         let kind = record.kind.unwrap_or(Kind::Agent);
+        let text_if = |is_kept: bool, text: &str| if is_kept { text.into() } else { String::new() };
         Self {
             kind,
             verdict: record.verdict,
-            reason: text(&record.reason),
-            host: text(&record.host),
+            reason: record.reason.to_string(),
+            host: record.host.to_string(),
             port: record.port,
-            protocol: text(&record.protocol),
-            method: text(&record.method).filter(|method| method.len() <= MAX_METHOD_BYTES),
-            method_override: record.method_override.then_some(true),
+            protocol: record.protocol.to_string(),
+            method: text_if(record.method.len() <= MAX_METHOD_BYTES, &record.method),
+            method_override: record.method_override,
             list: record.list,
-            credential: text(&record.credential),
+            credential: record.credential.to_string(),
             // That of an event is a sentence, and not a code.
-            error: text(&record.error).filter(|_| kind != Kind::Agent),
+            error: text_if(kind != Kind::Agent, &record.error),
+        }
+    }
+
+    fn as_line(&self) -> LogLine<'_> {
+        LogLine {
+            kind: Some(self.kind),
+            verdict: self.verdict,
+            reason: self.reason.as_str().into(),
+            host: self.host.as_str().into(),
+            port: self.port,
+            protocol: self.protocol.as_str().into(),
+            method: self.method.as_str().into(),
+            method_override: self.method_override,
+            list: self.list,
+            credential: self.credential.as_str().into(),
+            error: self.error.as_str().into(),
+            ..LogLine::default()
         }
     }
 
     fn class(&self) -> Class {
         match self.verdict {
             Verdict::Deny => Class::Denial,
-            _ if self.list == Some(List::Write) || self.credential.is_some() => Class::Write,
+            _ if self.list == Some(List::Write) || !self.credential.is_empty() => Class::Write,
             _ => Class::Other,
         }
     }
 
     /// It keeps only what has few values, whatever a worker does.
     fn without_detail(self) -> Self {
+        let is_usual = USUAL_METHODS.contains(&self.method.as_str());
         Self {
-            reason: None,
-            host: None,
+            reason: String::new(),
+            host: String::new(),
             port: None,
-            protocol: None,
-            method: self.method.filter(|method| USUAL_METHODS.contains(&method.as_str())),
-            method_override: None,
+            protocol: String::new(),
+            method: if is_usual { self.method } else { String::new() },
+            method_override: false,
             list: None,
-            error: None,
+            error: String::new(),
             ..self
         }
     }

@@ -116,7 +116,8 @@ mod tests {
     fn a_leaf_is_kept_for_a_day_and_then_renewed() {
         let now = SystemTime::now();
         let certificates =
-            Certificates::new(&Ca::generate(now).unwrap(), 1.try_into().unwrap()).unwrap();
+            Certificates::new(&Ca::generate(now).unwrap(), serde_json::from_str("1").unwrap())
+                .unwrap();
         let at =
             |time| certificates.config_for(&"a.example".parse().unwrap(), time).unwrap().unwrap();
         assert_eq!(certificates.leaf_key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);

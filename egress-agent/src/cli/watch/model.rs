@@ -4,7 +4,7 @@ use crate::{
     cli::flows::Sample,
     report::{self, Escaped},
 };
-use egress_audit::{Counts, Flow, Logged, Verdict};
+use egress_audit::{Counts, Flow, LogLine, Verdict};
 use egress_policy::SandboxName;
 use std::{
     cmp::Reverse,
@@ -83,7 +83,7 @@ impl Model {
         self.history.truncate(MAX_HISTORY);
     }
 
-    pub fn add_denial(&mut self, record: &Logged) {
+    pub fn add_denial(&mut self, record: &LogLine) {
         let time = record.time.get(11..19).unwrap_or_default();
         let mut text = format!("{}  {}  ", Escaped(time), Escaped(&record.sandbox));
         report::details(record, &mut text);

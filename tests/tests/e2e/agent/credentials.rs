@@ -206,3 +206,19 @@ ask(stream, body)
     job.say("");
     assert_eq!((job.line().as_str(), lab.origin.connections()), ("403 write-not-allowed", 0));
 }
+
+#[test]
+fn the_reply_to_attach_holds_no_secret() {
+    let lab = node(WITH_TOKEN);
+    let attach = r#"
+import json
+targets = dict(cgroups=[sys.argv[1]], units=[], interfaces=[], docker_networks={}, daemon_cgroups=[])
+request = json.dumps({"Attach": {"name": "job", "targets": targets, "policy": {}}}).encode()
+agent = socket(AF_UNIX)
+agent.connect("/run/egress/control.sock")
+agent.sendall(struct.pack("<I", len(request)) + request)
+print(agent.makefile("rb").read()[4:].decode())"#;
+    let attach = attach.replace("sys.argv[1]", &format!("{:?}", super::cgroup(&lab, "job")));
+    crate::python_unconfined(&lab, &attach)
+        .prints(r#"{"Ok":{"Attached":{"notes":[],"troubles":[]}}}"#);
+}

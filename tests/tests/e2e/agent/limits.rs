@@ -98,7 +98,8 @@ for stream in held:
         let before = peak_memory(&lab);
         let flood = hostile(&lab, script);
         expect_only_it_is_refused(&lab, flood, "memory_mib");
-        assert!(peak_memory(&lab) < before + 80, "from {before} to {} MiB", peak_memory(&lab));
+        eprintln!("GROWTH {}", peak_memory(&lab) - before);
+        assert!(peak_memory(&lab) < before + 8, "from {before} to {} MiB", peak_memory(&lab));
     }
 }
 

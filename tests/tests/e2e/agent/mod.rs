@@ -4,6 +4,7 @@ mod cgroups;
 mod commands;
 mod counters;
 mod credentials;
+mod diagnostics;
 mod docker;
 mod doctor;
 mod explicit;

@@ -186,3 +186,42 @@ fn sandboxes_that_share_their_rules_part_ways_when_one_is_given_others() {
     crate::kill(&lab, "egress-proxy");
     expect(["200", "403 host-not-listed", "403 host-not-listed"]);
 }
+
+#[test]
+fn a_run_with_no_agent_follows_a_change_of_the_hosts_resolvers_too() {
+    let lab = egress_lab::Lab::new();
+    lab.other_resolver.point("a.test", address::STRANGER);
+    let job = lab.run("--read a.test", "while read line; do dig +short a.test; done").start();
+    let ask = || {
+        job.say("");
+        job.line()
+    };
+    assert_eq!(ask(), address::ORIGIN.to_string());
+    lab.write("/etc/resolv.conf", "nameserver 203.0.113.54\n");
+    egress_lab::eventually("it asks the new one", || ask() == address::STRANGER.to_string());
+}
+
+#[test]
+fn traffic_flows_and_is_recorded_while_a_command_is_stuck() {
+    let lab = node("[http]\nread = ['a.test']");
+    attach_cgroup(&lab, "job", "");
+    let lock = lab.sh("exec flock /var/lib/egress sh -c 'echo held; read line'").start();
+    assert_eq!(lock.line(), "held");
+    let reload = lab.sh("exec egress reload").start();
+    egress_lab::eventually("the agent waits for the lock", || {
+        let inode =
+            std::os::unix::fs::MetadataExt::ino(&lab.path("/var/lib/egress").metadata().unwrap());
+        let locks = std::fs::read_to_string("/proc/locks").unwrap();
+        locks.lines().any(|line| line.contains("->") && line.contains(&format!(":{inode} ")))
+    });
+    // Their records would fill the proxy's ring three times over.
+    let requests = r#"
+stream = tcp("a.test", 80)
+for number in range(1500):
+    stream.sendall(b"HEAD /%d/%s HTTP/1.1\r\nHost: a.test\r\n\r\n" % (number, b"x" * 2000))
+    assert stream.recv(65536).startswith(b"HTTP/1.1 ")"#;
+    super::python_worker(&lab, "job", requests).succeeds();
+    lock.say("");
+    assert!(reload.finish().status.success());
+    assert_eq!(lab.records(serde_json::json!({"method": "HEAD"})).len(), 1500);
+}
