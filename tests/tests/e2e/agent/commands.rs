@@ -18,7 +18,7 @@ fn setup_stores_a_key_for_an_agent_that_starts_without_it_and_is_safe_to_run_aga
     worker(&lab, "job", call).succeeds();
     assert_eq!(lab.origin.take()[0].header("authorization"), Some(KEY));
     lab.sh("cd /var/lib/egress; stat -c '%n %a' . * /run/egress/control.sock /run/egress/trust/*.crt").prints(
-        ". 700\n1.seal 600\naudit.log 600\nca.crt 644\nca.key 600\nflows 700\nformat 600\njob.sandbox 600\njob.sandbox-copy 600\njournal.0 600\nkeys.json 600
+        ". 700\n1.seal 600\nagent.log 600\naudit.log 600\nca.crt 644\nca.key 600\nflows 700\nformat 600\njob.sandbox 600\njob.sandbox-copy 600\njournal.0 600\nkeys.json 600
          /run/egress/control.sock 600\n/run/egress/trust/bundle.crt 644\n/run/egress/trust/ca.crt 644",
     );
     assert!(!lab.read("/etc/egress/egress.toml").contains(KEY));
