@@ -146,7 +146,9 @@ fn a_supervisor_may_be_killed_at_any_step_of_a_write_and_so_may_the_one_who_take
             format!("strace -o /dev/null -e trace={call} -e inject={call}:signal=KILL:when={nth}")
         };
         let supervisor = crate::process(&lab, "egress-super");
-        let tracer = lab.sh(&format!("exec {} -p {supervisor} 2>&1", strace(call, nth))).start();
+        let recorder =
+            format!("$(grep -l egress-records /proc/{supervisor}/task/*/comm | cut -d/ -f5)");
+        let tracer = lab.sh(&format!("exec {} -p {recorder} 2>&1", strace(call, nth))).start();
         assert!(tracer.line().contains("attached"));
         job.say("");
         tracer.finish();

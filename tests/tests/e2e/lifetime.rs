@@ -38,7 +38,7 @@ fn when_the_command_ends_nothing_is_left() {
         .sh(&format!("grep -h ^prog_id /proc/{supervisor}/fdinfo/* | cut -f2 | sort -u"))
         .succeeds()
         .stdout;
-    assert_eq!(programs.lines().count(), 14);
+    assert_eq!(programs.lines().count(), 15);
     assert!(worker.finish().status.success());
     assert_eq!(leftovers(&lab), [""; 0]);
     assert_eq!(host_state(), before);

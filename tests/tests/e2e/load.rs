@@ -4,15 +4,19 @@ use crate::{credentials::lab_with_token, process, python};
 use egress_lab::Lab;
 use std::time::Duration;
 
-/// The most that the proxy has ever had, in MiB.
+/// The most that the proxy has ever had besides its code, in MiB.
 pub fn peak_memory(lab: &Lab) -> u64 {
     let status = std::fs::read_to_string(format!(
         "/proc/{}/status",
         process(lab, "egress-proxy").as_raw_nonzero()
     ))
     .unwrap();
-    let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() >> 10
+    let kib = |field: &str| {
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
+    };
+    // The pages of its code come in as they are first used.
+    (kib("VmHWM") - kib("RssFile")) >> 10
 }
 
 #[test]
