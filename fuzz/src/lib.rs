@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod inspect;
 mod policy;
 mod scanner;
 
@@ -11,6 +12,7 @@ pub use egress_files::git::fuzzing::git_directory;
 pub use egress_helpers::docker::fuzzing::docker;
 pub use egress_helpers::publish::fuzzing::git_object;
 pub use egress_proxy::fuzzing::head;
+pub use inspect::{mcp, model_request};
 pub use policy::{host, path, rule};
 pub use scanner::scanner;
 

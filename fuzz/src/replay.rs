@@ -19,6 +19,8 @@ replay!(
     git_object,
     head,
     host,
+    mcp,
+    model_request,
     read_only_post,
     path,
     rule,

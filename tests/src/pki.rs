@@ -20,11 +20,16 @@ impl Pki {
     }
 
     pub fn issue(&self, name: &str) -> CertifiedKey<KeyPair> {
+        self.issue_for_all(&[name])
+    }
+
+    pub fn issue_for_all(&self, names: &[&str]) -> CertifiedKey<KeyPair> {
         let signing_key = new_key();
-        let cert = CertificateParams::new([name.to_owned()])
-            .unwrap()
-            .signed_by(&signing_key, &self.0)
-            .unwrap();
+        let cert =
+            CertificateParams::new(Vec::from_iter(names.iter().map(|name| name.to_string())))
+                .unwrap()
+                .signed_by(&signing_key, &self.0)
+                .unwrap();
         CertifiedKey { cert, signing_key }
     }
 }

@@ -17,6 +17,7 @@ const NETWORK_READERS: &str = "egress-helpers egress-net egress-proxy";
 /// Each crate, and what must not be linked into it, directly or not.
 const FORBIDDEN: &[(&str, &[&str])] = &[
     ("egress-policy", &["egress-sys libc nix rustix tokio"]),
+    ("egress-inspect", &["egress-sys nix rustix tokio"]),
     ("egress-sys", &["egress-policy"]),
     ("egress-config", &["tokio", HTTP_TLS_AND_DNS]),
     ("egress-audit", &["egress-config"]),

@@ -7,6 +7,7 @@ use strum::{EnumString, IntoStaticStr, VariantArray};
 
 /// The host of a row that stands for all destinations past the limit.
 const OTHER: &str = "other";
+const MAX_FIELD_BYTES: usize = 256;
 
 #[derive(
     Clone,
@@ -70,6 +71,18 @@ pub struct Flow<H = String> {
     pub verdict: Verdict,
     pub reason: Option<Reason>,
     pub list: Option<List>,
+    /// Only the flows that have this count tokens.
+    pub inference: Option<Inference<H>>,
+}
+
+/// What sets apart the requests that were made to a model.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Inference<H = String> {
+    /// A budget goes by this.
+    pub credential: H,
+    /// The names of the provider's tools, with commas between them.
+    pub removed_tools: Option<H>,
+    pub narrowed_tools: Option<H>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +91,8 @@ pub struct Counts {
     pub requests: u64,
     pub bytes_out: u64,
     pub bytes_in: u64,
+    pub tokens_in: u64,
+    pub tokens_out: u64,
 }
 
 impl<H: AsRef<str>> Flow<H> {
@@ -91,7 +106,10 @@ impl<H: AsRef<str>> Flow<H> {
             self.port.map(|port| digits.format(port)),
             self.host.as_ref().map(H::as_ref),
         ];
-        for field in fields {
+        let of_model = self.inference.iter().flat_map(|own| {
+            [Some(&own.credential), own.removed_tools.as_ref(), own.narrowed_tools.as_ref()]
+        });
+        for field in fields.into_iter().chain(of_model.map(|field| field.map(H::as_ref))) {
             out.extend_from_slice(field.unwrap_or("-").as_bytes());
             out.push(b' ');
         }
@@ -107,12 +125,17 @@ impl Flow {
             host: Some(host.into()),
             port: self.port.filter(|_| self.is_quic()),
             list: None,
+            inference: self.inference.as_ref().map(|own| Inference {
+                credential: own.credential.clone(),
+                removed_tools: None,
+                narrowed_tools: None,
+            }),
             ..*self
         }
     }
 
-    /// Such flows are next to each other when sorted.
-    pub fn differs_only_in_list(&self, other: &Self) -> bool {
+    /// Whether `egress flows` shows both as one row. Such flows are next to each other when sorted.
+    pub fn shares_row_with(&self, other: &Self) -> bool {
         let rest = |flow: &Self| (flow.protocol, flow.port, flow.verdict, flow.reason);
         rest(self) == rest(other) && self.host == other.host
     }
@@ -154,15 +177,28 @@ impl FromStr for Flow {
         fn optional<T: FromStr>(field: &str) -> Option<Option<T>> {
             if field == "-" { Some(None) } else { field.parse().ok().map(Some) }
         }
-        let mut fields = text.splitn(6, ' ');
+        let mut fields = text.split(' ');
         let mut read = || {
             let (verdict, reason) = (fields.next()?.parse().ok()?, optional(fields.next()?)?);
             let (protocol, list) = (fields.next()?.parse().ok()?, optional(fields.next()?)?);
-            let (port, host) = (optional(fields.next()?)?, fields.next()?);
-            let is_inert =
-                host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:[]".contains(&b));
-            let host = optional(host).filter(|_| is_inert && host.len() <= 253)?;
-            Some(Self { host, protocol, port, verdict, reason, list })
+            let port = optional(fields.next()?)?;
+            let text = |field: &str| {
+                let is_inert =
+                    |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:[],".contains(&byte);
+                optional(field)
+                    .filter(|_| field.bytes().all(is_inert) && field.len() <= MAX_FIELD_BYTES)
+            };
+            let host = text(fields.next()?)?;
+            let inference = match fields.next() {
+                Some(credential) => Some(Inference {
+                    credential: text(credential)??,
+                    removed_tools: text(fields.next()?)?,
+                    narrowed_tools: text(fields.next()?)?,
+                }),
+                None => None,
+            };
+            let flow = Self { host, protocol, port, verdict, reason, list, inference };
+            fields.next().is_none().then_some(flow)
         };
         read().ok_or("not a flow")
     }
@@ -179,10 +215,23 @@ impl fmt::Display for Flow {
 policy::serde_as_text!(Flow);
 
 impl Counts {
-    pub(super) const BYTES: usize = 32;
+    pub(super) const BYTES: usize = 48;
+    pub const NAMES: [&str; 6] =
+        ["connections", "requests", "bytes_out", "bytes_in", "tokens_in", "tokens_out"];
 
-    pub fn values(self) -> [u64; 4] {
-        [self.connections, self.requests, self.bytes_out, self.bytes_in]
+    pub fn values(self) -> [u64; 6] {
+        [
+            self.connections,
+            self.requests,
+            self.bytes_out,
+            self.bytes_in,
+            self.tokens_in,
+            self.tokens_out,
+        ]
+    }
+
+    pub fn tokens(self) -> u64 {
+        self.tokens_in.saturating_add(self.tokens_out)
     }
 
     /// Requests where there are any, and else connections or datagrams.
@@ -190,7 +239,7 @@ impl Counts {
         self.requests.max(self.connections)
     }
 
-    pub(super) fn to_bytes(self) -> [[u8; 8]; 4] {
+    pub(super) fn to_bytes(self) -> [[u8; 8]; 6] {
         self.values().map(u64::to_le_bytes)
     }
 
@@ -199,8 +248,9 @@ impl Counts {
     }
 
     fn from_fn(value: impl FnMut(usize) -> u64) -> Self {
-        let [connections, requests, bytes_out, bytes_in] = std::array::from_fn(value);
-        Self { connections, requests, bytes_out, bytes_in }
+        let [connections, requests, bytes_out, bytes_in, tokens_in, tokens_out] =
+            std::array::from_fn(value);
+        Self { connections, requests, bytes_out, bytes_in, tokens_in, tokens_out }
     }
 }
 

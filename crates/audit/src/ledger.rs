@@ -1,8 +1,8 @@
 //! The counters, in a file for each sandbox: `flows/NAME.N`. They are written with each batch of
 //! the log, so they outlive every process and are read with no agent.
 //!
-//! A row is its four counts, then the length and text of its flow, padded to eight bytes. Rows are
-//! only added, and counts are overwritten in place. A writer keeps its file locked; a second one for
+//! A row is its four counts, then the length and text of its flow, padded to eight bytes. The row
+//! of a model's flow ends with its two counts of tokens. Rows are only added, and counts are overwritten in place. A writer keeps its file locked; a second one for
 //! the same sandbox takes the next N, and readers add the files up.
 //!
 //! A journal commits the totals that a batch leads to before they are written here. Writing a total
@@ -35,6 +35,10 @@ const MAX_ROWS: usize = 1000;
 const MAX_WRITERS: usize = 4;
 /// Of sandboxes that have ended.
 const MAX_KEPT: usize = 1000;
+
+/// The counts that every row starts with.
+const TRAFFIC_BYTES: usize = 32;
+const TOKEN_BYTES: usize = Counts::BYTES - TRAFFIC_BYTES;
 
 pub type Rows = BTreeMap<Flow, Counts>;
 
@@ -104,6 +108,18 @@ impl Ledgers {
         Ok(())
     }
 
+    /// Returns the tokens that a sandbox has used with each credential, as far as they are saved.
+    pub fn tokens_by_credential(&self, sandbox: &SandboxName) -> io::Result<BTreeMap<String, u64>> {
+        let mut spent = BTreeMap::<_, u64>::new();
+        for (flow, counts) in read_rows(&self.directory.path(""), sandbox)? {
+            if let Some(inference) = flow.inference {
+                let own = spent.entry(inference.credential).or_default();
+                *own = own.saturating_add(counts.tokens());
+            }
+        }
+        Ok(spent)
+    }
+
     pub fn save(&mut self) -> io::Result<()> {
         self.open.values_mut().try_for_each(Ledger::save)
     }
@@ -154,8 +170,10 @@ impl Ledger {
     }
 
     fn total_of(&self, flow: &Flow) -> Counts {
-        let stored = self.offsets.get(flow).and_then(|row| self.bytes[row.clone()].first_chunk());
-        stored.map(Counts::from_bytes).unwrap_or_default()
+        self.offsets
+            .get(flow)
+            .map(|row| read_counts(flow, &self.bytes[row.clone()]))
+            .unwrap_or_default()
     }
 
     fn add(&mut self, flow: &Flow, mut counts: Counts) {
@@ -167,19 +185,21 @@ impl Ledger {
             }
             None => {
                 let start = self.bytes.len();
-                self.bytes.resize(start + Counts::BYTES, 0);
+                self.bytes.resize(start + TRAFFIC_BYTES, 0);
                 write_sized(&mut self.bytes, |out| flow.write(out));
-                self.bytes.resize(self.bytes.len().next_multiple_of(8), 0);
+                self.bytes.resize(self.bytes.len().next_multiple_of(8) + token_bytes(flow), 0);
                 self.offsets.insert(flow.clone(), start..self.bytes.len());
                 self.rows[class] += 1;
                 start..self.bytes.len()
             }
         };
         self.unsaved.insert((row.start, row.end));
-        if let Some(stored) = self.bytes[row].first_chunk_mut() {
-            counts += Counts::from_bytes(stored);
-            stored.copy_from_slice(counts.to_bytes().as_flattened());
-        }
+        let row = &mut self.bytes[row];
+        counts += read_counts(flow, row);
+        let (counts, tokens_at) = (counts.to_bytes(), row.len() - token_bytes(flow));
+        let (traffic, tokens) = counts.as_flattened().split_at(TRAFFIC_BYTES);
+        row[..TRAFFIC_BYTES].copy_from_slice(traffic);
+        row[tokens_at..].copy_from_slice(&tokens[..token_bytes(flow)]);
     }
 
     fn save(&mut self) -> io::Result<()> {
@@ -189,6 +209,17 @@ impl Ledger {
         }
         Ok(())
     }
+}
+
+fn token_bytes(flow: &Flow) -> usize {
+    if flow.inference.is_some() { TOKEN_BYTES } else { 0 }
+}
+
+fn read_counts(flow: &Flow, row: &[u8]) -> Counts {
+    let (mut counts, tokens) = ([0; Counts::BYTES], &row[row.len() - token_bytes(flow)..]);
+    counts[..TRAFFIC_BYTES].copy_from_slice(&row[..TRAFFIC_BYTES]);
+    counts[TRAFFIC_BYTES..][..tokens.len()].copy_from_slice(tokens);
+    Counts::from_bytes(&counts)
 }
 
 fn file_name(sandbox: &SandboxName, writer: usize) -> String {
@@ -205,10 +236,13 @@ fn is_file_name(name: &str) -> bool {
 /// It stops at the first that is not whole.
 pub(super) fn rows_in(mut bytes: &[u8]) -> impl Iterator<Item = (Flow, Counts)> {
     std::iter::from_fn(move || {
-        let (counts, rest) = bytes.split_first_chunk()?;
-        let (flow, rest) = split_sized(rest)?;
-        bytes = bytes.get((bytes.len() - rest.len()).next_multiple_of(8)..)?;
-        Some((str::from_utf8(flow).ok()?.parse().ok()?, Counts::from_bytes(counts)))
+        let (flow, rest) = split_sized(bytes.get(TRAFFIC_BYTES..)?)?;
+        let flow = str::from_utf8(flow).ok()?.parse().ok()?;
+        let length = (bytes.len() - rest.len()).next_multiple_of(8) + token_bytes(&flow);
+        let row;
+        (row, bytes) = bytes.split_at_checked(length)?;
+        let counts = read_counts(&flow, row);
+        Some((flow, counts))
     })
 }
 
@@ -267,7 +301,14 @@ fn add_file(path: &Path, rows: &mut Rows) -> io::Result<()> {
 mod tests {
     use super::*;
 
-    const ONE: Counts = Counts { connections: 1, requests: 2, bytes_out: 3, bytes_in: 4 };
+    const ONE: Counts = Counts {
+        connections: 1,
+        requests: 2,
+        bytes_out: 3,
+        bytes_in: 4,
+        tokens_in: 5,
+        tokens_out: 6,
+    };
 
     fn ledgers(state: &Path) -> Ledgers {
         Ledgers::new(Directory::open(state).unwrap().into())
@@ -291,6 +332,25 @@ mod tests {
             (rows.len(), rows[&other].connections, rows[&allowed].bytes_in),
             (1002, 8000, 8)
         );
+    }
+
+    #[test]
+    fn a_file_of_the_first_release_keeps_its_bytes_and_takes_rows_with_tokens() {
+        let (state, name) = (tempfile::tempdir().unwrap(), "job".parse().unwrap());
+        let mut released = [1u64, 2, 3, 4].map(u64::to_le_bytes).concat();
+        released.extend(b"\x1d\0\0\0allow - https - 443 a.example\0\0\0\0\0\0\0");
+        fs::create_dir(state.path().join("flows")).unwrap();
+        fs::write(state.path().join("flows/job.0"), &released).unwrap();
+        let of_model = "allow - https - 443 a.example KEY web_search -".parse().unwrap();
+        for _restart in 0..2 {
+            let mut ledgers = ledgers(state.path());
+            ledgers.add(&name, &of_model, ONE).and_then(|()| ledgers.save()).unwrap();
+        }
+        assert!(fs::read(state.path().join("flows/job.0")).unwrap().starts_with(&released));
+        let rows = read_rows(state.path(), &name).unwrap();
+        let values: Vec<_> = rows.values().map(|counts| counts.values()).collect();
+        assert_eq!(values, [[1, 2, 3, 4, 0, 0], [2, 4, 6, 8, 10, 12]]);
+        assert_eq!(ledgers(state.path()).tokens_by_credential(&name).unwrap()["KEY"], 22);
     }
 
     #[test]

@@ -27,13 +27,13 @@ mod thinning;
 
 pub use self::log::LOG_NAME;
 pub use archive::ROTATION_NAME;
-pub use flow::{Counts, Flow, Protocol, Verdict};
+pub use flow::{Counts, Flow, Inference, Protocol, Verdict};
 pub use frame::Ticket;
 pub use journals::{JOURNAL_PREFIX, Journals};
 pub use ledger::{LEDGERS_NAME, Rows, SANDBOX_ENDING, read_all_rows, read_rows};
 pub use line::LogLine;
 pub use reader::Reader;
-pub use record::{Actor, Kind, Record};
+pub use record::{Actor, Kind, ModelUse, Record};
 pub use ring::{Drain, Ring};
 pub use store::{RECORDS_LOST, Store};
 pub use thinning::RECORDS_DROPPED;

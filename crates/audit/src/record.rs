@@ -1,6 +1,6 @@
 //! One decision, and its line in the audit log.
 
-use crate::{Counts, Flow, LogLine, Protocol, Verdict};
+use crate::{Counts, Flow, Inference, LogLine, Protocol, Verdict};
 use egress_policy::{Host, Limit, List, Reason};
 use jiff::{Timestamp, fmt::temporal::DateTimePrinter};
 use serde::{Deserialize, Serialize};
@@ -45,6 +45,10 @@ pub struct Record<'a> {
     pub method_override: bool,
     /// Without the query.
     pub path: Option<&'a str>,
+    /// The provider that would call this URL for the worker.
+    pub via: Option<&'a Host>,
+    /// The MCP tools that it calls, with commas between them.
+    pub tool: Option<&'a str>,
     /// What a request to Docker was refused for.
     pub field: Option<&'a str>,
     /// The list in which a rule has to name it.
@@ -54,6 +58,7 @@ pub struct Record<'a> {
     pub bytes_in: Option<u64>,
     pub duration: Option<Duration>,
     pub credential: Option<&'a str>,
+    pub model_use: Option<ModelUse<'a>>,
     /// A secret in the response was hidden from the worker.
     pub masked: bool,
     pub actor: Option<&'a Actor>,
@@ -64,6 +69,19 @@ pub struct Record<'a> {
     pub count: Option<u64>,
     /// What it adds to its row of counters. For a denial, this is also how many it stands for.
     pub counts: Counts,
+}
+
+/// What a request has asked of a model.
+#[derive(Clone, Copy, Default)]
+pub struct ModelUse<'a> {
+    pub credential: &'a str,
+    pub model: Option<&'a str>,
+    pub tokens_in: Option<u64>,
+    pub tokens_out: Option<u64>,
+    /// The provider has not reported these counts.
+    pub is_estimate: bool,
+    pub removed_tools: Option<&'a str>,
+    pub narrowed_tools: Option<&'a str>,
 }
 
 impl<'a> Record<'a> {
@@ -103,11 +121,15 @@ impl<'a> Record<'a> {
     }
 
     /// `host` is this record's, with no secret in it.
-    pub(super) fn flow<'h>(&self, host: Option<&'h str>) -> Option<Flow<&'h str>> {
+    pub(super) fn flow(&self, host: Option<&'a str>) -> Option<Flow<&'a str>> {
         let protocol = self.protocol?;
         let port = if protocol == Protocol::Dns { Some(53) } else { self.port };
         let (verdict, reason) = (self.verdict(), self.denied.or(self.would_deny));
-        Some(Flow { host, protocol, port, verdict, reason, list: self.list })
+        let inference =
+            self.model_use.map(|ModelUse { credential, removed_tools, narrowed_tools, .. }| {
+                Inference { credential, removed_tools, narrowed_tools }
+            });
+        Some(Flow { host, protocol, port, verdict, reason, list: self.list, inference })
     }
 
     /// `clean` sees every other piece of text that the worker chose.
@@ -136,6 +158,7 @@ impl<'a> Record<'a> {
             Some(_) => Kind::Connect,
         };
         let time = DateTimePrinter::new().precision(Some(3)).timestamp_to_string(&now);
+        let model_use = self.model_use.unwrap_or_default();
         let line = LogLine {
             time: time.into(),
             sandbox: sandbox.unwrap_or_default().into(),
@@ -151,12 +174,20 @@ impl<'a> Record<'a> {
             method: workers(self.method),
             method_override: self.method_override,
             path: workers(self.path),
+            via: self.via.map(Host::to_string).unwrap_or_default().into(),
+            tool: workers(self.tool),
             field: workers(self.field),
             list: self.list,
             status: self.status,
             bytes_out: self.bytes_out,
             bytes_in: self.bytes_in,
             credential: own(self.credential),
+            model: workers(model_use.model),
+            tokens_in: model_use.tokens_in,
+            tokens_out: model_use.tokens_out,
+            estimated: model_use.is_estimate,
+            tools_removed: own(model_use.removed_tools),
+            tools_narrowed: own(model_use.narrowed_tools),
             masked: self.masked,
             error: own(self.error),
             event: own(self.event),

@@ -3,17 +3,23 @@
 use crate::{
     SourceKind, Stored,
     gateway::{Gateways, Terms},
+    model::{WrittenApis, WrittenEndpoints},
     source::Source,
 };
 use anyhow::{Context, Result, bail, ensure};
+use egress_inspect::model::{Endpoints, ModelTerms};
 use egress_policy::{
-    CredentialScope, HeaderName, Host, HostPattern, HttpsUrl, List, Repository, RepositoryLimit,
-    Rule, Template, VariableName, deserialize_from_text, near_miss,
+    CredentialScope, HeaderName, Host, HostPattern, HttpsUrl, List, NamePattern, Repository,
+    RepositoryLimit, Rule, Template, VariableName, deserialize_from_text, near_miss,
 };
 use egress_sys::Environment;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, str::FromStr, sync::LazyLock};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    str::FromStr,
+    sync::LazyLock,
+};
 
 static PROVIDERS: LazyLock<BTreeMap<VariableName, Provider>> =
     LazyLock::new(|| toml::from_str(include_str!("providers.toml")).expect("the providers parse"));
@@ -36,6 +42,8 @@ pub struct Credential {
     /// Endpoints that would turn the key into another.
     pub refuse: Vec<Rule>,
     pub usage: Usage,
+    /// What it buys at a model's provider. `None` if it goes to none.
+    pub model: Option<ModelTerms>,
     /// A placeholder is the prefix and this many random digits.
     pub prefix: String,
     pub digits: usize,
@@ -91,12 +99,23 @@ pub struct Written {
     /// The start of the placeholder.
     prefix: Option<String>,
     source: Option<Source>,
+    /// The model APIs that its hosts speak: openai, anthropic, gemini, azure, bedrock, mistral or xai.
+    api: Option<WrittenApis>,
+    /// What it reaches besides inference: "inference" for nothing, "all", or a list of rules.
+    endpoints: Option<WrittenEndpoints>,
+    /// The provider's open-ended tools that pass, such as web_search.
+    provider_tools: Option<Vec<NamePattern>>,
+    /// The models that it may use, in which `*` stands for any text. By default it is any.
+    models: Option<Vec<NamePattern>>,
+    /// The most tokens that each sandbox may use with it.
+    max_tokens: Option<u64>,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Provider {
     aliases: Vec<VariableName>,
+    api: Option<WrittenApis>,
     hosts: Vec<Rule>,
     hosts_from: Option<VariableName>,
     base_urls: Vec<VariableName>,
@@ -187,7 +206,28 @@ impl Credential {
                 && prefix.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)),
             "a `prefix` is up to 64 letters, digits, `-`, `_` and `.`"
         );
+        let limits_models = written.endpoints.is_some()
+            || written.provider_tools.is_some()
+            || written.models.is_some()
+            || written.max_tokens.is_some();
+        let bases: BTreeSet<_> =
+            hosts.iter().map(Rule::stem).filter(|stem| !stem.is_empty()).collect();
+        let model = ModelTerms {
+            credential: name.clone(),
+            apis: written.api.or(known.api).map(|apis| apis.0),
+            endpoints: written.endpoints.map_or(Endpoints::Inference(Vec::new()), |own| own.0),
+            provider_tools: written.provider_tools.unwrap_or_default(),
+            models: written.models,
+            max_tokens: written.max_tokens,
+            bases: bases.into_iter().collect(),
+        };
+        let is_for_models = model.may_apply_to(&hosts);
+        ensure!(
+            is_for_models || !limits_models,
+            "it has keys that are only for a model's API, and speaks none; add one like `api = \"openai\"`"
+        );
         Ok(Self {
+            model: (is_for_models || model.apis.is_some()).then_some(model),
             name,
             aliases,
             hosts,
@@ -290,9 +330,16 @@ impl Written {
 
 impl From<&Credential> for Written {
     fn from(credential: &Credential) -> Self {
-        let Credential { aliases, hosts, write, refuse, usage, prefix, source, .. } =
+        let Credential { aliases, hosts, write, refuse, usage, prefix, source, model, .. } =
             credential.clone();
+        let api = model.as_ref().and_then(|terms| terms.apis.clone()).map(WrittenApis);
+        let model = model.filter(|terms| terms.may_apply_to(&hosts));
         Self {
+            api,
+            endpoints: model.as_ref().map(|terms| WrittenEndpoints(terms.endpoints.clone())),
+            provider_tools: model.as_ref().map(|terms| terms.provider_tools.clone()),
+            max_tokens: model.as_ref().and_then(|terms| terms.max_tokens),
+            models: model.and_then(|terms| terms.models),
             aliases: Some(aliases),
             hosts: Some(hosts.into_iter().map(KeyHost).collect()),
             write: Some(write),

@@ -38,6 +38,9 @@ impl Config {
                 deny: entries(&self.rules.deny),
                 passthrough: entries(&self.rules.passthrough),
             },
+            mcp: (self.rules.mcp.iter())
+                .map(|rule| (rule.server.clone().into(), file::Mcp { tools: rule.tools.clone() }))
+                .collect(),
             presets: self
                 .presets
                 .iter()

@@ -3,8 +3,8 @@
 
 use crate::{Stored, credential, job, spanned::Spanned};
 use egress_policy::{
-    Authority, Cidr, HostName, Limits, Mode, PresetName, Rotation, RuleEntry, VariableName,
-    serde_as_text,
+    Authority, Cidr, HostName, Limits, McpServer, Mode, NamePattern, PresetName, Rotation,
+    RuleEntry, VariableName, serde_as_text,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,8 @@ pub struct Config {
     pub publish: Option<job::WrittenPublish>,
     /// A rule is `[METHOD ]HOST[:PORT][/PATH]` or `@preset`.
     pub http: Http,
+    /// Remote MCP servers, each as `HOST[:PORT][/PATH]`, and the tools that may be called.
+    pub mcp: McpTable,
     /// Named lists of rules.
     pub presets: BTreeMap<Spanned<PresetName>, Vec<Spanned<RuleEntry>>>,
     /// Address ranges, and flows that are not HTTP.
@@ -55,6 +57,19 @@ pub struct Config {
 pub struct Policy {
     pub http: Http,
     pub network: PolicyNetwork,
+    pub mcp: McpTable,
+}
+
+pub type McpTable = BTreeMap<Spanned<McpServer>, Mcp>;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table with `tools`, under a header like [mcp.\"tools.example.com/mcp\"]"
+)]
+pub struct Mcp {
+    /// The names of the tools, in which `*` stands for any text.
+    pub tools: Vec<NamePattern>,
 }
 
 #[derive(Default, Deserialize)]

@@ -11,6 +11,7 @@ mod gateway;
 mod host;
 mod job;
 mod lists;
+mod model;
 mod provenance;
 mod source;
 mod spanned;
@@ -194,7 +195,7 @@ impl Config {
         let metrics = file.metrics.listen.map(|address| address.0);
         let rules = Rules {
             mode: file.mode,
-            ..expand_rules(document, &file.http, &network.tcp, &presets)?
+            ..expand_rules(document, &file.http, &network.tcp, &file.mcp, &presets)?
         };
         check_tunnels(&rules, credentials.iter().map(|one| &one.value))
             .with_context(|| document.path().display().to_string())?;

@@ -2,7 +2,9 @@
 
 use crate::{Config, Credential, Document, file, spanned::Spanned};
 use anyhow::{Result, anyhow, ensure};
-use egress_policy::{Mode, Presets, Repository, Rule, RuleEntry, Rules, Tunnel, VariableName};
+use egress_policy::{
+    McpRule, Mode, Presets, Repository, Rule, RuleEntry, Rules, Tunnel, VariableName,
+};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -13,6 +15,9 @@ const MAX_RULES: usize = 200_000;
 
 /// Each is checked against every deny rule.
 const MAX_TUNNELS: usize = 1_000;
+
+/// Each is checked against every tunnel.
+const MAX_MCP_SERVERS: usize = 1_000;
 
 /// What the command line adds to the config for one sandbox.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -26,6 +31,8 @@ pub struct PolicyFlags {
     /// Only these of the node's credentials; all of them if empty.
     pub credentials: Vec<VariableName>,
     pub repository: Option<Repository>,
+    /// The most tokens that models may read and write for it.
+    pub max_tokens: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,6 +56,7 @@ impl PolicyFlags {
             && !self.learn
             && self.credentials.is_empty()
             && self.repository.is_none()
+            && self.max_tokens.is_none()
     }
 }
 
@@ -59,7 +67,13 @@ impl Config {
             None => self.rules.clone(),
             Some(document) => {
                 let file: file::Policy = document.parse()?;
-                let mut own = expand_rules(document, &file.http, &file.network.tcp, &self.presets)?;
+                let mut own = expand_rules(
+                    document,
+                    &file.http,
+                    &file.network.tcp,
+                    &file.mcp,
+                    &self.presets,
+                )?;
                 own.deny.extend_from_slice(&self.rules.deny);
                 own
             }
@@ -94,8 +108,14 @@ pub(super) fn expand_rules(
     document: &Document,
     http: &file::Http,
     tcp: &[Spanned<RuleEntry>],
+    mcp: &file::McpTable,
     presets: &Presets,
 ) -> Result<Rules> {
+    if let Some(extra) = mcp.keys().nth(MAX_MCP_SERVERS) {
+        return Err(
+            document.error(extra, format!("at most {MAX_MCP_SERVERS} servers fit; use wildcards"))
+        );
+    }
     let expand = |entries: &[Spanned<RuleEntry>], list| {
         let mut rules = Vec::new();
         for entry in entries {
@@ -110,6 +130,13 @@ pub(super) fn expand_rules(
         deny: expand(&http.deny, List::Other)?,
         passthrough: expand(&http.passthrough, List::Tunnel(Tunnel::Passthrough))?,
         tcp: expand(tcp, List::Tunnel(Tunnel::Tcp))?,
+        mcp: mcp
+            .iter()
+            .map(|(server, own)| McpRule {
+                server: server.get_ref().clone(),
+                tools: own.tools.clone(),
+            })
+            .collect(),
         ..Rules::default()
     })
 }

@@ -20,6 +20,7 @@ impl Config {
         (rule, effect): &(Rule, Effect),
     ) -> Option<Provenance> {
         let (list, flag) = match effect {
+            Effect::Mcp(_) => ("mcp", None),
             Effect::Read => ("http.read", Some(("--read", &flags.read))),
             Effect::Write => ("http.write", Some(("--write", &flags.write))),
             Effect::Deny => ("http.deny", None),
@@ -47,8 +48,11 @@ impl Config {
 
 /// A policy file is a config with fewer keys.
 fn entries(document: &Document, effect: Effect) -> Option<Vec<Spanned<RuleEntry>>> {
-    let file::Config { http, network, .. } = document.parse().ok()?;
+    let file::Config { http, network, mcp, .. } = document.parse().ok()?;
     match effect {
+        Effect::Mcp(_) => {
+            Some(mcp.into_keys().map(|server| server.map(|own| RuleEntry::Rule(own.0))).collect())
+        }
         Effect::Read => Some(http.read),
         Effect::Write => Some(http.write),
         Effect::Deny => Some(http.deny),

@@ -10,6 +10,10 @@ use std::{borrow::Cow, ops::Deref};
 pub struct Spanned<T>(toml::Spanned<T>);
 
 impl<T> Spanned<T> {
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Spanned<U> {
+        Spanned(toml::Spanned::new(self.span(), change(self.into_inner())))
+    }
+
     pub fn into_inner(self) -> T {
         self.0.into_inner()
     }

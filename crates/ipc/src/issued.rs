@@ -3,6 +3,7 @@
 use crate::SecretId;
 use aws_lc_rs::hmac;
 use egress_config::{AWS_KEY_ID, AWS_SECRET, Credential, Scheme, Usage};
+use egress_inspect::model::ModelTerms;
 use egress_policy::VariableName;
 use egress_sys as sys;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,7 @@ pub struct Issued {
     pub name: VariableName,
     pub placeholder: String,
     pub usage: Usage,
+    pub model: Option<ModelTerms>,
     pub secret_id: SecretId,
     /// What the worker's environment gets.
     pub variables: Vec<(VariableName, String)>,
@@ -23,7 +25,7 @@ impl Issued {
     /// The same `salt` gives the same placeholder, and one placeholder tells nothing of another.
     pub fn new(credential: &Credential, secret_id: SecretId, salt: &str) -> Self {
         let digits = |name: &str, count: usize| derive(salt, name)[..count].to_owned();
-        let Credential { name, usage, prefix, .. } = credential.clone();
+        let Credential { name, usage, prefix, model, .. } = credential.clone();
         let mut placeholder = prefix + &digits(name.as_str(), credential.digits);
         let mut variables: Vec<_> = match usage.scheme {
             Scheme::Sigv4 => {
@@ -37,7 +39,7 @@ impl Issued {
         };
         variables
             .extend(credential.endpoints.iter().map(|(name, url)| (name.clone(), url.to_string())));
-        Self { name, placeholder, usage, secret_id, variables }
+        Self { name, placeholder, usage, model, secret_id, variables }
     }
 }
 

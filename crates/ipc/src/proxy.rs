@@ -4,7 +4,7 @@ use crate::{Issued, Keys, Redirection, Route, ca::Ca};
 use egress_policy::{DenyRanges, HostName, Limits, Rules, SandboxName};
 use egress_sys::{Channel, Ids};
 use serde::{Deserialize, Serialize};
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 /// The eBPF maps that come with [`ProxyCommand::Start`]. None of them can widen what a sandbox reaches.
 pub const PROXY_MAPS: [&str; 9] = [
@@ -84,4 +84,8 @@ pub struct SandboxSetup {
     pub credentials: Vec<Issued>,
     /// For a sandbox that comes to the explicit proxy.
     pub proxy_token: Option<String>,
+    /// Its budget, for all of its credentials together.
+    pub max_tokens: Option<u64>,
+    /// The tokens that it has used with each credential. A proxy that knows the sandbox keeps its own count.
+    pub spent: BTreeMap<String, u64>,
 }

@@ -1,8 +1,8 @@
 //! Takes a request through the proxy's own checks, and sends nothing.
 
 use crate::{
-    Action, DenyRanges, Effect, Host, Permit, Policy, ReadOnlyPost, Reason, Refusal, Request, Rule,
-    Tunnel, classify,
+    Action, Class, DenyRanges, Effect, Host, Permit, Policy, ReadOnlyPost, Reason, Refusal,
+    Request, Rule, Tunnel, classify,
     head::{self, ConnectionInfo},
 };
 use http::{HeaderValue, header, request::Parts};
@@ -22,6 +22,8 @@ pub struct DryRun<'p> {
     pub rule: Option<&'p (Rule, Effect)>,
     /// What its body has to be, for it to count as a read.
     pub read_only_post: Option<&'static str>,
+    /// The head of a request that is allowed, what it counts as, and whether it opens a WebSocket.
+    pub request: Option<(Parts, Class, bool)>,
 }
 
 /// `own` are the host's addresses.
@@ -31,7 +33,7 @@ pub fn dry_run<'p>(
     ranges: &DenyRanges,
     own: &[Ipv4Addr],
 ) -> DryRun<'p> {
-    let (rule, mut read_only_post) = (Cell::new(None), None);
+    let (rule, mut read_only_post, mut request) = (Cell::new(None), None, None);
     let decide = || {
         if let Host::Ip(ip) = host {
             ranges.vet(&host, (ip, port).into(), own)?;
@@ -73,6 +75,7 @@ pub fn dry_run<'p>(
             verdict
         })?;
         read_only_post = admitted.read_only_post.map(ReadOnlyPost::describe);
+        request = Some((head, admitted.class, admitted.is_websocket));
         Ok(admitted.permit)
     };
     let verdict = decide();
@@ -80,5 +83,5 @@ pub fn dry_run<'p>(
     let is_cause = |(_, effect): &&(Rule, Effect)| {
         verdict.is_ok() || !matches!(effect, Effect::Read | Effect::Write)
     };
-    DryRun { rule: rule.get().filter(is_cause), verdict, read_only_post }
+    DryRun { rule: rule.get().filter(is_cause), verdict, read_only_post, request }
 }

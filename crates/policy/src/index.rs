@@ -37,6 +37,11 @@ impl<E: Copy + Eq + Hash> Index<E> {
         .push(rule, effect);
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &(Rule, E)> {
+        let buckets = self.exact.values().chain(self.subdomains.values()).chain([&self.any]);
+        buckets.flat_map(|bucket| &bucket.entries)
+    }
+
     /// The rules for `host`. It may leave out one that cannot match `path`, but never all that have
     /// some port and effect.
     pub fn matching(&self, host: &Host, path: &str) -> Vec<&(Rule, E)> {
@@ -60,7 +65,7 @@ impl<E: Copy + Eq + Hash> Bucket<E> {
     }
 
     fn push(&mut self, rule: Rule, effect: E) {
-        let stem = rule.path.as_ref().map(|path| path.stem()).unwrap_or_default();
+        let stem = rule.stem();
         if stem.is_empty() || self.kinds.insert((rule.port, effect)) {
             self.general.push(self.entries.len());
         } else {

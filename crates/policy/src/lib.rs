@@ -4,6 +4,7 @@
 
 mod body;
 pub mod classify;
+mod domains;
 mod explain;
 mod fields;
 pub mod head;
@@ -11,8 +12,10 @@ mod host;
 mod index;
 mod interface;
 mod limits;
+mod mcp;
 mod names;
 mod path;
+mod pattern;
 mod presets;
 mod ranges;
 mod refusal;
@@ -25,12 +28,15 @@ mod verdict;
 pub mod verify_targets;
 
 pub use body::ReadOnlyPost;
+pub use domains::Domains;
 pub use explain::{DryRun, DryRunRequest, dry_run};
 pub use fields::{media_type, names_a_key, query_pairs};
 pub use host::{Authority, Host, HostName};
 pub use interface::InterfacePattern;
 pub use limits::{Amount, Limit, Limits};
+pub use mcp::{McpRule, McpServer};
 pub use names::{HeaderName, HttpsUrl, ProjectId, SandboxName, Template, VariableName};
+pub use pattern::{NamePattern, is_plain_name};
 pub use presets::{PresetName, Presets, RuleEntry};
 pub use ranges::{Cidr, DenyRanges, VettedAddr};
 pub use refusal::{Reason, Refusal};

@@ -20,6 +20,7 @@ use strum::{EnumString, IntoStaticStr, VariantArray};
 pub enum Reason {
     AmbiguousPath,
     BadRequest,
+    BudgetExhausted,
     CaRejected,
     CredentialLeak,
     CredentialRequired,
@@ -28,17 +29,21 @@ pub enum Reason {
     DeniedByRule,
     DnsOverHttps,
     DockerNotAllowed,
+    EndpointNotAllowed,
     HostMismatch,
     HostNotListed,
     Ipv6NotAllowed,
     LimitReached,
+    ModelNotAllowed,
     Overflow,
     PathNotListed,
     PortNotAllowed,
     ProtocolNotAllowed,
+    ProviderFetch,
     ProxyTokenRequired,
     SearchDomain,
     TokenMinting,
+    ToolNotAllowed,
     UnreadableBody,
     WriteNotAllowed,
 }
@@ -64,6 +69,7 @@ impl Reason {
             Self::HostNotListed
                 | Self::PathNotListed
                 | Self::PortNotAllowed
+                | Self::ToolNotAllowed
                 | Self::WriteNotAllowed
         )
     }

@@ -36,6 +36,8 @@ pub struct Permit {
     pub(crate) credentials: Vec<CredentialId>,
     pub(crate) needs_one_of: Vec<CredentialId>,
     pub(crate) withheld: Vec<CredentialId>,
+    /// The positions in [`Rules::mcp`] of the rules that limit it.
+    pub(crate) mcp: Vec<usize>,
     /// Whether a rule names the host, and it is not just one of `*`.
     pub(crate) is_named: bool,
     pub(crate) has_key: bool,
@@ -48,6 +50,7 @@ impl Permit {
             credentials: Vec::new(),
             needs_one_of: Vec::new(),
             withheld: Vec::new(),
+            mcp: Vec::new(),
             is_named: false,
             has_key: false,
             would_deny: None,
@@ -67,6 +70,11 @@ impl Permit {
     /// The credentials that are kept to another repository. The request goes without their placeholders.
     pub fn withheld(&self) -> &[CredentialId] {
         &self.withheld
+    }
+
+    /// Whether it must speak MCP, and call only the tools that [`crate::Policy::decide_tool`] allows.
+    pub fn is_for_mcp(&self) -> bool {
+        !self.mcp.is_empty()
     }
 
     /// Whether a key goes to this host, on this path or another.

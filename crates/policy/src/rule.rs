@@ -1,9 +1,9 @@
 //! A rule: `[METHOD ]HOST[:PORT][/PATH]`.
 
 use crate::{
-    Host, HostName, List,
+    Action, Host, HostName, List,
     host::{HostError, split_port},
-    path::{PathError, PathPattern},
+    path::{Case, PathError, PathPattern, Reading},
     serde_as_text,
 };
 use http::Method;
@@ -97,7 +97,27 @@ impl Rule {
 
     /// Whether it speaks of whole connections: it has no method, and no path that leaves anything out.
     pub(super) fn is_bare(&self) -> bool {
-        self.method.is_none() && self.path.as_ref().is_none_or(PathPattern::matches_everything)
+        self.method.is_none() && self.has_every_path()
+    }
+
+    pub(super) fn has_every_path(&self) -> bool {
+        self.path.as_ref().is_none_or(PathPattern::matches_everything)
+    }
+
+    /// Returns the plain segments that its path starts with, in lower case.
+    pub fn stem(&self) -> String {
+        self.path.as_ref().map(PathPattern::stem).unwrap_or_default()
+    }
+
+    /// Whether it covers a request, however the origin reads the path.
+    pub fn names(&self, host: &Host, action: Action, path: &str) -> bool {
+        let covers = |reading: Reading| {
+            self.path.as_ref().is_none_or(|own| own.matches(&reading, Case::Exact))
+        };
+        self.host.overlaps(&HostPattern::Exact(host.clone()))
+            && self.method.as_ref().is_none_or(|named| action.is(named) == Some(true))
+            && covers(Reading::raw(path))
+            && Reading::normalised(path).all(covers)
     }
 
     pub(super) fn covers_whole_host(&self) -> bool {

@@ -1,6 +1,6 @@
 //! One sandbox's lists of rules, and the combinations of them that cannot work.
 
-use crate::{HostPattern, RepositoryLimit, Rule};
+use crate::{HostPattern, McpRule, RepositoryLimit, Rule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, fmt};
@@ -15,6 +15,7 @@ pub struct Rules {
     pub deny: Vec<Rule>,
     pub passthrough: Vec<Rule>,
     pub tcp: Vec<Rule>,
+    pub mcp: Vec<McpRule>,
     pub credentials: Vec<CredentialScope>,
 }
 
@@ -49,6 +50,7 @@ pub enum List {
     Write,
     Passthrough,
     Tcp,
+    Mcp,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -84,7 +86,11 @@ impl Rules {
     /// Those that allow HTTP or TLS.
     pub(super) fn web_rules(&self) -> impl Iterator<Item = &Rule> {
         let for_keys = self.credentials.iter().map(|scope| &scope.hosts);
-        [&self.read, &self.write, &self.passthrough].into_iter().chain(for_keys).flatten()
+        [&self.read, &self.write, &self.passthrough]
+            .into_iter()
+            .chain(for_keys)
+            .flatten()
+            .chain(self.mcp.iter().map(|rule| &rule.server.0))
     }
 
     pub fn tunnels(&self) -> impl Iterator<Item = (Tunnel, &Rule)> {
@@ -109,6 +115,12 @@ impl Rules {
             {
                 return Err(format!(
                     "{unread}, so the credential {name} could not be put in; remove one of them"
+                ));
+            }
+            if let Some(rule) = self.mcp.iter().find(|rule| takes_key(&rule.server.0)) {
+                return Err(format!(
+                    "{unread}, so the tools of \"{}\" could not be limited; remove one of them",
+                    rule.server
                 ));
             }
             if let Some(rule) = partial

@@ -1,14 +1,16 @@
 //! The verdict on a request, and on a name.
 
 use crate::{
-    CredentialId, Host, HostName, HostPattern, List, Mode, Permit, Reason, Refusal, Request, Rule,
-    Rules, Tunnel,
+    Action, Class, CredentialId, Domains, Host, HostName, HostPattern, List, McpRule, Mode,
+    NamePattern, Permit, Reason, Refusal, Request, Rule, Rules, Tunnel,
     index::Index,
+    is_plain_name,
     path::{Case, Reading, needs_normalising},
     repository::RepositoryPaths,
     verify_targets,
 };
-use std::collections::BTreeSet;
+use http::Method;
+use std::{collections::BTreeSet, sync::OnceLock};
 
 pub struct Policy {
     index: Index<Effect>,
@@ -18,6 +20,11 @@ pub struct Policy {
     web_ports: BTreeSet<u16>,
     has_tunnels: bool,
     mode: Mode,
+    mcp: Vec<McpRule>,
+    /// Whether each credential may write.
+    writes: Vec<bool>,
+    /// Those that may be read, and those that may be written.
+    domains: [OnceLock<Domains>; 2],
 }
 
 /// What a rule does, which goes by the list that it is in.
@@ -27,6 +34,8 @@ pub enum Effect {
     Write,
     Deny,
     Mint(CredentialId),
+    /// A position in [`Rules::mcp`].
+    Mcp(usize),
     Tunnel(Tunnel),
     Credential {
         id: CredentialId,
@@ -76,6 +85,9 @@ impl Policy {
             (rules.write, Effect::Write),
             (rules.deny, Effect::Deny),
         ];
+        let servers = rules.mcp.iter().map(|rule| vec![rule.server.0.clone()]);
+        lists.extend(servers.zip((0..).map(Effect::Mcp)));
+        let writes = rules.credentials.iter().map(|scope| scope.write).collect();
         let mut limits = Vec::new();
         for (id, scope) in rules.credentials.into_iter().enumerate() {
             limits.push(scope.limit.as_ref().map(RepositoryPaths::new));
@@ -93,7 +105,50 @@ impl Policy {
                 index.insert(rule, effect);
             }
         }
-        Self { index, limits, web_ports, has_tunnels, mode: rules.mode }
+        Self {
+            index,
+            limits,
+            web_ports,
+            has_tunnels,
+            mode: rules.mode,
+            mcp: rules.mcp,
+            writes,
+            domains: Default::default(),
+        }
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// Returns the domains that may be read, or with [`List::Write`], written.
+    pub fn domains(&self, list: List) -> &Domains {
+        self.domains[usize::from(list != List::Read)]
+            .get_or_init(|| Domains::new(self.index.iter(), list))
+    }
+
+    /// Returns the patterns of the MCP tools that may be called with `permit`.
+    pub fn tools(&self, permit: &Permit) -> impl Iterator<Item = &NamePattern> {
+        permit.mcp.iter().flat_map(|index| &self.mcp[*index].tools)
+    }
+
+    /// Decides on a call of an MCP tool, which `permit` has allowed as a request.
+    pub fn decide_tool(&self, permit: &mut Permit, tool: &str) -> Result<(), Refusal> {
+        let Some(first) = permit.mcp.first().map(|index| &self.mcp[*index]) else { return Ok(()) };
+        if self.tools(permit).any(|pattern| pattern.matches(tool)) {
+            return Ok(());
+        }
+        if self.mode != Mode::Learn {
+            let tool = if is_plain_name(tool) { format!("\"{tool}\"") } else { "its name".into() };
+            return Err(Reason::ToolNotAllowed.because(format!(
+                "No rule allows this tool. To allow it, add {tool} to `tools` under [mcp.\"{}\"].",
+                first.server
+            )));
+        }
+        // A key that the rule lends to some tools must not come to call others.
+        permit.withheld.extend(permit.credentials.extract_if(.., |id| !self.writes[*id]));
+        permit.would_deny = Some(Reason::ToolNotAllowed);
+        Ok(())
     }
 
     /// Whether any request to `name` could pass, and so whether a resolver may hear of it.
@@ -227,8 +282,11 @@ impl Policy {
         let is_read = request.action.class.is_read();
         let (mut allowed_by, mut key_rule, mut permit) = (None, None, Permit::unconditional());
         for &entry @ (rule, effect) in entries {
-            let case = if effect.forbids() { Case::Ignore } else { Case::Exact };
-            if !rule.path.as_ref().is_none_or(|pattern| pattern.matches(path, case)) {
+            let covers =
+                |case| rule.path.as_ref().is_none_or(|pattern| pattern.matches(path, case));
+            // An `mcp` rule both limits a request and allows it.
+            let limits = effect.forbids() || matches!(effect, Effect::Mcp(_));
+            if !covers(if limits { Case::Ignore } else { Case::Exact }) {
                 continue;
             }
             let method_matches =
@@ -244,6 +302,13 @@ impl Policy {
                 Effect::Login { id, write } => {
                     permit.credentials.extend((is_read || write).then_some(id));
                     false
+                }
+                Effect::Mcp(index) => {
+                    permit.mcp.push(index);
+                    let Action { method, class } = request.action;
+                    let is_used =
+                        matches!(*method, Method::POST | Method::DELETE) && class == Class::Write;
+                    (is_read || is_used) && covers(Case::Exact)
                 }
                 Effect::Read => is_read && method_matches == Some(true),
                 Effect::Write => is_read || method_matches == Some(true),

@@ -10,6 +10,7 @@ mod explicit_listener;
 pub mod fuzzing;
 mod gauge;
 mod inject;
+mod inspect;
 mod kernel_events;
 mod leak;
 mod metrics;

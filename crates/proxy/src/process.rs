@@ -8,7 +8,7 @@ use crate::{
     kernel_events::{Denials, IssuedNames, ProxyMaps, SharedMaps},
     metrics::MetricsServer,
     request::Searches,
-    sandbox::{AddressBook, Sandbox, SandboxConfig},
+    sandbox::{AddressBook, Sandbox, SandboxConfig, TokenCounter},
     shards::{Shards, Shared},
 };
 use anyhow::{Context, Result, bail};
@@ -230,7 +230,7 @@ impl Proxy {
 
     fn put(&mut self, setup: SandboxSetup, rules: RuleSource) -> Result<()> {
         let node = self.node.as_ref().context("the proxy is not configured")?;
-        let SandboxSetup { id, name, ca, credentials, proxy_token } = setup;
+        let SandboxSetup { id, name, ca, credentials, proxy_token, max_tokens, spent } = setup;
         let known = self.sandboxes.get(&id).map(|served| &served.shards);
         let descriptors = known.map_or_else(
             || self.descriptors.neighbour(),
@@ -247,6 +247,7 @@ impl Proxy {
             limits: node.limits,
             memory_budget: MemoryBudget::new(node.limits.memory_bytes() / 2),
             keyring: Keyring::new(credentials, self.secret_cache.clone()),
+            max_tokens,
             dialler: node.dialler.for_sandbox(&node.limits, descriptors.clone())?.into(),
             search: node.search.clone(),
             audit: Audit::new(format, self.ring.clone()),
@@ -261,8 +262,14 @@ impl Proxy {
         let (callers, synthetic) = self.maps.for_sandbox()?;
         let _maps = descriptors.count(SharedMaps::COUNT);
         let issued = self.inherited.as_mut().and_then(|all| all.remove(&id)).unwrap_or_default();
-        let sandbox =
-            Arc::new(Sandbox::new(id, config, &ca, AddressBook::new(issued), descriptors)?);
+        let sandbox = Arc::new(Sandbox::new(
+            id,
+            config,
+            &ca,
+            AddressBook::new(issued),
+            descriptors,
+            TokenCounter::new(spent),
+        )?);
         let shared = Shared {
             responder: Responder::new(sandbox.clone(), synthetic).into(),
             sandbox,

@@ -21,10 +21,38 @@ pub struct Pump<'e> {
     pub is_between_frames: &'e Cell<bool>,
 }
 
+/// What the bytes pass through once they are found clean.
+pub trait Stage {
+    fn feed(&mut self, bytes: Bytes);
+
+    /// Returns the next bytes to send, or `None` if it needs more.
+    async fn next(&mut self) -> io::Result<Option<Bytes>>;
+}
+
+/// It passes them on as they are.
+impl Stage for Option<Bytes> {
+    fn feed(&mut self, bytes: Bytes) {
+        *self = Some(bytes);
+    }
+
+    async fn next(&mut self) -> io::Result<Option<Bytes>> {
+        Ok(self.take())
+    }
+}
+
 impl Pump<'_> {
     /// Passes on the end of the stream too.
-    pub async fn run(
+    pub fn run(
+        self,
+        from: impl AsyncRead + Unpin,
+        to: impl AsyncWrite + Unpin,
+    ) -> impl Future<Output = io::Result<()>> {
+        self.run_through(None, from, to)
+    }
+
+    pub async fn run_through(
         mut self,
+        mut stage: impl Stage,
         mut from: impl AsyncRead + Unpin,
         mut to: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
@@ -33,12 +61,14 @@ impl Pump<'_> {
             let mut buffer = BytesMut::with_capacity(size);
             let length = from.read_buf(&mut buffer).await?;
             size = (2 * length).clamp(MIN_READ_BYTES, MAX_READ_BYTES);
-            let clean = self.screen(buffer.freeze()).await?;
-            self.is_between_frames.set(false);
-            to.write_all(&clean).await?;
-            to.flush().await?;
+            stage.feed(self.screen(buffer.freeze()).await?);
+            while let Some(clean) = stage.next().await? {
+                self.is_between_frames.set(false);
+                to.write_all(&clean).await?;
+                to.flush().await?;
+                self.context.bytes(self.side).update(|total| total + clean.len() as u64);
+            }
             self.is_between_frames.set(self.filter.as_ref().is_some_and(Filter::is_between_frames));
-            self.context.bytes(self.side).update(|total| total + clean.len() as u64);
             if length == 0 {
                 return to.shutdown().await;
             }

@@ -28,6 +28,7 @@ mod window;
 pub use coding::Coding;
 pub use filter::{Content, Filter, Format};
 pub use framing::Framing;
+pub use inflate::Inflater;
 pub use memory_budget::{MemoryBudget, Reservation};
 pub use scanner::{MIN_SECRET_BYTES, Scanner};
 

@@ -9,7 +9,7 @@ use clap::Args;
 use egress_audit::Verdict;
 use egress_config::{Config, Credential, Located, PolicyFlags};
 use egress_policy::{
-    Authority, DryRun, DryRunRequest, Effect, Host, Policy, Rule, SandboxName, dry_run,
+    Authority, DryRun, DryRunRequest, Effect, Host, Policy, Refusal, Rule, SandboxName, dry_run,
 };
 use egress_supervisor::{
     daemon::lifecycle,
@@ -27,6 +27,7 @@ It exits 0 for allow, 1 for deny and 125 if it cannot tell.
 Examples:
   egress explain GET https://github.com/acme/app
   egress explain POST https://ci.example.com/v1/builds --policy job.toml
+  egress explain POST https://tools.example.com/mcp --tool get_issue
   egress explain CONNECT tcp://db.example.com:5432 --sandbox ci";
 
 /// Give the verdict on a request and the rule behind it, sending nothing
@@ -40,6 +41,9 @@ pub struct Explain {
     /// A header of the request
     #[arg(long, short = 'H', value_name = "NAME: VALUE")]
     header: Vec<String>,
+    /// The MCP tool that it calls
+    #[arg(long, value_name = "NAME")]
+    tool: Option<String>,
     /// Use the policy flags that this sandbox was attached with
     #[arg(long, value_name = "NAME", conflicts_with = "PolicyOptions")]
     sandbox: Option<SandboxName>,
@@ -68,7 +72,7 @@ struct Answer {
 impl Explain {
     pub fn execute(self, locations: &Locations) -> Result<ExitCode> {
         let proposal = self.proposal()?;
-        let is_named = matches!(proposal.host, Host::Name(_));
+        let host = proposal.host.clone();
         let flags = match &self.sandbox {
             Some(name) => lifecycle::policy_of(locations, name)?,
             None => self.policy.read()?,
@@ -76,9 +80,19 @@ impl Explain {
         let (config, _) = read_config(locations)?;
         let (rules, credentials) = rules_of(&config, &flags)?;
         let policy = Policy::new(rules);
-        let outcome = dry_run(proposal, &policy, &config.ranges, &sys::own_addresses()?);
-        let mut answer = Answer::new(&outcome, &credentials, is_named);
-        outcome.rule.into_iter().for_each(|rule| answer.cite(rule, &config, &flags, &credentials));
+        let mut outcome = dry_run(proposal, &policy, &config.ranges, &sys::own_addresses()?);
+        let on_body =
+            check_content(&mut outcome, &host, self.tool.as_deref(), &policy, &credentials);
+        let on_body = on_body.unwrap_or_else(|refusal| {
+            outcome.rule.take_if(|(_, effect)| !matches!(effect, Effect::Mcp(_)));
+            outcome.verdict = Err(refusal);
+            Vec::new()
+        });
+        let mut answer = Answer::new(&outcome, &credentials, matches!(host, Host::Name(_)));
+        answer.conditions.splice(..0, on_body);
+        if let Some(rule) = outcome.rule {
+            answer.cite(rule, &config, &flags, &credentials);
+        }
         print(if self.output.json {
             serde_json::to_string_pretty(&answer)?
         } else {
@@ -145,6 +159,40 @@ impl Explain {
         ensure!(port != Some(53), "port 53 always goes to egress's DNS");
         Ok(DryRunRequest { host, port: port.unwrap_or(usual_port), tls, head: Some(head) })
     }
+}
+
+/// Applies the `mcp` rules and the terms of a model's key. Returns what they ask of the body.
+fn check_content(
+    outcome: &mut DryRun,
+    host: &Host,
+    tool: Option<&str>,
+    policy: &Policy,
+    credentials: &[&Located<Credential>],
+) -> Result<Vec<String>, Refusal> {
+    let mut conditions = Vec::new();
+    let (Ok(permit), Some((head, class, is_websocket))) = (&mut outcome.verdict, &outcome.request)
+    else {
+        return Ok(conditions);
+    };
+    if let Some(tool) = tool {
+        policy.decide_tool(permit, tool)?;
+    } else if permit.is_for_mcp() && !class.is_read() {
+        let tools = Vec::from_iter(policy.tools(permit).map(|pattern| format!("\"{pattern}\"")));
+        conditions.push(format!("it speaks MCP, and calls no tool but [{}]", tools.join(", ")));
+    }
+    let keys = permit.credentials().iter().filter_map(|id| credentials[*id].value.model.as_ref());
+    let mut verdicts = Vec::from_iter(
+        keys.filter(|terms| terms.applies_to(host))
+            .map(|terms| terms.admit(host, head, *class, *is_websocket)),
+    );
+    // It passes if it does with one of the keys.
+    verdicts.sort_by_key(Result::is_ok);
+    if verdicts.pop().transpose()?.flatten().is_some() && !class.is_read() {
+        conditions.push(
+            "its model, its tools and the URLs that the provider would call are allowed".into(),
+        );
+    }
+    Ok(conditions)
 }
 
 impl Answer {

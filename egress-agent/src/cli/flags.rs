@@ -41,6 +41,9 @@ pub struct PolicyOptions {
     /// The job's one repository; a GitHub token goes to no other
     #[arg(long, value_name = "OWNER/NAME")]
     repo: Option<Repository>,
+    /// The most tokens that models may read and write for the job
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<u64>,
 }
 
 #[derive(Args)]
@@ -70,6 +73,7 @@ impl PolicyOptions {
             learn: self.learn,
             credentials: self.credential,
             repository: self.repo,
+            max_tokens: self.max_tokens,
         })
     }
 }

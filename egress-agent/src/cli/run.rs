@@ -246,7 +246,12 @@ impl Ending {
     /// Returns whether the denials fail the run.
     fn report(self, RunReport { sandbox, rows, .. }: &RunReport) -> bool {
         let summary = Summary::new(sandbox, rows);
-        summary.for_terminal(&self.options, paint(&io::stderr())).into_iter().for_each(say);
+        for sentence in summary.on_models() {
+            say(format_args!("{sandbox}: {sentence}"));
+        }
+        if let Some(denials) = summary.for_terminal(&self.options, paint(&io::stderr())) {
+            say(denials);
+        }
         if let Some(Err(error)) =
             self.markdown.map(|mut file| file.write_all(summary.as_markdown().as_bytes()))
         {

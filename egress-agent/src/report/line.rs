@@ -60,6 +60,8 @@ pub fn details(record: &LogLine, out: &mut String) {
         out.push(' ');
     }
     text(out, "", &record.path);
+    text(out, "  via ", &record.via);
+    text(out, "  tool ", &record.tool);
     number(out, "  ", record.status.map(u64::from), "");
     text(out, "  ", &record.reason);
     text(out, ": ", &record.field);
@@ -79,6 +81,11 @@ pub fn details(record: &LogLine, out: &mut String) {
         " ms",
     );
     text(out, "  with ", &record.credential);
+    text(out, "  model ", &record.model);
+    number(out, if record.estimated { "  about " } else { "  " }, record.tokens_in, " tokens in");
+    number(out, ", ", record.tokens_out, " out");
+    text(out, "  took out ", &record.tools_removed);
+    text(out, "  narrowed ", &record.tools_narrowed);
     text(out, "  ", if record.masked { "masked" } else { "" });
     text(out, "  by ", &record.process);
     number(out, "[", record.pid.map(u64::from), "]");

@@ -5,7 +5,10 @@
 use super::counted;
 use egress_audit::{Kind, LogLine, RECORDS_DROPPED, Verdict};
 use egress_config::Credential;
-use egress_policy::{Host, HostPattern, List, Presets, Reason, Rule, RuleEntry, verify_targets};
+use egress_policy::{
+    Host, HostPattern, List, McpServer, Presets, Reason, Rule, RuleEntry, is_plain_name,
+    verify_targets,
+};
 use http::Method;
 use serde_json::{Value, json};
 use std::{
@@ -27,6 +30,8 @@ pub struct Suggestion {
     pub records: u64,
     /// Some destinations are missing, because there were too many.
     pub is_cut_short: bool,
+    /// The tools that were called at each MCP server.
+    mcp: BTreeMap<McpServer, BTreeMap<String, Standing>>,
     /// The denials that no rule would lift.
     lasting: BTreeMap<Reason, u64>,
 }
@@ -81,11 +86,13 @@ impl Suggestion {
         }
         let Some(uses) = self.hosts.get_mut(&*record.host) else { return };
         uses.is_contacted |= !is_lookup;
-        if is_refused && !reason.is_some_and(Reason::wants_a_rule) {
-            reason.into_iter().for_each(|reason| {
+        // The URL that a provider would have called has a record of its own, with the list that it needs.
+        let is_fetch = reason == Some(Reason::ProviderFetch);
+        if is_refused && !reason.is_some_and(Reason::wants_a_rule) && record.list.is_none() {
+            if let Some(reason) = reason.filter(|_| !is_fetch || !record.via.is_empty()) {
                 *self.lasting.entry(reason).or_default() +=
-                    record.count.unwrap_or(1).min(u32::MAX.into())
-            });
+                    record.count.unwrap_or(1).min(u32::MAX.into());
+            }
             return;
         }
         if is_lookup {
@@ -97,6 +104,9 @@ impl Suggestion {
             return;
         }
         let Some(key) = list_of(record).zip(record.port) else { return };
+        if key.0 == List::Mcp {
+            return self.add_mcp(record, key.1, is_refused);
+        }
         if !uses.needs.is_empty() && !uses.needs.contains_key(&key) {
             self.is_cut_short |= !has_room;
             if !has_room {
@@ -113,6 +123,30 @@ impl Suggestion {
         }
         if key.0 == List::Write {
             need.add_method(&record.method, record.method_override);
+        }
+    }
+
+    fn add_mcp(&mut self, record: &LogLine, port: u16, is_refused: bool) {
+        let Ok(host) = record.host.parse() else { return };
+        let path = record.path.trim_end_matches('/');
+        let server = format!("{}{path}", Rule::for_target(host, port, List::Mcp)).parse();
+        let Some(server) = server.ok().filter(|_| path.is_empty() || is_plain_name(path)) else {
+            return;
+        };
+        let standing = if is_refused { Standing::Refused } else { Standing::Passed };
+        let called = Vec::from_iter(record.tool.split(',').filter(|tool| is_plain_name(tool)));
+        let known = self.mcp.get(&server);
+        let is_new = |tool: &&&str| known.is_none_or(|tools| !tools.contains_key(**tool));
+        let more = usize::from(known.is_none()) + called.iter().filter(is_new).count();
+        if self.destinations + more > MAX_DESTINATIONS {
+            self.is_cut_short = true;
+            return;
+        }
+        self.destinations += more;
+        let tools = self.mcp.entry(server).or_default();
+        for tool in called {
+            let own = tools.entry(tool.into()).or_insert(standing);
+            *own = standing.max(*own);
         }
     }
 
@@ -139,12 +173,7 @@ impl Suggestion {
             };
             let _ = write!(text, "{start}{} = [", <&str>::from(list));
             for (entry, standing) in &entries {
-                let note = match standing {
-                    Standing::Refused => "  # was refused",
-                    Standing::OnlyLookedUp => "  # was only looked up",
-                    Standing::Passed => "",
-                };
-                let _ = write!(text, "\n  \"{entry}\",{note}");
+                let _ = write!(text, "\n  \"{entry}\",{}", standing.comment());
                 let is_there = |key: &&Credential| matches!(entry, RuleEntry::Rule(rule) if key.hosts.iter().any(|own| own.host.overlaps(&rule.host)));
                 for key in keys.iter().filter(|_| list == List::Write).filter(is_there) {
                     let _ = write!(
@@ -156,6 +185,13 @@ impl Suggestion {
             }
             text += if entries.is_empty() { "]\n" } else { "\n]\n" };
         }
+        for (server, tools) in &self.mcp {
+            let _ = write!(text, "\n[mcp.\"{server}\"]\ntools = [");
+            for (tool, standing) in tools {
+                let _ = write!(text, "\n  \"{tool}\",{}", standing.comment());
+            }
+            text += if tools.is_empty() { "]\n" } else { "\n]\n" };
+        }
         text
     }
 
@@ -165,6 +201,9 @@ impl Suggestion {
             let table = if list == List::Tcp { "network" } else { "http" };
             policy[table][<&str>::from(list)] =
                 entries.iter().map(|(entry, _)| entry.to_string()).collect();
+        }
+        for (server, tools) in &self.mcp {
+            policy["mcp"][server.to_string()]["tools"] = tools.keys().cloned().collect();
         }
         policy
     }
@@ -224,6 +263,16 @@ impl Uses {
         }
         rules.reverse();
         rules
+    }
+}
+
+impl Standing {
+    fn comment(self) -> &'static str {
+        match self {
+            Self::Refused => "  # was refused",
+            Self::OnlyLookedUp => "  # was only looked up",
+            Self::Passed => "",
+        }
     }
 }
 

@@ -2,9 +2,13 @@
 
 use super::{Paint, counted};
 use egress_audit::{Counts, Flow, Protocol, Rows, Verdict};
-use egress_policy::{Host, Rule, SandboxName};
+use egress_policy::{Host, List, Reason, Rule, SandboxName};
 use egress_sys::Size;
-use std::{cmp::Reverse, collections::HashSet, fmt::Write};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashSet},
+    fmt::Write,
+};
 
 const MAX_LINES: usize = 8;
 /// Of each table. A step summary may have 1 MiB.
@@ -36,6 +40,13 @@ impl<'a> Summary<'a> {
                 .any(|verdict| followed.contains(&(&flow.host, *verdict)))
         };
         denials.retain(|(flow, _)| flow.protocol != Protocol::Dns || !is_followed(flow));
+        // So are a refused request to a provider and the URL that it was refused for.
+        let is_fetch = |flow: &Flow| {
+            flow.reason == Some(Reason::ProviderFetch) && flow.verdict == Verdict::Deny
+        };
+        if denials.iter().any(|(flow, _)| is_fetch(flow) && flow.inference.is_none()) {
+            denials.retain(|(flow, _)| !is_fetch(flow) || flow.inference.is_none());
+        }
         denials.sort_by_key(|(flow, count)| (flow.verdict, Reverse(*count)));
         Self { sandbox, rows, denials, harmless: harmless.iter().map(|(_, count)| count).sum() }
     }
@@ -46,6 +57,38 @@ impl<'a> Summary<'a> {
             .filter(|(flow, _)| flow.verdict == verdict)
             .map(|(_, count)| count)
             .sum()
+    }
+
+    /// Returns a sentence on the tokens that were used, and one on each change to a provider's tools.
+    pub fn on_models(&self) -> Vec<String> {
+        let (mut total, mut changes) = (Counts::default(), BTreeMap::<_, u64>::new());
+        for (flow, counts) in self.rows {
+            let Some(inference) = &flow.inference else { continue };
+            total += *counts;
+            for (is_removed, tools) in
+                [(true, &inference.removed_tools), (false, &inference.narrowed_tools)]
+            {
+                for tool in tools.iter().flat_map(|tools| tools.split(',')) {
+                    *changes.entry((tool, is_removed, &inference.credential)).or_default() +=
+                        counts.requests;
+                }
+            }
+        }
+        let used = (total.tokens() > 0).then(|| {
+            format!(
+                "models used {} in and {} out",
+                counted(total.tokens_in, "token"),
+                total.tokens_out
+            )
+        });
+        let changes = changes.into_iter().take(MAX_LINES).map(|((tool, is_removed, credential), count)| {
+            let change = if is_removed { "was taken out of" } else { "was narrowed to the allowed hosts in" };
+            format!(
+                "the provider's tool `{tool}` {change} {}; to allow it, add it to `provider_tools` under `[credentials.{credential}]`",
+                counted(count, "request")
+            )
+        });
+        used.into_iter().chain(changes).collect()
     }
 
     /// `None` if nothing was denied. `options` are those that the commands it names would need.
@@ -86,9 +129,13 @@ impl<'a> Summary<'a> {
     /// A [`Flow`] holds no backtick, bar or line break, so nothing in these cells is markup.
     pub fn as_markdown(&self) -> String {
         let mut text = format!("\n### egress: `{}`\n\n{}.\n", self.sandbox, self.headline());
+        for sentence in self.on_models() {
+            let _ = writeln!(text, "\n- {sentence}");
+        }
         let denials = self.denials.iter().map(|(flow, count)| {
-            let (verdict, flag) =
-                (<&str>::from(flow.verdict), flag(flow).map(|flag| format!("`{flag}`")));
+            let as_code =
+                |flag: String| if flag.starts_with("--") { format!("`{flag}`") } else { flag };
+            let (verdict, flag) = (<&str>::from(flow.verdict), flag(flow).map(as_code));
             format!(
                 "| `{}` | {verdict} | {} | {count} | {} |",
                 what(flow),
@@ -108,7 +155,7 @@ impl<'a> Summary<'a> {
                 && !row.flow.is_proof()
         });
         let allowed = allowed.iter().map(|row| {
-            let Counts { connections, requests, bytes_out, bytes_in } = row.counts;
+            let Counts { connections, requests, bytes_out, bytes_in, .. } = row.counts;
             format!(
                 "| `{}` | {connections} | {requests} | {} | {} |",
                 what(row.flow),
@@ -166,5 +213,8 @@ fn flag(flow: &Flow) -> Option<String> {
     let (list, port) =
         (flow.list?, flow.port.filter(|_| flow.protocol != Protocol::Dns).unwrap_or(443));
     let host = flow.parsed_host().filter(|host| !matches!(host, Host::Ip(ip) if ip.is_ipv6()))?;
+    if list == List::Mcp {
+        return Some("an [mcp] rule, which `egress suggest` writes".into());
+    }
     Some(format!("--{} {}", <&str>::from(list), Rule::for_target(host, port, list)))
 }

@@ -13,12 +13,12 @@ pub struct Row<'a> {
     pub counts: Counts,
 }
 
-/// Denials first, and look-ups last. Rows that differ only in the list they need are one.
+/// Denials first, and look-ups last. Rows that differ only in what is not shown are one.
 pub fn rows<'a>(sandbox: &'a SandboxName, counted: &'a Rows) -> Vec<Row<'a>> {
     let mut rows: Vec<Row> = Vec::with_capacity(counted.len());
     for (flow, counts) in counted {
         match rows.last_mut() {
-            Some(last) if last.flow.differs_only_in_list(flow) => last.counts += *counts,
+            Some(last) if last.flow.shares_row_with(flow) => last.counts += *counts,
             _ => rows.push(Row { sandbox, flow, counts: *counts }),
         }
     }
@@ -68,9 +68,7 @@ impl Serialize for Row<'_> {
         row.serialize_entry("protocol", <&str>::from(flow.protocol))?;
         row.serialize_entry("verdict", &flow.verdict)?;
         row.serialize_entry("reason", &flow.reason.map(|reason| reason.code()))?;
-        for (name, value) in
-            ["connections", "requests", "bytes_out", "bytes_in"].into_iter().zip(counts.values())
-        {
+        for (name, value) in Counts::NAMES.into_iter().zip(counts.values()) {
             row.serialize_entry(name, &value)?;
         }
         row.end()
@@ -80,19 +78,22 @@ impl Serialize for Row<'_> {
 pub fn table(rows: &[Row], paint: Paint) -> String {
     /// One long name must not push every row off the screen.
     const MAX_WIDTH: usize = 48;
-    let heading = (Row::HEADINGS.map(String::from), None);
-    let lines: Vec<(_, Option<Verdict>)> = [heading]
-        .into_iter()
-        .chain(rows.iter().map(|row| (row.cells(), Some(row.flow.verdict))))
-        .collect();
-    let widths: [usize; 9] = std::array::from_fn(|column| {
-        lines
-            .iter()
-            .map(|(cells, _)| cells[column].len())
-            .filter(|width| *width <= MAX_WIDTH)
-            .max()
-            .unwrap_or(0)
-    });
+    let has_tokens = rows.iter().any(|row| row.counts.tokens() > 0);
+    let line = |cells: [String; 9], tokens: [String; 2]| -> Vec<_> {
+        cells.into_iter().chain(tokens.into_iter().filter(|_| has_tokens)).collect()
+    };
+    let heading =
+        line(Row::HEADINGS.map(String::from), ["TOKENS IN", "TOKENS OUT"].map(String::from));
+    let mut lines = vec![(heading, None::<Verdict>)];
+    for row in rows {
+        let tokens = [row.counts.tokens_in, row.counts.tokens_out].map(|count| count.to_string());
+        lines.push((line(row.cells(), tokens), Some(row.flow.verdict)));
+    }
+    let width = |column: usize| {
+        let widths = lines.iter().map(|(cells, _)| cells[column].len());
+        widths.filter(|width| *width <= MAX_WIDTH).max().unwrap_or(0)
+    };
+    let widths: Vec<_> = (0..lines[0].0.len()).map(width).collect();
     let mut text = String::new();
     for (cells, verdict) in &lines {
         for (column, cell) in cells.iter().enumerate() {

@@ -1,6 +1,6 @@
 //! Real servers on the world's spare address, and packages for real clients to fetch.
 
-use crate::{Lab, Running, address, eventually};
+use crate::{Lab, Running, TOOLS, address, eventually};
 use serde_json::json;
 
 /// The files of a registry, by their paths.
@@ -12,6 +12,28 @@ impl Lab {
         self.certify("git.test");
         let server =
             self.world.sh(r#"exec python3 -u -c "$1""#).argument(include_str!("git.py")).start();
+        assert_eq!(server.line(), "up");
+        server
+    }
+
+    /// The providers of models, with a WebSocket at `realtime.test`. It prints each request as JSON.
+    pub fn model_server(&self) -> Running {
+        let names = [
+            "realtime.test",
+            "api.openai.com",
+            "api.anthropic.com",
+            "generativelanguage.googleapis.com",
+            "mine.openai.azure.com",
+            "bedrock-runtime.eu-west-1.amazonaws.com",
+        ];
+        let leaf = self.pki.issue_for_all(&names);
+        self.write("/srv/pki/models.pem", leaf.cert.pem() + &leaf.signing_key.serialize_pem());
+        self.resolver.point(names[0], address::SECOND_SPARE);
+        for name in &names[1..] {
+            self.resolver.point(name, address::SPARE);
+        }
+        let server = self.world.sh(r#"exec python3 -c "$1""#).argument(include_str!("models.py"));
+        let server = server.env("PYTHONPATH", &format!("{TOOLS}/python")).start();
         assert_eq!(server.line(), "up");
         server
     }

@@ -12,7 +12,8 @@ fn a_row_has_the_documented_fields_and_names_what_dns_named() {
     lab.run("--name job --write a.test", script).succeeds();
     let row = |protocol, port, verdict, reason: Option<&str>, counts: [u64; 4]| {
         json!({"sandbox": "job", "host": "a.test", "port": port, "protocol": protocol, "verdict": verdict, "reason": reason,
-               "connections": counts[0], "requests": counts[1], "bytes_out": counts[2], "bytes_in": counts[3]})
+               "connections": counts[0], "requests": counts[1], "bytes_out": counts[2], "bytes_in": counts[3],
+               "tokens_in": 0, "tokens_out": 0})
     };
     let queries = lab.decisions(json!({"kind": "dns"}));
     let expected = [

@@ -220,7 +220,7 @@ open("message", "wb").write(struct.pack(">BI", 1, len(framed)) + framed)
 fn no_process_shows_a_key_to_its_user_or_leaves_it_in_a_file() {
     let lab = Lab::new();
     lab.resolver.point("api.openai.com", egress_lab::address::ORIGIN);
-    let script = r#"curl -sf -H "Authorization: Bearer $OPENAI_API_KEY" https://api.openai.com/
+    let script = r#"curl -sf -H "Authorization: Bearer $OPENAI_API_KEY" https://api.openai.com/v1/models
         env; cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline 2>/dev/null; echo; echo up; cat"#;
     let job = lab
         .run("", script)

@@ -85,11 +85,12 @@ fn each_providers_key_is_found_and_goes_to_its_hosts_only() {
         ("NOUS_API_KEY", "inference.nousresearch.com", "authorization", ".+", ""),
     ] {
         lab.resolver.point(host, address::ORIGIN);
-        let post = format!(r#"{VERDICT} -d x -H "{header}: ${variable}""#);
+        let post = format!(r#"{VERDICT} -d {{}} -H "{header}: ${variable}""#);
         let script = format!(
-            "echo ${variable} | grep -cxE '{shape}'; {post} https://{host}/v1/chat; {post} https://theirs.openai.azure.com/; {post} https://{host}/{minting}"
+            "echo ${variable} | grep -cxE '{shape}'; {post} https://{host}/v1/chat/completions; {post} https://theirs.openai.azure.com/; {post} https://{host}/{minting}"
         );
-        let last = if minting.is_empty() { "200" } else { "403 token-minting" };
+        let last =
+            if minting.is_empty() { "403 endpoint-not-allowed" } else { "403 token-minting" };
         (lab.run("", &script)
             .env(variable, CANARY)
             .env("AZURE_OPENAI_ENDPOINT", "https://mine.openai.azure.com/"))
@@ -198,7 +199,7 @@ fn the_sdks_reach_a_gateway_and_the_key_keeps_to_its_path() {
     assert_eq!(seen[0].header("authorization").unwrap(), format!("Bearer {CANARY}"));
     assert_eq!(seen[1].header("authorization"), seen[0].header("authorization"));
 
-    let post = format!(r#"{VERDICT} -d x -H "Authorization: $OPENAI_API_KEY""#);
+    let post = format!(r#"{VERDICT} -d {{}} -H "Authorization: $OPENAI_API_KEY""#);
     let script = format!(
         "for url in $OPENAI_BASE_URL/responses $OPENAI_BASE_URL/realtime/client_secrets \
          $OPENAI_BASE_URL/key/generate https://gateway.test/other/openai https://api.openai.com/
@@ -238,8 +239,7 @@ fn a_key_whose_base_url_cannot_be_used_goes_nowhere() {
 fn a_base_url_counts_only_for_the_key_that_was_set_with_it() {
     let lab = Lab::new();
     lab.resolver.point("api.openai.com", address::ORIGIN);
-    let script =
-        r#"curl -s -H "Authorization: $OPENAI_API_KEY" ${OPENAI_BASE_URL-https://api.openai.com}/"#;
+    let script = r#"curl -s -H "Authorization: $OPENAI_API_KEY" ${OPENAI_BASE_URL-https://api.openai.com}/v1/models"#;
     (lab.sh("egress setup").env("OPENAI_API_KEY", CANARY))
         .env("OPENAI_BASE_URL", "https://nodes.test")
         .succeeds();

@@ -11,10 +11,11 @@ use foldhash::HashMap;
 pub const RECORDS_DROPPED: &str = "records-dropped";
 
 /// What a line takes at most, besides its [`Group`] and the name of its sandbox.
-const ROW_BYTES: u64 = 200;
+const ROW_BYTES: u64 = 270;
 /// A worker can make up any number of others.
 const USUAL_METHODS: [&str; 7] = ["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"];
 const MAX_METHOD_BYTES: usize = 32;
+const MAX_NAME_BYTES: usize = 128;
 
 pub struct Summary {
     rows: HashMap<Group, Totals>,
@@ -38,6 +39,9 @@ struct Group {
     list: Option<List>,
     credential: String,
     error: String,
+    /// These two are kept only for MCP, whose rules name them.
+    path: String,
+    tool: String,
 }
 
 #[derive(Default)]
@@ -46,6 +50,8 @@ struct Totals {
     time: String,
     bytes_out: u64,
     bytes_in: u64,
+    tokens_in: u64,
+    tokens_out: u64,
     count: u64,
 }
 
@@ -77,6 +83,8 @@ impl Summary {
         totals.count = totals.count.saturating_add(count.unwrap_or(1));
         totals.bytes_out = totals.bytes_out.saturating_add(record.bytes_out.unwrap_or(0));
         totals.bytes_in = totals.bytes_in.saturating_add(record.bytes_in.unwrap_or(0));
+        totals.tokens_in = totals.tokens_in.saturating_add(record.tokens_in.unwrap_or(0));
+        totals.tokens_out = totals.tokens_out.saturating_add(record.tokens_out.unwrap_or(0));
         if *record.time > *totals.time {
             (*record.time).clone_into(&mut totals.time);
         }
@@ -97,6 +105,8 @@ impl Summary {
                 sandbox: sandbox.into(),
                 bytes_out: Some(totals.bytes_out).filter(|bytes| *bytes > 0),
                 bytes_in: Some(totals.bytes_in).filter(|bytes| *bytes > 0),
+                tokens_in: Some(totals.tokens_in).filter(|tokens| *tokens > 0),
+                tokens_out: Some(totals.tokens_out).filter(|tokens| *tokens > 0),
                 event: RECORDS_DROPPED.into(),
                 count: Some(totals.count),
                 ..group.as_line()
@@ -110,6 +120,7 @@ impl Group {
     fn of(record: &LogLine) -> Self {
         let kind = record.kind.unwrap_or(Kind::Agent);
         let text_if = |is_kept: bool, text: &str| if is_kept { text.into() } else { String::new() };
+        let is_mcp = record.list == Some(List::Mcp);
         Self {
             kind,
             verdict: record.verdict,
@@ -121,6 +132,8 @@ impl Group {
             method_override: record.method_override,
             list: record.list,
             credential: record.credential.to_string(),
+            path: text_if(is_mcp && record.path.len() <= MAX_NAME_BYTES, &record.path),
+            tool: text_if(is_mcp && record.tool.len() <= MAX_NAME_BYTES, &record.tool),
             // That of an event is a sentence, and not a code.
             error: text_if(kind != Kind::Agent, &record.error),
         }
@@ -139,6 +152,8 @@ impl Group {
             list: self.list,
             credential: self.credential.as_str().into(),
             error: self.error.as_str().into(),
+            path: self.path.as_str().into(),
+            tool: self.tool.as_str().into(),
             ..LogLine::default()
         }
     }
@@ -146,7 +161,11 @@ impl Group {
     fn class(&self) -> Class {
         match self.verdict {
             Verdict::Deny => Class::Denial,
-            _ if self.list == Some(List::Write) || !self.credential.is_empty() => Class::Write,
+            _ if matches!(self.list, Some(List::Write | List::Mcp))
+                || !self.credential.is_empty() =>
+            {
+                Class::Write
+            }
             _ => Class::Other,
         }
     }
@@ -163,6 +182,8 @@ impl Group {
             method_override: false,
             list: None,
             error: String::new(),
+            path: String::new(),
+            tool: String::new(),
             ..self
         }
     }

@@ -1,16 +1,11 @@
-//! What is known of an open request or tunnel. It is in the journal before anything of it leaves, and
-//! is written to the audit log once both of its bodies have ended, however they do.
+//! What is known of an open request or tunnel, and whether it is still allowed.
 
-use super::Downstream;
-use crate::{
-    gauge::Counted,
-    sandbox::{SandboxConfig, unrecorded},
-};
-use egress_audit::{Counts, Protocol, Record, Stalled, Ticket};
+use super::{Downstream, ModelNotes};
+use crate::{gauge::Counted, sandbox::SandboxConfig};
+use egress_audit::{Counts, Ticket};
 use egress_net::ForwardError;
 use egress_policy::{
-    Action, Class, CredentialId, Host, Limit, List, Permit, Reason, Refusal, Request, Tunnel,
-    VettedAddr,
+    Action, Class, CredentialId, Host, Limit, Permit, Reason, Refusal, Request, Tunnel, VettedAddr,
 };
 use egress_scan::{MemoryBudget, Scanner};
 use http::{Method, StatusCode, Uri};
@@ -47,28 +42,34 @@ pub struct RequestContext {
     pub bytes_in: Cell<u64>,
     pub error: Cell<Option<&'static str>>,
     pub masked: Cell<bool>,
+    /// Set for a request to a model.
+    pub model: OnceCell<Box<ModelNotes>>,
+    /// An `mcp` rule covers it, or would suit it.
+    pub speaks_mcp: Cell<bool>,
+    /// The MCP tools that it calls, with commas between them.
+    pub(super) tools: OnceCell<String>,
     /// The origin's address, from when it is dialled.
     address: Cell<Option<SocketAddr>>,
     is_connected: Cell<bool>,
     /// What it was admitted as, so that a reload can judge it again.
-    admitted: Cell<Option<Admission>>,
-    class: Cell<Option<Class>>,
+    pub(super) admitted: Cell<Option<Admission>>,
+    pub(super) class: Cell<Option<Class>>,
     /// What its row of counters has had from it. `None` once it is on record.
-    counted: Cell<Option<Counts>>,
+    pub(super) counted: Cell<Option<Counts>>,
     /// Names its provisional record.
-    ticket: Cell<Option<Ticket>>,
+    pub(super) ticket: Cell<Option<Ticket>>,
     /// The status that the provisional record has.
-    noted_status: Cell<Option<StatusCode>>,
+    pub(super) noted_status: Cell<Option<StatusCode>>,
     /// A connection counts for the first request on it.
-    is_first: bool,
+    pub(super) is_first: bool,
     revoked: OnceCell<Refusal>,
     waiting: [Cell<Option<Waker>>; 2],
-    denied: Cell<Option<Reason>>,
-    limit: Cell<Option<Limit>>,
+    pub(super) denied: Cell<Option<Reason>>,
+    pub(super) limit: Cell<Option<Limit>>,
     pub downstream: Rc<Downstream>,
     slot: usize,
-    subject: Subject,
-    started: Instant,
+    pub(super) subject: Subject,
+    pub(super) started: Instant,
     _counted: Counted,
 }
 
@@ -78,9 +79,10 @@ pub enum Subject {
 }
 
 #[derive(Clone, Copy)]
-struct Admission {
-    needed_credential: bool,
-    would_deny: Option<Reason>,
+pub(super) struct Admission {
+    pub needed_credential: bool,
+    pub would_deny: Option<Reason>,
+    has_mcp_rule: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -115,6 +117,9 @@ impl RequestContext {
                 bytes_in: Cell::default(),
                 error: Cell::default(),
                 masked: Cell::default(),
+                model: OnceCell::new(),
+                speaks_mcp: Cell::default(),
+                tools: OnceCell::new(),
                 admitted: Cell::default(),
                 class: Cell::default(),
                 counted: Some(Counts::default()).into(),
@@ -138,9 +143,45 @@ impl RequestContext {
         self.class.set(Some(class));
         let permit = self.decide(&self.config, host, class)?;
         debug!(request = self.id, host = %self.config.audit.redact(&host.to_string()), ?class, "policy allows it");
-        let needed_credential = !permit.needs_one_of().is_empty();
-        self.admitted.set(Some(Admission { needed_credential, would_deny: permit.would_deny() }));
+        self.note_permit(&permit);
         Ok(permit)
+    }
+
+    pub fn note_tools<'t>(&self, tools: impl Iterator<Item = &'t str>) {
+        let tools = Vec::from_iter(tools);
+        if !tools.is_empty() {
+            self.tools.get_or_init(|| tools.join(","));
+        }
+    }
+
+    /// Decides on the tools that have been noted.
+    pub fn authorize_tools(&self, permit: &mut Permit) -> Result<(), Refusal> {
+        self.decide_tools(&self.config, permit)?;
+        self.note_permit(permit);
+        Ok(())
+    }
+
+    /// What it was last judged as.
+    pub fn class(&self) -> Class {
+        self.class.get().unwrap_or(Class::Write)
+    }
+
+    pub fn has_been_sent(&self) -> bool {
+        self.is_connected.get()
+    }
+
+    fn note_permit(&self, permit: &Permit) {
+        self.speaks_mcp.set(permit.is_for_mcp());
+        self.admitted.set(Some(Admission {
+            needed_credential: !permit.needs_one_of().is_empty(),
+            would_deny: permit.would_deny(),
+            has_mcp_rule: permit.is_for_mcp(),
+        }));
+    }
+
+    fn decide_tools(&self, config: &SandboxConfig, permit: &mut Permit) -> Result<(), Refusal> {
+        let mut tools = self.tools.get().into_iter().flat_map(|tools| tools.split(','));
+        tools.try_for_each(|tool| config.policy.decide_tool(permit, tool))
     }
 
     /// Call it before a packet is sent to `address`.
@@ -166,40 +207,6 @@ impl RequestContext {
         self.is_connected.set(true);
         debug!(request = self.id, %address, credential = self.credential_name(), "sending");
         Ok(())
-    }
-
-    /// Call it before anything leaves, even the look-up of its host.
-    pub fn begin(&self) -> Result<(), ForwardError> {
-        let counted = self.counted.get().ok_or(Stalled).map_err(unrecorded)?;
-        self.config.audit.begin(&self.ticket, self.last_record(counted)).map_err(unrecorded)
-    }
-
-    /// Notes how far it has come, so that a long flow shows while it lasts, and if it is interrupted.
-    pub fn count_progress(&self) {
-        let (Some(ticket), Some(counted)) = (self.ticket.get(), self.counted.get()) else { return };
-        let (so_far, status) = (self.record().counts, self.status.get());
-        let has_moved = so_far != counted && so_far.bytes_out.max(so_far.bytes_in) > 0;
-        let so_far = if has_moved { so_far } else { counted };
-        if (has_moved || status != self.noted_status.get())
-            && self.denied.get().is_none()
-            && self.config.audit.update(ticket, so_far - counted, self.last_record(so_far))
-        {
-            self.counted.set(Some(so_far));
-            self.noted_status.set(status);
-        }
-    }
-
-    /// Writes the final record. Later calls do nothing.
-    pub fn put_on_record(&self) {
-        if let Some(counted) = self.counted.take() {
-            debug!(
-                request = self.id,
-                bytes_out = self.bytes_out.get(),
-                bytes_in = self.bytes_in.get(),
-                "ended"
-            );
-            self.config.audit.end(self.ticket.get(), &self.last_record(counted));
-        }
     }
 
     /// Ends the request if `config` would not have let it through.
@@ -286,7 +293,7 @@ impl RequestContext {
         self.downstream.shard.sandbox.check_load(&self.config.limits).map_err(Limit::refusal)
     }
 
-    fn credential_name(&self) -> Option<&str> {
+    pub(super) fn credential_name(&self) -> Option<&str> {
         self.credential.get().map(|id| self.config.keyring.name(id))
     }
 
@@ -313,7 +320,12 @@ impl RequestContext {
         else {
             return Ok(());
         };
-        let permit = self.decide(config, host, class)?;
+        let mut permit = self.decide(config, host, class)?;
+        if permit.is_for_mcp() && !was.has_mcp_rule && !class.is_read() {
+            return Err(Reason::ToolNotAllowed
+                .because("An `mcp` rule has come to cover this URL. Send the request again."));
+        }
+        self.decide_tools(config, &mut permit)?;
         let used = self.credential_name();
         let is_among =
             |ids: &[CredentialId]| ids.iter().any(|id| Some(config.keyring.name(*id)) == used);
@@ -328,71 +340,6 @@ impl RequestContext {
         self.address
             .get()
             .map_or(Ok(()), |address| config.dialler.ranges.vet(host, address, &own).map(drop))
-    }
-
-    fn list(&self) -> Option<List> {
-        let is_by_key = |list| match list {
-            List::Read => self.credential.get().is_some(),
-            _ => self.admitted.get().is_some_and(|was| was.needed_credential),
-        };
-        let list = match self.subject {
-            Subject::Request(..) => {
-                self.class.get().map(Class::list).filter(|list| !is_by_key(*list))
-            }
-            Subject::Tunnel(kind) => Some(kind.into()),
-        };
-        list.filter(|_| self.denied.get().is_none_or(Reason::wants_a_rule))
-    }
-
-    /// Its record if it ended now, when the counters have had `counted` from it.
-    fn last_record(&self, counted: Counts) -> Record<'_> {
-        let (record, is_request) = (self.record(), matches!(self.subject, Subject::Request(..)));
-        Record {
-            counts: Counts { requests: is_request.into(), ..record.counts - counted },
-            ..record
-        }
-    }
-
-    fn record(&self) -> Record<'_> {
-        let own = match &self.subject {
-            Subject::Request(method, uri) => Record {
-                protocol: Some(if self.downstream.info.tls_name.is_some() {
-                    Protocol::Https
-                } else {
-                    Protocol::Http
-                }),
-                method: Some(method.as_str()),
-                method_override: self.class.get() == Some(Class::MethodOverride),
-                path: Some(uri.path()),
-                error: self.status.get().is_none().then_some("client_left"),
-                ..Record::default()
-            },
-            Subject::Tunnel(Tunnel::Passthrough) => {
-                Record { protocol: Some(Protocol::Tls), ..Record::default() }
-            }
-            Subject::Tunnel(Tunnel::Tcp) => {
-                Record { protocol: Some(Protocol::Tcp), ..Record::default() }
-            }
-        };
-        let (bytes_out, bytes_in) = (self.bytes_out.get(), self.bytes_in.get());
-        Record {
-            denied: self.denied.get(),
-            limit: self.limit.get(),
-            would_deny: self.admitted.get().and_then(|was| was.would_deny),
-            host: self.host.get(),
-            port: Some(self.port.get()),
-            list: self.list(),
-            status: self.status.get().map(u16::from),
-            bytes_out: Some(bytes_out),
-            bytes_in: Some(bytes_in),
-            duration: Some(self.started.elapsed()),
-            credential: self.credential_name(),
-            masked: self.masked.get(),
-            actor: self.downstream.actor.as_ref(),
-            error: self.error.get().or(own.error),
-            counts: Counts { connections: self.is_first.into(), requests: 0, bytes_out, bytes_in },
-            ..own
-        }
     }
 }
 

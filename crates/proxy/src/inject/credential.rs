@@ -6,6 +6,7 @@ use super::{
     sigv4::{self, Claim},
 };
 use egress_config::{Scheme, Usage};
+use egress_inspect::model::ModelTerms;
 use egress_policy::{Refusal, VariableName, query_pairs};
 use http::{
     HeaderMap, HeaderName,
@@ -17,6 +18,7 @@ pub struct Credential {
     pub name: VariableName,
     pub placeholder: String,
     pub usage: Usage,
+    pub model: Option<ModelTerms>,
     pub slot: Slot,
 }
 

@@ -2,8 +2,11 @@
 
 use super::{SecretCache, Signing, credential::Credential, presentation::holds_only};
 use egress_config::Scheme;
+use egress_inspect::model::ModelTerms;
 use egress_ipc::Issued;
-use egress_policy::{CredentialId, Permit, Reason, Refusal, names_a_key, query_pairs};
+use egress_policy::{
+    CredentialId, Host, Permit, Reason, Refusal, VariableName, names_a_key, query_pairs,
+};
 use http::{header::COOKIE, request::Parts};
 use std::sync::Arc;
 
@@ -23,10 +26,11 @@ pub struct Injected {
 
 impl Keyring {
     pub fn new(credentials: Vec<Issued>, secret_cache: Arc<SecretCache>) -> Self {
-        let with_slot = |Issued { name, placeholder, usage, secret_id, .. }| Credential {
+        let with_slot = |Issued { name, placeholder, usage, model, secret_id, .. }| Credential {
             name,
             placeholder,
             usage,
+            model,
             slot: secret_cache.slot(secret_id),
         };
         Self { credentials: credentials.into_iter().map(with_slot).collect(), secret_cache }
@@ -34,6 +38,33 @@ impl Keyring {
 
     pub fn name(&self, id: CredentialId) -> &str {
         self.get(id).name.as_str()
+    }
+
+    pub fn model_terms(&self, name: &VariableName) -> Option<&ModelTerms> {
+        self.credentials.iter().find(|credential| credential.name == *name)?.model.as_ref()
+    }
+
+    /// Returns the terms of the model's key that [`Self::inject`] would put in, if it would put in one.
+    pub fn model_key(
+        &self,
+        permit: &Permit,
+        host: &Host,
+        head: &Parts,
+    ) -> Result<Option<&ModelTerms>, Refusal> {
+        let mut used =
+            permit.credentials().iter().map(|id| self.get(*id)).filter_map(|credential| {
+                let terms = credential.model.as_ref().filter(|terms| terms.applies_to(host))?;
+                (credential.claim(head).is_some() || credential.is_called_for(head))
+                    .then_some(terms)
+            });
+        match (used.next(), used.next()) {
+            (Some(one), Some(other)) => Err(Reason::CredentialRequired.because(format!(
+                "This request has both {} and {}, and the provider could go by either. Send one, \
+                 or set `api = []` on the one that is not a model's key.",
+                one.credential, other.credential
+            ))),
+            (terms, _) => Ok(terms),
+        }
     }
 
     /// Puts the placeholder wherever the request has a real key in that key's own place.

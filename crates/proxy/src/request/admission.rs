@@ -6,8 +6,9 @@ use crate::{
     leak::{self, range::Asked},
     upstream::{Outbound, RequestBody, remove_hop_headers},
 };
+use egress_inspect::mcp;
 use egress_net::{Alpn, Target};
-use egress_policy::{Class, ReadOnlyPost, Refusal, classify::classify, head};
+use egress_policy::{Class, Host, ReadOnlyPost, Refusal, classify::classify, head};
 use http::{HeaderValue, Version, header, request::Parts};
 
 /// A request that may go out, as far as its head tells.
@@ -36,7 +37,13 @@ pub fn admit(
             return Err(leak::leak(place));
         }
     }
-    let mut admitted = admitted?;
+    // A refused client's body is never read, so `suggest` has only this to go by.
+    let mut admitted = admitted.inspect_err(|_| {
+        let is_named =
+            |host: &Host| host.to_string().contains("mcp") || head.uri.path().contains("mcp");
+        let is_likely = mcp::is_likely(head) && host.is_some_and(is_named);
+        context.speaks_mcp.set(is_likely || mcp::has_own_header(&head.headers));
+    })?;
     // Before the keys go in, or `Connection: authorization` would remove a placeholder after it had counted.
     remove_hop_headers(&mut head.headers, |_| false);
     // An upstream proxy's own error page may quote a plain request, with the login for it.
@@ -73,10 +80,8 @@ pub async fn check_read_only_post(
     };
     // The origin gets just what was checked. Compressed data has room for more, and under another
     // type, such as the form that curl calls any body, the same bytes could say something else.
-    head.headers.remove(header::CONTENT_ENCODING);
     head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(post.media_type()));
-    head.headers.insert(header::CONTENT_LENGTH, text.len().into());
-    body.replace(text)
+    body.replace(text, &mut head.headers)
 }
 
 fn validate_and_authorize(

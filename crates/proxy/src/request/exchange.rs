@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     context::{Downstream, RequestContext, Subject},
+    inspect::{ModelCall, mcp},
     leak::range::Asked,
     upstream::{Pools, RequestBody, Upstream},
 };
@@ -26,7 +27,7 @@ pub struct Handler<U = Pools> {
     pub searches: Arc<Searches>,
 }
 
-impl<U: Upstream> Handler<U> {
+impl<U: Upstream + 'static> Handler<U> {
     /// The request counts as open from this call on, even before the future is polled.
     pub fn handle(
         self: &Rc<Self>,
@@ -69,7 +70,7 @@ impl<U: Upstream> Handler<U> {
     }
 
     async fn forward(
-        &self,
+        self: &Rc<Self>,
         mut head: Parts,
         body: &mut RequestBody,
         context: &Rc<RequestContext>,
@@ -93,6 +94,30 @@ impl<U: Upstream> Handler<U> {
             ))
             .await?;
         }
+        let mut list_filter = None;
+        if outbound.permit.is_for_mcp() {
+            match Box::pin(mcp::admit(&mut outbound, &mut head, body, context)).await {
+                Ok(filter) => list_filter = filter,
+                Err(refused) => return local_response::for_mcp(refused, context),
+            }
+        } else if outbound.permit.would_deny().is_some() {
+            Box::pin(mcp::learn(&head, body, context)).await?;
+        }
+        let mut call = None;
+        if let Some(terms) =
+            context.config.keyring.model_key(&outbound.permit, &outbound.target.host, &head)?
+        {
+            call = Box::pin(ModelCall::admit(
+                terms,
+                &outbound,
+                is_websocket,
+                &mut head,
+                body,
+                context,
+            ))
+            .await?
+            .map(Box::new);
+        }
 
         let injected = context.config.keyring.inject(&outbound.permit, &mut head).await?;
         context.credential.set(injected.credential);
@@ -111,8 +136,25 @@ impl<U: Upstream> Handler<U> {
         }
 
         if is_websocket {
-            return Box::pin(websocket::open(&self.upstream, &outbound, watch, head, context))
-                .await;
+            return Box::pin(websocket::open(
+                &self.upstream,
+                &outbound,
+                watch,
+                head,
+                call,
+                context,
+            ))
+            .await;
+        }
+        if let Some(call) = call.filter(|_| !outbound.is_read) {
+            return Box::pin(self.clone().ask_model(
+                *call,
+                outbound,
+                watch,
+                head,
+                std::mem::take(body),
+            ))
+            .await;
         }
         let mut response = match &mut watch {
             Some(Watch { range: Asked::Bytes(range) })
@@ -136,6 +178,7 @@ impl<U: Upstream> Handler<U> {
         if context.open_bodies.get() > 0 {
             response.body_mut().run_by_itself();
         }
-        response::pass_on(response, watch, context).await
+        let response = response::pass_on(response, watch, context).await?;
+        Ok(response::tapped(response, |head| list_filter?.tap(head, context)))
     }
 }

@@ -1,10 +1,12 @@
 //! The answers that the proxy gives itself.
 
 use super::ResponseBody;
+use crate::{context::RequestContext, inspect::mcp::Refused};
 use egress_net::{ForwardError, UpstreamErrorKind};
 use egress_policy::{Host, Limit, Reason};
 use egress_scan::Scanner;
 use http::{HeaderName, HeaderValue, Response, StatusCode, header};
+use serde_json::json;
 
 pub const EGRESS_REASON: HeaderName = HeaderName::from_static("egress-reason");
 const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
@@ -35,7 +37,16 @@ pub fn explain(
             let code = refusal.reason.code();
             let text =
                 format!("egress refused a request to {host} ({code}).\n{}\n", refusal.explanation);
-            let mut response = respond(status, error, text.into());
+            let mut response = respond(status, error, text.clone().into());
+            if matches!(
+                refusal.reason,
+                Reason::BudgetExhausted
+                    | Reason::EndpointNotAllowed
+                    | Reason::ModelNotAllowed
+                    | Reason::ProviderFetch
+            ) {
+                word_for_sdks(&mut response, code, &text);
+            }
             response.headers_mut().insert(EGRESS_REASON, HeaderValue::from_static(code));
             response
         }
@@ -57,6 +68,44 @@ pub fn explain(
             respond(status, error, text)
         }
     }
+}
+
+/// Answers a refused call as its server would answer one that fails, so that the session goes on.
+pub fn for_mcp(
+    Refused { refusal, messages }: Refused,
+    context: &RequestContext,
+) -> Result<Response<ResponseBody>, ForwardError> {
+    let text = format!("egress refused this ({}). {}", refusal.reason.code(), refusal.explanation);
+    let Some(errors) = messages.and_then(|messages| messages.errors(&text)) else {
+        return Err(refusal.into());
+    };
+    let failure = refusal.into();
+    context.failed(&failure);
+    let mut response = explain(&failure, context.host.get(), &context.scanner());
+    // Clients take a 403 for a call to log in again.
+    *response.status_mut() = StatusCode::OK;
+    set_json(&mut response, errors);
+    Ok(response)
+}
+
+/// Has the error where each provider's SDK looks for it, and tells them not to try again.
+fn word_for_sdks(response: &mut Response<ResponseBody>, code: &str, text: &str) {
+    let message = text.trim_end().replace('\n', " ");
+    let error = json!({"type": code, "status": "PERMISSION_DENIED", "message": message});
+    set_json(
+        response,
+        format!("{}\n", json!({"type": "error", "error": error, "message": message})).into(),
+    );
+    let headers = response.headers_mut();
+    headers.insert("x-should-retry", HeaderValue::from_static("false"));
+    headers.insert("x-amzn-errortype", HeaderValue::from_static("AccessDeniedException"));
+}
+
+fn set_json(response: &mut Response<ResponseBody>, json: Vec<u8>) {
+    *response.body_mut() = ResponseBody::Own(json.into());
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
 }
 
 pub fn ask_for_token() -> Response<ResponseBody> {

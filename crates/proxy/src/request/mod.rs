@@ -4,6 +4,7 @@ mod admission;
 mod deep_range;
 mod exchange;
 pub mod local_response;
+mod model;
 mod response;
 mod response_body;
 mod searches;

@@ -3,6 +3,7 @@
 use super::{ResponseBody, local_response};
 use crate::{
     context::RequestContext,
+    inspect::{Tap, Tapped},
     leak::{
         self, BodyScanner, Broken,
         range::{self, Asked, Cut},
@@ -66,6 +67,18 @@ pub async fn pass_on(
         head,
         ResponseBody::Origin { download, screen, context: context.clone() },
     ))
+}
+
+/// Has the body pass through the tap that `tap` makes for its head, if it makes one.
+pub fn tapped(
+    response: Response<ResponseBody>,
+    tap: impl FnOnce(&mut Parts) -> Option<Tap>,
+) -> Response<ResponseBody> {
+    let (mut head, mut body) = response.into_parts();
+    if let Some(tap) = tap(&mut head) {
+        body = ResponseBody::Tapped(Tapped::new(body, tap).into());
+    }
+    Response::from_parts(head, body)
 }
 
 pub fn clean_head(head: &mut Parts, watch: Option<Watch>, context: &RequestContext) {

@@ -2,6 +2,7 @@
 
 use crate::{
     context::{RequestContext, Side},
+    inspect::Tapped,
     leak::{self, BodyScanner, Broken},
     upstream::{Error, Polled, UpstreamBody, data_length, while_allowed},
 };
@@ -18,6 +19,7 @@ use std::{
 pub enum ResponseBody {
     Own(Full<Bytes>),
     Origin { download: UpstreamBody, screen: Option<Box<BodyScanner>>, context: Rc<RequestContext> },
+    Tapped(Box<Tapped<Self>>),
 }
 
 impl Body for ResponseBody {
@@ -27,6 +29,7 @@ impl Body for ResponseBody {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Polled {
         match self.get_mut() {
             Self::Own(text) => Pin::new(text).poll_frame(cx).map_err(|never| match never {}),
+            Self::Tapped(body) => Pin::new(&mut **body).poll_frame(cx),
             Self::Origin { download, screen, context } => {
                 let frame = ready!(while_allowed(context, Side::Response, cx, |cx| {
                     leak::poll_through(screen, cx, download, context).map_err(|broken| match broken
@@ -55,6 +58,7 @@ impl Body for ResponseBody {
     fn is_end_stream(&self) -> bool {
         match self {
             Self::Own(text) => text.is_end_stream(),
+            Self::Tapped(body) => body.is_end_stream(),
             Self::Origin { screen: Some(screen), .. } => screen.has_ended(),
             Self::Origin { download, .. } => download.is_end_stream(),
         }
@@ -64,7 +68,7 @@ impl Body for ResponseBody {
         match self {
             Self::Own(text) => text.size_hint(),
             // The origin's own header says it. For a HEAD, an exact zero would pass for the length.
-            Self::Origin { .. } => SizeHint::default(),
+            Self::Origin { .. } | Self::Tapped(_) => SizeHint::default(),
         }
     }
 }

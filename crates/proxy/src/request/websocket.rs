@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     context::{RequestContext, Side},
+    inspect::{ModelCall, Session},
     relay::{self, Pump},
     upstream::{Outbound, RequestBody, Upstream, UpstreamBody, connection, for_http1},
 };
@@ -26,6 +27,7 @@ pub async fn open(
     outbound: &Outbound,
     watch: Option<Watch>,
     mut head: Parts,
+    call: Option<Box<ModelCall>>,
     context: &Rc<RequestContext>,
 ) -> Result<Response<ResponseBody>, ForwardError> {
     let worker = head.extensions.remove::<OnUpgrade>();
@@ -59,7 +61,8 @@ pub async fn open(
     let own = context.clone();
     context.downstream.set_successor(async move {
         if let Ok(worker) = worker.await {
-            converse(TokioIo::new(worker), origin, &own).await;
+            converse(TokioIo::new(worker), origin, call.map(|call| call.into_session()), &own)
+                .await;
         }
     });
     Ok(Response::from_parts(head, ResponseBody::Own(Default::default())))
@@ -73,6 +76,7 @@ fn state_upgrade(headers: &mut HeaderMap) {
 async fn converse(
     worker: impl AsyncRead + AsyncWrite,
     origin: impl AsyncRead + AsyncWrite,
+    session: Option<Session>,
     context: &RequestContext,
 ) {
     let ((mut from_worker, mut to_worker), (from_origin, to_origin)) =
@@ -93,12 +97,18 @@ async fn converse(
     };
     let back = filter(OnMatch::Mask);
     let back = Pump { context, side: Side::Response, filter: back, is_between_frames: &can_close };
-    relay::both_ways(
-        context,
-        out.run(&mut from_worker, to_origin),
-        back.run(from_origin, &mut to_worker),
-    )
-    .await;
+    match session.as_ref().map(Session::stages) {
+        Some((checked, counted)) => {
+            let out = out.run_through(checked, &mut from_worker, to_origin);
+            relay::both_ways(context, out, back.run_through(counted, from_origin, &mut to_worker))
+                .await
+        }
+        None => {
+            let out = out.run(&mut from_worker, to_origin);
+            relay::both_ways(context, out, back.run(from_origin, &mut to_worker)).await
+        }
+    };
+    drop(session);
     if let Some(refusal) = context.revocation().filter(|_| can_close.get()) {
         let code = refusal.reason.code().as_bytes();
         let frame = [&[0x88, 2 + code.len() as u8], &POLICY_VIOLATION.to_be_bytes(), code].concat();

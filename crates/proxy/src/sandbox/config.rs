@@ -13,6 +13,8 @@ pub struct SandboxConfig {
     /// For the bodies that are being unpacked or read whole.
     pub memory_budget: egress_scan::MemoryBudget,
     pub keyring: Keyring,
+    /// Its budget, for all of its credentials together.
+    pub max_tokens: Option<u64>,
     pub dialler: Arc<Dialler>,
     pub search: Vec<HostName>,
     pub audit: Audit,

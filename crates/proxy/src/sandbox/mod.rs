@@ -3,10 +3,12 @@
 mod address_book;
 mod certificates;
 mod config;
+mod tokens;
 
 pub use address_book::AddressBook;
 pub use certificates::Certificates;
 pub use config::{SandboxConfig, unrecorded};
+pub use tokens::{Budget, TokenCounter};
 
 use crate::gauge::{Counted, Gauge};
 use anyhow::Result;
@@ -30,6 +32,7 @@ pub struct Sandbox {
     pub descriptors: Arc<Descriptors>,
     /// Counts the open requests and tunnels.
     pub requests: Gauge,
+    pub tokens: TokenCounter,
     connections: Gauge,
 }
 
@@ -46,6 +49,7 @@ impl Sandbox {
         ca: &Ca,
         addresses: AddressBook,
         descriptors: Arc<Descriptors>,
+        tokens: TokenCounter,
     ) -> Result<Self> {
         let certificates = Certificates::new(ca, config.limits.certificates_per_second)?;
         Ok(Self {
@@ -55,6 +59,7 @@ impl Sandbox {
             addresses: Mutex::new(addresses),
             descriptors,
             requests: Gauge::default(),
+            tokens,
             connections: Gauge::default(),
         })
     }

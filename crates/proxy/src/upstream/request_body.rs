@@ -59,9 +59,9 @@ impl RequestBody {
         let length = body.size_hint().exact();
         let has_body = !body.is_end_stream() && length != Some(0);
         let mut source = has_body.then(|| Source::new(Some(body), length, context));
-        source
-            .iter_mut()
-            .for_each(|source| source.is_sending = !headers.contains_key(header::EXPECT));
+        if let Some(source) = &mut source {
+            source.is_sending = !headers.contains_key(header::EXPECT);
+        }
         Self(source)
     }
 
@@ -71,7 +71,9 @@ impl RequestBody {
     }
 
     pub fn drop_trailers(&mut self) {
-        self.0.iter_mut().for_each(|source| source.passes_trailers = false);
+        if let Some(source) = &mut self.0 {
+            source.passes_trailers = false;
+        }
     }
 
     /// Has the body searched for secrets from here on.
@@ -103,9 +105,11 @@ impl RequestBody {
         Ok(())
     }
 
-    /// Sends `text` in place of a body that has been read whole.
-    pub fn replace(&mut self, text: Bytes) -> Result<(), Refusal> {
+    /// Sends `text`, uncompressed, in place of a body that has been read whole.
+    pub fn replace(&mut self, text: Bytes, headers: &mut HeaderMap) -> Result<(), Refusal> {
         let Some(source) = &mut self.0 else { return Ok(()) };
+        headers.remove(header::CONTENT_ENCODING);
+        headers.insert(header::CONTENT_LENGTH, text.len().into());
         source.memory.grow_to(text.len()).map_err(leak::refusal)?;
         (source.length, source.data) = (Some(text.len() as u64), text);
         Ok(())
@@ -159,7 +163,10 @@ impl RequestBody {
                 // Most small bodies come in one piece.
                 Some(Ok(data)) if whole.is_empty() && source.body.is_none() => source.data = data,
                 Some(Ok(data)) => {
-                    source.memory.grow_to(whole.len() + data.len()).map_err(leak::refusal)?;
+                    let length = source.length.unwrap_or(0) as usize;
+                    let length = length.max(whole.len() + data.len());
+                    source.memory.grow_to(length).map_err(leak::refusal)?;
+                    whole.reserve(length - whole.len());
                     whole.extend_from_slice(&data);
                 }
                 last => source.trailers = last.and_then(|frame| frame.err()?.into_trailers().ok()),

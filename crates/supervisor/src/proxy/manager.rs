@@ -138,8 +138,9 @@ impl ProxyManager {
         told
     }
 
-    pub fn put(&mut self, served: ServedSandbox) -> Result<()> {
+    pub fn put(&mut self, mut served: ServedSandbox) -> Result<()> {
         self.pass_on_news()?;
+        served.read_spent_tokens(&self.recorder)?;
         debug!(sandbox = %served.setup.name, id = served.setup.id, "giving the proxy its config");
         self.command(&put(&served, self.sandboxes.values()), &[])?;
         self.sandboxes.insert(served.setup.id, served);
@@ -332,7 +333,14 @@ impl ProxyManager {
         for _ in 0..MAX_STARTS_IN_A_ROW {
             std::thread::sleep(MIN_LIFE.saturating_sub(self.child.started.elapsed()));
             self.child = ProxyChild::spawn()?;
-            self.recorder.with(|writer| writer.store.proxy_ended());
+            self.recorder.with(|writer| {
+                writer.store.proxy_ended();
+                // This counts what the old proxy had open. While it fails, nothing is forwarded.
+                let _ = writer.write(false);
+            });
+            for served in self.sandboxes.values_mut() {
+                served.read_spent_tokens(&self.recorder)?;
+            }
             if let Ok(answer) = self.sync_state() {
                 return answer;
             }

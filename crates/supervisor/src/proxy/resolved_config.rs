@@ -2,6 +2,7 @@
 
 use crate::{
     pki::Roots,
+    records::Recorder,
     secrets::{Job, RefreshHandle, SecretStore, SourceClient, SourceContext, stored},
 };
 use anyhow::{Context, Error, Result, bail, ensure};
@@ -67,6 +68,17 @@ struct Lease {
 }
 
 impl ServedSandbox {
+    /// Takes them from the counters, so that a budget outlasts the proxy and the agent.
+    pub fn read_spent_tokens(&mut self, recorder: &Recorder) -> Result<()> {
+        if self.setup.credentials.iter().any(|issued| issued.model.is_some()) {
+            let name = &self.setup.name;
+            let spent = recorder.with(|writer| writer.store.ledgers.tokens_by_credential(name));
+            self.setup.spent =
+                spent.with_context(|| format!("cannot read the counters of {name}"))?;
+        }
+        Ok(())
+    }
+
     /// Waits for the first value of each lease that it did not have `before`.
     pub fn await_leases(&self, before: Option<&Self>, secrets: &SecretStore) -> Result<()> {
         let is_kept = |lease: &Arc<Lease>| {
@@ -190,6 +202,8 @@ impl ResolvedConfig {
             ca: ca.clone(),
             credentials: Vec::new(),
             proxy_token,
+            max_tokens: flags.max_tokens,
+            spent: Default::default(),
         };
         let notes = self.config.notes.clone();
         let mut served = ServedSandbox { setup, rules, ports, notes, leases: Vec::new() };

@@ -18,6 +18,11 @@ const TRAFFIC: [(&str, &str); 4] = [
     ("egress_received_bytes_total", "Bytes of bodies and tunnels, from origins."),
 ];
 
+const TOKENS: [(&str, &str); 2] = [
+    ("egress_tokens_in_total", "Tokens that models have read."),
+    ("egress_tokens_out_total", "Tokens that models have written."),
+];
+
 /// Those that an alert may wait for. A series that starts at 1 shows no increase, so they start at 0.
 const TROUBLES: [&str; 6] = [
     "cgroup-restored",
@@ -33,6 +38,7 @@ const RUNS: &str = "(runs)";
 
 pub struct Metrics {
     traffic: Vec<IntCounterVec>,
+    tokens: Vec<IntCounterVec>,
     denials: IntCounterVec,
     events: IntCounterVec,
     attached: BTreeSet<SandboxName>,
@@ -61,7 +67,11 @@ impl Metrics {
             .for_each(|reason| denials.with_label_values(&[reason.code()]).reset());
         TROUBLES.iter().for_each(|event| events.with_label_values(&[event]).reset());
         let traffic = traffic.into_iter().collect::<Result<_, _>>()?;
-        Ok(Self { traffic, denials, events, attached: BTreeSet::new() })
+        let tokens = TOKENS
+            .iter()
+            .map(|(name, help)| counter(name, help, &["sandbox"]))
+            .collect::<Result<_, _>>()?;
+        Ok(Self { traffic, tokens, denials, events, attached: BTreeSet::new() })
     }
 
     /// Gives an attached sandbox series of its own.
@@ -72,6 +82,10 @@ impl Metrics {
     pub fn forget(&mut self, sandbox: &SandboxName) {
         if !self.attached.remove(sandbox) {
             return;
+        }
+        for counter in &self.tokens {
+            // It may have used no model.
+            let _ = counter.remove_label_values(&[sandbox.as_str()]);
         }
         for (protocol, verdict) in
             Protocol::VARIANTS.iter().flat_map(|p| Verdict::VARIANTS.iter().map(move |v| (p, v)))
@@ -88,6 +102,10 @@ impl Metrics {
             let labels = [sandbox, flow.protocol.into(), flow.verdict.into()];
             for (counter, value) in self.traffic.iter().zip(counts.values()) {
                 counter.with_label_values(&labels).inc_by(value);
+            }
+            let tokens = self.tokens.iter().zip([counts.tokens_in, counts.tokens_out]);
+            for (counter, value) in tokens.filter(|_| flow.inference.is_some()) {
+                counter.with_label_values(&[sandbox]).inc_by(value);
             }
         }
         if let (Verdict::Deny, Some(reason)) = (flow.verdict, flow.reason)
@@ -136,7 +154,8 @@ impl Metrics {
             gauge.set(value);
             registry.register(Box::new(gauge))?;
         }
-        for counter in self.traffic.iter().chain([&self.denials, &self.events]) {
+        for counter in self.traffic.iter().chain(&self.tokens).chain([&self.denials, &self.events])
+        {
             registry.register(Box::new(counter.clone()) as Box<dyn Collector>)?;
         }
         Ok(TextEncoder::new().encode_to_string(&registry.gather())?)

@@ -59,7 +59,7 @@ impl Model {
         };
         let mut total = Rates::default();
         for report::Row { sandbox, flow, counts } in sample.rows() {
-            let key = (sandbox.clone(), Flow { list: None, ..flow.clone() });
+            let key = (sandbox.clone(), Flow { list: None, inference: None, ..flow.clone() });
             let (earlier, last_active) = before.get(&key).copied().unwrap_or_default();
             let new = counts - earlier;
             let denials = if flow.verdict == Verdict::Deny { rate(new.attempts()) } else { 0 };

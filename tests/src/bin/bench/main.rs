@@ -10,6 +10,7 @@ mod dns;
 mod files;
 mod flows;
 mod job;
+mod models;
 mod node;
 mod origin;
 mod reports;
@@ -33,7 +34,7 @@ struct Options {
     /// Do a fiftieth of the work with a debug build, to see that everything runs
     #[arg(long)]
     quick: bool,
-    /// Only the workloads with this in their name, or one of `proxies`, `flows`, `dns`, `scale`,
+    /// Only the workloads with this in their name, or one of `proxies`, `flows`, `models`, `dns`, `scale`,
     /// `tools`, `files`, `sandboxes`, `reports`, `job` and `scanner`
     #[arg(long)]
     only: Option<String>,
@@ -67,8 +68,9 @@ impl Options {
 fn main() {
     let options = Options::parse();
     compare::report(&options);
-    let parts: [(_, fn(&Options)); 8] = [
+    let parts: [(_, fn(&Options)); 9] = [
         ("flows", flows::report),
+        ("models", models::report),
         ("dns", dns::report),
         ("scale", scale::report),
         ("tools", |options| tools::report(options.rounds, options.quick)),

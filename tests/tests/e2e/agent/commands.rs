@@ -14,7 +14,8 @@ fn setup_stores_a_key_for_an_agent_that_starts_without_it_and_is_safe_to_run_aga
         .env("OPENAI_API_KEY", KEY)
         .succeeds();
     attach_cgroup(&lab, "job", "");
-    let call = r#"curl -sf -d {} -H "Authorization: $OPENAI_API_KEY" https://api.openai.com/"#;
+    let call =
+        r#"curl -sf -d {} -H "Authorization: $OPENAI_API_KEY" https://api.openai.com/v1/responses"#;
     worker(&lab, "job", call).succeeds();
     assert_eq!(lab.origin.take()[0].header("authorization"), Some(KEY));
     lab.sh("cd /var/lib/egress; stat -c '%n %a' . * /run/egress/control.sock /run/egress/trust/*.crt").prints(

@@ -1,5 +1,6 @@
 //! The node's agent, and the workers that are attached to it.
 
+mod budgets;
 mod cgroups;
 mod commands;
 mod counters;

@@ -4,7 +4,7 @@ use crate::{
     context::{Downstream, RequestContext, Shard},
     inject::{Keyring, SecretCache},
     request::{Handler, Searches},
-    sandbox::{AddressBook, Sandbox, SandboxConfig},
+    sandbox::{AddressBook, Sandbox, SandboxConfig, TokenCounter},
     upstream::{Outbound, RequestBody, Upstream, UpstreamBody},
 };
 use egress_audit::{Audit, Format, Journals, LOG_NAME, Ring, Store};
@@ -75,7 +75,14 @@ impl Harness {
 
         let ca = Ca::generate(SystemTime::now()).unwrap();
         let (config, placeholder) = sandbox_config(config, &secrets, &ring);
-        let sandbox = Sandbox::new(1, config, &ca, AddressBook::new([]), Descriptors::new(1024));
+        let sandbox = Sandbox::new(
+            1,
+            config,
+            &ca,
+            AddressBook::new([]),
+            Descriptors::new(1024),
+            TokenCounter::new([].into()),
+        );
         Self {
             handler: Rc::new(Handler {
                 upstream: Origins::default(),
@@ -172,6 +179,7 @@ fn sandbox_config(
         limits: config.limits,
         memory_budget: MemoryBudget::new(config.limits.memory_bytes() / 2),
         keyring: Keyring::new(issued, secrets.clone()),
+        max_tokens: None,
         dialler: Dialler::new(Route::default(), config.ranges).unwrap().into(),
         search: Vec::new(),
         audit: Audit::new(Format::new(secrets.scanner.clone()).named("job"), ring.clone()),
