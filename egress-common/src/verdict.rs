@@ -74,9 +74,10 @@ pub fn decide(
     tables: &impl Tables,
 ) -> Verdict {
     let Some(ip) = to.ip.ipv4() else {
-        return match to.ip.is_ipv6_loopback() {
-            true => Verdict::Local,
-            false => Verdict::Refuse(Reason::Ipv6),
+        return if to.ip.is_ipv6_loopback() {
+            Verdict::Local
+        } else {
+            Verdict::Refuse(Reason::Ipv6)
         };
     };
     if to.port == 53 && matches!(protocol, Protocol::Tcp | Protocol::Udp) {
@@ -95,9 +96,10 @@ pub fn decide(
     if protocol != Protocol::Tcp {
         return Verdict::Refuse(Reason::Protocol);
     }
-    match to.port == 80 || to.port == 443 || tables.is_named_port(sandbox, to.port) {
-        true => Verdict::Proxy,
-        false => Verdict::Refuse(Reason::Port),
+    if to.port == 80 || to.port == 443 || tables.is_named_port(sandbox, to.port) {
+        Verdict::Proxy
+    } else {
+        Verdict::Refuse(Reason::Port)
     }
 }
 

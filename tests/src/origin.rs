@@ -265,9 +265,10 @@ impl Origin {
         tokio::spawn(async move {
             sender.send_data(first.into()).await?;
             gate.acquire().await?.forget();
-            match break_off {
-                true => sender.abort(io::ErrorKind::Other.into()),
-                false => sender.send_data(second.into()).await?,
+            if break_off {
+                sender.abort(io::ErrorKind::Other.into())
+            } else {
+                sender.send_data(second.into()).await?
             }
             anyhow::Ok(())
         });

@@ -58,9 +58,10 @@ impl Batch {
 
     /// With `for_good`, the next of any denial is logged at once.
     pub fn release_repeats(&mut self, for_good: bool, now: Instant) {
-        match for_good {
-            true => self.repeats.end(now, &mut self.lines),
-            false => self.repeats.release(now, &mut self.lines),
+        if for_good {
+            self.repeats.end(now, &mut self.lines)
+        } else {
+            self.repeats.release(now, &mut self.lines)
         }
         self.held.remove_all(Ticket::FIRST_OWN..Ticket::TOTALS);
     }
@@ -70,9 +71,10 @@ impl Batch {
             Some(sum) => *sum += counts,
             None => drop(self.counts.insert(row.into(), counts)),
         }
-        match standing == Standing::Denied && !line.is_empty() {
-            true => self.repeats.add(line, counts.attempts().max(1), now, &mut self.lines),
-            false => self.lines.extend_from_slice(line),
+        if standing == Standing::Denied && !line.is_empty() {
+            self.repeats.add(line, counts.attempts().max(1), now, &mut self.lines)
+        } else {
+            self.lines.extend_from_slice(line)
         }
     }
 }

@@ -71,7 +71,9 @@ impl Ledgers {
             self.open.insert(sandbox.clone(), Ledger::open(&self.directory, sandbox)?);
             prune(&self.directory)?;
         }
-        self.open.get_mut(sandbox).into_iter().for_each(|ledger| ledger.add(flow, counts));
+        if let Some(ledger) = self.open.get_mut(sandbox) {
+            ledger.add(flow, counts);
+        }
         Ok(())
     }
 
@@ -358,7 +360,9 @@ mod tests {
         let (state, name) = (tempfile::tempdir().unwrap(), "job.1".parse().unwrap());
         let flows = ["a", "b"].map(|host| format!("allow - tcp tcp 22 {host}").parse().unwrap());
         let add = |ledgers: &mut Ledgers| {
-            flows.iter().for_each(|flow| ledgers.add(&name, flow, ONE).unwrap());
+            for flow in &flows {
+                ledgers.add(&name, flow, ONE).unwrap();
+            }
             ledgers.save().unwrap();
         };
         [ledgers(state.path()), ledgers(state.path())].iter_mut().for_each(add);
@@ -377,7 +381,9 @@ mod tests {
         for n in 0..1200 {
             let name = format!("s{n}").parse().unwrap();
             ledgers.add(&name, &flow, ONE).and_then(|()| ledgers.save()).unwrap();
-            (n > 0).then(|| ledgers.close(&name));
+            if n > 0 {
+                ledgers.close(&name);
+            }
         }
         let all = read_all_rows(state.path()).unwrap();
         let kept = ["s0", "s1", "s2", "s1199"].map(|name| all.contains_key(&name.parse().unwrap()));

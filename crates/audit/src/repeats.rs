@@ -76,7 +76,9 @@ impl Repeats {
         let mut released: Vec<_> = self.held.values_mut().map(std::mem::take).collect();
         // A line starts with its time.
         released.sort_by(|a, b| a.latest.cmp(&b.latest));
-        released.iter().for_each(|held| write_counted(&held.latest, held.count, out));
+        for held in &released {
+            write_counted(&held.latest, held.count, out);
+        }
         self.bytes = self.held.keys().map(|key| size(key)).sum();
         self.due = (!self.held.is_empty()).then(|| now + WINDOW);
     }

@@ -226,7 +226,9 @@ impl Store {
             let mut reader = Reader::new(&self.directory.path(""));
             reader.skip_to(self.journal.log_place())?;
             reader.read(|line| {
-                times_logged.get_mut(line).into_iter().for_each(|times| *times += 1);
+                if let Some(times) = times_logged.get_mut(line) {
+                    *times += 1;
+                }
                 Ok(())
             })?;
         }

@@ -82,6 +82,7 @@ fn in_plain_words(message: &str) -> String {
     message
         .replace("a sequence", "a list in [brackets]")
         .replace("expected i64", "expected a whole number")
+        .replace("expected u64", "expected a whole number")
         .replace(char::is_control, " ")
 }
 

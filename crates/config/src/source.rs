@@ -184,7 +184,9 @@ impl Source {
         {
             words[0] = directory.join(&words[0]).to_string_lossy().into();
         }
-        self.stored_mut().into_iter().for_each(|stored| stored.anchor(directory));
+        for stored in self.stored_mut() {
+            stored.anchor(directory);
+        }
     }
 
     fn stored_mut(&mut self) -> Vec<&mut Stored> {

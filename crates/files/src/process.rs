@@ -192,7 +192,9 @@ fn serve(supervisor: &Supervisor, gate: &mut Gate) -> Result<()> {
         }
         if now >= next_tick {
             gate.tick();
-            watch.iter_mut().for_each(|watch| watch.tick(gate));
+            if let Some(watch) = &mut watch {
+                watch.tick(gate);
+            }
             next_tick = now + TICK;
         }
     }

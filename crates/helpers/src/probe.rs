@@ -37,7 +37,9 @@ pub fn main() -> Result<()> {
     let checks = match task {
         Task::Sandbox { name, ca, ports } => {
             let checks = behave(&name, &ca);
-            Escape::ALL.iter().for_each(|escape| escape.attempt(ports, icmp.as_ref()));
+            for escape in Escape::ALL {
+                escape.attempt(ports, icmp.as_ref());
+            }
             checks
         }
         Task::Resolvers(addresses) => addresses

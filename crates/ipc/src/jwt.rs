@@ -31,7 +31,9 @@ impl SigningKey {
         let issued = jiff::Timestamp::now().as_second() - BACKDATING;
         (claims["iat"], claims["exp"]) = (issued.into(), (issued + life.as_secs() as i64).into());
         let mut header = json!({"alg": "RS256", "typ": "JWT"});
-        key_id.into_iter().for_each(|id| header["kid"] = id.into());
+        if let Some(id) = key_id {
+            header["kid"] = id.into();
+        }
         let text =
             [header, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
         let mut signature = vec![0; self.0.public_modulus_len()];

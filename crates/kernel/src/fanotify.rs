@@ -111,9 +111,10 @@ impl Changes {
     }
 
     pub fn watch_file_system(&self, directory: impl AsFd) -> io::Result<()> {
-        let more = match self.has_handles {
-            true => MaskFlags::FAN_CREATE | MaskFlags::FAN_MOVED_TO | MaskFlags::FAN_ONDIR,
-            false => MaskFlags::FAN_MODIFY,
+        let more = if self.has_handles {
+            MaskFlags::FAN_CREATE | MaskFlags::FAN_MOVED_TO | MaskFlags::FAN_ONDIR
+        } else {
+            MaskFlags::FAN_MODIFY
         };
         let events = MaskFlags::FAN_OPEN | MaskFlags::FAN_CLOSE_WRITE | more;
         let flags = MarkFlags::FAN_MARK_ADD | MarkFlags::FAN_MARK_FILESYSTEM;

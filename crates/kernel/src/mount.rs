@@ -18,9 +18,10 @@ use std::{
 pub fn locate(path: &Path) -> io::Result<OwnedFd> {
     let place = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     // `openat2` could ask for this, but the seccomp filter may have taken that call away.
-    match fs::read_link(sys::path_of(&place))? == path {
-        true => Ok(place),
-        false => Err(io::Error::other("it has moved, or become a symlink")),
+    if fs::read_link(sys::path_of(&place))? == path {
+        Ok(place)
+    } else {
+        Err(io::Error::other("it has moved, or become a symlink"))
     }
 }
 

@@ -34,7 +34,9 @@ impl Resolver {
     pub fn new(resolvers: &[SocketAddr]) -> anyhow::Result<Self> {
         let one = |address: &SocketAddr| {
             let mut server = NameServerConfig::udp_and_tcp(address.ip());
-            server.connections.iter_mut().for_each(|connection| connection.port = address.port());
+            for connection in &mut server.connections {
+                connection.port = address.port();
+            }
             let config = ResolverConfig::from_name_servers(vec![server]);
             let mut builder =
                 TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());

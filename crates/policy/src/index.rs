@@ -60,8 +60,13 @@ impl<E: Copy + Eq + Hash> Index<E> {
 
 impl<E: Copy + Eq + Hash> Bucket<E> {
     fn new() -> Self {
-        let (entries, general, kinds, by_stem) = Default::default();
-        Self { entries, general, kinds, by_stem, longest_stem: 0 }
+        Self {
+            entries: Vec::new(),
+            general: Vec::new(),
+            kinds: HashSet::default(),
+            by_stem: HashMap::default(),
+            longest_stem: 0,
+        }
     }
 
     fn push(&mut self, rule: Rule, effect: E) {
@@ -108,7 +113,9 @@ mod tests {
         let rules: Vec<Rule> =
             paths.map(|path| format!("a.example/{path}").parse().unwrap()).collect();
         let (mut index, host) = (Index::new(), "a.example".parse().unwrap());
-        rules.iter().for_each(|rule| index.insert(rule.clone(), ()));
+        for rule in &rules {
+            index.insert(rule.clone(), ());
+        }
         for path in [
             "/",
             "/a",

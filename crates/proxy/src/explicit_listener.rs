@@ -79,8 +79,10 @@ impl ExplicitListener {
             while strangers.try_join_next().is_some() {}
             while order.pop_front_if(|oldest| oldest.is_finished()).is_some() {}
             let counted = explicit.descriptors.take();
-            if order.len() >= MAX_STRANGERS || counted.is_err() {
-                order.pop_front().iter().for_each(AbortHandle::abort);
+            if (order.len() >= MAX_STRANGERS || counted.is_err())
+                && let Some(oldest) = order.pop_front()
+            {
+                oldest.abort();
             }
             order.push_back(strangers.spawn_local(async move {
                 let _counted = counted;

@@ -156,7 +156,9 @@ impl Balancer {
     }
 
     fn tell_others(&self, message: fn() -> Message) {
-        self.shards[1..].iter().for_each(|(handle, _)| handle.tell(message()));
+        for (handle, _) in &self.shards[1..] {
+            handle.tell(message());
+        }
     }
 }
 
@@ -208,7 +210,7 @@ async fn run(balancer: Balancer, mut messages: mpsc::UnboundedReceiver<Message>)
             message = messages.recv() => message,
             _ = progress.tick(), if !connections.is_empty() => {
                 while connections.try_join_next().is_some() {}
-                shard.open_requests().iter().for_each(|context| context.count_progress());
+                for context in &shard.open_requests() { context.count_progress(); }
                 shard.sandbox.record_lack_of_memory();
                 continue;
             }
@@ -235,7 +237,9 @@ async fn run(balancer: Balancer, mut messages: mpsc::UnboundedReceiver<Message>)
         }
     }
     listening.shutdown().await;
-    shard.open_requests().iter().for_each(|context| context.put_on_record());
+    for context in &shard.open_requests() {
+        context.put_on_record();
+    }
     shard.sandbox.record_lack_of_memory();
 }
 

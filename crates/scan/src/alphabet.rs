@@ -140,7 +140,9 @@ fn runs<const LENGTH: usize>(
         }
         previous = current;
     }
-    start.into_iter().for_each(|from| visit(from..text.len()));
+    if let Some(from) = start {
+        visit(from..text.len());
+    }
 }
 
 #[inline(always)]

@@ -23,7 +23,9 @@ pub fn patterns(secret: &[u8]) -> Vec<Pattern> {
             patterns.push(Zeroizing::new(text.as_bytes()[own.clone()].to_vec()));
         }
     }
-    patterns.iter_mut().for_each(|pattern| pattern.make_ascii_lowercase());
+    for pattern in &mut patterns {
+        pattern.make_ascii_lowercase();
+    }
     patterns.dedup();
     patterns
 }

@@ -43,7 +43,9 @@ impl Escape {
             if at >= done {
                 let (length, byte) = self.unit(&text[at..]);
                 emit(done, &text[done..at]);
-                byte.iter().for_each(|byte| emit(at, &[*byte]));
+                if let Some(byte) = &byte {
+                    emit(at, &[*byte]);
+                }
                 done = at + length;
             }
         }

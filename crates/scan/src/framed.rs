@@ -221,7 +221,9 @@ fn xor(piece: Bytes, key: &mut [u8; 4]) -> Bytes {
     let mut bytes = Vec::from(piece);
     let (words, rest) = bytes.as_chunks_mut::<4>();
     let whole_key = u32::from_ne_bytes(*key);
-    words.iter_mut().for_each(|word| *word = (u32::from_ne_bytes(*word) ^ whole_key).to_ne_bytes());
+    for word in words.iter_mut() {
+        *word = (u32::from_ne_bytes(*word) ^ whole_key).to_ne_bytes();
+    }
     rest.iter_mut().zip(*key).for_each(|(byte, key)| *byte ^= key);
     key.rotate_left(rest.len());
     bytes.into()

@@ -63,7 +63,9 @@ impl Scanner {
     /// Overwrites each with `*`, and tells whether there was any.
     pub fn mask(&self, text: &mut [u8]) -> bool {
         let matches = self.matches(text);
-        matches.iter().for_each(|found| text[found.clone()].fill(b'*'));
+        for found in &matches {
+            text[found.clone()].fill(b'*');
+        }
         !matches.is_empty()
     }
 
@@ -109,7 +111,9 @@ impl Scanner {
 
     fn sift(&self, text: &[u8]) -> Vec<Range<usize>> {
         let mut found = Vec::new();
-        self.sieves.iter().for_each(|matcher| matcher.find(text, &mut found));
+        for matcher in &self.sieves {
+            matcher.find(text, &mut found);
+        }
         found
     }
 }

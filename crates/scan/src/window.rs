@@ -30,9 +30,8 @@ impl Window {
         is_last: bool,
         out: &mut Pieces,
     ) -> Result<(), Stop> {
-        let keep_from = |text: &[u8]| match is_last {
-            true => text.len(),
-            false => scanner.alphabet.open_run(text, scanner.reach),
+        let keep_from = |text: &[u8]| {
+            if is_last { text.len() } else { scanner.alphabet.open_run(text, scanner.reach) }
         };
         // Most chunks are clean, and can pass without a copy of more than their two ends.
         let stands_alone = is_last || self.held.is_empty() || chunk.len() >= 2 * scanner.reach;
@@ -58,9 +57,10 @@ impl Window {
     /// For a stream that has paused: passes on a line that has ended, or a run that is at most a
     /// third of any secret.
     pub fn let_go(&mut self, scanner: &Scanner, out: &mut Pieces) -> Result<(), Stop> {
-        match self.held.ends_with(b"\n") || self.held.len() <= scanner.shortest / 3 {
-            true => self.let_all_go(scanner, out),
-            false => Ok(()),
+        if self.held.ends_with(b"\n") || self.held.len() <= scanner.shortest / 3 {
+            self.let_all_go(scanner, out)
+        } else {
+            Ok(())
         }
     }
 

@@ -84,9 +84,10 @@ impl Account {
 
 /// With room for the note. `None` if that is too large.
 fn padded(layout: Layout) -> Option<Layout> {
-    match is_counted(layout.size()) {
-        true => Layout::from_size_align(layout.size() + size_of::<u16>(), layout.align()).ok(),
-        false => Some(layout),
+    if is_counted(layout.size()) {
+        Layout::from_size_align(layout.size() + size_of::<u16>(), layout.align()).ok()
+    } else {
+        Some(layout)
     }
 }
 

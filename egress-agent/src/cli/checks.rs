@@ -68,9 +68,10 @@ impl Verify {
 fn conclude(findings: &[Finding], Output { json }: Output, if_well: &str) -> Result<ExitCode> {
     let failures = findings.iter().filter(|finding| finding.is_failure()).count();
     let verdict = if failures == 0 { if_well.into() } else { format!("{failures} failed.") };
-    print(match json {
-        true => serde_json::to_string_pretty(&json!({"ok": failures == 0, "checks": findings}))?,
-        false => format!("{}\n{verdict}", list_findings(findings, paint(&std::io::stdout()))),
+    print(if json {
+        serde_json::to_string_pretty(&json!({"ok": failures == 0, "checks": findings}))?
+    } else {
+        format!("{}\n{verdict}", list_findings(findings, paint(&std::io::stdout())))
     })?;
     Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

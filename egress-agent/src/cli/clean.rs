@@ -64,9 +64,10 @@ impl Clean {
                 false => format!("kept {described}, since a run is using it"),
             })?;
         }
-        match self.list || !state_dir.join(store::JOBS).exists() {
-            true => Ok(()),
-            false => run::recover(state_dir),
+        if self.list || !state_dir.join(store::JOBS).exists() {
+            Ok(())
+        } else {
+            run::recover(state_dir)
         }
     }
 }

@@ -269,7 +269,9 @@ impl Answer {
     fn as_text(&self) -> String {
         let colour = paint(&std::io::stdout()).verdict(self.verdict);
         let mut text = format!("{colour}{}{colour:#}", <&str>::from(self.verdict));
-        self.reason.map(|reason| write!(text, " ({reason})"));
+        if let Some(reason) = self.reason {
+            let _ = write!(text, " ({reason})");
+        }
         let rule =
             self.rule.as_ref().map(|rule| match self.list.as_ref().zip(self.place.as_ref()) {
                 Some((list, place)) => format!("\"{rule}\" in {list}, from {place}"),

@@ -46,9 +46,10 @@ impl Logs {
             records.read(|record, line| {
                 text.clear();
                 shown += 1;
-                match self.output.json {
-                    true => report::push_json(line, &mut text),
-                    false => report::write_line(record, paint, &mut text),
+                if self.output.json {
+                    report::push_json(line, &mut text)
+                } else {
+                    report::write_line(record, paint, &mut text)
                 }
                 out.write_all(text.as_bytes())
             })?;

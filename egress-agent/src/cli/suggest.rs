@@ -56,9 +56,10 @@ impl Suggest {
         let stated =
             credentials.into_iter().filter(|_| locations.has_config()).map(|one| one.value);
         let keys: Vec<_> = stated.chain(usual).collect();
-        print(match self.output.json {
-            true => serde_json::to_string_pretty(&suggestion.as_json(&presets))?,
-            false => suggestion.as_toml(&presets, &keys),
+        print(if self.output.json {
+            serde_json::to_string_pretty(&suggestion.as_json(&presets))?
+        } else {
+            suggestion.as_toml(&presets, &keys)
         })
     }
 }

@@ -10,9 +10,13 @@ const VERDICT_WIDTH: usize = 5;
 
 pub fn write_line(record: &LogLine, paint: Paint, out: &mut String) {
     let column = |out: &mut String, text: &str, width: usize, style| {
-        paint.0.then(|| write!(out, "{style}"));
+        if paint.0 {
+            let _ = write!(out, "{style}");
+        }
         Escaped(text).push_to(out);
-        paint.0.then(|| write!(out, "{style:#}"));
+        if paint.0 {
+            let _ = write!(out, "{style:#}");
+        }
         out.extend(std::iter::repeat_n(' ', width.saturating_sub(text.len()) + 2));
     };
     column(out, &record.time, 0, DIM);
@@ -98,13 +102,14 @@ pub fn details(record: &LogLine, out: &mut String) {
 /// A line that has parsed. Egress writes only printable ASCII, but another hand may have touched the file.
 pub fn push_json(line: &[u8], out: &mut String) {
     let line = str::from_utf8(line).unwrap_or_default();
-    match line.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-        true => out.push_str(line),
-        false => line.encode_utf16().for_each(|unit| match unit {
+    if line.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        out.push_str(line)
+    } else {
+        line.encode_utf16().for_each(|unit| match unit {
             ..0x20 => {}
             0x20..0x7f => out.push(char::from(unit as u8)),
             _ => drop(write!(out, "\\u{unit:04x}")),
-        }),
+        })
     }
     out.push('\n');
 }

@@ -46,11 +46,12 @@ impl Paint {
 impl Escaped<'_> {
     pub fn push_to(&self, out: &mut String) {
         let is_plain = |c: char| matches!(c, ' '..='~');
-        match self.0.bytes().all(|byte| is_plain(byte.into())) {
-            true => out.push_str(self.0),
-            false => self.0.chars().for_each(|c| {
+        if self.0.bytes().all(|byte| is_plain(byte.into())) {
+            out.push_str(self.0)
+        } else {
+            self.0.chars().for_each(|c| {
                 if is_plain(c) { out.push(c) } else { out.extend(c.escape_default()) }
-            }),
+            })
         }
     }
 }

@@ -105,9 +105,10 @@ pub fn table(rows: &[Row], paint: Paint) -> String {
             let room = widths[column].saturating_sub(cell.len());
             let (before, after) = if column < Row::FIRST_NUMBER { (0, room) } else { (room, 0) };
             text.extend(std::iter::repeat_n(' ', before + if column > 0 { 2 } else { 0 }));
-            match style.is_plain() {
-                true => text.push_str(cell),
-                false => drop(write!(text, "{style}{cell}{style:#}")),
+            if style.is_plain() {
+                text.push_str(cell)
+            } else {
+                let _ = write!(text, "{style}{cell}{style:#}");
             }
             text.extend(std::iter::repeat_n(' ', after));
         }

@@ -84,9 +84,10 @@ fn a_compressed_echo_is_masked_and_a_clean_body_is_unchanged() {
                 let pieces: Vec<_> =
                     body.chunks(body.len() / 7 + 1).map(Bytes::copy_from_slice).collect();
                 lab.origin.on(&format!("/{path}/{size}"), move |seen| {
-                    match seen.target.ends_with("?stream") {
-                        true => with(Response::new(pieces.clone()), "content-encoding", coding),
-                        false => with(answer(200, body.clone()), "content-encoding", coding),
+                    if seen.target.ends_with("?stream") {
+                        with(Response::new(pieces.clone()), "content-encoding", coding)
+                    } else {
+                        with(answer(200, body.clone()), "content-encoding", coding)
                     }
                 });
             }

@@ -79,11 +79,10 @@ impl Named {
 
     /// In some calls, an empty path stands for the descriptor's own file.
     pub fn or_descriptor(self) -> (Self, bool) {
-        match self.text.as_os_str().is_empty() && self.directory >= 0 {
-            true => {
-                (Self { text: format!("/proc/self/fd/{}", self.directory).into(), ..self }, true)
-            }
-            false => (self, false),
+        if self.text.as_os_str().is_empty() && self.directory >= 0 {
+            (Self { text: format!("/proc/self/fd/{}", self.directory).into(), ..self }, true)
+        } else {
+            (self, false)
         }
     }
 }

@@ -77,9 +77,12 @@ impl Gate {
                 caller,
                 &caller.read(source)?.or_descriptor().0,
                 true,
-                |gate, site, kind| match gate.exists(site) {
-                    true => gate.hold_existing(caller, site, kind).map(|_| Answer::Continue),
-                    false => Err(Errno::NOENT.into()),
+                |gate, site, kind| {
+                    if gate.exists(site) {
+                        gate.hold_existing(caller, site, kind).map(|_| Answer::Continue)
+                    } else {
+                        Err(Errno::NOENT.into())
+                    }
                 },
             ),
             FileCall::Remove { path, is_directory } => {

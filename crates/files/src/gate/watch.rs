@@ -133,7 +133,9 @@ impl Watch {
         if self.files.is_some() {
             // No new name is reported there.
             let sockets = masks::host_sockets(&gate.trees).unwrap_or_default();
-            sockets.iter().for_each(|path| _ = cover_socket(path, gate));
+            for path in &sockets {
+                let _ = cover_socket(path, gate);
+            }
         }
     }
 

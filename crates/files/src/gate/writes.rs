@@ -170,9 +170,10 @@ impl Gate {
                 return replace(&path, &carried.text, like);
             }
         }
-        let index = match self.exists(site) {
-            true => self.hold_existing(caller, site, kind)?,
-            false => self.create(caller, site, kind, |own| File::create_new(own).map(drop))?,
+        let index = if self.exists(site) {
+            self.hold_existing(caller, site, kind)?
+        } else {
+            self.create(caller, site, kind, |own| File::create_new(own).map(drop))?
         };
         let held = &mut self.holds.all[index];
         if held.own.is_symlink() {

@@ -167,7 +167,9 @@ impl Index {
     /// take them for deleted.
     pub fn skip_all_but(&mut self, shown: &[Vec<u8>]) {
         for (_, entries) in self.0.iter_mut().filter(|(path, _)| !is_beneath(path, shown)) {
-            entries.iter_mut().for_each(|entry| entry.extended_flags |= SKIP_WORKTREE);
+            for entry in entries.iter_mut() {
+                entry.extended_flags |= SKIP_WORKTREE;
+            }
         }
     }
 

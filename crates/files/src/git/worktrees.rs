@@ -14,11 +14,10 @@ pub fn of(side: &GitDir) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// Where `side` says that the worktree's files are. `common` is the git directory's own path.
 pub fn checkout(common: &Path, worktree: &Path, side: &GitDir) -> Option<PathBuf> {
-    let pointer = match worktree == Path::new("") {
-        true => common.into(),
-        false => sys::normalize(
-            &common.join(worktree).join(line_of(&side.0.join(worktree).join("gitdir"))?),
-        ),
+    let pointer = if worktree == Path::new("") {
+        common.into()
+    } else {
+        sys::normalize(&common.join(worktree).join(line_of(&side.0.join(worktree).join("gitdir"))?))
     };
     pointer.parent().filter(|_| pointer.ends_with(".git")).map(Path::to_owned)
 }

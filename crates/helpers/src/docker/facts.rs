@@ -89,9 +89,10 @@ impl Facts<'_> {
     pub fn own(&self, question: Question, labels: &str) -> Judged<&Value> {
         let found = self.existing(question)?;
         let owner = found.pointer(labels).and_then(|labels| labels[LABEL].as_str());
-        match self.scope.shared().is_none_or(|shared| owner == Some(shared.sandbox.as_str())) {
-            true => Ok(found),
-            false => refuse("it is not this sandbox's"),
+        if self.scope.shared().is_none_or(|shared| owner == Some(shared.sandbox.as_str())) {
+            Ok(found)
+        } else {
+            refuse("it is not this sandbox's")
         }
     }
 

@@ -74,11 +74,12 @@ pub fn network(facts: &Facts, name: &str) -> Judged<String> {
         return refuse("a container joins only bridge networks, and never the host's");
     }
     let bridge = bridge_of(found).unwrap_or_default();
-    match bridges.is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(&bridge))) {
-        true => Ok(name.into()),
-        false => refuse(format!(
+    if bridges.is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(&bridge))) {
+        Ok(name.into())
+    } else {
+        refuse(format!(
             "the network {name} is not in this sandbox; attach it with --docker-network"
-        )),
+        ))
     }
 }
 

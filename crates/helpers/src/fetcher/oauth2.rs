@@ -49,7 +49,9 @@ pub(super) async fn redeem(grant: &Grant, https: &Https) -> Result<Fetched, Fetc
         Client::Google { account, subject } => {
             let mut claims =
                 json!({"iss": account.client_email, "scope": scope, "aud": account.token_uri});
-            subject.iter().for_each(|subject| claims["sub"] = subject.as_str().into());
+            if let Some(subject) = &subject {
+                claims["sub"] = subject.as_str().into();
+            }
             let key = SigningKey::parse(&account.private_key)?;
             form.append_pair("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer")
                 .append_pair(

@@ -86,9 +86,10 @@ impl<'o> Gate<'o> {
                     let bytes = self.objects.read(object, kind)?;
                     pack.add(kind, &bytes)?;
                     // No one tree holds a whole path.
-                    let why = match scanner.finds(path.as_bytes()) {
-                        true => Some(LEAK.into()),
-                        false => find_leak(&scanner, bytes),
+                    let why = if scanner.finds(path.as_bytes()) {
+                        Some(LEAK.into())
+                    } else {
+                        find_leak(&scanner, bytes)
                     };
                     if let Some(why) = why {
                         self.refuse(path, why, Some(id));

@@ -57,9 +57,9 @@ impl Pack {
     fn after(self, command: &str) -> Vec<u8> {
         let mut request = format!("{:04x}{command}0000", command.len() + 4).into_bytes();
         let start = request.len();
-        [&b"PACK"[..], &2u32.to_be_bytes(), &self.objects.to_be_bytes(), &self.bytes]
-            .iter()
-            .for_each(|part| request.extend_from_slice(part));
+        for part in &[&b"PACK"[..], &2u32.to_be_bytes(), &self.objects.to_be_bytes(), &self.bytes] {
+            request.extend_from_slice(part);
+        }
         let sum = digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, &request[start..]);
         request.extend_from_slice(sum.as_ref());
         request

@@ -71,10 +71,11 @@ pub fn guard(guarded: &BTreeSet<String>, others: Option<&BTreeSet<String>>) -> R
             .kind(RouteType::Local)
             .scope(RouteScope::Host)
             .build();
-        match wanted.is_empty() {
-            false => netlink.route().add(route).replace().execute().await?,
+        if wanted.is_empty() {
             // It fails if there is none.
-            true => _ = netlink.route().del(route).execute().await,
+            let _ = netlink.route().del(route).execute().await;
+        } else {
+            netlink.route().add(route).replace().execute().await?;
         }
         Ok(())
     })

@@ -22,7 +22,9 @@ pub async fn accept_or_tell(
             Ok(accepted) => return accepted,
             Err(error) => {
                 let is_lack = matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
-                tell.take_if(|_| is_lack).into_iter().for_each(|tell| tell());
+                if let Some(tell) = tell.take_if(|_| is_lack) {
+                    tell();
+                }
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         }

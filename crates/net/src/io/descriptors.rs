@@ -34,9 +34,10 @@ impl Descriptors {
     }
 
     pub fn take(self: &Arc<Self>) -> Result<Held, Limit> {
-        match self.held.load(Relaxed) < MAX_TIMES_FREE * self.free.load(Relaxed) {
-            true => Ok(self.count(1)),
-            false => Err(Limit::Descriptors),
+        if self.held.load(Relaxed) < MAX_TIMES_FREE * self.free.load(Relaxed) {
+            Ok(self.count(1))
+        } else {
+            Err(Limit::Descriptors)
         }
     }
 

@@ -52,7 +52,9 @@ impl ReadCoalescer {
     fn stop(&mut self, socket: BorrowedFd, one_way: usize) {
         self.one_way = one_way;
         // The kernel then reports whatever it has gathered.
-        self.deadline.take().into_iter().for_each(|_| wake_at(socket, 1));
+        if self.deadline.take().is_some() {
+            wake_at(socket, 1);
+        }
     }
 }
 

@@ -142,9 +142,10 @@ impl Responder {
         name: &HostName,
         context: &mut QueryContext<'_>,
     ) -> Result<Answer, ForwardError> {
-        let listed = match config.keyring.secret_cache.scanner.load().finds_in_name(name.as_str()) {
-            true => Err(Reason::CredentialLeak),
-            false => config.policy.lists(name),
+        let listed = if config.keyring.secret_cache.scanner.load().finds_in_name(name.as_str()) {
+            Err(Reason::CredentialLeak)
+        } else {
+            config.policy.lists(name)
         };
         let is_learnt = config.policy.learns(&context.host) && listed == Err(Reason::HostNotListed);
         let kind = context.kind;
@@ -204,7 +205,9 @@ impl Responder {
             return Ok((self.synthesise(name)?, None));
         }
         let mut names = sys::lock(&self.sandbox.addresses);
-        open.iter().for_each(|address| names.note_real(*address, name));
+        for address in &open {
+            names.note_real(*address, name);
+        }
         Ok((addresses(&open, *ttl), None))
     }
 
@@ -268,7 +271,7 @@ impl Drop for QueryContext<'_> {
 /// A dot inside a label would pass for two labels.
 fn host_name(name: &rr::Name) -> Option<HostName> {
     let mut text = String::with_capacity(name.len());
-    for label in name.iter() {
+    for label in name {
         text +=
             str::from_utf8(label).ok().filter(|label| label.is_ascii() && !label.contains('.'))?;
         text.push('.');

@@ -34,9 +34,9 @@ pub async fn send(socket: &mut BufferedTcp, response: Response<ResponseBody>) {
         body.len()
     )
     .into_bytes();
-    head.headers.iter().for_each(|(name, value)| {
-        text.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat())
-    });
+    for (name, value) in &head.headers {
+        text.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
+    }
     let say = async {
         socket.write_all(&[&text, &b"\r\n"[..], &body].concat()).await?;
         socket.shutdown().await?;

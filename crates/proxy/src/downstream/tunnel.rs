@@ -36,7 +36,9 @@ pub async fn relay(
         return;
     }
     // Neither end may take a flow that broke off for one that ended.
-    [&worker, origin.socket()].iter().for_each(|socket| socket.reset_on_close(true));
+    for socket in &[&worker, origin.socket()] {
+        socket.reset_on_close(true);
+    }
     let ((from_worker, to_worker), (from_origin, to_origin)) =
         (tokio::io::split(&mut worker), tokio::io::split(&mut origin));
     let unused = Cell::default();
@@ -46,7 +48,9 @@ pub async fn relay(
         pump(Side::Response).run(from_origin, to_worker),
     );
     if relay::both_ways(&context, out, back).await {
-        [&worker, origin.socket()].iter().for_each(|socket| socket.reset_on_close(false));
+        for socket in &[&worker, origin.socket()] {
+            socket.reset_on_close(false);
+        }
     }
 }
 
@@ -58,19 +62,18 @@ pub async fn turn_away(
     owes_answer: bool,
     config: &SandboxConfig,
 ) {
-    match owes_answer {
-        true => {
-            explicit::send(
-                &mut worker,
-                local_response::explain(
-                    failure,
-                    Some(host),
-                    &config.keyring.secret_cache.scanner.load(),
-                ),
-            )
-            .await
-        }
-        false => worker.reset_on_close(true),
+    if owes_answer {
+        explicit::send(
+            &mut worker,
+            local_response::explain(
+                failure,
+                Some(host),
+                &config.keyring.secret_cache.scanner.load(),
+            ),
+        )
+        .await
+    } else {
+        worker.reset_on_close(true)
     }
 }
 

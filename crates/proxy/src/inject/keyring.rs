@@ -79,7 +79,9 @@ impl Keyring {
 
     /// Holds the request to the permit's config, and puts in the keys that it may have.
     pub async fn inject(&self, permit: &Permit, head: &mut Parts) -> Result<Injected, Refusal> {
-        permit.withheld().iter().for_each(|id| self.get(*id).drop_placeholder(&mut head.headers));
+        for id in permit.withheld() {
+            self.get(*id).drop_placeholder(&mut head.headers);
+        }
         permit.credentials().iter().try_for_each(|id| self.get(*id).prepare(head))?;
         if !permit.needs_one_of().is_empty() {
             self.require_placeholder(permit, head)?;

@@ -39,7 +39,9 @@ impl Sandbox {
 
     fn record_all_rejected(&self, callers: &Callers, rejected: Vec<Rejected>) {
         let packets = rejected.iter().map(Rejected::packets).sum();
-        rejected.into_iter().for_each(|one| self.record_rejected(one));
+        for one in rejected {
+            self.record_rejected(one);
+        }
         callers.count_recorded(self.id, packets);
     }
 

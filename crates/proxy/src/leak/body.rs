@@ -141,7 +141,9 @@ impl BodyScanner {
                 self.filter.let_go(&secrets);
                 continue;
             };
-            self.pause.iter_mut().for_each(|pause| *pause = Pause::Awaited);
+            if let Some(pause) = &mut self.pause {
+                *pause = Pause::Awaited;
+            }
             match frame.transpose().map_err(Broken::Source)?.map(Frame::into_data) {
                 Some(Ok(data)) => self.filter.feed(data, body.is_end_stream()),
                 last => {

@@ -67,7 +67,9 @@ pub fn mask_fields(secrets: &Scanner, fields: &mut HeaderMap) -> bool {
     }
     let doomed: Vec<_> =
         fields.keys().filter(|name| secrets.finds(name.as_ref())).cloned().collect();
-    doomed.into_iter().for_each(|name| drop(fields.remove(name)));
+    for name in doomed {
+        drop(fields.remove(name));
+    }
     for value in fields.values_mut() {
         let mut text = value.as_bytes().to_vec();
         if secrets.mask(&mut text) {
@@ -142,10 +144,9 @@ pub fn accept_only_readable(headers: &mut HeaderMap) {
     // A compressed message could only be stopped, not masked.
     if message_framing(headers).is_some() {
         for name in ["grpc-accept-encoding", "connect-accept-encoding"] {
-            headers
-                .get_mut(name)
-                .into_iter()
-                .for_each(|value| *value = HeaderValue::from_static("identity"));
+            if let Some(value) = headers.get_mut(name) {
+                *value = HeaderValue::from_static("identity");
+            }
         }
     }
 }

@@ -159,13 +159,14 @@ impl Asked {
         for name in checksums {
             head.headers.remove(name);
         }
-        let (status, stated, cut) = match part.is_empty() {
-            true => (StatusCode::RANGE_NOT_SATISFIABLE, "*".into(), Cut::Drop),
-            false => (
+        let (status, stated, cut) = if part.is_empty() {
+            (StatusCode::RANGE_NOT_SATISFIABLE, "*".into(), Cut::Drop)
+        } else {
+            (
                 StatusCode::PARTIAL_CONTENT,
                 format!("{}-{}", part.start, part.end - 1),
                 Cut::Trim(part.start - sent.bytes.start..part.end - sent.bytes.start),
-            ),
+            )
         };
         head.status = status;
         head.extensions.remove::<hyper::ext::ReasonPhrase>();
@@ -263,9 +264,10 @@ impl Widened {
         let start =
             if sent.bytes.start == 0 { 0 } else { sent.bytes.start.checked_add(self.reach)? };
         // An origin may send less than it was asked for, and then so does the proxy.
-        let end = match sent.bytes.end == self.size_of(sent) {
-            true => wanted.end,
-            false => wanted.end.min(sent.bytes.end.saturating_sub(self.reach)),
+        let end = if sent.bytes.end == self.size_of(sent) {
+            wanted.end
+        } else {
+            wanted.end.min(sent.bytes.end.saturating_sub(self.reach))
         };
         let is_searched = start <= wanted.start && !self.lacks_start(sent, headers);
         (is_searched && wanted.start < end).then_some(wanted.start..end)

@@ -17,14 +17,15 @@ pub async fn sign(
     outbound: &Outbound,
     request_body: &mut RequestBody,
 ) -> Result<(), Refusal> {
-    let body = match signing.needs_body() {
-        true => request_body.read_whole(MAX_SIGNED_BYTES).await?.ok_or_else(|| {
-            Reason::BadRequest.because(format!(
-                "A body must be read whole to be signed, and this one is over {} MiB. Put it in S3, which has no such limit.",
-                MAX_SIGNED_BYTES >> 20
-            ))
-        })?,
-        false => Default::default(),
+    let body = if signing.needs_body() {
+        request_body.read_whole(MAX_SIGNED_BYTES).await?.ok_or_else(|| {
+        Reason::BadRequest.because(format!(
+            "A body must be read whole to be signed, and this one is over {} MiB. Put it in S3, which has no such limit.",
+            MAX_SIGNED_BYTES >> 20
+        ))
+    })?
+    } else {
+        Default::default()
     };
     signing.sign(head, &outbound.host_header, &body, SystemTime::now())
 }

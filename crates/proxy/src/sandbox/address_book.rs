@@ -26,7 +26,9 @@ impl AddressBook {
             by_synthetic: HashMap::default(),
             by_real: LruCache::sparse(MAX_NAMES),
         };
-        issued.into_iter().for_each(|(address, name)| names.insert(address, name));
+        for (address, name) in issued {
+            names.insert(address, name);
+        }
         names
     }
 

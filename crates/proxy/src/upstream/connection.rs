@@ -98,7 +98,9 @@ impl UpstreamConnection {
         match self {
             Self::Http2 { shared, .. } => shared.sender.clone().try_send_request(request).await,
             Self::Http1(upstream) => {
-                upstream.proxy.iter().for_each(|proxy| address_to(proxy, &mut request));
+                if let Some(proxy) = &upstream.proxy {
+                    address_to(proxy, &mut request);
+                }
                 RequestBody::await_continue(&mut request);
                 // If tokio's budget ran out here, it would wake only the waker that does nothing.
                 let mut response =

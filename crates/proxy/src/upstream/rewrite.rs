@@ -27,7 +27,9 @@ pub fn remove_hop_headers(headers: &mut HeaderMap, also: impl Fn(&HeaderName) ->
             doomed.push(name.clone());
         }
     }
-    doomed.into_iter().for_each(|name| drop(headers.remove(name)));
+    for name in doomed {
+        drop(headers.remove(name));
+    }
 }
 
 pub fn for_http1(head: &mut Parts, host: &HeaderValue, length_is_known: bool) {

@@ -26,10 +26,8 @@ pub struct Planted {
 pub fn secret(random: &mut Rng) -> String {
     let length = [8, 15, 16, 20, 31, 40, 108, 164, 900][random.usize(..9)];
     let is_password = random.u8(..4) == 0;
-    let mut pick = || match is_password {
-        true => random.u8(b' '..=b'~'),
-        false => TOKEN[random.usize(..TOKEN.len())],
-    };
+    let mut pick =
+        || if is_password { random.u8(b' '..=b'~') } else { TOKEN[random.usize(..TOKEN.len())] };
     (0..length).map(|_| char::from(pick())).collect()
 }
 

@@ -63,13 +63,14 @@ fn kernel() -> Vec<Finding> {
         .is_ok_and(|actions| actions.contains("user_notif"));
     let seccomp =
         has_seccomp.then(String::new).context("egress needs a kernel with CONFIG_SECCOMP_FILTER");
-    let landlock = match jail::has_landlock() {
-        true => Finding::passed("kernel", "Landlock", ""),
-        false => Finding::warning(
+    let landlock = if jail::has_landlock() {
+        Finding::passed("kernel", "Landlock", "")
+    } else {
+        Finding::warning(
             "kernel",
             "Landlock",
             "it is off, so the proxy can read world-readable files; add `landlock` to the kernel's `lsm=`",
-        ),
+        )
     };
     let own_cgroup = Hierarchy::find().and_then(|hierarchy| hierarchy.directory_of("self"));
     let programs = own_cgroup.as_ref().ok().map(|own| ("eBPF programs", programs(own)));
@@ -125,13 +126,18 @@ fn programs(own_cgroup: &Path) -> Result<String> {
 
 /// Only interfaces need any of this, so without one a lack is just a warning.
 fn firewalls(has_interfaces: bool) -> Vec<Finding> {
-    let lack = |check, cause: String| match has_interfaces {
-        true => Finding::failed("firewall", check, cause),
-        false => Finding::warning(
-            "firewall",
-            check,
-            format!("{cause} (this matters only for `attach --interface` and `--docker-network`)"),
-        ),
+    let lack = |check, cause: String| {
+        if has_interfaces {
+            Finding::failed("firewall", check, cause)
+        } else {
+            Finding::warning(
+                "firewall",
+                check,
+                format!(
+                    "{cause} (this matters only for `attach --interface` and `--docker-network`)"
+                ),
+            )
+        }
     };
     if let Err(error) = firewall::check_support() {
         return vec![lack("nft", format!("{error:#}"))];

@@ -32,10 +32,9 @@ pub fn run(locations: &Locations, keys: Keys, rotate_tokens: bool) -> Result<Vec
     let mut draft = Draft::open(locations.config_path())?;
     let before = draft.parse(&environment)?;
     if draft.is_new() {
-        Config::discover(&own)?
-            .credentials
-            .iter()
-            .for_each(|found| draft.read_from_environment(&found.value));
+        for found in &Config::discover(&own)?.credentials {
+            draft.read_from_environment(&found.value);
+        }
     }
     match keys {
         Keys::AsTheyAre => {}
@@ -68,10 +67,10 @@ pub fn run(locations: &Locations, keys: Keys, rotate_tokens: bool) -> Result<Vec
     }
     drop(state);
     if let Some(agent) = Connection::open()? {
-        match rotate_tokens {
-            true => drop(agent.ask(&Request::Reload, &[])?),
-
-            false => said.push("the agent is running; `egress reload` applies changes".into()),
+        if rotate_tokens {
+            drop(agent.ask(&Request::Reload, &[])?)
+        } else {
+            said.push("the agent is running; `egress reload` applies changes".into())
         }
     }
     Ok(said)
@@ -81,11 +80,10 @@ pub fn run(locations: &Locations, keys: Keys, rotate_tokens: bool) -> Result<Vec
 pub fn rotate_ca(locations: &Locations) -> Result<&'static str> {
     let has_old = CaSet::rotate(&StateDir::open(&locations.state_dir)?)?.old.is_some();
     tell_agent_of_cas()?;
-    Ok(match has_old {
-        true => {
-            "made a new CA; the old one signs for the sandboxes that exist, until their workers have been restarted and you run `egress setup --retire-ca`"
-        }
-        false => "made the first CA",
+    Ok(if has_old {
+        "made a new CA; the old one signs for the sandboxes that exist, until their workers have been restarted and you run `egress setup --retire-ca`"
+    } else {
+        "made the first CA"
     })
 }
 

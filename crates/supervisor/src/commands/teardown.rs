@@ -81,7 +81,9 @@ fn end_attached(
     };
     // A daemon that is in the sandbox has to be asked while it lives.
     let has_own_daemon = targets.docker_networks.is_empty();
-    has_own_daemon.then(|| remove_containers(steps));
+    if has_own_daemon {
+        remove_containers(steps);
+    }
     let kill = || {
         let killed = targets.cgroups.iter().map(|cgroup| {
             Cgroup::kill(cgroup).with_context(|| format!("cannot empty {}", cgroup.display()))
@@ -90,7 +92,9 @@ fn end_attached(
     };
     // systemd may start a unit again that was only killed.
     steps.add(Steps::KILL, kill().and(systemd::retire(&targets.units)).and(kill()));
-    (!has_own_daemon).then(|| remove_containers(steps));
+    if !has_own_daemon {
+        remove_containers(steps);
+    }
     steps.unless_failed("check the interfaces", check_interfaces(targets));
     let kept = match (steps.is_clean(), stays_sealed) {
         (true, false) => {

@@ -107,7 +107,9 @@ impl Attachment {
                 ))),
             };
         // On a full disk it must be sealed all the same, and the next load tries again.
-        stale.zip(text).iter().for_each(|(stale, text)| drop(state.write_private(stale, text)));
+        if let Some((stale, text)) = stale.zip(text) {
+            drop(state.write_private(stale, &text));
+        }
         Ok(attachment)
     }
 }

@@ -65,9 +65,10 @@ impl NodeListener {
 
     /// This one if it is at `address`, and else a new one.
     fn at(&self, address: Option<SocketAddr>) -> Result<Self> {
-        match self.0.as_ref().and_then(|open| open.local_addr().ok()) == address {
-            true => Ok(self.clone()),
-            false => Ok(Self(address.map(listen_on).transpose()?.map(Arc::new))),
+        if self.0.as_ref().and_then(|open| open.local_addr().ok()) == address {
+            Ok(self.clone())
+        } else {
+            Ok(Self(address.map(listen_on).transpose()?.map(Arc::new)))
         }
     }
 }
@@ -155,7 +156,9 @@ impl ProxyManager {
             self.recorder.with(|writer| writer.hide(&keys.guarded));
             self.command(&ProxyCommand::Keys(keys), &[])?;
         }
-        events.iter().for_each(|event| self.note(event));
+        for event in &events {
+            self.note(event);
+        }
         Ok(())
     }
 
@@ -295,7 +298,9 @@ impl ProxyManager {
         }
         self.sandboxes.clear();
         self.secrets.wait_until_settled();
-        self.secrets.take_news().0.iter().for_each(|event| self.note(event));
+        for event in &self.secrets.take_news().0 {
+            self.note(event);
+        }
         stopped
     }
 

@@ -126,9 +126,10 @@ impl ResolvedConfig {
             .collect();
         // All are started before any is waited for.
         let start = |(client, one): (SourceClient, &&Located<Credential>)| {
-            let refresh = match one.value.source.is_leased() {
-                true => client.parents().map(|_| None),
-                false => RefreshHandle::start(client, &secrets).map(Some),
+            let refresh = if one.value.source.is_leased() {
+                client.parents().map(|_| None)
+            } else {
+                RefreshHandle::start(client, &secrets).map(Some)
             };
             Ok((one.value.clone(), refresh.with_context(|| one.describe())?))
         };

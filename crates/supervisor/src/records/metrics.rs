@@ -62,10 +62,12 @@ impl Metrics {
             TRAFFIC.map(|(name, help)| counter(name, help, &["sandbox", "protocol", "verdict"]));
         let denials = counter("egress_denials_total", "Denials in all sandboxes.", &["reason"])?;
         let events = counter("egress_events_total", "Events of egress itself.", &["event"])?;
-        Reason::VARIANTS
-            .iter()
-            .for_each(|reason| denials.with_label_values(&[reason.code()]).reset());
-        TROUBLES.iter().for_each(|event| events.with_label_values(&[event]).reset());
+        for reason in Reason::VARIANTS {
+            denials.with_label_values(&[reason.code()]).reset();
+        }
+        for event in &TROUBLES {
+            events.with_label_values(&[event]).reset();
+        }
         let traffic = traffic.into_iter().collect::<Result<_, _>>()?;
         let tokens = TOKENS
             .iter()
@@ -92,7 +94,9 @@ impl Metrics {
         {
             let labels = [sandbox.as_str(), protocol.into(), verdict.into()];
             // Most of these never came to exist.
-            self.traffic.iter().for_each(|counter| drop(counter.remove_label_values(&labels)));
+            for counter in &self.traffic {
+                drop(counter.remove_label_values(&labels));
+            }
         }
     }
 

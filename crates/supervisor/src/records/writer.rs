@@ -88,7 +88,9 @@ impl Writer {
         // A failure is reported and retried with the next tick.
         let _ = self.flush();
         self.store.ledgers.close(sandbox);
-        self.metrics.iter_mut().for_each(|metrics| metrics.forget(sandbox));
+        if let Some(metrics) = &mut self.metrics {
+            metrics.forget(sandbox);
+        }
     }
 
     fn next_write(&self) -> Option<Instant> {
@@ -113,7 +115,9 @@ impl Writer {
     pub fn write(&mut self, with_repeats: bool) -> io::Result<()> {
         let lost = self.store.logged_as_lost();
         let written = self.store.write(with_repeats, |sandbox, flow, counts| {
-            self.metrics.iter().for_each(|metrics| metrics.count(sandbox, flow, counts))
+            if let Some(metrics) = &self.metrics {
+                metrics.count(sandbox, flow, counts);
+            }
         });
         if let Some(metrics) = self.metrics.as_ref().filter(|_| self.store.logged_as_lost() > lost)
         {

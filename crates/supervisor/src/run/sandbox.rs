@@ -121,7 +121,9 @@ impl Sandbox {
         steps.add(Steps::REMOVE_KERNEL_OBJECTS, self.boundary.remove());
         let steps: Vec<Finding> = steps.finish(self.hook.as_ref());
         // It may not have waited.
-        caller.iter().for_each(|caller| _ = caller.send(&steps, &[]));
+        if let Some(caller) = &caller {
+            let _ = caller.send(&steps, &[]);
+        }
         RunReport {
             sandbox: name,
             rows,

@@ -109,9 +109,10 @@ impl StateDir {
     }
 
     pub fn store_uncovered(&self, names: &BTreeSet<VariableName>) -> Result<()> {
-        match names.is_empty() {
-            true => self.remove(UNCOVERED),
-            false => self.write_private(UNCOVERED, &serde_json::to_string(names)?),
+        if names.is_empty() {
+            self.remove(UNCOVERED)
+        } else {
+            self.write_private(UNCOVERED, &serde_json::to_string(names)?)
         }
     }
 

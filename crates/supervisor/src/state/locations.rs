@@ -31,9 +31,10 @@ impl Locations {
 
     /// Without a file, the providers' keys in `environment` are the credentials.
     pub fn read_config(&self, environment: &Environment) -> Result<Config> {
-        match self.has_config() {
-            true => Config::parse(&Document::read(self.config_path())?, environment),
-            false => Config::discover(environment),
+        if self.has_config() {
+            Config::parse(&Document::read(self.config_path())?, environment)
+        } else {
+            Config::discover(environment)
         }
     }
 }

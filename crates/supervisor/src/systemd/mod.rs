@@ -69,8 +69,10 @@ pub fn install(locations: &Locations) -> Result<Vec<String>> {
 /// A failure is no reason to leave a worker unconfined now, so it is only told, here and by `status`.
 pub fn seal_at_boot(locations: &Locations) {
     let enable = || {
-        if command_line(locations).is_err() {
-            install_binary()?.into_iter().for_each(sys::warn);
+        if command_line(locations).is_err()
+            && let Some(note) = install_binary()?
+        {
+            sys::warn(note);
         }
         if write_unit(SEAL, include_str!("egress-seal.service"), locations)? {
             reload()?;
@@ -275,9 +277,10 @@ fn unit_in_force(name: &str) -> Option<String> {
 /// A package's own stays in force if it is the same, so that an upgrade replaces it. Returns whether it wrote.
 fn write_unit(name: &str, template: &str, locations: &Locations) -> Result<bool> {
     let text = template.replace("@EGRESS@", &command_line(locations)?);
-    match unit_in_force(name).as_ref() == Some(&text) {
-        true => Ok(false),
-        false => write(&Path::new(UNITS).join(name), &text).map(|()| true),
+    if unit_in_force(name).as_ref() == Some(&text) {
+        Ok(false)
+    } else {
+        write(&Path::new(UNITS).join(name), &text).map(|()| true)
     }
 }
 

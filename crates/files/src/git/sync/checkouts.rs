@@ -124,7 +124,9 @@ impl Round<'_> {
             match read().context("the index was not brought to the host; run `git reset` there") {
                 Ok(parsed) => parsed,
                 Err(error) => {
-                    self.has_ended.then(|| self.note(format!("{error:#}")));
+                    if self.has_ended {
+                        self.note(format!("{error:#}"));
+                    }
                     return Ok(None);
                 }
             };
@@ -186,10 +188,7 @@ impl Round<'_> {
                 );
             }
         };
-        match head.base == *agreed {
-            true => Ok(()),
-            false => set(&self.layer.base, &head.base, agreed),
-        }
+        if head.base == *agreed { Ok(()) } else { set(&self.layer.base, &head.base, agreed) }
     }
 
     fn merge_index(
@@ -208,12 +207,15 @@ impl Round<'_> {
             write(&self.layer.host, &bytes.host, &merged.host)?;
         }
         if !self.has_ended && merged.job != parsed.job {
-            self.layer.shown_of(worktree).iter().for_each(|shown| merged.job.skip_all_but(shown));
+            if let Some(shown) = self.layer.shown_of(worktree) {
+                merged.job.skip_all_but(&shown);
+            }
             write(&self.layer.job, &bytes.job, &merged.job)?;
         }
-        match merged.base == parsed.base {
-            true => Ok(()),
-            false => write(&self.layer.base, &bytes.base, &merged.base),
+        if merged.base == parsed.base {
+            Ok(())
+        } else {
+            write(&self.layer.base, &bytes.base, &merged.base)
         }
     }
 }

@@ -136,9 +136,10 @@ impl Layer {
     ) -> Result<()> {
         let repository = &self.note.repository;
         for worktree in worktrees::of(side) {
-            let top = match worktree == repository.own {
-                true => Some(repository.top.clone()),
-                false => worktrees::checkout(&repository.common, &worktree, side),
+            let top = if worktree == repository.own {
+                Some(repository.top.clone())
+            } else {
+                worktrees::checkout(&repository.common, &worktree, side)
             };
             let Some(top) = top.filter(|top| paths.iter().any(|path| path.starts_with(top))) else {
                 continue;

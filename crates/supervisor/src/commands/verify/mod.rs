@@ -110,7 +110,9 @@ fn verify_a_new_run(locations: &Locations) -> Result<Vec<Finding>> {
     let locations = if read_config(locations)?.0.single_use { &apart } else { locations };
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["run", "--name", &name, "--state-dir"]).arg(&locations.state_dir);
-    locations.config.iter().for_each(|config| _ = command.arg("--config").arg(config));
+    if let Some(config) = &locations.config {
+        let _ = command.arg("--config").arg(config);
+    }
     command
         .args(["--", "cat"])
         .current_dir(&workspace)

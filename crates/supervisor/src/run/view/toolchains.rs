@@ -169,9 +169,10 @@ impl Search<'_> {
         }) else {
             return;
         };
-        match real.is_dir() && (is_tool || real.starts_with(self.home)) {
-            true => self.found.tools.push(real),
-            false => self.found.system.push(real),
+        if real.is_dir() && (is_tool || real.starts_with(self.home)) {
+            self.found.tools.push(real)
+        } else {
+            self.found.system.push(real)
         }
     }
 
@@ -184,7 +185,9 @@ impl Search<'_> {
                 && !self.found.show(prefix)
         };
         if let Some(prefix) = directory.parent().filter(is_prefix) {
-            KNOWN.beside_programs.iter().for_each(|name| self.show(&prefix.join(name), false));
+            for name in &KNOWN.beside_programs {
+                self.show(&prefix.join(name), false);
+            }
         }
     }
 

@@ -110,12 +110,16 @@ impl Reader<'_> {
                 }
                 ("url", "insteadof" | "pushinsteadof") => self.log_in_by_url(subsection),
                 ("lfs" | "remote" | "submodule", "url" | "pushurl") => {
-                    values.iter().for_each(|url| self.log_in_by_url(url))
+                    for url in values {
+                        self.log_in_by_url(url);
+                    }
                 }
                 _ => {}
             }
         }
-        self.found.logins[before..].iter_mut().for_each(|login| login.is_for_writes = true);
+        for login in &mut self.found.logins[before..] {
+            login.is_for_writes = true;
+        }
         if !logins::removals(&settings).is_empty() {
             self.found.hints.push(format!(
             "the job's copy of {path:?} lacks its logins, which egress adds to the HTTPS requests that `--read` or `--write` allows; to give the job the logins themselves, pass `--rw {path:?}`"

@@ -254,9 +254,9 @@ impl Reader<'_> {
                 .filter(|registry| registry.host_str() == entry.first().copied())
                 .cloned()
                 .collect();
-            own.iter().for_each(|registry| {
-                self.log_in(registry.as_str(), Login::basic(after("login"), after("password")))
-            });
+            for registry in &own {
+                self.log_in(registry.as_str(), Login::basic(after("login"), after("password")));
+            }
         }
     }
 }
