@@ -39,9 +39,8 @@ pub struct Reader<'j> {
 }
 
 /// An object's key, folded as [`fold`] does.
-pub struct Key {
-    folded: [u8; KEY_BYTES],
-    length: usize,
+pub struct Key<'k> {
+    folded: &'k [u8],
     /// Where its opening quote is.
     pub start: usize,
 }
@@ -126,21 +125,29 @@ impl<'j> Reader<'j> {
         }
         self.descend()?;
         let first_hash = self.seen.as_ref().map_or(0, Vec::len);
-        let mut is_first = true;
+        let (mut is_first, mut buffer) = (true, [0; KEY_BYTES]);
         loop {
             let after = self.position();
             let raw = if is_first { self.jiter.known_object() } else { self.jiter.next_key() }?;
             let Some(raw) = raw else { break };
-            let start = after + memchr::memchr(b'"', &self.text[after..]).unwrap_or(0);
-            let key = Key::new(raw, start)?;
+            let start =
+                after + self.text[after..].iter().position(|byte| *byte == b'"').unwrap_or(0);
+            // Most keys are folded as they stand.
+            let written = self.text.get(start + 1..start + 1 + raw.len());
+            let plain = written
+                .filter(|own| own.len() < KEY_BYTES && own.iter().all(u8::is_ascii_lowercase));
+            let folded = match plain {
+                Some(plain) => plain,
+                None => fold_into(raw, &mut buffer)?,
+            };
             if let Some(seen) = &mut self.seen {
-                let is_whole = key.length < KEY_BYTES;
-                seen.push(self.hasher.hash_one(if is_whole {
-                    key.bytes()
+                seen.push(self.hasher.hash_one(if folded.len() < KEY_BYTES {
+                    folded
                 } else {
                     raw.as_bytes()
                 }));
             }
+            let key = Key { folded, start };
             each(self, &key)?;
             is_first = false;
         }
@@ -176,35 +183,37 @@ impl<'j> Reader<'j> {
     }
 }
 
-impl Key {
-    fn new(raw: &str, start: usize) -> Result<Self> {
-        let mut key = Self { folded: [0; KEY_BYTES], length: 0, start };
-        for one in raw.chars().filter_map(fold_char) {
-            // A parser in C would end the key at a NUL.
-            if one.is_ascii_control() {
-                return Err(Malformed::ControlInKey);
-            }
-            if key.length == KEY_BYTES {
-                key.folded.copy_within(1.., 0);
-                key.length -= 1;
-            }
-            key.folded[key.length] = u8::try_from(one).ok().filter(u8::is_ascii).unwrap_or(b'?');
-            key.length += 1;
+/// A key that is long or not ASCII means nothing. It fills the buffer, with its own end last.
+fn fold_into<'b>(raw: &str, buffer: &'b mut [u8; KEY_BYTES]) -> Result<&'b [u8]> {
+    let (mut length, mut is_ascii) = (0, true);
+    for one in raw.chars().filter_map(fold_char) {
+        // A parser in C would end the key at a NUL.
+        if one.is_ascii_control() {
+            return Err(Malformed::ControlInKey);
         }
-        if !raw.is_ascii() && key.bytes().contains(&b'?') {
-            // It is no key that means something, and must not pass for another like it.
-            key.folded.rotate_right(KEY_BYTES - key.length);
-            key.length = KEY_BYTES;
+        if length == KEY_BYTES {
+            buffer.copy_within(1.., 0);
+            length -= 1;
         }
-        Ok(key)
+        is_ascii &= one.is_ascii();
+        buffer[length] = if one.is_ascii() { one as u8 } else { b'?' };
+        length += 1;
     }
+    if is_ascii {
+        return Ok(&buffer[..length]);
+    }
+    buffer[length..].fill(b'?');
+    buffer.rotate_right(KEY_BYTES - length);
+    Ok(buffer)
+}
 
+impl Key<'_> {
     pub fn bytes(&self) -> &[u8] {
-        &self.folded[..self.length]
+        self.folded
     }
 
     pub fn as_str(&self) -> &str {
-        str::from_utf8(self.bytes()).unwrap_or_default()
+        str::from_utf8(self.folded).unwrap_or_default()
     }
 }
 

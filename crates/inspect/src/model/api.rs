@@ -37,6 +37,8 @@ struct Written {
     output: Vec<String>,
     #[serde(default)]
     hides_usage: bool,
+    #[serde(default)]
+    browses: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -57,6 +59,8 @@ pub struct Endpoint {
     pub(super) output: &'static [String],
     /// The field without which a stream reports no usage.
     pub(super) asks_for_usage: Option<&'static str>,
+    /// It reads the web, with no tool.
+    pub(super) browses: bool,
     /// The most that a tool's filter takes.
     pub(super) max_domains: usize,
 }
@@ -141,6 +145,7 @@ impl Api {
                     cost: written.cost,
                     model: in_path.or(in_root.clone()),
                     output: &written.output,
+                    browses: written.browses,
                     asks_for_usage: self.asks_for_usage.as_deref().filter(|_| written.hides_usage),
                     max_domains: self.max_domains.unwrap_or(100),
                 })

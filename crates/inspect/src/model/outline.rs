@@ -140,7 +140,8 @@ impl Walker {
 
     fn member(&mut self, reader: &mut Reader, key: &Key, roles: Roles) -> Result {
         let peek = reader.peek()?;
-        if roles.has(Role::Opaque) || peek == Peek::Null || peek == Peek::False {
+        let is_plain_text = peek == Peek::String && roles == Roles::default();
+        if is_plain_text || roles.has(Role::Opaque) || peek == Peek::Null || peek == Peek::False {
             return reader.skip();
         }
         self.outline.has_attachment |= roles.has(Role::Attachment) || roles.has(Role::Read);

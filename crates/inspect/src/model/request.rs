@@ -189,14 +189,15 @@ impl Inspector<'_> {
                 let model = quote(model, "that it names");
                 return Err(self.model_refusal(&format!("The model {model}")));
             }
-            let lower = model.to_ascii_lowercase();
-            let browses =
-                |one: &str| FIELDS.browsing_models.iter().any(|own| own.matches(one.trim()));
-            let is_named = || tools::is_named(&self.terms.provider_tools, &["web_search"]);
-            if lower.split(',').any(browses)
-                && !tools::may_pass_unfiltered(Reach::Read, is_named(), self.policy)
-            {
-                return Err(self.cannot_take_out("the model's own `web_search`"));
+        }
+        let browses = |name: &str| {
+            let lower = name.trim().to_ascii_lowercase();
+            FIELDS.browsing_models.iter().any(|own| own.matches(&lower))
+        };
+        if self.endpoint.browses || models.iter().flat_map(|model| model.split(',')).any(browses) {
+            let is_named = tools::is_named(&self.terms.provider_tools, &["web_search"]);
+            if !tools::may_pass_unfiltered(Reach::Read, is_named, self.policy) {
+                return Err(self.cannot_take_out("`web_search`"));
             }
         }
         Ok(())

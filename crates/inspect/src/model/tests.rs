@@ -316,6 +316,14 @@ fn an_open_ended_tool_is_taken_out_with_what_depends_on_it() {
             body
         );
     }
+    let (search, open) = ("POST api.openai.com/v1/alpha/search", json!({"commands": {"open": []}}));
+    Sandbox { read: &["a.example"], ..Sandbox::default() }.refuses(
+        search,
+        &open,
+        "provider-fetch",
+        "web_search",
+    );
+    named.sends(search, &open);
     for model in
         ["gpt-4o-search-preview", "openai/gpt-5:online", "groq/compound", "openrouter/fusion"]
     {
@@ -396,6 +404,7 @@ fn only_inference_passes_unless_the_credential_says_more() {
         "POST api.openai.com//v1/chat/completions/",
         "POST api.openai.com/team/a/chat/completions",
         "POST api.anthropic.com/v1/messages/count_tokens",
+        "GET api.anthropic.com/api/claude_code/settings",
         "POST openrouter.ai/api/v1/messages",
         "POST a.openai.azure.com/openai/deployments/mine/chat/completions?api-version=1",
         "POST a.openai.azure.com/openai/v1/responses",
