@@ -177,9 +177,17 @@ fn config_shows_what_is_in_force_checks_it_and_has_a_schema_for_it() {
     for table in ["http", "network", "dns", "upstream", "proxy"] {
         assert_eq!(keys(&schema["properties"][table]["properties"]), keys(&shown[table]));
     }
+    let terms = json!({"api": ["openai"], "endpoints": "all", "provider_tools": ["web_search"], "models": ["a*"], "max_tokens": 5});
+    let written = Vec::from_iter(
+        terms.as_object().unwrap().iter().map(|(key, value)| format!("{key} = {value}\n")),
+    );
+    lab.configure(&format!("{WITH_TOKEN}{}", written.concat()));
+    let shown: Value = serde_json::from_str(&egress(&lab, "config show --json")).unwrap();
+    let for_model = &shown["credentials"]["TOKEN"];
+    assert!(keys(&terms).iter().all(|key| for_model[key] == terms[key]), "{for_model}");
     assert_eq!(
         keys(&schema["properties"]["credentials"]["additionalProperties"]["properties"]),
-        keys(&token)
+        keys(for_model)
     );
 
     lab.sh("egress config check").prints("/etc/egress/egress.toml is valid");
