@@ -209,12 +209,21 @@ fn reason(flow: &Flow) -> &'static str {
     flow.reason.map_or("", |reason| reason.code())
 }
 
+/// Returns what would allow it.
 fn flag(flow: &Flow) -> Option<String> {
+    let setting = match flow.reason {
+        Some(Reason::BudgetExhausted) => Some("a larger budget"),
+        Some(Reason::EndpointNotAllowed) => Some("`endpoints` on the credential"),
+        Some(Reason::ModelNotAllowed) => Some("`models` on the credential"),
+        _ if flow.list == Some(List::Mcp) => Some("an `mcp` rule, which `egress suggest` writes"),
+        _ => None,
+    };
+    if let Some(setting) = setting {
+        return Some(setting.into());
+    }
     let (list, port) =
         (flow.list?, flow.port.filter(|_| flow.protocol != Protocol::Dns).unwrap_or(443));
     let host = flow.parsed_host().filter(|host| !matches!(host, Host::Ip(ip) if ip.is_ipv6()))?;
-    if list == List::Mcp {
-        return Some("an [mcp] rule, which `egress suggest` writes".into());
-    }
+
     Some(format!("--{} {}", <&str>::from(list), Rule::for_target(host, port, list)))
 }

@@ -123,7 +123,9 @@ verdict(lambda: gemini.files.list())
 "#;
     let denied = "PermissionDeniedError endpoint-not-allowed";
     let expected = [denied, denied, denied, "ClientError endpoint-not-allowed"].join("\n");
-    with_sdks(&lab, "--write '*'", on_account).prints(&expected);
+    let output = with_sdks(&lab, "--write '*'", on_account).succeeds();
+    assert_eq!(output.stdout.trim(), expected);
+    assert!(output.stderr.contains("allow with `endpoints` on the credential"), "{output:?}");
     assert_eq!(seen(&lab, &server), [Value::Null; 0]);
     let explain = "egress explain GET https://api.openai.com/v1/files | head -1";
     lab.sh(explain).env("OPENAI_API_KEY", CANARY).prints("deny (endpoint-not-allowed)");
