@@ -226,6 +226,16 @@ impl Inspector<'_> {
                 (Fate::Remove, None) => return Err(self.cannot_take_out(&format!("`{name}`"))),
             }
         }
+        // The narrowed form of the outer one would bring the inner one back.
+        let holds_another = |outer: &Edit| {
+            let is_inside = |inner: &Edit| {
+                inner.span() != outer.span() && outer.span().contains(&inner.span().start)
+            };
+            matches!(outer, Edit::Replace(..)) && edits.iter().any(is_inside)
+        };
+        if edits.iter().any(holds_another) {
+            return Err(Malformed::Shape("one open-ended tool holds another").into());
+        }
         if !removed.is_empty() {
             edits.extend(leftovers(body, outline, &removed).into_iter().map(Edit::Remove));
         }

@@ -366,6 +366,9 @@ fn a_tool_with_a_filter_is_narrowed_and_deny_rules_bind_it() {
     let search = json!({"tools": [{"type": "web_search"}]});
     let narrowed = json!({"tools": [{"type": "web_search", "filters": {"allowed_domains": ["a.example", "b.example"]}}]});
     assert_eq!(some.sends(RESPONSES, &search), narrowed);
+    assert_eq!(some.sends(RESPONSES, &json!({"tools": ["web_search"]})), json!({}));
+    let nested = json!({"tools": [{"type": "web_search", "urlContext": {}}]});
+    some.refuses(RESPONSES, nested, "bad-request", "holds another");
     assert_eq!(
         some.sends(MESSAGES, &fetch(json!({"allowedDomains": ["a.example"]}))),
         allow(&["a.example"])

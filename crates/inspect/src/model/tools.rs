@@ -125,7 +125,8 @@ impl Spec {
         let asked = asked.filter(|asked| !asked.is_empty());
         let blocked = self.block.as_deref().and_then(|block| get(tool, block)?.as_array());
         let blocked = blocked.map(Vec::as_slice).unwrap_or_default();
-        if blocked.len().max(asked.map_or(0, Vec::len)) > MAX_FILTER {
+        // A tool that is given by its name alone has no room for a filter.
+        if !tool.is_object() || blocked.len().max(asked.map_or(0, Vec::len)) > MAX_FILTER {
             return Fate::Remove;
         }
         let mut narrowed = tool.clone();
