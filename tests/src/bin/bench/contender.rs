@@ -113,7 +113,7 @@ impl Contender {
         let arguments = format!("{version} -n {requests} -c {connections} {arguments}");
         let (successes, _) = h2load(&self.client, &arguments, path);
         // Squid now and then loses one of the requests that close their connection.
-        let may_fail = if self.kind == Kind::Squid { requests.div_ceil(200) } else { 0 };
+        let may_fail = if self.kind == Kind::Squid { requests.div_ceil(200).max(5) } else { 0 };
         assert!(
             successes + may_fail >= requests,
             "{:?}, {name}: {successes} of {requests}",
