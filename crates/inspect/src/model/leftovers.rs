@@ -15,7 +15,7 @@ pub fn leftovers(body: &[u8], outline: &Outline, removed: &[(&Tool, &str)]) -> V
     gone.dedup();
     let is_emptied = |list: &&ToolList| {
         let own = gone.iter().filter(|element| element.list == list.whole.start);
-        list.elements > 0 && own.count() == list.elements
+        own.count() == list.elements
     };
     let lists: Vec<_> = outline.tool_lists.iter().filter(is_emptied).collect();
     let is_chosen = |choice: &[u8]| {

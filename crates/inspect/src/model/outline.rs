@@ -255,7 +255,8 @@ impl Walker {
             elements += 1;
             self.tool(reader, roles, is_array.then_some(key.start))
         })?;
-        if roles.has(Role::KeyedTools) && self.root == 0 {
+        // Leaving out the empty ones keeps these as few as the tools.
+        if roles.has(Role::KeyedTools) && self.root == 0 && elements > 0 {
             let whole = key.start..reader.position();
             self.outline.tool_lists.push(ToolList { whole, elements });
         }

@@ -535,6 +535,12 @@ fn under_a_budget_a_stream_must_report_its_usage_and_a_request_has_a_worst_case(
 }
 
 #[test]
+fn empty_lists_of_tools_take_no_room_in_an_outline() {
+    let body = json!({"toolConfig": vec![json!({"tools": []}); 1000]}).to_string();
+    assert!(outline::Outline::of(body.as_bytes()).unwrap().tool_lists.is_empty());
+}
+
+#[test]
 fn each_providers_report_of_usage_is_read() {
     for (answer, input, output) in [
         (json!({"usage": {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 9}}), 5, 4),
