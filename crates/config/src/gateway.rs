@@ -4,6 +4,7 @@
 
 use crate::credential::{self, KeyHost};
 use anyhow::{Result, anyhow, bail};
+use egress_inspect::model::is_version;
 use egress_policy::{HttpsUrl, Rule, VariableName};
 use egress_sys::Environment;
 
@@ -107,9 +108,6 @@ impl Gateways {
 /// Some gateways tell their customers apart by the path, so the key keeps to that. A version at its
 /// end is left out, since clients add their own or reach for the one beside it.
 fn rule_beneath(url: &HttpsUrl) -> Result<Rule> {
-    let is_version = |segment: &&str| {
-        segment.strip_prefix('v').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
-    };
     let mut segments: Vec<_> = url.path().split('/').filter(|one| !one.is_empty()).collect();
     segments.pop_if(|last| is_version(last));
     let mut text = url.host().to_string();

@@ -108,6 +108,11 @@ pub fn is_near(bases: &[String], method: &str, path: &str) -> bool {
             && starts(bases, &segments).iter().any(is_costly)
 }
 
+/// Whether a segment of a path is an API's version, such as `v1` or `v1beta`.
+pub fn is_version(segment: &str) -> bool {
+    segment.strip_prefix('v').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+}
+
 /// Returns what may be left of a path once a gateway's base and the API's version are taken off.
 fn starts<'s>(bases: &[String], segments: &'s [&'s str]) -> Vec<&'s [&'s str]> {
     let beneath = |base: &String| {
@@ -115,16 +120,13 @@ fn starts<'s>(bases: &[String], segments: &'s [&'s str]) -> Vec<&'s [&'s str]> {
         let (own, rest) = segments.split_at_checked(base.len())?;
         own.iter().zip(base).all(|(own, base)| own.eq_ignore_ascii_case(base)).then_some(rest)
     };
-    let is_version = |segment: &&str| {
-        segment.strip_prefix('v').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
-    };
     let is_plain =
         |segment: &&str| !segment.contains(['%', ';', '\\']) && !segment.starts_with('.');
     let mut starts = Vec::new();
     for rest in bases.iter().filter_map(beneath).chain([segments]) {
         starts.push(rest);
         // Only the first counts, since a worker may have named something of the account's `v1`.
-        let version = rest.iter().take_while(|one| is_plain(one)).position(is_version);
+        let version = rest.iter().take_while(|one| is_plain(one)).position(|one| is_version(one));
         starts.extend(version.map(|version| &rest[version + 1..]));
     }
     starts

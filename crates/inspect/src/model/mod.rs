@@ -11,7 +11,7 @@ mod terms;
 mod tools;
 mod usage;
 
-pub use api::{ApiName, Cost, Endpoint};
+pub use api::{ApiName, Cost, Endpoint, is_version};
 pub use fetch::Fetch;
 pub use fields::is_upload;
 pub use request::{Inspected, Inspector, Rejected};

@@ -156,7 +156,7 @@ impl<U: Upstream + 'static> Handler<U> {
             ))
             .await;
         }
-        let mut response = match &mut watch {
+        let response = match &mut watch {
             Some(Watch { range: Asked::Bytes(range) })
                 if outbound.is_read && range.may_skip_start() =>
             {
@@ -175,9 +175,6 @@ impl<U: Upstream + 'static> Handler<U> {
             }
             _ => self.upstream.send(&outbound, head, body, context).await?,
         };
-        if context.open_bodies.get() > 0 {
-            response.body_mut().run_by_itself();
-        }
         let response = response::pass_on(response, watch, context).await?;
         Ok(response::tapped(response, |head| list_filter?.tap(head, context)))
     }

@@ -25,10 +25,7 @@ impl<U: Upstream + 'static> Handler<U> {
         let (context, is_under_budget) = (call.context().clone(), call.is_under_budget());
         let own = context.clone();
         let exchange = async move {
-            let mut response = self.upstream.send(&outbound, head, &mut body, &own).await?;
-            if own.open_bodies.get() > 0 {
-                response.body_mut().run_by_itself();
-            }
+            let response = self.upstream.send(&outbound, head, &mut body, &own).await?;
             let response = response::pass_on(response, watch, &own).await?;
             Ok(response::tapped(response, |head| call.tap(head)))
         };

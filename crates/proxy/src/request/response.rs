@@ -37,6 +37,9 @@ pub async fn pass_on(
     context: &Rc<RequestContext>,
 ) -> Result<Response<ResponseBody>, ForwardError> {
     let (mut head, mut download) = response.into_parts();
+    if context.open_bodies.get() > 0 {
+        download.run_by_itself();
+    }
     if head.status == StatusCode::SWITCHING_PROTOCOLS || !head::has_plain_framing(&head.headers) {
         return Err(UpstreamErrorKind::Http
             .because("it used an upgrade or transfer coding that was not offered")
