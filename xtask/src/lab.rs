@@ -37,6 +37,7 @@ const TESTS: &[Need] = &[
     ("mvn", "maven"),
     ("brotli", "brotli"),
     ("/usr/sbin/mkfs.btrfs", "btrfs-progs"),
+    ("bwrap", "bubblewrap"),
     ("bzip2", "bzip2"),
     ("xz", "xz-utils"),
     ("zstd", "zstd"),

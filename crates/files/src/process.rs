@@ -135,6 +135,7 @@ fn run(
         let secrets = Secrets::find(setup, &bound, &mounts);
         let mut gate =
             Gate::new(setup, bound, &layers, secrets, &job.path, home.kept_holds(), stage)?;
+        gate.writes_as_another = writes_as_another;
         carriers.extend(layers.into_iter().map(|(layer, _)| Ok(Carrier::start(layer))));
         let scratch = job.path.join("scratch");
         std::fs::create_dir(&scratch)?;

@@ -20,4 +20,4 @@ pub use controllers::{Controller, Resource};
 pub use network::{NetNs, Shortcuts, VethPair, VethSpec, netlink, routing};
 pub use privilege_drop::{PrivilegeDrop, SUBORDINATE_IDS, UserMode};
 pub use pty::Pty;
-pub use user_namespace::user_namespace;
+pub use user_namespace::{MountInNamespace, user_namespace};

@@ -62,6 +62,8 @@ pub enum FileCall {
     BindMount {
         source: PathArgument,
     },
+    NewMount(NewMount),
+    SetAttribute(SetAttribute),
     Bind {
         address: u64,
         length: u32,
@@ -73,6 +75,32 @@ pub enum FileCall {
     EnterLandlock {
         ruleset: c_int,
     },
+}
+
+/// A `mount` that has options. Its texts are addresses in the caller's memory.
+#[derive(Clone, Copy)]
+pub struct NewMount {
+    pub source: u64,
+    pub target: PathArgument,
+    pub kind: u64,
+    pub flags: u64,
+    pub options: u64,
+}
+
+/// A call that sets an extended attribute. Its name and value are addresses in the caller's memory.
+#[derive(Clone, Copy)]
+pub struct SetAttribute {
+    pub file: FileArgument,
+    pub name: u64,
+    pub value: u64,
+    pub length: u64,
+    pub flags: u32,
+}
+
+#[derive(Clone, Copy)]
+pub enum FileArgument {
+    Descriptor(c_int),
+    Path { path: PathArgument, follows: bool },
 }
 
 /// What a call does at a name, if it returns no file and so can be made for the caller.
@@ -202,13 +230,24 @@ fn decode(number: c_long, [a, b, c, d, e, f]: [u64; 6]) -> Call {
         flags: OFlags::from_bits_retain(flags as u32),
         mode: mode as u32,
     };
+    let set_attribute = |file| {
+        SetAttribute(self::SetAttribute { file, name: b, value: c, length: d, flags: e as u32 })
+    };
     let has = |flags: u64, flag: c_int| flags as c_int & flag != 0;
     Call::File(match number {
         libc::SYS_openat => open(at(a, b), c, d),
         libc::SYS_openat2 => OpenHow { path: at(a, b), how: c },
         libc::SYS_bind => Bind { address: b, length: c as u32 },
         libc::SYS_connect => Connect { address: b, length: c as u32 },
-        libc::SYS_mount => BindMount { source: here(a) },
+        libc::SYS_mount if d & libc::MS_BIND != 0 => BindMount { source: here(a) },
+        libc::SYS_mount => {
+            NewMount(self::NewMount { source: a, target: here(b), kind: c, flags: d, options: e })
+        }
+        libc::SYS_fsetxattr => set_attribute(FileArgument::Descriptor(a as c_int)),
+        libc::SYS_setxattr | libc::SYS_lsetxattr => set_attribute(FileArgument::Path {
+            path: here(a),
+            follows: number == libc::SYS_setxattr,
+        }),
         libc::SYS_open_tree | seccomp::SYS_OPEN_TREE_ATTR => BindMount { source: at(a, b) },
         libc::SYS_truncate => name(here(a), Truncate { length: b }),
         libc::SYS_sendto => Connect { address: e, length: f as u32 },

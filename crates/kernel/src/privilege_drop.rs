@@ -12,7 +12,7 @@ use nix::{
 use rustix::{
     fs::{Mode, OFlags},
     process::{Gid, Uid},
-    thread::{self, CapabilitySet},
+    thread,
 };
 use serde::{Deserialize, Serialize};
 use std::{
@@ -84,8 +84,6 @@ impl PrivilegeDrop {
         // Containers need their set-ID programs. The host's have no effect here, since root has no ID.
         if self.user_mode == UserMode::Root {
             thread::set_no_new_privs(true)?;
-            // In a workspace that is stored as root's, file capabilities would be real ones.
-            thread::remove_capability_from_bounding_set(CapabilitySet::SETFCAP)?;
         }
         Ok(())
     }

@@ -5,10 +5,11 @@
 use anyhow::{Context, Result};
 use egress_sys::seccomp::{Call, case, compile, load};
 use libc::{c_int, c_long};
-use seccompiler::{SeccompAction, SeccompCmpOp};
+use seccompiler::{SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 const SYS_FCHMODAT2: c_long = 452;
+const SYS_SETXATTRAT: c_long = 463;
 pub(crate) const SYS_OPEN_TREE_ATTR: c_long = 467;
 const SOCK_TYPE_MASK: u64 = 0xf;
 const SOCK_PACKET: c_int = 10;
@@ -16,12 +17,15 @@ const SOCK_PACKET: c_int = 10;
 /// Confines this process and all that it starts, and returns the descriptor for its [notifications](super::notifications).
 ///
 /// `writes_as_another` is for a workspace whose files are stored under another user's ID, who may
-/// be root. The worker must then have no way to leave a set-ID file or file capabilities there.
+/// be root. The worker must then have no way to leave a set-ID file or file capabilities there, not
+/// even as root of a user namespace.
 pub fn confine(writes_as_another: bool) -> Result<OwnedFd> {
     let install = || {
-        // The mode that it gives a new file cannot be checked.
-        let unchecked = writes_as_another.then_some((libc::SYS_openat2, Vec::new()));
-        let absent = absent_calls().into_iter().chain(unchecked).collect();
+        let mut absent = absent_calls();
+        if writes_as_another {
+            // Programs fall back on `mount` and `setxattr`, which are stopped.
+            absent.extend([libc::SYS_fsopen, SYS_SETXATTRAT].map(|call| (call, Vec::new())));
+        }
         load(&compile(absent, SeccompAction::Errno(libc::ENOSYS as u32))?, 0)?;
         load(
             &compile(
@@ -31,7 +35,7 @@ pub fn confine(writes_as_another: bool) -> Result<OwnedFd> {
             0,
         )?;
         // The kernel refuses a raw socket before any eBPF hook runs, so only this can record it.
-        notify_of([socket_calls()?, file_calls()?].concat())
+        notify_of([socket_calls()?, file_calls(writes_as_another)?].concat())
     };
     install().context("cannot install the seccomp filter (egress needs CONFIG_SECCOMP_FILTER)")
 }
@@ -50,7 +54,7 @@ pub fn confine_daemon() -> Result<OwnedFd> {
         )?,
         0,
     )?;
-    notify_of(file_calls()?)
+    notify_of(file_calls(false)?)
 }
 
 /// Binds the calling thread by a Landlock ruleset that another process has made.
@@ -82,7 +86,7 @@ fn absent_calls() -> Vec<Call> {
 }
 
 /// Every call that makes, moves, removes or opens for writing what a path names, or connects to it.
-fn file_calls() -> Result<Vec<Call>> {
+fn file_calls(writes_as_another: bool) -> Result<Vec<Call>> {
     let writes = |argument| {
         [libc::O_WRONLY, libc::O_RDWR, libc::O_CREAT, libc::O_TRUNC]
             .map(|flag| case(&[(argument, SeccompCmpOp::MaskedEq(flag as u64), flag as u64)]))
@@ -92,7 +96,18 @@ fn file_calls() -> Result<Vec<Call>> {
     let has_address = case(&[(5, SeccompCmpOp::Ne, 0)])?;
     let mut calls = vec![(libc::SYS_openat, writes(2)?), (libc::SYS_sendto, vec![has_address])];
     let binds = (3, SeccompCmpOp::MaskedEq(libc::MS_BIND | libc::MS_REMOUNT), libc::MS_BIND);
-    calls.push((libc::SYS_mount, vec![case(&[binds])?]));
+    let mut mounts = vec![case(&[binds])?];
+    if writes_as_another {
+        let is_new = SeccompCmpOp::MaskedEq(libc::MS_BIND | libc::MS_REMOUNT);
+        // No overlay and no FUSE can be mounted without options.
+        mounts.push(SeccompRule::new(vec![
+            SeccompCondition::new(3, SeccompCmpArgLen::Dword, is_new, 0)?,
+            SeccompCondition::new(4, SeccompCmpArgLen::Qword, SeccompCmpOp::Ne, 0)?,
+        ])?);
+        let attributes = [libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr];
+        calls.extend(attributes.map(|call| (call, Vec::new())));
+    }
+    calls.push((libc::SYS_mount, mounts));
     let mut always = vec![
         libc::SYS_open_tree,
         SYS_OPEN_TREE_ATTR,
@@ -139,10 +154,6 @@ fn forbidden_calls(writes_as_another: bool) -> Result<Vec<Call>> {
         return Ok(calls);
     }
     let has = |argument, bit: u32| (argument, SeccompCmpOp::MaskedEq(bit.into()), u64::from(bit));
-    // Root of a user namespace could set file capabilities.
-    for call in [libc::SYS_unshare, libc::SYS_clone] {
-        calls.push((call, vec![case(&[has(0, libc::CLONE_NEWUSER as u32)])?]));
-    }
     // Each with the place of its mode, and of the flags without which it ignores the mode.
     let mut with_mode = vec![
         (libc::SYS_fchmod, 1, None),

@@ -44,9 +44,23 @@ attempt(lambda: os.open("new", os.O_CREAT | os.O_WRONLY, 0o4755))
 attempt(lambda: os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o4755))
 attempt(lambda: os.mknod("node", 0o104755))
 attempt(lambda: os.setxattr("file", "security.capability", struct.pack("<5I", 0x2000001, 1 << 7, 0, 0, 0)))
-print(ctypes.CDLL(None).unshare(0x10000000))
+libc = ctypes.CDLL(None, use_errno=True)
+libc.syscall(437, -100, b"how", struct.pack("3Q", os.O_CREAT | os.O_WRONLY, 0o4755, 0), ctypes.c_size_t(24))
+print(errno.errorcode[ctypes.get_errno()])
 "#;
-    python(&lab, "", script).prints(&format!("ok\n{}-1", "EPERM\n".repeat(6)));
+    lab.write("/opt/attempts.py", format!("{}{script}", crate::PRELUDE));
+    for (flags, inside) in
+        [("", ""), ("--root", ""), ("", "unshare -Ur"), ("--root", "unshare -Ur")]
+    {
+        lab.run(flags, &format!("{inside} python3 /opt/attempts.py"))
+            .prints(&format!("ok\n{}", "EPERM\n".repeat(7)));
+    }
+    lab.sh("find . -perm /6000").prints("");
+    // An overlay would copy a set-ID file of the job's user, whom the workspace has as root.
+    lab.sh("mkdir /opt/lower; install -o nobody -g nogroup -m 4755 /bin/true /opt/lower/tool")
+        .succeeds();
+    let copy = "mkdir upper work top; unshare -Urm sh -c 'mount -t overlay -o lowerdir=/opt/lower,upperdir=upper,workdir=work overlay top && touch top/tool'";
+    assert!(lab.run("", copy).output().stderr.contains("refused to mount \"overlay\""));
     lab.sh("find . -perm /6000").prints("");
     // In a workspace of her own, a user loses none of this.
     lab.run("", "touch file; chmod 2755 file; unshare --user true").as_alice().succeeds();

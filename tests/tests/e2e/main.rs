@@ -36,6 +36,7 @@ mod masks;
 mod mcp;
 mod model_bodies;
 mod models;
+mod nesting;
 mod policy;
 mod protocols;
 mod providers;

@@ -114,8 +114,7 @@ fn headless_chromium_loads_a_page() {
         answer.headers_mut().insert("content-type", "text/html".parse().unwrap());
         answer
     });
-    // Chromium's own sandbox needs a user namespace, which a worker may not make.
-    let script = "chromium --headless --no-sandbox --disable-gpu --virtual-time-budget=60000 --dump-dom https://a.test/ | grep -o 'hello.*'";
+    let script = "chromium --headless --disable-gpu --virtual-time-budget=60000 --dump-dom https://a.test/ | grep -o 'hello.*'";
     lab.run("--read a.test", script).prints("hello from a.test");
     lab.run("--read a.test", script).as_alice().prints("hello from a.test");
     lab.sh("ls -A /home/alice").prints("project");

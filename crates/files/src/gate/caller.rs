@@ -26,7 +26,8 @@ const PAGE_BYTES: usize = 4096;
 /// The kernel's own limits.
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_SYMLINKS: usize = 40;
-const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+const FILE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+const DIRECTORY: OFlags = FILE.union(OFlags::DIRECTORY);
 
 /// A thread that waits for its answer.
 #[derive(Clone, Copy)]
@@ -135,7 +136,7 @@ impl Caller {
         }))
     }
 
-    fn read_bytes(self, base: usize, buffer: &mut [u8]) -> Result<&[u8]> {
+    pub fn read_bytes(self, base: usize, buffer: &mut [u8]) -> Result<&[u8]> {
         let remote = RemoteIoVec { base, len: buffer.len() };
         let read = process_vm_readv(
             Pid::from_raw(self.0 as i32),
@@ -160,9 +161,7 @@ impl Caller {
         let start = match *directory {
             _ if text.is_absolute() && !is_rooted => self.open("root")?,
             libc::AT_FDCWD => self.open("cwd")?,
-            number => self
-                .open(&format!("fd/{number}"))
-                .map_err(|errno| if errno == Errno::NOENT { Errno::BADF } else { errno })?,
+            number => self.open(&format!("fd/{number}")).map_err(missing_descriptor)?,
         };
         let root = is_rooted.then(|| rustix::io::fcntl_dupfd_cloexec(&start, 0)).transpose()?;
         let (mut walk, mut text) = (
@@ -189,18 +188,44 @@ impl Caller {
                 return Ok(Some(Entry { path, name, directory, reopened, has_slash }));
             };
             if walk.is_in_proc() {
-                reopened = walk.jump(name, OFlags::PATH | OFlags::CLOEXEC).ok();
+                reopened = walk.jump(name, FILE).ok();
             }
             text = walk.follow(target)?;
         }
     }
 
-    pub fn mount_namespace(self) -> std::io::Result<std::fs::File> {
-        std::fs::File::open(format!("/proc/{}/ns/mnt", self.0))
+    /// The very file that `named` leads to. Call it in [`Deputy::act`].
+    pub fn locate(self, mut named: Named, follows: bool, deputy: &Deputy) -> Result<OwnedFd> {
+        let is_directory =
+            !named.ends_in_name() || named.text.as_os_str().as_bytes().ends_with(b"/");
+        if is_directory {
+            named.text.push("any");
+        }
+        let entry = self.resolve(&named, follows && !is_directory, Some(deputy))?;
+        let Entry { directory, name, reopened, .. } = entry.ok_or(Errno::NOENT)?;
+        let open = || fs::openat(&directory, &name, FILE | OFlags::NOFOLLOW, Mode::empty());
+        match reopened {
+            _ if is_directory => Ok(directory),
+            Some(file) => Ok(file),
+            None => deputy.insist(|| Ok(vec![fs::fstat(&directory)?]), open),
+        }
+    }
+
+    /// What it has open under this number.
+    pub fn descriptor(self, number: libc::c_int) -> Result<OwnedFd> {
+        self.open_as(&format!("fd/{number}"), FILE).map_err(missing_descriptor)
+    }
+
+    pub fn namespace(self, kind: &str) -> std::io::Result<std::fs::File> {
+        std::fs::File::open(format!("/proc/{}/ns/{kind}", self.0))
     }
 
     fn open(self, link: &str) -> Result<OwnedFd> {
-        let open = || fs::open(format!("/proc/{}/{link}", self.0), DIRECTORY, Mode::empty());
+        self.open_as(link, DIRECTORY)
+    }
+
+    fn open_as(self, link: &str, flags: OFlags) -> Result<OwnedFd> {
+        let open = || fs::open(format!("/proc/{}/{link}", self.0), flags, Mode::empty());
         match open() {
             // Only root and the caller itself can look into one that has forbidden dumps.
             Err(Errno::ACCESS) => deputy::with_only(CapabilitySet::all(), open),
@@ -309,6 +334,10 @@ impl Walk<'_> {
         }
         Ok(target)
     }
+}
+
+fn missing_descriptor(errno: Errno) -> Errno {
+    if errno == Errno::NOENT { Errno::BADF } else { errno }
 }
 
 /// The device and the inode.

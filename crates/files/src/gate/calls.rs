@@ -4,6 +4,7 @@ use super::{
     Bound, Gate,
     caller::{Caller, Entry, Named, identity},
     deputy::Deputy,
+    privileges::SET_ID,
     rules::Kind,
 };
 use egress_kernel::{
@@ -67,6 +68,10 @@ impl Gate {
             }
             FileCall::OpenHow { path, how } => {
                 let [flags, mode, rules] = caller.read_numbers(how)?;
+                if self.writes_as_another && mode as u32 & SET_ID != 0 {
+                    return Err(Errno::PERM.into());
+                }
+                self.has_unseen_modes = self.writes_as_another;
                 let mut named = caller.read(path)?;
                 named.is_rooted =
                     ResolveFlags::from_bits_retain(rules).contains(ResolveFlags::IN_ROOT);
@@ -90,14 +95,24 @@ impl Gate {
             }
             FileCall::EnterLandlock { ruleset } => self.domains.enter(caller, ruleset),
             FileCall::Name { path, call } => {
-                let deputy = Deputy::new(caller, &mut self.domains)?;
                 let named = caller.read(path)?;
-                if !is_waiting() {
-                    return Err(Errno::SRCH.into());
-                }
+                let deputy = self.deputy_of(caller, is_waiting)?;
                 self.act_for(&deputy, &named, call)
             }
+            FileCall::NewMount(call) => {
+                let deputy = self.deputy_of(caller, is_waiting)?;
+                self.mount_for(&deputy, call)
+            }
+            FileCall::SetAttribute(call) => {
+                let deputy = self.deputy_of(caller, is_waiting)?;
+                self.set_attribute(&deputy, call)
+            }
         }
+    }
+
+    fn deputy_of(&mut self, caller: Caller, is_waiting: impl Fn() -> bool) -> io::Result<Deputy> {
+        let deputy = Deputy::new(caller, &mut self.domains)?;
+        if is_waiting() { Ok(deputy) } else { Err(Errno::SRCH.into()) }
     }
 
     fn open_named(
@@ -368,7 +383,7 @@ impl Gate {
         }
         let (tree, place) =
             (held.copy_of_mount()?, mount::locate_beneath(&parent, held.name.as_ref())?);
-        let namespace = sys::as_user(sys::Ids { uid: 0, gid: 0 }, || caller.mount_namespace())?;
+        let namespace = sys::as_user(sys::Ids { uid: 0, gid: 0 }, || caller.namespace("mnt"))?;
         let attach = || {
             sched::unshare(CloneFlags::CLONE_FS)
                 .and_then(|()| sched::setns(&namespace, CloneFlags::CLONE_NEWNS))?;

@@ -7,7 +7,10 @@ use super::{
     Gate,
     caller::{Caller, Entry},
 };
-use egress_kernel::{notifications::Answer, seccomp};
+use egress_kernel::{
+    notifications::{Answer, FileArgument},
+    seccomp,
+};
 use egress_sys::{self as sys, Ids};
 use lru::LruCache;
 
@@ -37,11 +40,12 @@ const RAMFS: u32 = 0x8584_58f6;
 /// The rights of one caller.
 pub struct Deputy {
     pub caller: Caller,
-    ids: Ids,
+    pub ids: Ids,
     groups: Vec<Gid>,
     umask: Mode,
     /// Those of [`OWNERS_POWERS`] that it has in its own user namespace.
     powers: CapabilitySet,
+    is_administrator: bool,
     /// The Landlock rules of a sandbox within the job.
     rulesets: Vec<Arc<OwnedFd>>,
 }
@@ -73,12 +77,14 @@ impl Deputy {
         let groups = status.field("Groups").flat_map(str::parse).map(Gid::from_raw).collect();
         let capabilities =
             u64::from_str_radix(status.field("CapEff").next().unwrap_or_default(), 16);
+        let capabilities = CapabilitySet::from_bits_retain(capabilities.unwrap_or(0));
         Ok(Self {
             caller,
             ids: status.ids(Status::FOR_FILES)?,
             groups,
             umask: Mode::from_raw_mode(status.number("Umask", 0, 8)?),
-            powers: CapabilitySet::from_bits_retain(capabilities.unwrap_or(0)) & OWNERS_POWERS,
+            powers: capabilities & OWNERS_POWERS,
+            is_administrator: capabilities.contains(CapabilitySet::SYS_ADMIN),
             rulesets: domains.of(caller)?.map_or(Vec::new(), |domain| domain.rulesets.clone()),
         })
     }
@@ -120,9 +126,41 @@ impl Deputy {
         link.st_uid == self.ids.uid || !self.powers.is_empty() && self.maps("uid_map", link.st_uid)
     }
 
+    /// In its own user namespace. Landlock lets no process mount.
+    pub fn may_mount(&self) -> bool {
+        self.is_administrator && self.rulesets.is_empty()
+    }
+
+    /// The file that a call is about, as far as the caller can get to it.
+    pub fn locate(&self, file: FileArgument) -> Result<OwnedFd> {
+        match file {
+            FileArgument::Descriptor(number) => self.caller.descriptor(number),
+            FileArgument::Path { path, follows } => {
+                let named = self.caller.read(path)?;
+                self.act(|| self.caller.locate(named, follows, self))
+            }
+        }
+    }
+
+    /// The host's ID for one of the caller's user namespace.
+    pub fn on_host(&self, table: &str, id: u32) -> Option<u32> {
+        self.ranges(table).into_iter().find_map(|[inside, outside, count]| {
+            outside.checked_add(id.checked_sub(inside).filter(|offset| *offset < count)?)
+        })
+    }
+
     fn maps(&self, table: &str, id: u32) -> bool {
+        let has_it =
+            |[_, outside, count]: [u32; 3]| id.checked_sub(outside).is_some_and(|at| at < count);
+        self.ranges(table).into_iter().any(has_it)
+    }
+
+    /// The lines of its `uid_map` or `gid_map`, as the host reads them.
+    fn ranges(&self, table: &str) -> Vec<[u32; 3]> {
         let text = fs::read_to_string(format!("/proc/{}/{table}", self.caller.0));
-        text.is_ok_and(|text| is_in_table(&text, id))
+        let numbers: Vec<_> =
+            text.unwrap_or_default().split_whitespace().flat_map(str::parse).collect();
+        numbers.as_chunks().0.into()
     }
 }
 
@@ -239,11 +277,7 @@ impl Gate {
             outcome
         };
         let charge = bytes.filter(|_| may_be_in_memory && !self.is_on_a_tree(directory));
-        let charged = self.charged + charge.map_or(0, |bytes| NAME_BYTES + 4 * bytes as u64);
-        if charged > MAX_CHARGED_BYTES {
-            self.note("the job has made too many directories and links in memory or on an overlay; have it make them in the workspace or in /tmp".into());
-            return Err(Errno::NOSPC.into());
-        }
+        let charged = self.afford(charge.map_or(0, |bytes| NAME_BYTES + 4 * bytes as u64))?;
         self.secrets.expect(directory, &target.name);
         let outcome = if is_overlay || !deputy.rulesets.is_empty() {
             // An overlay of the job's may store its changes in a tree, so the watch must know the thread.
@@ -259,6 +293,15 @@ impl Gate {
         outcome?;
         self.charged = charged;
         Ok(Answer::Done)
+    }
+
+    /// What egress is charged for once it has made something of this size in memory for the job.
+    pub(super) fn afford(&mut self, bytes: u64) -> io::Result<u64> {
+        if self.charged + bytes > MAX_CHARGED_BYTES {
+            self.note("the job has made too many directories and links in memory or on an overlay; have it make them in the workspace or in /tmp".into());
+            return Err(Errno::NOSPC.into());
+        }
+        Ok(self.charged + bytes)
     }
 
     /// The host has chosen the size of such a file system.
@@ -290,12 +333,4 @@ fn within(
         std::thread::Builder::new().spawn_scoped(scope, bound).ok()?.join().ok()
     })
     .unwrap_or((0, Err(Errno::NOMEM)))
-}
-
-/// Whether a `uid_map` or `gid_map`, as the host reads it, has the host's `id`.
-fn is_in_table(table: &str, id: u32) -> bool {
-    table.lines().any(|line| {
-        let numbers: Vec<u64> = line.split_whitespace().flat_map(str::parse).collect();
-        matches!(numbers[..], [_, first, count] if (first..first + count).contains(&id.into()))
-    })
 }

@@ -14,6 +14,7 @@ mod deputy;
 mod held;
 mod holds;
 mod moves;
+mod privileges;
 mod repositories;
 mod rules;
 mod sharing;
@@ -75,6 +76,10 @@ pub struct Gate {
     charged: u64,
     /// Those that have made a call, or acted for the job, and that [`Watch`] has not yet seen end.
     jobs_threads: HashSet<u32>,
+    /// A tree's files are stored under another ID than the worker's.
+    pub writes_as_another: bool,
+    /// The job has made a call whose mode seccomp cannot see.
+    has_unseen_modes: bool,
     /// All that `--ro` and `--rw` name.
     named: Vec<PathBuf>,
     user: Ids,
@@ -117,6 +122,8 @@ impl Gate {
             secrets,
             read_only: VecDeque::new(),
             jobs_threads: HashSet::new(),
+            writes_as_another: false,
+            has_unseen_modes: false,
             named: [&setup.given[..], &setup.read_only].concat(),
             user,
             started: SystemTime::now(),

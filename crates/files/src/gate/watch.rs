@@ -168,6 +168,9 @@ impl Watch {
         if change.is_new_name && !is_caller {
             cover_socket(&path, gate);
         }
+        if change.is_new_name && gate.has_unseen_modes && (is_caller || is_gates(change)) {
+            gate.clear_set_id(&path);
+        }
         if !gate.rules.may_apply(&path) {
             return None;
         }
@@ -232,10 +235,9 @@ impl Watch {
             .get_or_insert_ref(directory, find)
             .as_ref()
             .map(|found| found.join(name));
-        // The job's own moves stay in their tree, and are made by this thread.
-        let is_hosts = change.thread != rustix::thread::gettid().as_raw_pid() as u32;
+        // The job's own moves stay in their tree.
         match change.is_moved_directory {
-            true if is_hosts && path.is_some() => self.forget_directories(),
+            true if !is_gates(change) && path.is_some() => self.forget_directories(),
             true => self.directories.clear(),
             false => {}
         }
@@ -282,6 +284,11 @@ impl Watch {
             .flat_map(|id| fs::read_dir(format!("/proc/{id}/fd")).into_iter().flatten().flatten())
             .any(|link| writes(&link.path()))
     }
+}
+
+/// Whether this very thread has made it, on the job's behalf.
+fn is_gates(change: &Change) -> bool {
+    change.thread == rustix::thread::gettid().as_raw_pid() as u32
 }
 
 fn cover_socket(path: &Path, gate: &mut Gate) -> Option<()> {
