@@ -1,9 +1,11 @@
 //! Reads JSON in one pass, and refuses what two parsers could read in two ways.
 
+use crate::prose;
 use egress_policy::{Reason, Refusal};
 use foldhash::fast::RandomState;
 use jiter::{Jiter, JiterError, Peek};
 use std::{hash::BuildHasher, ops::Range};
+use wide::u8x16;
 
 const MAX_DEPTH: usize = 100;
 /// No key that means something is longer. Of a longer one, the end is kept.
@@ -16,7 +18,7 @@ pub enum Malformed {
     #[error("it is not UTF-8")]
     Encoding,
     #[error("it is not JSON ({0})")]
-    Syntax(JiterError),
+    Syntax(Box<JiterError>),
     #[error("an object has one key twice, perhaps in another case or with other underscores")]
     RepeatedKey,
     #[error("a key holds a control character")]
@@ -32,6 +34,8 @@ pub type Result<T = ()> = std::result::Result<T, Malformed>;
 pub struct Reader<'j> {
     jiter: Jiter<'j>,
     text: &'j [u8],
+    /// Where in `text` the input of `jiter` starts.
+    base: usize,
     depth: usize,
     /// The hashes of the keys of each open object. `None` if keys may repeat.
     seen: Option<Vec<u64>>,
@@ -41,9 +45,14 @@ pub struct Reader<'j> {
 /// An object's key, folded as [`fold`] does.
 pub struct Key<'k> {
     folded: &'k [u8],
+    pub short: Option<Short>,
     /// Where its opening quote is.
     pub start: usize,
 }
+
+/// A folded key of up to 16 bytes, as one number. No key holds a NUL, so each has its own.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Short(u128);
 
 /// Go's parsers ignore the case of a key, and those for Protocol Buffers take `fileUri` for `file_uri`.
 pub fn fold(key: &str) -> String {
@@ -78,22 +87,38 @@ impl<'j> Reader<'j> {
         read: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let hasher = RandomState::default();
-        let mut reader = Self { jiter: Jiter::new(text), text, depth: 0, seen, hasher };
-        let value = read(&mut reader)?;
-        reader.jiter.finish()?;
-        Ok(value)
+        let mut reader = Self { jiter: Jiter::new(text), text, base: 0, depth: 0, seen, hasher };
+        let mut outcome = read(&mut reader);
+        if outcome.is_ok()
+            && let Err(error) = reader.jiter.finish()
+        {
+            outcome = Err(error.into());
+        }
+        if let Err(Malformed::Syntax(error)) = &mut outcome {
+            error.index += reader.base;
+        }
+        outcome
     }
 
+    #[inline]
     pub fn peek(&mut self) -> Result<Peek> {
         Ok(self.jiter.peek()?)
     }
 
     pub fn position(&self) -> usize {
-        self.jiter.current_index()
+        self.base + self.jiter.current_index()
     }
 
     pub fn skip(&mut self) -> Result {
-        Ok(self.jiter.next_skip()?)
+        let peek = self.peek()?;
+        if peek == Peek::String
+            && let Some(length) = prose::length(&self.text[self.position()..])
+        {
+            self.base = self.position() + length;
+            self.jiter = Jiter::new(&self.text[self.base..]);
+            return Ok(());
+        }
+        Ok(self.jiter.known_skip(peek)?)
     }
 
     /// Returns where the value is that `read` takes.
@@ -127,35 +152,24 @@ impl<'j> Reader<'j> {
         let first_hash = self.seen.as_ref().map_or(0, Vec::len);
         let (mut is_first, mut buffer) = (true, [0; KEY_BYTES]);
         loop {
-            let after = self.position();
-            let raw = if is_first { self.jiter.known_object() } else { self.jiter.next_key() }?;
+            let jiter = &mut self.jiter;
+            let raw = if is_first { jiter.next_object_bytes() } else { jiter.next_key_bytes() }?;
             let Some(raw) = raw else { break };
-            let start =
-                after + self.text[after..].iter().position(|byte| *byte == b'"').unwrap_or(0);
-            // Most keys are folded as they stand.
-            let written = self.text.get(start + 1..start + 1 + raw.len());
-            let plain = written
-                .filter(|own| own.len() < KEY_BYTES && own.iter().all(u8::is_ascii_lowercase));
-            let folded = match plain {
-                Some(plain) => plain,
-                None => fold_into(raw, &mut buffer)?,
+            let first = raw.as_ptr().addr() - self.text.as_ptr().addr();
+            let span = first..first + raw.len();
+            let key = match Short::if_plain(self.text, &span) {
+                short @ Some(_) => Key { folded: &self.text[span], short, start: first - 1 },
+                None => self.fold_key(span, &mut buffer)?,
             };
-            if let Some(seen) = &mut self.seen {
-                seen.push(self.hasher.hash_one(if folded.len() < KEY_BYTES {
-                    folded
-                } else {
-                    raw.as_bytes()
-                }));
+            if let (Some(seen), Some(short)) = (&mut self.seen, key.short) {
+                seen.push(self.hasher.hash_one(short));
             }
-            let key = Key { folded, start };
             each(self, &key)?;
             is_first = false;
         }
         self.depth -= 1;
         let Some(seen) = &mut self.seen else { return Ok(()) };
-        let own = &mut seen[first_hash..];
-        own.sort_unstable();
-        if own.array_windows().any(|[one, next]| one == next) {
+        if has_repeat(&mut seen[first_hash..]) {
             return Err(Malformed::RepeatedKey);
         }
         seen.truncate(first_hash);
@@ -177,10 +191,33 @@ impl<'j> Reader<'j> {
         Ok(())
     }
 
+    /// Reads the key between the quotes around `span`. Unless it is short, it also notes it as seen.
+    fn fold_key<'k>(&mut self, span: Span, buffer: &'k mut [u8; KEY_BYTES]) -> Result<Key<'k>> {
+        let start = span.start - 1;
+        let mut quoted = Jiter::new(&self.text[start..]);
+        let raw = quoted.known_str()?;
+        let folded = fold_into(raw, buffer)?;
+        let short = Short::new(folded);
+        if let (Some(seen), None) = (&mut self.seen, short) {
+            let is_whole = folded.len() < KEY_BYTES;
+            seen.push(self.hasher.hash_one(if is_whole { folded } else { raw.as_bytes() }));
+        }
+        Ok(Key { folded, short, start })
+    }
+
     fn descend(&mut self) -> Result {
         self.depth += 1;
         if self.depth > MAX_DEPTH { Err(Malformed::TooDeep) } else { Ok(()) }
     }
+}
+
+fn has_repeat(hashes: &mut [u64]) -> bool {
+    // Sorting a few random numbers takes longer than comparing them all.
+    if hashes.len() <= 8 {
+        return (1..hashes.len()).any(|at| hashes[..at].contains(&hashes[at]));
+    }
+    hashes.sort_unstable();
+    hashes.array_windows().any(|[one, next]| one == next)
 }
 
 /// A key that is long or not ASCII means nothing. It fills the buffer, with its own end last.
@@ -207,6 +244,24 @@ fn fold_into<'b>(raw: &str, buffer: &'b mut [u8; KEY_BYTES]) -> Result<&'b [u8]>
     Ok(buffer)
 }
 
+impl Short {
+    pub fn new(folded: &[u8]) -> Option<Self> {
+        let mut bytes = [0; 16];
+        bytes.get_mut(..folded.len())?.copy_from_slice(folded);
+        Some(Self(u128::from_le_bytes(bytes)))
+    }
+
+    /// Returns the key at `span` if it is folded as it stands, as most are.
+    fn if_plain(text: &[u8], span: &Span) -> Option<Self> {
+        let bytes = text[span.start..].first_chunk::<16>().filter(|_| span.len() < 16)?;
+        let letters = u8x16::from_array(*bytes) - u8x16::splat(b'a');
+        let are_small = letters.min(u8x16::splat(25)).simd_eq(letters).to_bitmask();
+        let own = (1 << (8 * span.len())) - 1;
+        (are_small.trailing_ones() as usize == span.len())
+            .then(|| Self(u128::from_le_bytes(*bytes) & own))
+    }
+}
+
 impl Key<'_> {
     pub fn bytes(&self) -> &[u8] {
         self.folded
@@ -219,7 +274,7 @@ impl Key<'_> {
 
 impl From<JiterError> for Malformed {
     fn from(error: JiterError) -> Self {
-        Self::Syntax(error)
+        Self::Syntax(error.into())
     }
 }
 

@@ -8,6 +8,7 @@ mod edit;
 mod json;
 pub mod mcp;
 pub mod model;
+mod prose;
 
 /// Returns a worker's text for an explanation if it is plainly a name, and else `otherwise`.
 fn quote(name: &str, otherwise: &str) -> String {

@@ -31,18 +31,6 @@ enum State {
     Failed,
 }
 
-impl Coding {
-    /// `None` if `packed` is not valid, or its text is longer than `limit`.
-    pub fn unpack(self, mut packed: Bytes, limit: usize) -> Option<Vec<u8>> {
-        let room = MemoryBudget::new(limit.saturating_mul(4).max(1 << 20));
-        let (mut inflater, mut text) = (Inflater::new(self, &room), Vec::new());
-        while let Some(piece) = inflater.next(&mut packed, true).ok()? {
-            (text.len() + piece.len() <= limit).then(|| text.extend_from_slice(&piece))?;
-        }
-        Some(text)
-    }
-}
-
 impl Inflater {
     pub fn new(coding: Coding, room: &MemoryBudget) -> Self {
         Self {

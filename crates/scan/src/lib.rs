@@ -23,6 +23,7 @@ mod message_filter;
 mod packed;
 mod scanner;
 mod snappy;
+mod unpacker;
 mod window;
 
 pub use coding::Coding;
@@ -31,6 +32,7 @@ pub use framing::Framing;
 pub use inflate::Inflater;
 pub use memory_budget::{MemoryBudget, Reservation};
 pub use scanner::{MIN_SECRET_BYTES, Scanner};
+pub use unpacker::{Unpacked, Unpacker};
 
 /// What a filter does about a secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use std::sync::{
 
 /// The bytes that one stream may unpack before its thread gets to do other work. There is no limit
 /// on the whole, since a disk image or a log may be thousands of times its compressed size.
-const TURN_BYTES: usize = 1 << 20;
+pub(crate) const TURN_BYTES: usize = 1 << 20;
 /// What starting a decoder counts as.
 const START_BYTES: usize = 16 << 10;
 /// As in a jar in a tar.gz with a `Content-Encoding`. Some zip files hold themselves.

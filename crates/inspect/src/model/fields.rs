@@ -1,6 +1,6 @@
 //! The table of `data/fields.toml`: what a field means, given the keys that lead to it.
 
-use crate::json::fold;
+use crate::json::{Key, Short, fold};
 use egress_policy::NamePattern;
 use foldhash::HashMap;
 use serde::Deserialize;
@@ -41,6 +41,8 @@ pub struct Roles(u32);
 
 pub struct Fields {
     ids: HashMap<Box<[u8]>, KeyId>,
+    /// The same IDs for the short keys, which are quicker to find.
+    short_ids: HashMap<Short, KeyId>,
     /// For each key, the paths that end with it.
     paths: Vec<Vec<Path>>,
     uploads: Vec<String>,
@@ -90,6 +92,7 @@ impl Fields {
     fn new(written: Written) -> Self {
         let mut fields = Self {
             ids: HashMap::default(),
+            short_ids: HashMap::default(),
             paths: vec![Vec::new()],
             uploads: written.uploads,
             write_headers: written.write_headers,
@@ -120,6 +123,8 @@ impl Fields {
                 fields.add(&path, role);
             }
         }
+        let short = fields.ids.iter().filter_map(|(key, id)| Some((Short::new(key)?, *id)));
+        fields.short_ids = short.collect();
         fields
     }
 
@@ -143,14 +148,20 @@ impl Fields {
         self.ids.get(folded).copied().unwrap_or(UNKNOWN)
     }
 
+    pub fn id_of(&self, key: &Key) -> KeyId {
+        match key.short {
+            Some(short) => self.short_ids.get(&short).copied().unwrap_or(UNKNOWN),
+            None => self.id(key.bytes()),
+        }
+    }
+
     /// `parents` lead from a root to `key`. With `only_anchored`, paths at any depth do not count.
     pub fn roles(&self, parents: &[KeyId], key: KeyId, only_anchored: bool) -> Roles {
         let fits = |path: &&Path| {
-            if path.is_anchored {
-                parents == path.parents
-            } else {
-                !only_anchored && parents.ends_with(&path.parents)
-            }
+            let (has, needs) = (parents.len(), path.parents.len());
+            let has_room =
+                if path.is_anchored { has == needs } else { !only_anchored && has >= needs };
+            has_room && parents.iter().rev().zip(path.parents.iter().rev()).all(|(a, b)| a == b)
         };
         let fitting = self.paths[usize::from(key)].iter().filter(fits);
         fitting.fold(Roles::default(), |roles, path| roles.with(path.role))

@@ -112,8 +112,8 @@ impl Field {
 impl Walker {
     fn top(&mut self, reader: &mut Reader) -> Result {
         reader.members(|reader, key| {
-            let roles = self.roles(key);
-            let value = reader.span(|reader| self.member(reader, key, roles))?;
+            let (id, roles) = self.look_up(key);
+            let value = reader.span(|reader| self.member(reader, key, id, roles))?;
             if self.outline.fields.len() == MAX_TOP_FIELDS {
                 return Err(Malformed::Shape("it has over 1,000 fields at its top"));
             }
@@ -127,18 +127,21 @@ impl Walker {
         })
     }
 
-    fn roles(&self, key: &Key) -> Roles {
-        let roles = FIELDS.roles(&self.keys[self.root..], FIELDS.id(key.bytes()), self.is_in_data);
+    #[inline(always)]
+    fn look_up(&self, key: &Key) -> (KeyId, Roles) {
+        let id = FIELDS.id_of(key);
+        let roles = FIELDS.roles(&self.keys[self.root..], id, self.is_in_data);
         let name = key.bytes().strip_suffix(b"s").unwrap_or(key.bytes());
         let is_url = name.ends_with(b"url") || name.ends_with(b"uri");
-        match roles {
+        let roles = match roles {
             _ if self.is_in_data && roles == Roles::default() => roles.with(Role::Opaque),
             _ if is_url && !roles.has(Role::Read) => roles.with(Role::Write),
             _ => roles,
-        }
+        };
+        (id, roles)
     }
 
-    fn member(&mut self, reader: &mut Reader, key: &Key, roles: Roles) -> Result {
+    fn member(&mut self, reader: &mut Reader, key: &Key, id: KeyId, roles: Roles) -> Result {
         let peek = reader.peek()?;
         let is_plain_text = peek == Peek::String && roles == Roles::default();
         if is_plain_text || roles.has(Role::Opaque) || peek == Peek::Null || peek == Peek::False {
@@ -147,7 +150,7 @@ impl Walker {
         self.outline.has_attachment |= roles.has(Role::Attachment) || roles.has(Role::Read);
         self.outline.is_background |= roles.has(Role::Background);
         let (root, is_in_data) = (self.root, self.is_in_data);
-        self.keys.push(FIELDS.id(key.bytes()));
+        self.keys.push(id);
         if roles.has(Role::Root) {
             self.root = self.keys.len();
         }
@@ -177,7 +180,10 @@ impl Walker {
 
     fn value(&mut self, reader: &mut Reader, roles: Roles) -> Result {
         match reader.peek()? {
-            Peek::Object => reader.members(|reader, key| self.member(reader, key, self.roles(key))),
+            Peek::Object => reader.members(|reader, key| {
+                let (id, roles) = self.look_up(key);
+                self.member(reader, key, id, roles)
+            }),
             Peek::Array => reader.elements(|reader| self.value(reader, roles)),
             Peek::String if roles.has(Role::Read) => self.url(reader, List::Read),
             Peek::String if roles.has(Role::Write) => self.url(reader, List::Write),
@@ -279,12 +285,12 @@ impl Walker {
                     return Ok(());
                 }
                 has_name |= key.as_str() == "name";
-                let (roles, is_null) = (self.roles(key), reader.peek()? == Peek::Null);
+                let ((id, roles), is_null) = (self.look_up(key), reader.peek()? == Peek::Null);
                 let value = reader.span(|reader| {
                     if roles.has(Role::OpaqueInTool) {
                         reader.skip()
                     } else {
-                        self.member(reader, key, roles)
+                        self.member(reader, key, id, roles)
                     }
                 })?;
                 keys += usize::from(!is_null);

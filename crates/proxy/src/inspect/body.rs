@@ -3,13 +3,11 @@
 use crate::{context::RequestContext, leak, upstream::RequestBody};
 use bytes::Bytes;
 use egress_policy::{Reason, Refusal, media_type};
-use egress_scan::{Coding, Content, Inflater, Reservation};
+use egress_scan::{Coding, Content, Reservation, Unpacked, Unpacker};
 use http::{HeaderMap, HeaderValue, header};
 
 /// Of a body or a message, before and after it is unpacked.
 pub const MAX_BYTES: usize = 64 << 20;
-/// The thread serves its other requests each time that this much has been unpacked.
-const TURN_BYTES: usize = 1 << 20;
 
 pub struct WholeBody {
     pub text: Bytes,
@@ -28,25 +26,22 @@ impl WholeBody {
             Reason::UnreadableBody
                 .because("Its Content-Encoding is unknown. Use gzip, zstd or none.")
         })?;
-        let mut packed = body.read_whole(MAX_BYTES).await?.ok_or_else(too_large)?;
+        let packed = body.read_whole(MAX_BYTES).await?.ok_or_else(too_large)?;
         // A trailer could say what the headers may not.
         body.drop_trailers();
-        let mut memory = context.memory_budget().reserve();
         let Content::Coded(coding) = format.content else {
+            let memory = context.memory_budget().reserve();
             return Ok(Self { text: packed, is_unambiguous: true, _memory: memory });
         };
-        let (mut inflater, mut text) = (Inflater::new(coding, context.memory_budget()), Vec::new());
-        while let Some(piece) = inflater.next(&mut packed, true).map_err(leak::refusal)? {
-            let length = text.len() + piece.len();
-            if length > MAX_BYTES {
-                return Err(too_large());
+        let mut unpacker = Unpacker::new(coding, packed, MAX_BYTES, context.memory_budget());
+        let (text, memory) = loop {
+            match unpacker.take_turn().map_err(leak::refusal)? {
+                Unpacked::Whole(text, memory) => break (text, memory),
+                Unpacked::Partly(rest) => unpacker = rest,
+                Unpacked::TooLong => return Err(too_large()),
             }
-            memory.grow_to(length).map_err(leak::refusal)?;
-            if length / TURN_BYTES > text.len() / TURN_BYTES {
-                tokio::task::yield_now().await;
-            }
-            text.extend_from_slice(&piece);
-        }
+            tokio::task::yield_now().await;
+        };
         // These start with bytes that no JSON does, so a receiver that ignores the coding reads nothing.
         let is_unambiguous = matches!(coding, Coding::Gzip | Coding::Zstd);
         Ok(Self { text: text.into(), is_unambiguous, _memory: memory })
