@@ -21,6 +21,7 @@ const FORBIDDEN: &[(&str, &[&str])] = &[
     ("egress-sys", &["egress-policy"]),
     ("egress-config", &["tokio", HTTP_TLS_AND_DNS]),
     ("egress-audit", &["egress-config"]),
+    ("egress-api", &["tokio", HTTP_TLS_AND_DNS]),
     ("egress-ipc", &["aya", HTTP_TLS_AND_DNS]),
     ("egress-net", &[ROOTS]),
     ("egress-proxy", &[ROOTS, "egress-helpers"]),

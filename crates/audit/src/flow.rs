@@ -1,6 +1,7 @@
 //! What counters are kept by, and the counters.
 
 use egress_policy::{self as policy, Host, List, Reason, verify_targets};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{fmt, ops, str::FromStr};
 use strum::{EnumString, IntoStaticStr, VariantArray};
@@ -21,6 +22,7 @@ const MAX_FIELD_BYTES: usize = 256;
     Hash,
     Serialize,
     Deserialize,
+    JsonSchema,
     EnumString,
     IntoStaticStr,
     VariantArray,
@@ -85,7 +87,7 @@ pub struct Inference<H = String> {
     pub narrowed_tools: Option<H>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Counts {
     pub connections: u64,
     pub requests: u64,

@@ -22,6 +22,8 @@ mod reader;
 mod record;
 mod repeats;
 mod ring;
+mod row;
+mod selection;
 mod store;
 mod thinning;
 
@@ -33,8 +35,10 @@ pub use journals::{JOURNAL_PREFIX, Journals};
 pub use ledger::{LEDGERS_NAME, Rows, SANDBOX_ENDING, read_all_rows, read_rows};
 pub use line::LogLine;
 pub use reader::Reader;
-pub use record::{Actor, Kind, ModelUse, Record};
+pub use record::{Actor, EventSubject, Kind, ModelUse, Record};
 pub use ring::{Drain, Ring};
+pub use row::{FlowRow, Row, rows};
+pub use selection::{Cursor, Position, Selection};
 pub use store::{RECORDS_LOST, Store};
 pub use thinning::RECORDS_DROPPED;
 

@@ -2,6 +2,7 @@
 
 use crate::{Kind, Verdict};
 use egress_policy::List;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{borrow::Cow, io, net::IpAddr};
 
@@ -13,7 +14,8 @@ use std::{borrow::Cow, io, net::IpAddr};
     bool => #[serde(skip_serializing_if = "std::ops::Not::not")],
     Option => #[serde(skip_serializing_if = "Option::is_none")],
 )]
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(description = "A record of the audit log. Fields that do not apply are left out.")]
 #[serde(default)]
 pub struct LogLine<'a> {
     pub time: Cow<'a, str>,
@@ -47,6 +49,10 @@ pub struct LogLine<'a> {
     pub masked: bool,
     pub error: Cow<'a, str>,
     pub event: Cow<'a, str>,
+    pub id: Cow<'a, str>,
+    pub rule: Cow<'a, str>,
+    pub by: Cow<'a, str>,
+    pub until: Cow<'a, str>,
     pub count: Option<u64>,
     pub source: Option<IpAddr>,
     pub container: Cow<'a, str>,

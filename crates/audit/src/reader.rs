@@ -58,9 +58,30 @@ impl Reader {
 
     /// Hands `each` every line that is new, without its line break.
     pub fn read(&mut self, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        self.read_with_places(|line, _| each(line))
+    }
+
+    /// Has the next read begin with the oldest file.
+    pub(super) fn rewind(&mut self) {
+        self.files.clear();
+        self.offset = 0;
+    }
+
+    /// Returns the start of the next line, if there is one in the same file.
+    pub(super) fn peek(&mut self) -> io::Result<&[u8]> {
+        let read = self.files.front().map(|(_, file)| file.read_at(&mut self.chunk, self.offset));
+        let chunk = &self.chunk[..read.transpose()?.unwrap_or(0)];
+        Ok(chunk.split(|byte| *byte == b'\n').next().unwrap_or_default())
+    }
+
+    /// Like [`Self::read`], and also tells where each line starts.
+    pub(super) fn read_with_places(
+        &mut self,
+        mut each: impl FnMut(&[u8], log::Place) -> io::Result<()>,
+    ) -> io::Result<()> {
         // First, so that a file has all its lines by the time that it is left for a newer one.
         self.find_newer()?;
-        while let Some((_, file)) = self.files.front() {
+        while let Some((inode, file)) = self.files.front() {
             let length = file.read_at(&mut self.chunk, self.offset)?;
             let (chunk, is_newest) = (&self.chunk[..length], self.files.len() == 1);
             let whole = match memchr::memrchr(b'\n', chunk) {
@@ -81,7 +102,10 @@ impl Reader {
             };
             let (text, mut start) = (chunk[..whole].strip_suffix(b"\n").unwrap_or(chunk), 0);
             for end in memchr::memchr_iter(b'\n', text).chain([text.len()]) {
-                each(&text[start..end])?;
+                each(
+                    &text[start..end],
+                    log::Place { inode: *inode, offset: self.offset + start as u64 },
+                )?;
                 start = end + 1;
             }
             self.offset += whole as u64;

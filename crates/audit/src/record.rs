@@ -3,10 +3,11 @@
 use crate::{Counts, Flow, Inference, LogLine, Protocol, Verdict};
 use egress_policy::{Host, Limit, List, Reason};
 use jiff::{Timestamp, fmt::temporal::DateTimePrinter};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{borrow::Cow, net::IpAddr, sync::Arc, time::Duration};
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Agent,
@@ -65,10 +66,22 @@ pub struct Record<'a> {
     /// Why something that was allowed did not work.
     pub error: Option<&'a str>,
     pub event: Option<&'a str>,
-    /// Of an event.
+    /// The grant or the question that an event is about.
+    pub subject: Option<EventSubject<'a>>,
+    /// How many an event stands for.
     pub count: Option<u64>,
     /// What it adds to its row of counters. For a denial, this is also how many it stands for.
     pub counts: Counts,
+}
+
+/// A grant, or a question to a person.
+#[derive(Clone, Copy, Default)]
+pub struct EventSubject<'a> {
+    pub id: &'a str,
+    pub rule: &'a str,
+    /// Who gave it, took it back or answered it.
+    pub by: Option<&'a str>,
+    pub until: Option<Timestamp>,
 }
 
 /// What a request has asked of a model.
@@ -157,10 +170,11 @@ impl<'a> Record<'a> {
             Some(Protocol::Http | Protocol::Https) => Kind::Http,
             Some(_) => Kind::Connect,
         };
-        let time = DateTimePrinter::new().precision(Some(3)).timestamp_to_string(&now);
+        let as_text = |time| DateTimePrinter::new().precision(Some(3)).timestamp_to_string(&time);
+        let subject = self.subject.unwrap_or_default();
         let model_use = self.model_use.unwrap_or_default();
         let line = LogLine {
-            time: time.into(),
+            time: as_text(now).into(),
             sandbox: sandbox.unwrap_or_default().into(),
             kind: Some(kind),
             verdict: self.verdict(),
@@ -191,6 +205,10 @@ impl<'a> Record<'a> {
             masked: self.masked,
             error: own(self.error),
             event: own(self.event),
+            id: subject.id.into(),
+            rule: subject.rule.into(),
+            by: own(subject.by),
+            until: subject.until.map(as_text).unwrap_or_default().into(),
             count: self.count,
             source,
             container: workers(container),

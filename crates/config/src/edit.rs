@@ -59,21 +59,10 @@ impl Draft {
         self.table_of(credential).as_table_like_mut().map(|table| table.remove("source"));
     }
 
-    /// Returns whether anything was written. A file keeps its owner and mode, and a link its target.
+    /// Returns whether anything was written.
     pub fn save(self) -> Result<bool> {
-        let write = || {
-            self.path.parent().map(fs::create_dir_all).transpose()?;
-            let path = self.path.canonicalize().unwrap_or(self.path.clone());
-            let old = path.metadata().ok();
-            sys::write_atomically(
-                &path,
-                self.text().as_bytes(),
-                old.as_ref().map_or(0o600, |old| old.mode() & 0o777),
-            )?;
-            old.map_or(Ok(()), |old| chown(&path, Some(old.uid()), Some(old.gid())))
-        };
-        let written = self.edited.is_some().then(write).transpose();
-        Ok(written.with_context(|| format!("cannot write {}", self.path.display()))?.is_some())
+        let written = self.edited.is_some().then(|| overwrite(&self.path, &self.text(), 0o600));
+        Ok(written.transpose()?.is_some())
     }
 
     fn text(&self) -> String {
@@ -89,18 +78,44 @@ impl Draft {
             self.edited.get_or_insert_with(|| text.parse().expect("it has been parsed before"));
         let mut table = Table::new();
         table.set_implicit(true);
-        let all = document.entry("credentials").or_insert(table.clone().into());
+        let all = document.entry("credentials").or_insert(table.into());
         let name = credential.name.as_str();
         if all.is_table() && all.get(name).is_none() {
-            // The comments at the end of the file stay above what is added to it.
-            let comments = document.trailing().as_str().unwrap_or_default().to_owned();
-            table.decor_mut().set_prefix(comments + "\n");
-            table.set_implicit(false);
-            document.set_trailing("");
-            document["credentials"][name] = table.into();
+            document["credentials"][name] = table_at_end(document).into();
         }
         &mut document["credentials"][name]
     }
+}
+
+/// Makes a table to be added to `document`. The comments at the end of the file stay above it.
+pub(super) fn table_at_end(document: &mut DocumentMut) -> Table {
+    let (mut table, comments) = (Table::new(), document.trailing().as_str().unwrap_or_default());
+    if !comments.is_empty() {
+        table.decor_mut().set_prefix(format!("{comments}\n"));
+    }
+    document.set_trailing("");
+    table
+}
+
+/// A file keeps its owner and mode, and a link its target. `mode` is that of a new file.
+pub(super) fn overwrite(path: &Path, text: &str, mode: u32) -> Result<()> {
+    let write = || {
+        path.parent().map(fs::create_dir_all).transpose()?;
+        let path = path.canonicalize().unwrap_or(path.into());
+        let old = path.metadata().ok();
+        sys::write_atomically(
+            &path,
+            text.as_bytes(),
+            old.as_ref().map_or(mode, |old| old.mode() & 0o777),
+        )?;
+        // A user who is not root can give it only a group that they are in.
+        let give_back = |old: fs::Metadata| {
+            chown(&path, Some(old.uid()), Some(old.gid()))
+                .or_else(|_| chown(&path, Some(old.uid()), None))
+        };
+        old.map_or(Ok(()), give_back)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn to_value(value: &impl Serialize) -> Result<Value> {

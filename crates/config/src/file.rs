@@ -22,7 +22,7 @@ use std::{
 #[serde(default, deny_unknown_fields)]
 #[schemars(title = "egress.toml")]
 pub struct Config {
-    /// With learn, what only lacks a read or write rule is recorded, and allowed.
+    /// What becomes of a request that only lacks a rule: it is refused, allowed and recorded, or held for a person.
     pub mode: Mode,
     /// The node takes one job, ever.
     pub single_use: bool,

@@ -13,6 +13,7 @@ mod job;
 mod lists;
 mod model;
 mod provenance;
+mod saved_rule;
 mod source;
 mod spanned;
 
@@ -25,6 +26,8 @@ pub use gateway::with_stored;
 pub use host::{HostDns, RESOLV_CONF, SystemRoots};
 pub use job::GITHUB_API;
 pub use lists::{PolicyFlags, check_tunnels};
+pub use provenance::WrittenRule;
+pub use saved_rule::PolicyFile;
 pub use source::{
     Access, AppId, Bitwarden, ClientAuth, GithubApp, OAuth2, Service, SourceKind, Stored,
 };

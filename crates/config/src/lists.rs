@@ -1,7 +1,7 @@
 //! A sandbox's lists of rules, from the config, a policy file and the flags.
 
 use crate::{Config, Credential, Document, file, spanned::Spanned};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use egress_policy::{
     McpRule, Mode, Presets, Repository, Rule, RuleEntry, Rules, Tunnel, VariableName,
 };
@@ -28,6 +28,7 @@ pub struct PolicyFlags {
     pub write: Vec<RuleEntry>,
     pub tcp: Vec<RuleEntry>,
     pub learn: bool,
+    pub ask: bool,
     /// Only these of the node's credentials; all of them if empty.
     pub credentials: Vec<VariableName>,
     pub repository: Option<Repository>,
@@ -54,6 +55,7 @@ impl PolicyFlags {
             && self.write.is_empty()
             && self.tcp.is_empty()
             && !self.learn
+            && !self.ask
             && self.credentials.is_empty()
             && self.repository.is_none()
             && self.max_tokens.is_none()
@@ -78,7 +80,12 @@ impl Config {
                 own
             }
         };
-        rules.mode = if flags.learn { Mode::Learn } else { self.rules.mode };
+        rules.mode = match (flags.learn, flags.ask) {
+            (true, true) => bail!("a sandbox either learns or asks; choose one of the two"),
+            (true, false) => Mode::Learn,
+            (false, true) => Mode::Ask,
+            (false, false) => self.rules.mode,
+        };
         for (flag, entries, rules, list) in [
             ("--read", &flags.read, &mut rules.read, List::Read),
             ("--write", &flags.write, &mut rules.write, List::Other),

@@ -2,6 +2,7 @@
 
 use crate::{Config, Document, PolicyFlags, file, spanned::Spanned};
 use egress_policy::{Effect, Rule, RuleEntry, Tunnel};
+use std::path::PathBuf;
 
 pub struct Provenance {
     /// Such as `http.read`.
@@ -12,7 +13,52 @@ pub struct Provenance {
     pub place: String,
 }
 
+/// An entry of one of a sandbox's lists, as it was written.
+pub struct WrittenRule {
+    /// Such as `read` or `deny`.
+    pub list: &'static str,
+    pub entry: String,
+    /// The file that it stands in, or `None` for a flag.
+    pub file: Option<PathBuf>,
+}
+
 impl Config {
+    /// Returns all that a sandbox with these flags has in its lists.
+    pub fn written_rules(&self, flags: &PolicyFlags) -> Vec<WrittenRule> {
+        let mut all = Vec::new();
+        for document in [&self.document].into_iter().chain(&flags.file) {
+            let file::Config { http, network, mcp, .. } = document.parse().unwrap_or_default();
+            // A policy file replaces the config's lists, and adds to its denies.
+            all.retain(|rule: &WrittenRule| rule.list == "deny");
+            let lists = [
+                ("read", http.read),
+                ("write", http.write),
+                ("passthrough", http.passthrough),
+                ("tcp", network.tcp),
+                ("deny", http.deny),
+            ];
+            let entries = lists.into_iter().flat_map(|(list, entries)| {
+                entries.into_iter().map(move |entry| (list, entry.get_ref().to_string()))
+            });
+            let servers = mcp.into_keys().map(|server| ("mcp", server.get_ref().to_string()));
+            let file = Some(document.path().to_owned());
+            all.extend(entries.chain(servers).map(|(list, entry)| WrittenRule {
+                list,
+                entry,
+                file: file.clone(),
+            }));
+        }
+        for (list, entries) in [("read", &flags.read), ("write", &flags.write), ("tcp", &flags.tcp)]
+        {
+            all.extend(entries.iter().map(|entry| WrittenRule {
+                list,
+                entry: entry.to_string(),
+                file: None,
+            }));
+        }
+        all
+    }
+
     /// For a rule of one of the lists. `None` for one that is built in or comes with a credential.
     pub fn provenance(
         &self,

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod api;
 pub mod docker;
 pub mod fetcher;
 pub mod probe;

@@ -1,7 +1,8 @@
 //! What the supervisor tells the proxy.
 
 use crate::{Issued, Keys, Redirection, Route, ca::Ca};
-use egress_policy::{DenyRanges, HostName, Limits, Rules, SandboxName};
+use egress_api::Question;
+use egress_policy::{DenyRanges, HostName, Limits, Rules, SandboxName, Topic};
 use egress_sys::{Channel, Ids};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, sync::Arc};
@@ -20,7 +21,10 @@ pub const PROXY_MAPS: [&str; 9] = [
 ];
 
 /// The supervisor's end. Each command is answered once it is in force.
-pub type CommandChannel = Channel<ProxyCommand, Result<(), String>>;
+pub type CommandChannel = Channel<ProxyCommand, ProxyAnswer>;
+
+/// It has questions only in answer to [`ProxyCommand::Questions`].
+pub type ProxyAnswer = Result<Vec<Question>, String>;
 
 #[derive(Serialize, Deserialize)]
 pub enum ProxyCommand {
@@ -40,6 +44,10 @@ pub enum ProxyCommand {
     Open(Port),
     /// When the proxy has asked for one.
     Report(Report),
+    /// Asks for the open questions of one sandbox, or of all.
+    Questions(Option<u32>),
+    /// Lets the request of this question pass.
+    ApproveOnce { sandbox: u32, question: String },
     /// It is answered once all that the sandbox did is on record.
     Remove(u32),
     /// The last, which gets no answer. The proxy records what is open, and ends.
@@ -88,4 +96,6 @@ pub struct SandboxSetup {
     pub max_tokens: Option<u64>,
     /// The tokens that it has used with each credential. A proxy that knows the sandbox keeps its own count.
     pub spent: BTreeMap<String, u64>,
+    /// What a person has rejected, and is not to be asked about again.
+    pub rejected: Vec<Topic>,
 }

@@ -17,6 +17,7 @@ mod names;
 mod path;
 mod pattern;
 mod presets;
+mod question;
 mod ranges;
 mod refusal;
 mod repository;
@@ -24,6 +25,7 @@ mod request;
 mod rotation;
 mod rule;
 mod rules;
+mod unit_name;
 mod verdict;
 pub mod verify_targets;
 
@@ -38,6 +40,7 @@ pub use mcp::{McpRule, McpServer};
 pub use names::{HeaderName, HttpsUrl, ProjectId, SandboxName, Template, VariableName};
 pub use pattern::{NamePattern, is_plain_name};
 pub use presets::{PresetName, Presets, RuleEntry};
+pub use question::{Proposal, Topic, Wanted};
 pub use ranges::{Cidr, DenyRanges, VettedAddr};
 pub use refusal::{Reason, Refusal};
 pub use repository::{Repository, RepositoryLimit};
@@ -45,6 +48,7 @@ pub use request::{Action, Class, CredentialId, Permit, Request};
 pub use rotation::Rotation;
 pub use rule::{HostPattern, Rule};
 pub use rules::{CredentialScope, List, Mode, Rules, Tunnel};
+pub use unit_name::UnitName;
 pub use verdict::{Effect, Policy};
 
 #[doc(hidden)]

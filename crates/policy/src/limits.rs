@@ -26,6 +26,8 @@ pub struct Limits {
     pub handshake_seconds: Amount,
     /// The time for which a connection with no open request is kept.
     pub idle_seconds: Amount,
+    /// The time for which a request waits for a person's answer.
+    pub ask_seconds: Amount,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -69,6 +71,7 @@ impl Default for Limits {
             handshake_seconds: amount(30),
             // Longer than clients keep theirs, so that it is they who close.
             idle_seconds: amount(900),
+            ask_seconds: amount(60),
         }
     }
 }

@@ -52,14 +52,20 @@ enum Cause {
 impl HostPattern {
     /// Whether some host matches both.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let covers = |wide: &Self, narrow: &Self| match (wide, narrow) {
+        self.covers(other) || other.covers(self)
+    }
+
+    /// Whether it matches every host that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
             (Self::Any, _) => true,
-            (Self::Subdomains(domain), Self::Subdomains(name) | Self::Exact(Host::Name(name))) => {
-                name.is_under(domain.as_str())
+            (Self::Subdomains(domain), Self::Subdomains(name) | Self::Exact(Host::Name(name)))
+                if name.is_under(domain.as_str()) =>
+            {
+                true
             }
-            _ => false,
-        };
-        self == other || covers(self, other) || covers(other, self)
+            _ => self == other,
+        }
     }
 
     /// Whether it names `domain` or something beneath it.
@@ -88,6 +94,13 @@ impl Rule {
     /// Whether it allows every read of `other`'s host and port.
     pub fn covers_reads_of(&self, other: &Self) -> bool {
         self.is_bare() && self.port == other.port && self.host.overlaps(&other.host)
+    }
+
+    /// Whether, as a `deny` rule, it leaves nothing that `other` could allow.
+    pub fn shuts_out(&self, other: &Self) -> bool {
+        self.is_bare()
+            && self.host.covers(&other.host)
+            && (self.port.is_none() || self.port == other.port)
     }
 
     /// Whether this rule can stand in a list of reads.

@@ -26,6 +26,8 @@ pub enum Mode {
     Enforce,
     /// What only lacks a `read` or `write` rule is recorded, and allowed.
     Learn,
+    /// What only lacks a rule is held, until a person allows or rejects it.
+    Ask,
 }
 
 /// The lists that allow something.
@@ -40,8 +42,10 @@ pub enum Mode {
     Hash,
     Serialize,
     Deserialize,
+    JsonSchema,
     EnumString,
     IntoStaticStr,
+    strum::Display,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -76,7 +80,7 @@ pub enum Tunnel {
 impl Rules {
     /// The ports that the kernel must send to the proxy, besides 80 and 443.
     pub fn named_ports(&self) -> Vec<u16> {
-        if self.mode == Mode::Learn {
+        if self.mode != Mode::Enforce {
             return vec![egress_common::ANY_PORT];
         }
         let ports = self.web_rules().chain(&self.tcp).filter_map(|rule| rule.port);

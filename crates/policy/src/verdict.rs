@@ -188,6 +188,25 @@ impl Policy {
         }
     }
 
+    /// Decides on a `tcp` flow that a person has approved, as if a rule named it.
+    pub fn decide_approved_tunnel(&self, host: &Host, port: u16) -> Result<Permit, Refusal> {
+        // Nothing in it is read, so not even a rule for one path of that port could be enforced.
+        let denies = |(rule, effect): &&(Rule, Effect)| {
+            *effect == Effect::Deny && (rule.is_bare() || rule.port.is_some())
+        };
+        let denial = self.entries(host, port, "").into_iter().find(denies);
+        denial.map_or(Ok(Permit::unconditional()), |(rule, _)| Err(denied_by(rule)))
+    }
+
+    /// Returns the credentials that go to this host and port, on any path.
+    pub(crate) fn credentials_at(&self, host: &Host, port: u16) -> BTreeSet<CredentialId> {
+        let of = |(_, effect): &(Rule, Effect)| match *effect {
+            Effect::Credential { id, .. } | Effect::Login { id, write: true } => Some(id),
+            _ => None,
+        };
+        self.entries(host, port, "").into_iter().filter_map(of).collect()
+    }
+
     pub fn rule_for_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Option<&(Rule, Effect)> {
         let entries = self.entries(host, port, "");
         let denial =
@@ -204,7 +223,7 @@ impl Policy {
 
     /// Refuses a connection that no request on it could change the fate of.
     pub fn check_web_port(&self, host: &Host, port: u16) -> Result<(), Refusal> {
-        (self.mode == Mode::Learn || self.is_web_port(port)).then_some(()).ok_or_else(|| {
+        (self.mode != Mode::Enforce || self.is_web_port(port)).then_some(()).ok_or_else(|| {
             Reason::PortNotAllowed.because(format!(
                 "No rule names {host}:{port}. To allow it, pass `--read {host}:{port}` for HTTP, \
                  or `--tcp {host}:{port}` for any protocol."
@@ -214,6 +233,10 @@ impl Policy {
 
     pub fn learns(&self, host: &Host) -> bool {
         self.mode == Mode::Learn && !verify_targets::is_own_name(host)
+    }
+
+    pub fn asks_about(&self, host: &Host) -> bool {
+        self.mode == Mode::Ask && !verify_targets::is_target(host)
     }
 
     fn matching(&self, host: &Host, path: &str) -> Vec<&(Rule, Effect)> {
@@ -238,10 +261,23 @@ impl Policy {
         self.decide_with_rule(request).0
     }
 
-    /// With the rule that settled it, if one did.
+    /// Decides on a request that a person has approved, as if a rule named it.
+    pub fn decide_approved(&self, request: &Request) -> Result<Permit, Refusal> {
+        self.decide_all_readings(request, true).0
+    }
+
+    /// Decides, and also returns the rule that settled it, if one did.
     pub fn decide_with_rule(
         &self,
         request: &Request,
+    ) -> (Result<Permit, Refusal>, Option<&(Rule, Effect)>) {
+        self.decide_all_readings(request, false)
+    }
+
+    fn decide_all_readings(
+        &self,
+        request: &Request,
+        is_approved: bool,
     ) -> (Result<Permit, Refusal>, Option<&(Rule, Effect)>) {
         let mut entries = self.entries(request.host, request.port, request.path);
         entries.retain(|(_, effect)| !matches!(effect, Effect::Tunnel(_)));
@@ -250,10 +286,10 @@ impl Policy {
             _ => rule.path.is_some(),
         });
         let raw = Reading::raw(if path_matters { request.path } else { "" });
-        let (verdict, rule) = self.decide_reading(&entries, request, &raw);
+        let (verdict, rule) = self.decide_reading(&entries, request, &raw, is_approved);
         if path_matters && needs_normalising(request.path) {
             let agrees = |reading| {
-                self.decide_reading(&entries, request, &reading).0.as_ref().ok()
+                self.decide_reading(&entries, request, &reading, is_approved).0.as_ref().ok()
                     == verdict.as_ref().ok()
             };
             if !Reading::normalised(request.path).all(agrees) {
@@ -267,8 +303,10 @@ impl Policy {
         let has_key = entries
             .iter()
             .any(|(_, effect)| matches!(effect, Effect::Credential { .. } | Effect::Login { .. }));
-        let is_named =
-            entries.iter().any(|(rule, effect)| effect.allows() && rule.host != HostPattern::Any);
+        let is_named = is_approved
+            || entries
+                .iter()
+                .any(|(rule, effect)| effect.allows() && rule.host != HostPattern::Any);
         let verdict = verdict.map(|permit| Permit { is_named, has_key, ..permit });
         (verdict.map_err(|denied| explain(denied, &entries, request)), rule)
     }
@@ -278,6 +316,7 @@ impl Policy {
         entries: &[&'p (Rule, Effect)],
         request: &Request,
         path: &Reading,
+        is_approved: bool,
     ) -> Decided<'p> {
         let is_read = request.action.class.is_read();
         let (mut allowed_by, mut key_rule, mut permit) = (None, None, Permit::unconditional());
@@ -337,6 +376,7 @@ impl Policy {
             (Some(_), _) => permit.needs_one_of.clear(),
             (None, Some(_)) if !may_inject => return (Err(Denied::NeedsHttps), key_rule),
             (None, Some(_)) => {}
+            (None, None) if is_approved => {}
             (None, None) if !self.learns(request.host) => return (Err(Denied::Unlisted), None),
             // A key that is only for reading must not come to write.
             (None, None) => {

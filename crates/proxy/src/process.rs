@@ -12,11 +12,12 @@ use crate::{
     shards::{Shards, Shared},
 };
 use anyhow::{Context, Result, bail};
+use egress_api::Question;
 use egress_audit::{Audit, Format, Ring};
 use egress_common::Denial;
 use egress_ipc::{
     Listeners,
-    proxy::{NodeSetup, Port, ProxyCommand, RuleSource, SandboxSetup},
+    proxy::{NodeSetup, Port, ProxyAnswer, ProxyCommand, RuleSource, SandboxSetup},
 };
 use egress_net::{Descriptors, Dialler, Held};
 use egress_policy::{HostName, Limits, Policy};
@@ -40,7 +41,7 @@ use tokio::{net::TcpListener, runtime::LocalRuntime, sync::mpsc, task::JoinSet};
 /// How soon the records that a full disk has kept back follow, if no other record brings them along.
 const CATCH_UP_INTERVAL: Duration = Duration::from_secs(5);
 
-type Supervisor = Channel<Result<(), String>, ProxyCommand>;
+type Supervisor = Channel<ProxyAnswer, ProxyCommand>;
 
 struct Proxy {
     sandboxes: HashMap<u32, Served>,
@@ -97,7 +98,8 @@ fn start(user: Ids, descriptors: Vec<OwnedFd>) -> Result<(LocalRuntime, Proxy)> 
 }
 
 fn answer<T>(supervisor: &Supervisor, outcome: &Result<T>) -> Result<()> {
-    supervisor.send(&outcome.as_ref().map(drop).map_err(|error| format!("{error:#}")), &[])
+    supervisor
+        .send(&outcome.as_ref().map(|_| Vec::new()).map_err(|error| format!("{error:#}")), &[])
 }
 
 impl Proxy {
@@ -139,6 +141,7 @@ impl Proxy {
                 command = commands.recv() => match command {
                     None => break false,
                     Some((ProxyCommand::Stop, _)) => break true,
+                    Some((ProxyCommand::Questions(only), _)) => supervisor.send(&Ok(self.questions(only)), &[])?,
                     Some((command, descriptors)) => {
                         answer(&supervisor, &self.handle(command, descriptors).await)?
                     }
@@ -164,7 +167,13 @@ impl Proxy {
 
     async fn handle(&mut self, command: ProxyCommand, descriptors: Vec<OwnedFd>) -> Result<()> {
         match command {
-            ProxyCommand::Start { .. } | ProxyCommand::Stop => bail!("the proxy is running"),
+            ProxyCommand::Start { .. } | ProxyCommand::Stop | ProxyCommand::Questions(_) => {
+                bail!("the proxy is running")
+            }
+            ProxyCommand::ApproveOnce { sandbox, question } => {
+                self.shards_of(sandbox)?.shared().sandbox.questions.approve_once(&question);
+                Ok(())
+            }
             ProxyCommand::Keys(keys) => {
                 self.secret_cache.update(keys);
                 Ok(())
@@ -230,7 +239,8 @@ impl Proxy {
 
     fn put(&mut self, setup: SandboxSetup, rules: RuleSource) -> Result<()> {
         let node = self.node.as_ref().context("the proxy is not configured")?;
-        let SandboxSetup { id, name, ca, credentials, proxy_token, max_tokens, spent } = setup;
+        let SandboxSetup { id, name, ca, credentials, proxy_token, max_tokens, spent, rejected } =
+            setup;
         let known = self.sandboxes.get(&id).map(|served| &served.shards);
         let descriptors = known.map_or_else(
             || self.descriptors.neighbour(),
@@ -250,6 +260,7 @@ impl Proxy {
             max_tokens,
             dialler: node.dialler.for_sandbox(&node.limits, descriptors.clone())?.into(),
             search: node.search.clone(),
+            rejected,
             audit: Audit::new(format, self.ring.clone()),
         };
         Account::of(id).set_limit(node.limits.memory_bytes());
@@ -281,6 +292,11 @@ impl Proxy {
         self.tokens.set(&shards, proxy_token.as_deref());
         self.sandboxes.insert(id, Served { shards, thread, _maps });
         Ok(())
+    }
+
+    fn questions(&self, only: Option<u32>) -> Vec<Question> {
+        let chosen = self.sandboxes.iter().filter(|(id, _)| only.is_none_or(|only| only == **id));
+        chosen.flat_map(|(_, served)| served.shards.shared().sandbox.questions.list()).collect()
     }
 
     fn shards_of(&self, sandbox: u32) -> Result<&Shards> {

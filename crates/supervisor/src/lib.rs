@@ -7,8 +7,9 @@ pub mod commands;
 pub mod daemon;
 pub mod docker;
 pub mod enforce;
-mod finding;
+pub mod lifecycle;
 pub mod node;
+pub mod operations;
 pub mod pki;
 pub mod proxy;
 mod records;
@@ -19,4 +20,4 @@ pub mod state;
 pub mod systemd;
 mod teardown;
 
-pub use finding::{Finding, Outcome};
+pub use egress_api::{Finding, Outcome};

@@ -91,6 +91,8 @@ pub enum Jail {
     Client,
     /// It may connect to unix sockets, follow symlinks, and read `/proc`.
     DockerFilter,
+    /// It may do nothing more. This is for a connection to the API.
+    Api,
 }
 
 /// It binds the calling thread and those that it starts, so call it before there is another.
@@ -112,8 +114,10 @@ fn restrict_files(jail: Jail) -> Result<RulesetStatus> {
         .handle_access(AccessFs::from_all(LANDLOCK))?
         .handle_access(AccessNet::BindTcp)?
         .scope(Scope::from_all(LANDLOCK))?;
-    let readable =
-        path_beneath_rules((jail != Jail::Client).then_some("/proc"), AccessFs::ReadFile);
+    let readable = path_beneath_rules(
+        matches!(jail, Jail::Proxy | Jail::DockerFilter).then_some("/proc"),
+        AccessFs::ReadFile,
+    );
     Ok(ruleset.create()?.add_rules(readable)?.restrict_self()?.ruleset)
 }
 
@@ -126,6 +130,7 @@ fn restrict_calls(jail: Jail) -> Result<()> {
     };
     let family = |family: c_int| seccomp::case(&[(0, Eq, family as u64)]);
     let sockets = match jail {
+        Jail::Api => Vec::new(),
         Jail::DockerFilter => vec![family(libc::AF_UNIX)],
         // The dialler lists the host's addresses over netlink.
         Jail::Proxy | Jail::Client => vec![
@@ -136,7 +141,7 @@ fn restrict_calls(jail: Jail) -> Result<()> {
     };
     let own = match jail {
         Jail::Proxy => vec![(libc::SYS_bpf, one_of(0, &MAP_COMMANDS))],
-        Jail::Client => Vec::new(),
+        Jail::Client | Jail::Api => Vec::new(),
         Jail::DockerFilter => LINK_CALLS.iter().map(|call| (*call, Ok(Vec::new()))).collect(),
     };
     let limited = [
@@ -146,11 +151,13 @@ fn restrict_calls(jail: Jail) -> Result<()> {
         (libc::SYS_mprotect, masked(2, libc::PROT_EXEC, 0)),
         (libc::SYS_openat, masked(2, libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC, 0)),
         (libc::SYS_prctl, one_of(0, &[libc::PR_SET_NAME])),
-        (libc::SYS_socket, sockets.into_iter().collect()),
         // An abort signals its own thread.
         (libc::SYS_tgkill, one_of(0, &[std::process::id() as c_int])),
     ];
+    // A call that has no cases is allowed with any arguments.
+    let sockets = (!sockets.is_empty()).then(|| (libc::SYS_socket, sockets.into_iter().collect()));
     let free = CALLS.iter().map(|call| (*call, Ok(Vec::new())));
-    let calls = free.chain(limited).chain(own).map(|(call, cases)| Ok((call, cases?)));
+    let calls =
+        free.chain(limited).chain(sockets).chain(own).map(|(call, cases)| Ok((call, cases?)));
     seccomp::allow_only(calls.collect::<Result<_>>()?)
 }

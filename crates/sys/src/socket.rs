@@ -14,11 +14,18 @@ use std::{
 };
 
 const SO_MEMINFO: libc::c_int = 55;
+const SO_PEERGROUPS: libc::c_int = 59;
 const SO_NETNS_COOKIE: libc::c_int = 71;
 
 /// The cookie of the network namespace that the socket is in.
 pub fn namespace_cookie(socket: impl AsFd) -> io::Result<u64> {
     option(socket, SO_NETNS_COOKIE).map(u64::from_ne_bytes)
+}
+
+/// Whether the process that connected had this group, other than 0, among its first 1,024 supplementary ones.
+pub fn peer_has_group(socket: impl AsFd, gid: u32) -> bool {
+    let groups = option::<4096>(socket, SO_PEERGROUPS);
+    gid != 0 && groups.is_ok_and(|groups| groups.as_chunks().0.contains(&gid.to_ne_bytes()))
 }
 
 /// How many have ever found its queue full. The count wraps.

@@ -1,15 +1,15 @@
 //! `egress attach`.
 
 use super::flags::PolicyOptions;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
+use egress_api::{Attached, ListedRule, SandboxSpec};
 use egress_policy::{InterfacePattern, SandboxName};
-use egress_supervisor::{
-    commands::attach::{AttachSpec, attach},
-    systemd::UnitName,
-};
+use egress_supervisor::{commands::attach::attach, systemd::UnitName};
 use egress_sys::warn as say;
 use std::path::PathBuf;
+
+const MAX_DROPPED_SHOWN: usize = 20;
 
 const EXAMPLES: &str = "\
 Run again for the same NAME, it adds targets. Policy flags, if there are any, replace the earlier ones.
@@ -49,20 +49,27 @@ pub struct Attach {
 
 impl Attach {
     pub fn execute(self) -> Result<()> {
-        let spec = AttachSpec {
+        let spec = SandboxSpec {
             cgroups: self.cgroup,
             units: self.unit,
             interfaces: self.interface,
             docker_networks: self.docker_network,
             docker_socket: self.docker_socket,
-            is_explicit: self.explicit,
-            policy: self.policy.read()?,
+            explicit: self.explicit,
+            ..SandboxSpec::default()
         };
-        let (readiness, name) = (attach(&self.name, spec)?, self.name);
+        let policy = Some(self.policy.read()?).filter(|policy| !policy.is_empty());
+        let Attached { name, dropped, notes, .. } = attach(&self.name, &spec, policy)?;
         say(format_args!(
             "attached {name}; `egress env {name}` prints the variables that its workers need"
         ));
-        readiness.notes.iter().for_each(say);
-        readiness.check().context("the sandbox is attached, but lacks a key until its source works")
+        for ListedRule { list, rule, .. } in dropped.iter().take(MAX_DROPPED_SHOWN) {
+            say(format_args!("dropped the {list} rule \"{rule}\""));
+        }
+        if let more @ 1.. = dropped.len().saturating_sub(MAX_DROPPED_SHOWN) {
+            say(format_args!("and {more} more"));
+        }
+        notes.iter().for_each(say);
+        Ok(())
     }
 }

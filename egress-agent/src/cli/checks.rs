@@ -4,13 +4,13 @@ use super::{flags::Output, paint, print};
 use crate::report::list_findings;
 use anyhow::Result;
 use clap::Args;
+use egress_api::Checks;
 use egress_policy::SandboxName;
 use egress_supervisor::{
     Finding,
     commands::{doctor, teardown, verify},
     state::Locations,
 };
-use serde_json::json;
 use std::process::ExitCode;
 
 /// Check that this host has all that egress needs; exits 0 only if it has
@@ -45,33 +45,29 @@ pub struct Teardown {
 
 impl Teardown {
     pub fn execute(self, locations: &Locations) -> Result<ExitCode> {
-        conclude(&teardown::teardown(locations, &self.name)?, self.output, "The job is over.")
+        conclude(teardown::teardown(locations, &self.name)?, self.output, "The job is over.")
     }
 }
 
 impl Doctor {
     pub fn execute(self, locations: &Locations) -> Result<ExitCode> {
-        conclude(&doctor::examine(locations), self.output, "This host is ready.")
+        conclude(doctor::examine(locations), self.output, "This host is ready.")
     }
 }
 
 impl Verify {
     pub fn execute(self, locations: &Locations) -> Result<ExitCode> {
-        conclude(
-            &verify::verify(locations, self.name.as_ref())?,
-            self.output,
-            "The boundary holds.",
-        )
+        conclude(verify::verify(locations, self.name.as_ref())?, self.output, "The boundary holds.")
     }
 }
 
-fn conclude(findings: &[Finding], Output { json }: Output, if_well: &str) -> Result<ExitCode> {
+fn conclude(findings: Vec<Finding>, Output { json }: Output, if_well: &str) -> Result<ExitCode> {
     let failures = findings.iter().filter(|finding| finding.is_failure()).count();
     let verdict = if failures == 0 { if_well.into() } else { format!("{failures} failed.") };
     print(if json {
-        serde_json::to_string_pretty(&json!({"ok": failures == 0, "checks": findings}))?
+        serde_json::to_string_pretty(&Checks::from(findings))?
     } else {
-        format!("{}\n{verdict}", list_findings(findings, paint(&std::io::stdout())))
+        format!("{}\n{verdict}", list_findings(&findings, paint(&std::io::stdout())))
     })?;
     Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

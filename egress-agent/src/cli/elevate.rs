@@ -4,7 +4,7 @@
 //! ones. sudo only starts the supervisor and ends; the job and its keys go over a socket.
 
 use anyhow::{Context, Result, ensure};
-use egress_supervisor::run::{JobChannel, RunReport};
+use egress_supervisor::run::{JobChannel, Progress};
 use egress_sys as sys;
 use std::{
     os::{
@@ -35,7 +35,7 @@ impl Supervisor {
     }
 
     /// Waits for its next answer.
-    pub fn expect_success(&self) -> Result<Option<RunReport>> {
+    pub fn expect_success(&self) -> Result<Progress> {
         self.channel.expect("the supervisor")?.0.map_err(anyhow::Error::msg)
     }
 }

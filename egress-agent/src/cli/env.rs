@@ -1,13 +1,10 @@
 //! `egress env`.
 
 use super::{flags::Output, print};
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use egress_policy::SandboxName;
-use egress_supervisor::{
-    node::{Connection, Reply, Request},
-    pki::trust::JAVA_OPTIONS,
-};
+use egress_supervisor::{commands::attach, pki::trust::JAVA_OPTIONS};
 
 /// Print the variables that a sandbox's workers need: placeholders and CA trust
 #[derive(Args)]
@@ -38,19 +35,13 @@ enum Format {
 
 impl Env {
     pub fn execute(self) -> Result<()> {
-        let Reply::Variables(mut variables) =
-            Connection::require()?.ask(&Request::Variables(self.name), &[])?
-        else {
-            bail!("the agent is of another version; run `egress stop` and `egress start`");
-        };
+        let mut variables = attach::variables(&self.name)?;
         let format = if self.output.json { Format::Json } else { self.format };
         // Only a shell can add to a variable.
-        let (name, option) = JAVA_OPTIONS;
-        let options = match format {
-            Format::Shell => format!("\"${{{name}:+${name} }}{option}\""),
-            _ => option.into(),
-        };
-        variables.insert(name.into(), options);
+        if let Format::Shell = format {
+            let (name, option) = JAVA_OPTIONS;
+            variables.insert(name.into(), format!("\"${{{name}:+${name} }}{option}\""));
+        }
         // Names and values are egress's own, and hold nothing that any of these would need quoted.
         let lines = |start| {
             variables.iter().map(|(name, value)| format!("{start}{name}={value}\n")).collect()

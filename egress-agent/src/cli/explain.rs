@@ -12,7 +12,7 @@ use egress_policy::{
     Authority, DryRun, DryRunRequest, Effect, Host, Policy, Refusal, Rule, SandboxName, dry_run,
 };
 use egress_supervisor::{
-    daemon::lifecycle,
+    lifecycle,
     proxy::rules_of,
     state::{Locations, read_config},
 };
@@ -90,6 +90,11 @@ impl Explain {
         });
         let mut answer = Answer::new(&outcome, &credentials, matches!(host, Host::Name(_)));
         answer.conditions.splice(..0, on_body);
+        if outcome.verdict.as_ref().is_err_and(|refusal| refusal.reason.wants_a_rule())
+            && policy.asks_about(&host)
+        {
+            answer.conditions.push("no person allows it when the sandbox asks".into());
+        }
         if let Some(rule) = outcome.rule {
             answer.cite(rule, &config, &flags, &credentials);
         }

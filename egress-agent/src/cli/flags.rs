@@ -1,11 +1,15 @@
 //! The flags that several commands share.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use egress_config::{Document, PolicyFlags};
 use egress_policy::{Repository, RuleEntry, VariableName};
 use egress_supervisor::state::{Locations, directory::DEFAULT_PATH as DEFAULT_STATE_DIR};
-use std::path::{PathBuf, absolute};
+use jiff::Timestamp;
+use std::{
+    env,
+    path::{Path, PathBuf, absolute},
+};
 
 #[derive(Args)]
 #[command(next_help_heading = "Options of every command")]
@@ -35,6 +39,9 @@ pub struct PolicyOptions {
     /// Allow and record what only lacks a read or write rule, for `egress suggest`
     #[arg(long)]
     learn: bool,
+    /// Hold what only lacks a rule, until a person allows or rejects it
+    #[arg(long, conflicts_with = "learn")]
+    ask: bool,
     /// Offer only this credential [default: all of them]
     #[arg(long, value_name = "NAME")]
     credential: Vec<VariableName>,
@@ -63,6 +70,10 @@ impl NodeOptions {
 }
 
 impl PolicyOptions {
+    pub fn file(&self) -> Option<&Path> {
+        self.policy.as_deref()
+    }
+
     pub fn read(self) -> Result<PolicyFlags> {
         let file = self.policy.map(|path| Document::read(&absolute(path)?)).transpose()?;
         Ok(PolicyFlags {
@@ -71,9 +82,36 @@ impl PolicyOptions {
             write: self.write,
             tcp: self.tcp,
             learn: self.learn,
+            ask: self.ask,
             credentials: self.credential,
             repository: self.repo,
             max_tokens: self.max_tokens,
         })
     }
+}
+
+/// Fails if `path` goes through a symlink in the current directory, where a worker may have put one.
+pub fn refuse_planted_link(path: &Path) -> Result<()> {
+    let workspace = env::current_dir().unwrap_or_default();
+    let is_planted = |part: &Path| {
+        let parent = part.parent().and_then(|parent| parent.canonicalize().ok());
+        part.is_symlink() && parent.is_some_and(|parent| parent.starts_with(&workspace))
+    };
+    ensure!(
+        !workspace.join(path).ancestors().any(is_planted),
+        "{} goes through a symlink in the workspace; remove it",
+        path.display()
+    );
+    Ok(())
+}
+
+/// Reads a time, or a duration that stands for the time that long ago.
+pub fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
+    let ago = || Timestamp::now().checked_sub(humantime::parse_duration(text).ok()?).ok();
+    let day = || format!("{text}T00:00:00Z").parse().ok();
+    text.parse()
+        .ok()
+        .or_else(ago)
+        .or_else(day)
+        .ok_or("expected a duration such as 10m, or a time such as 2027-01-31T09:00:00Z")
 }

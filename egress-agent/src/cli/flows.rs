@@ -1,19 +1,15 @@
 //! `egress flows`.
 
-use super::{
-    flags::Output,
-    paint, print,
-    records::{catch_up, unreadable},
-    watch,
-};
-use crate::report::{self, Row};
+use super::{client::Client, flags::Output, paint, print, watch};
+use crate::report;
 use anyhow::Result;
 use clap::Args;
-use egress_audit::{self as audit, Rows};
+use egress_api::{Operation, Reply, SandboxFilter};
+use egress_audit::{self as audit, FlowRow, Row, Rows};
 use egress_policy::SandboxName;
 use egress_supervisor::state::Locations;
 use egress_sys::warn as say;
-use std::{collections::BTreeMap, io, path::Path};
+use std::{collections::BTreeMap, io};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -36,22 +32,25 @@ pub struct Flows {
 }
 
 /// The counters at one moment.
-pub struct Sample(pub BTreeMap<SandboxName, Rows>);
+pub struct Sample(BTreeMap<SandboxName, Rows>);
 
 impl Flows {
-    pub fn execute(self, Locations { state_dir, .. }: &Locations) -> Result<()> {
+    pub fn execute(self, locations: &Locations) -> Result<()> {
+        let (client, filter) = (Client::new(locations)?, SandboxFilter { sandbox: self.sandbox });
         if self.watch && !self.output.json {
-            return watch::show(state_dir, self.sandbox);
+            return watch::show(&client, &filter);
         }
-        catch_up(state_dir);
         loop {
-            let sample = Sample::read(state_dir, self.sandbox.as_ref())?;
-            match &sample.rows()[..] {
-                rows if self.output.json => print(serde_json::to_string(rows)?)?,
-                [] => {
-                    say(format_args!("no such flows have been counted in {}", state_dir.display()))
-                }
-                rows => print(report::table(rows, paint(&io::stdout())))?,
+            let sample = Sample::read(&client, &filter)?;
+            match sample.rows() {
+                rows if self.output.json => print(serde_json::to_string(&Vec::from_iter(
+                    rows.into_iter().map(FlowRow::from),
+                ))?)?,
+                rows if rows.is_empty() => say(format_args!(
+                    "no such flows have been counted in {}",
+                    locations.state_dir.display()
+                )),
+                rows => print(report::table(&rows, paint(&io::stdout())))?,
             }
             if !self.watch || super::reader_leaves_within(watch::INTERVAL)? {
                 return Ok(());
@@ -61,17 +60,11 @@ impl Flows {
 }
 
 impl Sample {
-    pub fn read(state_dir: &Path, only: Option<&SandboxName>) -> Result<Self> {
-        let read = match only {
-            Some(name) => {
-                audit::read_rows(state_dir, name).map(|rows| [(name.clone(), rows)].into())
-            }
-            None => audit::read_all_rows(state_dir),
-        };
-        read.map(Self).map_err(|error| unreadable(state_dir, error))
+    pub fn read(client: &Client, filter: &SandboxFilter) -> Result<Self> {
+        client.call(Operation::Flows(filter.clone()), Reply::try_as_flows).map(Self)
     }
 
     pub fn rows(&self) -> Vec<Row<'_>> {
-        self.0.iter().flat_map(|(name, rows)| report::rows(name, rows)).collect()
+        self.0.iter().flat_map(|(name, rows)| audit::rows(name, rows)).collect()
     }
 }

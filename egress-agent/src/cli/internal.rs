@@ -4,14 +4,10 @@ use super::elevate;
 use anyhow::Result;
 use clap::Subcommand;
 use egress_files as files;
-use egress_helpers::{docker, fetcher, probe, publish, relay};
+use egress_helpers::{api, docker, fetcher, probe, publish, relay};
 use egress_init as init;
 use egress_proxy as proxy;
-use egress_supervisor::{
-    daemon::{self, lifecycle},
-    run,
-    state::Locations,
-};
+use egress_supervisor::{daemon, lifecycle, run, state::Locations};
 use std::ffi::CStr;
 
 #[derive(Subcommand)]
@@ -30,6 +26,7 @@ pub enum Role {
     DockerFilter,
     Relay,
     Publisher,
+    Api,
 }
 
 impl Role {
@@ -52,6 +49,7 @@ impl Role {
             Self::DockerFilter => named(c"egress-docker", docker::main),
             Self::Relay => named(c"egress-relay", relay::main),
             Self::Publisher => named(c"egress-publish", publish::main),
+            Self::Api => named(c"egress-api", api::main),
             Self::Files => named(c"egress-files", files::main),
             Self::Init => named(c"egress-init", init::main),
         }

@@ -1,12 +1,18 @@
 //! `egress logs`.
 
-use super::{flags::Output, paint, records::Records};
+use super::{
+    client::Client,
+    flags::{Output, parse_since},
+    paint,
+};
 use crate::report;
 use anyhow::Result;
 use clap::Args;
+use egress_api::RecordQuery;
 use egress_policy::SandboxName;
 use egress_supervisor::state::Locations;
 use egress_sys::warn as say;
+use jiff::Timestamp;
 use std::{
     io::{self, BufWriter, Write},
     time::Duration,
@@ -15,7 +21,7 @@ use std::{
 const EXAMPLES: &str = "\
 Examples:
   egress logs --sandbox job-42 --denied
-  egress logs --follow
+  egress logs --since 10m --follow
   egress logs --json";
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
@@ -30,6 +36,9 @@ pub struct Logs {
     /// Only what was denied, or would have been without --learn
     #[arg(long)]
     denied: bool,
+    /// Only those since this time, or of the last DURATION, such as 10m
+    #[arg(long, value_name = "TIME|DURATION", value_parser = parse_since)]
+    since: Option<Timestamp>,
     /// Go on showing records as they come
     #[arg(long, short)]
     follow: bool,
@@ -39,7 +48,13 @@ pub struct Logs {
 
 impl Logs {
     pub fn execute(self, locations: &Locations) -> Result<()> {
-        let mut records = Records::new(&locations.state_dir, self.sandbox, self.denied);
+        let client = Client::new(locations)?;
+        let mut records = client.records(RecordQuery {
+            sandbox: self.sandbox,
+            denied: self.denied,
+            since: self.since,
+            ..RecordQuery::default()
+        })?;
         let (paint, mut text, mut shown) = (paint(&io::stdout()), String::new(), 0u64);
         let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
         loop {
@@ -51,10 +66,10 @@ impl Logs {
                 } else {
                     report::write_line(record, paint, &mut text)
                 }
-                out.write_all(text.as_bytes())
+                Ok(out.write_all(text.as_bytes())?)
             })?;
             out.flush()?;
-            records.own_up();
+
             if !self.follow {
                 (shown == 0).then(|| {
                     say(format_args!(

@@ -1,22 +1,27 @@
 //! The command line: parse, call, print.
 
+mod ask;
 mod attach;
 mod checks;
 mod clean;
+mod client;
 mod config;
 mod elevate;
 mod env;
 mod explain;
 mod flags;
 mod flows;
+mod grants;
 mod internal;
 mod logs;
 mod manuals;
+mod pending;
 mod publish;
-mod records;
+
 mod run;
 mod session;
 mod setup;
+mod status;
 mod streams;
 mod suggest;
 mod terminal;
@@ -28,14 +33,17 @@ use self::{
     clean::Clean,
     env::Env,
     explain::Explain,
-    flags::{NodeOptions, Output},
+    flags::NodeOptions,
     flows::Flows,
+    grants::{Allow, Revoke},
     internal::Role,
     logs::Logs,
     manuals::{Completions, Man},
+    pending::{Approve, Pending, Reject},
     publish::Action,
     run::Run,
     setup::Setup,
+    status::Status,
     suggest::Suggest,
 };
 use crate::report::Paint;
@@ -43,8 +51,9 @@ use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use egress_policy::SandboxName;
 use egress_supervisor::{
-    daemon::{self, lifecycle},
+    daemon,
     docker::runc,
+    lifecycle,
     node::{Connection, Request},
     state::Locations,
     systemd,
@@ -58,6 +67,7 @@ const NOT_RUN: u8 = 125;
 const EXAMPLES: &str = "\
 Examples:
   egress run --read '*' -- npm install
+  egress run --ask -- ./agent
   egress attach ci --unit runner.service --read @github
   egress flows --watch
   egress logs --denied";
@@ -84,6 +94,12 @@ enum Command {
 enum PublicCommand {
     Run(Box<Run>),
     Clean(Clean),
+    Status(Status),
+    Allow(Allow),
+    Revoke(Revoke),
+    Pending(Pending),
+    Approve(Approve),
+    Reject(Reject),
     Flows(Flows),
     Logs(Logs),
     Explain(Box<Explain>),
@@ -99,8 +115,18 @@ enum PublicCommand {
     /// Show, check or describe the config
     #[command(subcommand, after_help = "Examples:\n  egress config check\n  egress config show")]
     Config(self::config::Action),
+    /// Describe the agent's HTTP API
+    #[command(subcommand, after_help = "Examples:\n  egress api schema")]
+    Api(ApiAction),
     Completions(Completions),
     Man(Man),
+}
+
+#[derive(Subcommand)]
+enum ApiAction {
+    /// Print the API's description in OpenAPI 3.1
+    #[command(after_help = "Examples:\n  egress api schema > egress.openapi.json")]
+    Schema,
 }
 
 // These need root.
@@ -109,7 +135,7 @@ enum NodeCommand {
     Doctor(Doctor),
     Verify(Verify),
     Setup(Setup),
-    /// Install the agent's systemd units and the proxy's user
+    /// Install the agent's systemd units, the proxy's user and the group `egress`
     #[command(
         after_help = "Examples:\n  egress install\n  egress install --config /srv/egress.toml"
     )]
@@ -127,9 +153,6 @@ enum NodeCommand {
     /// Apply the config, or keep the old one if it is bad
     #[command(after_help = "Examples:\n  egress config check\n  egress reload")]
     Reload,
-    /// Show the agent and its sandboxes; exits 0 only when all is well
-    #[command(after_help = "Examples:\n  egress status\n  egress status --json")]
-    Status(Output),
     /// Stop the agent and remove all enforcement
     #[command(after_help = "Examples:\n  egress disable")]
     Disable,
@@ -190,6 +213,15 @@ impl PublicCommand {
             Self::Node(command) => return command.execute(locations),
             Self::Publish(action) => return action.execute(&locations),
             Self::Config(action) => return action.execute(&locations),
+            Self::Status(status) => return status.execute(&locations),
+            Self::Allow(allow) => allow.execute(&locations),
+            Self::Revoke(revoke) => revoke.execute(&locations),
+            Self::Pending(pending) => pending.execute(&locations),
+            Self::Approve(approve) => approve.execute(&locations),
+            Self::Reject(reject) => reject.execute(&locations),
+            Self::Api(ApiAction::Schema) => {
+                print(serde_json::to_string_pretty(&egress_api::openapi())?)
+            }
             Self::Clean(clean) => clean.execute(&locations),
             Self::Flows(flows) => flows.execute(&locations),
             Self::Logs(logs) => logs.execute(&locations),
@@ -222,15 +254,6 @@ impl NodeCommand {
             }),
             Self::Reload => {
                 Connection::require()?.ask(&Request::Reload, &[]).map(|_| say("reloaded"))?
-            }
-            Self::Status(Output { json }) => {
-                let status = lifecycle::status(&locations)?;
-                print(if json {
-                    serde_json::to_string_pretty(&status)?
-                } else {
-                    status.to_string()
-                })?;
-                return Ok(if status.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE });
             }
             Self::Disable => {
                 lifecycle::disable(&locations).map(|()| say("disabled; nothing is confined"))?

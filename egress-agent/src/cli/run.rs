@@ -1,10 +1,16 @@
 //! `egress run`.
 
 use super::{
-    elevate::Supervisor, flags::PolicyOptions, paint, session, streams::Streams, terminal::Terminal,
+    ask::Asker,
+    client::Client,
+    elevate::Supervisor,
+    flags::{PolicyOptions, refuse_planted_link},
+    paint, session,
+    streams::Streams,
+    terminal::Terminal,
 };
 use crate::report::{Summary, list_findings};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{
     Args,
     builder::{OsStringValueParser, TypedValueParser},
@@ -14,7 +20,7 @@ use egress_init::{ControlChannel, Exit, Launch};
 use egress_policy::SandboxName;
 use egress_supervisor::{
     Finding,
-    run::{Job, LimitFlags, Published, RunOptions, RunReport, Variable},
+    run::{Job, LimitFlags, Progress, Published, RunOptions, RunReport, Variable},
     state::{Locations, directory::DEFAULT_PATH as DEFAULT_STATE_DIR},
 };
 use egress_sys::{Environment, warn as say};
@@ -25,7 +31,7 @@ use std::{
     fs::File,
     io::{self, Write},
     os::fd::AsFd,
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::ExitCode,
     time::Duration,
 };
@@ -107,6 +113,7 @@ impl Run {
         let ending = Ending::new(&self, &locations)?;
         let terminal = Terminal::find()?;
         let streams = Streams::new(self.user.is_some() || process::geteuid().is_root())?;
+        let (client, save_in) = (Client::direct(&locations), self.policy.file().map(PathBuf::from));
         let job = self.job(locations, terminal.as_ref())?;
         let supervisor = Supervisor::start()?;
         let (control, for_init) = ControlChannel::pair()?;
@@ -115,11 +122,16 @@ impl Run {
             .channel
             .send(&job, &[io::stderr().as_fd(), for_init.as_fd(), stdin, stdout, stderr])?;
         drop((job, for_init));
-        supervisor.expect_success()?;
-        let ended = session::attend(&control, terminal, streams);
+        let Progress::Started { name, mode } = supervisor.expect_success()? else {
+            bail!("the supervisor has started no job")
+        };
+        let asker = (mode == egress_policy::Mode::Ask).then(|| Asker::new(client, name, save_in));
+        let ended = session::attend(&control, terminal, streams, asker);
         drop(control);
         // If the sandbox failed, that is why the session did too.
-        let report = supervisor.expect_success()?.context("the supervisor gave no tally")?;
+        let Progress::Ended(report) = supervisor.expect_success()? else {
+            bail!("the supervisor gave no report")
+        };
         drop(supervisor);
         let fails = ending.report(&report);
         if let Ok(Exit::NotStarted { why, .. }) = &ended {
@@ -132,7 +144,7 @@ impl Run {
             .chain(report.hints.iter().filter(|_| has_failed))
             .for_each(|note| say(note.replace(char::is_control, "?")));
         if report.steps.iter().any(Finding::is_failure) {
-            anyhow::bail!("{}", list_findings(&report.steps, paint(&io::stderr())).trim_end());
+            bail!("{}", list_findings(&report.steps, paint(&io::stderr())).trim_end());
         }
         if report.is_torn_down && ended.is_err() {
             say(format_args!("{} was torn down", report.sandbox));
@@ -216,21 +228,8 @@ struct Ending {
 
 impl Ending {
     fn new(run: &Run, Locations { state_dir, .. }: &Locations) -> Result<Self> {
-        let workspace = env::current_dir().unwrap_or_default();
         let open = |path: &PathBuf| {
-            // An earlier worker may have left a symlink in the workspace.
-            let is_planted = |part: &Path| {
-                part.is_symlink()
-                    && part
-                        .parent()
-                        .and_then(|parent| parent.canonicalize().ok())
-                        .is_some_and(|parent| parent.starts_with(&workspace))
-            };
-            anyhow::ensure!(
-                !workspace.join(path).ancestors().any(is_planted),
-                "--summary: {} goes through a symlink in the workspace; remove it",
-                path.display()
-            );
+            refuse_planted_link(path).context("--summary")?;
             let opened = File::options().append(true).create(true).open(path);
             opened.with_context(|| format!("--summary: cannot write {}", path.display()))
         };

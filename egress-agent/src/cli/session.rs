@@ -1,6 +1,7 @@
 //! Stands in for the worker towards the shell: passes on signals, stops with it, and dies as it did.
 
 use super::{
+    ask::{Asker, SharedScreen},
     streams::Streams,
     terminal::{Relay, Terminal},
 };
@@ -21,7 +22,10 @@ use rustix::{
     event::PollFlags,
     process::{Resource, Rlimit},
 };
-use std::{os::fd::AsFd, process::ExitCode};
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    process::ExitCode,
+};
 
 /// A terminal or a shell sends these to a whole job, and the others to one process.
 const FOR_GROUP: [Signal; 6] = [SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGWINCH];
@@ -32,6 +36,7 @@ pub fn attend(
     control: &ControlChannel,
     terminal: Option<Terminal>,
     streams: Streams,
+    asker: Option<Asker>,
 ) -> Result<Exit> {
     // Before any thread starts, so that they all leave these to the descriptor.
     let handled = SigSet::from_iter(FOR_GROUP.into_iter().chain(FOR_PROCESS));
@@ -40,9 +45,11 @@ pub fn attend(
     let (_, master) = control.expect("the sandbox")?;
     let mut terminal = terminal
         .zip(master.into_iter().next())
-        .map(|(terminal, master)| terminal.relay(master))
+        .map(|(terminal, master)| terminal.relay(master, asker.is_some()))
         .transpose()?;
     let relays = streams.start();
+    let _announcer =
+        asker.as_ref().map(|asker| asker.announce(terminal.as_ref().and_then(Relay::screen)));
     let in_foreground = terminal.as_ref().is_some_and(|terminal| terminal.is_taken());
     control.send(&Control::Start { in_foreground }, &[])?;
     // If process 1 has just ended, its last event is still waiting to be read.
@@ -55,7 +62,15 @@ pub fn attend(
             [(control.as_fd(), PollFlags::IN), (signals.as_fd(), PollFlags::IN), keyboard],
             None,
         )?;
-        if typed && let Some(control) = terminal.as_mut().and_then(Relay::attend) {
+        let open_question = |keyboard: BorrowedFd, screen: &SharedScreen| {
+            asker.as_ref().is_some_and(|asker| {
+                asker.converse(keyboard, screen, [control.as_fd(), signals.as_fd()])
+            })
+        };
+        if typed
+            && let Some(control) =
+                terminal.as_mut().and_then(|terminal| terminal.attend(open_question))
+        {
             tell(control);
         }
         if signalled && let Some(received) = signals.read_signal()? {

@@ -105,11 +105,19 @@ impl Relays {
 
 /// Copies until `from` ends or `to` fails. Closing both then tells whoever is at their other ends.
 pub fn pump(from: impl AsFd, to: impl AsFd) -> Result<(), Errno> {
+    drain(from, |bytes| write_all(to.as_fd(), bytes))
+}
+
+/// Hands `each` what comes, until `from` ends or `each` fails.
+pub fn drain(
+    from: impl AsFd,
+    mut each: impl FnMut(&[u8]) -> Result<(), Errno>,
+) -> Result<(), Errno> {
     let mut buffer = vec![0; BUFFER_BYTES];
     while let Ok(length @ 1..) =
         patiently(from.as_fd(), PollFlags::IN, || rustix::io::read(&from, &mut buffer[..]))
     {
-        write_all(to.as_fd(), &buffer[..length])?;
+        each(&buffer[..length])?;
     }
     Ok(())
 }

@@ -1,14 +1,20 @@
 //! `egress suggest`.
 
-use super::{flags::Output, print, records::Records};
+use super::{
+    client::Client,
+    flags::{Output, parse_since},
+    print,
+};
 use crate::report::Suggestion;
 use anyhow::{Result, ensure};
 use clap::Args;
+use egress_api::RecordQuery;
 use egress_audit::Kind;
 use egress_config::{Config, Credential, providers};
 use egress_policy::SandboxName;
 use egress_supervisor::state::{Locations, read_config};
 use egress_sys::warn as say;
+use jiff::Timestamp;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -20,9 +26,15 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Suggest {
-    /// Only what this sandbox did
+    /// Only what the latest sandbox of this name did
     #[arg(long, value_name = "NAME")]
     sandbox: Option<SandboxName>,
+    /// Also what the earlier ones of that name did
+    #[arg(long, requires = "sandbox")]
+    all_runs: bool,
+    /// Only what was done since this time, or in the last DURATION, such as 10m
+    #[arg(long, value_name = "TIME|DURATION", value_parser = parse_since)]
+    since: Option<Timestamp>,
     #[command(flatten)]
     output: Output,
 }
@@ -30,14 +42,29 @@ pub struct Suggest {
 impl Suggest {
     pub fn execute(self, locations: &Locations) -> Result<()> {
         let whose = self.sandbox.as_ref().map(|name| format!(" of {name}")).unwrap_or_default();
-        let mut records = Records::new(&locations.state_dir, self.sandbox, false);
-        let (mut suggestion, mut is_known) = (Suggestion::default(), false);
+        let (client, wants_latest) =
+            (Client::new(locations)?, self.sandbox.is_some() && !self.all_runs);
+        let mut records = client.records(RecordQuery {
+            sandbox: self.sandbox,
+            since: self.since,
+            ..RecordQuery::default()
+        })?;
+        let (mut suggestion, mut is_known, mut is_attached) = (Suggestion::default(), false, false);
         records.read(|record, _| {
             is_known = true;
-            (record.kind != Some(Kind::Agent)).then(|| suggestion.add(record));
+            match (record.kind, &*record.event) {
+                // Another `attach` only adds to a sandbox.
+                (Some(Kind::Agent), "attach") if is_attached => {}
+                (Some(Kind::Agent), event @ ("start" | "attach")) if wants_latest => {
+                    (suggestion, is_attached) = (Suggestion::default(), event == "attach")
+                }
+                (Some(Kind::Agent), "detach") => is_attached = false,
+                (Some(Kind::Agent), _) => {}
+                _ => suggestion.add(record),
+            }
             Ok(())
         })?;
-        records.own_up();
+
         ensure!(
             is_known,
             "there are no records{whose} in {}; run the job with --learn first",

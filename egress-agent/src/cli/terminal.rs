@@ -4,7 +4,10 @@
 //! pipeline, a pager may be using it too. So there it is left as it is, with the worker in the
 //! background of its pty, until the worker turns to it.
 
-use super::streams;
+use super::{
+    ask::{self, Screen, SharedScreen},
+    streams,
+};
 use anyhow::Result;
 use egress_init::Control;
 use egress_sys as sys;
@@ -38,7 +41,9 @@ pub struct Relay {
     modes: Termios,
     typed: mpsc::Sender<Vec<u8>>,
     last_typed: Vec<u8>,
-    screen: Option<JoinHandle<()>>,
+    output: Option<JoinHandle<()>>,
+    /// Only a run that asks has one.
+    screen: Option<SharedScreen>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,7 +74,7 @@ impl Terminal {
         }))
     }
 
-    pub fn relay(self, master: OwnedFd) -> Result<Relay> {
+    pub fn relay(self, master: OwnedFd, is_asking: bool) -> Result<Relay> {
         let is_piped = |stream| {
             let kind =
                 rustix::fs::fstat(stream).map(|found| FileType::from_raw_mode(found.st_mode));
@@ -89,7 +94,13 @@ impl Terminal {
         termios::tcsetattr(&master, OptionalActions::Now, &inner)?;
 
         let (from, to) = (master.try_clone()?, self.output.try_clone()?);
-        let screen = Some(thread::spawn(move || _ = streams::pump(from, to)));
+        let screen = is_asking.then(|| Screen::new(&to, &master)).transpose()?;
+        let output = Some(match screen.clone() {
+            Some(screen) => thread::spawn(move || {
+                _ = streams::drain(from, |bytes| sys::lock(&screen).pass_on(bytes))
+            }),
+            None => thread::spawn(move || _ = streams::pump(from, to)),
+        });
         // A worker that reads no input would block this write, so it has a thread of its own.
         let ((typed, waiting), to) = (mpsc::channel::<Vec<u8>>(), master.try_clone()?);
         thread::spawn(move || {
@@ -105,6 +116,7 @@ impl Terminal {
             modes,
             typed,
             last_typed: Vec::new(),
+            output,
             screen,
         };
         relay.copy_size();
@@ -130,6 +142,10 @@ impl Relay {
         self.state == State::Taken
     }
 
+    pub fn screen(&self) -> Option<SharedScreen> {
+        self.screen.clone()
+    }
+
     /// What to wait for before [`Self::attend`].
     pub fn keyboard(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
         let events = match self.state {
@@ -140,8 +156,12 @@ impl Relay {
         Some((self.terminal.input.as_fd(), events))
     }
 
-    /// Passes on what was typed, and returns what process 1 must be told.
-    pub fn attend(&mut self) -> Option<Control> {
+    /// Passes on what was typed, and returns what process 1 must be told. The escape key goes to
+    /// `open_question` first, which returns whether it had one.
+    pub fn attend(
+        &mut self,
+        open_question: impl FnOnce(BorrowedFd, &SharedScreen) -> bool,
+    ) -> Option<Control> {
         let hung_up = sys::wait_for(
             [(self.terminal.input.as_fd(), PollFlags::empty())],
             Some(Duration::ZERO),
@@ -153,7 +173,7 @@ impl Relay {
                 Some(Control::HangUp)
             }
             State::Watching if self.terminal.is_in_foreground() && self.terminal.is_untouched() => {
-                self.forward_keys();
+                self.forward_keys(open_question);
                 self.take();
                 Some(Control::Foreground)
             }
@@ -162,7 +182,7 @@ impl Relay {
                 None
             }
             State::Taken => {
-                self.forward_keys();
+                self.forward_keys(open_question);
                 None
             }
             State::Aside | State::Lent => None,
@@ -186,16 +206,23 @@ impl Relay {
         }
         if termios::tcsetattr(input, OptionalActions::Now, &raw).is_ok() {
             (self.modes, self.state) = (modes, State::Taken);
+            self.tell_screen();
         }
     }
 
-    fn forward_keys(&mut self) {
+    fn forward_keys(&mut self, open_question: impl FnOnce(BorrowedFd, &SharedScreen) -> bool) {
         let mut keys = vec![0; 4096];
         match rustix::io::read(&self.terminal.input, &mut keys[..]) {
             // A terminal that is not raw yet has turned the key into an end of file.
             Ok(0) => keys = vec![self.modes.special_codes[SpecialCodeIndex::VEOF]],
             Ok(length) => keys.truncate(length),
             Err(_) => return,
+        }
+        if let Some(screen) = self.screen.as_ref().filter(|_| self.is_taken())
+            && let Some(start) = ask::find_escape_key(&keys)
+            && open_question(self.terminal.input.as_fd(), screen)
+        {
+            keys.truncate(start);
         }
         // To a program that has turned signals off, Ctrl-C is a key like any other.
         let signals = termios::tcgetattr(&self.master)
@@ -227,7 +254,7 @@ impl Relay {
 
     /// Waits for the last of the worker's output. Returns whether the user's last key was Ctrl-C.
     pub fn finish(mut self) -> bool {
-        self.screen.take().map(JoinHandle::join);
+        self.output.take().map(JoinHandle::join);
         self.was_typed(SpecialCodeIndex::VINTR)
     }
 
@@ -240,6 +267,13 @@ impl Relay {
             // This fails only on a terminal that has hung up.
             let _ = termios::tcsetattr(&self.terminal.input, OptionalActions::Drain, &self.modes);
             self.state = State::Lent;
+            self.tell_screen();
+        }
+    }
+
+    fn tell_screen(&self) {
+        if let Some(screen) = &self.screen {
+            sys::lock(screen).has_keyboard = self.is_taken();
         }
     }
 }

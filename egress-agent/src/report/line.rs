@@ -55,6 +55,15 @@ pub fn details(record: &LogLine, out: &mut String) {
         _ => &record.event,
     };
     text(out, "", what);
+    if !record.rule.is_empty() {
+        text(out, " ", &record.id);
+        text(out, "  ", record.list.map_or("", Into::into));
+        text(out, " ", &record.rule);
+        text(out, "  by ", &record.by);
+        text(out, "  until ", &record.until);
+        out.push_str(if record.host.is_empty() { "" } else { "  for" });
+        text(out, " ", &record.method);
+    }
     text(out, " ", &record.query);
     text(out, " ", &record.host);
     let is_usual = |port: &u16| record.kind == Some(Kind::Http) && *port == 443;

@@ -4,15 +4,18 @@
 
 mod findings;
 mod line;
+pub mod question;
+mod status;
 mod suggestion;
 mod summary;
 mod table;
 
 pub use findings::list_findings;
 pub use line::{details, push_json, write_line};
+pub use status::{lifetime, sandbox, status};
 pub use suggestion::Suggestion;
 pub use summary::Summary;
-pub use table::{Row, rows, table};
+pub use table::{FIRST_NUMBER, VERDICT_COLUMN, cells, table};
 
 use anstyle::{AnsiColor, Style};
 use egress_audit::Verdict;

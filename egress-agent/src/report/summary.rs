@@ -148,7 +148,7 @@ impl<'a> Summary<'a> {
             "| Destination | Verdict | Reason | Count | To allow it |",
             denials.collect(),
         );
-        let mut allowed = super::rows(self.sandbox, self.rows);
+        let mut allowed = egress_audit::rows(self.sandbox, self.rows);
         allowed.retain(|row| {
             row.flow.verdict == Verdict::Allow
                 && row.flow.protocol != Protocol::Dns

@@ -62,3 +62,14 @@ fn prometheus_scrapes_a_node_with_the_example_config() {
         asked.stdout.contains(r#"job="egress", pool="ci"} => 1"#)
     });
 }
+
+#[test]
+fn the_orchestrator_makes_200_sandboxes_approves_a_request_and_tears_them_down() {
+    let lab = Lab::new();
+    lab.write("orchestrator.py", include_str!("../../../examples/orchestrator.py"));
+    let parent = lab.node.cgroup.display();
+    lab.sh(&format!("egress start; python3 orchestrator.py {parent} 200 https://a.test/"))
+        .prints("approving read a.test for job-199\nhello from a.test\ntore down 200 of 200");
+    assert_eq!(lab.origin.take_lines(), ["GET a.test/"]);
+    assert!(lab.node.child_cgroups().is_empty());
+}

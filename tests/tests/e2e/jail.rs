@@ -44,6 +44,10 @@ const INTRUDER: &str = r#"#define _GNU_SOURCE
         intrude();
         return syscall(SYS_write, to, bytes, length);
     }
+    ssize_t writev(int to, const void *pieces, int count) {
+        intrude();
+        return syscall(SYS_writev, to, pieces, count);
+    }
     ssize_t send(int to, const void *bytes, size_t length, int flags) {
         intrude();
         return syscall(SYS_sendto, to, bytes, length, flags, 0, 0);
@@ -108,4 +112,12 @@ fn the_docker_filter_can_only_open_unix_sockets() {
     let lab = Lab::new();
     lab.prepare_for_docker();
     assert_eq!(powers_of(&lab, "docker-filter", "egress run --docker -- docker version"), "unix");
+}
+
+#[test]
+fn the_process_that_reads_the_apis_http_can_open_nothing() {
+    let script =
+        "egress start --foreground & until test -e /run/egress/api.sock; do sleep 0.05; done
+        curl -sf --unix-socket /run/egress/api.sock http://egress/v1/status; egress stop";
+    assert_eq!(powers_of(&Lab::new(), "api", script), "");
 }

@@ -2,6 +2,8 @@
 
 mod agent;
 mod agreement;
+mod asking;
+mod asking_terminal;
 mod audit;
 mod aws;
 mod certificates;

@@ -92,7 +92,8 @@ impl BufferedTcp {
         Ok((self.tcp.into_std()?, unread))
     }
 
-    fn unread_bytes(&self) -> &[u8] {
+    /// Returns what has been received and is still to be read.
+    pub fn unread_bytes(&self) -> &[u8] {
         self.ahead.as_ref().map_or(&[], |ahead| &ahead.buffer[ahead.start..ahead.end])
     }
 

@@ -1,11 +1,15 @@
 //! What is known of an open request or tunnel, and whether it is still allowed.
 
 use super::{Downstream, ModelNotes};
-use crate::{gauge::Counted, sandbox::SandboxConfig};
+use crate::{
+    gauge::Counted,
+    sandbox::{Approved, SandboxConfig},
+};
 use egress_audit::{Counts, Ticket};
 use egress_net::ForwardError;
 use egress_policy::{
-    Action, Class, CredentialId, Host, Limit, Permit, Reason, Refusal, Request, Tunnel, VettedAddr,
+    Action, Class, CredentialId, Host, Limit, List, Permit, Reason, Refusal, Request, Tunnel,
+    VettedAddr, Wanted,
 };
 use egress_scan::{MemoryBudget, Scanner};
 use http::{Method, StatusCode, Uri};
@@ -14,6 +18,7 @@ use std::{
     future::poll_fn,
     net::SocketAddr,
     pin::Pin,
+    ptr,
     rc::Rc,
     sync::{
         Arc,
@@ -54,6 +59,8 @@ pub struct RequestContext {
     /// What it was admitted as, so that a reload can judge it again.
     pub(super) admitted: Cell<Option<Admission>>,
     pub(super) class: Cell<Option<Class>>,
+    /// Set if it was held, and a person has let it go on as what that list allows.
+    approved: Cell<Option<(Approved, List)>>,
     /// What its row of counters has had from it. `None` once it is on record.
     pub(super) counted: Cell<Option<Counts>>,
     /// Names its provisional record.
@@ -122,6 +129,7 @@ impl RequestContext {
                 tools: OnceCell::new(),
                 admitted: Cell::default(),
                 class: Cell::default(),
+                approved: Cell::default(),
                 counted: Some(Counts::default()).into(),
                 ticket: Cell::default(),
                 noted_status: Cell::default(),
@@ -145,6 +153,46 @@ impl RequestContext {
         debug!(request = self.id, host = %self.config.audit.redact(&host.to_string()), ?class, "policy allows it");
         self.note_permit(&permit);
         Ok(permit)
+    }
+
+    /// Like [`Self::authorize`], but what only lacks a rule may be held for a person.
+    pub async fn authorize_or_ask(&self, host: &Host, class: Class) -> Result<Permit, Refusal> {
+        match self.authorize(host, class) {
+            Err(refusal) => self.appeal(refusal).await.and_then(|()| self.authorize(host, class)),
+            permit => permit,
+        }
+    }
+
+    /// Holds the request for a person, if the sandbox asks and [`Self::authorize`] has refused it
+    /// only for lack of a rule. If this succeeds, authorize it again.
+    pub async fn appeal(&self, refusal: Refusal) -> Result<(), Refusal> {
+        let host = self
+            .host
+            .get()
+            .filter(|host| refusal.reason.wants_a_rule() && self.config.policy.asks_about(host));
+        let Some(host) = host.cloned() else { return Err(refusal) };
+        let (port, tls) = (self.port.get(), self.downstream.info.tls_name.is_some());
+        let wanted = match &self.subject {
+            Subject::Request(method, uri) => Wanted::Request {
+                host,
+                port,
+                tls,
+                method: method.clone(),
+                class: self.class(),
+                path: uri.path().into(),
+            },
+            Subject::Tunnel(_) => Wanted::Flow { host, port },
+        };
+        // That is its record, should its client leave meanwhile.
+        self.note(&refusal);
+        self.admitted.set(None);
+        let answer =
+            self.downstream.shard.sandbox.ask(&wanted, self.downstream.actor.as_ref()).await;
+        let approved = answer
+            .map_err(|why| refusal.reason.because(format!("{why}{}", refusal.explanation)))?;
+        self.approved.set(Some((approved, self.class().list())));
+        self.denied.set(None);
+        Ok(())
     }
 
     pub fn note_tools<'t>(&self, tools: impl Iterator<Item = &'t str>) {
@@ -305,11 +353,22 @@ impl RequestContext {
 
     fn decide(&self, config: &SandboxConfig, host: &Host, class: Class) -> Result<Permit, Refusal> {
         let (port, tls) = (self.port.get(), self.downstream.info.tls_name.is_some());
+        // The config that it began with lacks the rule. A later one must have it.
+        let is_approved = self.approved.get().is_some_and(|(how, list)| {
+            (list == List::Write || class.is_read())
+                && (how == Approved::Once || ptr::eq(config, &*self.config))
+        });
         match &self.subject {
             Subject::Request(method, uri) => {
-                let action = Action { method, class };
-                config.policy.decide(&Request { host, port, tls, action, path: uri.path() })
+                let request =
+                    Request { host, port, tls, action: Action { method, class }, path: uri.path() };
+                if is_approved {
+                    config.policy.decide_approved(&request)
+                } else {
+                    config.policy.decide(&request)
+                }
             }
+            Subject::Tunnel(_) if is_approved => config.policy.decide_approved_tunnel(host, port),
             Subject::Tunnel(kind) => config.policy.decide_tunnel(*kind, host, port),
         }
     }

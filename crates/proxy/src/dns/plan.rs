@@ -9,7 +9,7 @@ pub enum Plan {
     Resolve,
     /// Give an address that leads to the proxy, which will explain the refusal.
     Synthesise(Reason),
-    /// The same, for a name that the proxy itself answers to.
+    /// The same, for a name that the proxy itself answers to, or will ask a person about.
     Own,
     /// With an address, or with none.
     Loopback(bool),
@@ -47,6 +47,18 @@ pub fn plan(
         (Ok(()), A) if name.is_under(verify_targets::DOMAIN) => Plan::Own,
         (Ok(()), _) if name.is_under(verify_targets::DOMAIN) => Plan::Empty(None),
         (Ok(()), _) => Plan::Resolve,
+    }
+}
+
+impl Plan {
+    /// The connection that follows is asked about, so the look-up of an unlisted name is no denial.
+    pub fn while_asking(self, kind: RecordType) -> Self {
+        use RecordType::*;
+        match (self, kind) {
+            (Self::Synthesise(Reason::HostNotListed), _) => Self::Own,
+            (Self::Empty(Some(Reason::HostNotListed)), AAAA | HTTPS | SVCB) => Self::Empty(None),
+            _ => self,
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use crate::{
 };
 use egress_audit::{Actor, Audit, Record, Ticket};
 use egress_net::{Answer, ForwardError, Held};
-use egress_policy::{Host, HostName, Limit, List, Reason};
+use egress_policy::{Host, HostName, Limit, List, Mode, Reason};
 use egress_sys as sys;
 use hickory_proto::{
     op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode},
@@ -149,7 +149,10 @@ impl Responder {
         };
         let is_learnt = config.policy.learns(&context.host) && listed == Err(Reason::HostNotListed);
         let kind = context.kind;
-        let plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, &config.search);
+        let mut plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, &config.search);
+        if config.policy.asks_about(&context.host) {
+            plan = plan.while_asking(kind);
+        }
         context.would_deny =
             listed.err().filter(|_| is_learnt && matches!(plan, Plan::Resolve | Plan::Empty(None)));
         debug!(sandbox = config.audit.sandbox(), name = %config.audit.redact(name.as_str()), %kind, ?plan, "DNS query");
@@ -201,7 +204,7 @@ impl Responder {
             return Ok((self.synthesise(name)?, (!is_private).then_some(Reason::DeniedAddress)));
         }
         // Such a connection names no host, so its address must.
-        if config.policy.has_tcp_rule(name) {
+        if config.policy.has_tcp_rule(name) || config.policy.mode() == Mode::Ask {
             return Ok((self.synthesise(name)?, None));
         }
         let mut names = sys::lock(&self.sandbox.addresses);

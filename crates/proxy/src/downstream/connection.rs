@@ -3,7 +3,8 @@
 use super::{
     explicit::{self, FirstRequest},
     hello::{self, ConnectionRefusal, Hello},
-    http1, http2, tunnel,
+    http1, http2,
+    tunnel::{self, Flow},
 };
 use crate::{
     context::{Downstream, Shard},
@@ -24,9 +25,9 @@ use std::{
 use tokio::time::{self, Instant};
 use tracing::debug;
 
-/// On a port that is open only because the sandbox is learning. A client that waits for its server
-/// to speak first is refused after this.
-const LEARNING_GREETING_TIME: Duration = Duration::from_secs(2);
+/// On a port that is open only because the sandbox learns or asks. A client that waits for its server
+/// to speak first is taken for one that needs a `tcp` rule after this.
+const GREETING_TIME: Duration = Duration::from_secs(2);
 
 /// How a connection came to its sandbox.
 pub enum Arrival {
@@ -54,7 +55,7 @@ struct ClearSuccessor<'d>(&'d Downstream);
 
 enum Greeted {
     Http(Stream),
-    Tunnel(Tunnel, Host, BufferedTcp),
+    Tunnel(Flow),
     /// The worker left without a word, or has had its answer.
     Gone,
 }
@@ -67,15 +68,8 @@ impl Server {
         // Boxed, so that the handshake's state does not weigh on the connection for its whole life.
         match Box::pin(greet(&mut downstream, &to, stream, arrival)).await {
             Ok(Greeted::Http(stream)) => self.serve_http(&Rc::new(downstream), &to, stream).await,
-            Ok(Greeted::Tunnel(kind, host, socket)) => {
-                Box::pin(tunnel::relay(
-                    &self.handler.upstream,
-                    downstream.into(),
-                    kind,
-                    host,
-                    socket,
-                ))
-                .await
+            Ok(Greeted::Tunnel(flow)) => {
+                Box::pin(tunnel::relay(&self.handler.upstream, downstream.into(), flow)).await
             }
             Ok(Greeted::Gone) => {}
             Err(refusal) => record_refusal(&downstream, &to, refusal),
@@ -182,11 +176,17 @@ async fn greet(
         return Ok(Greeted::Http(Stream::Plain(socket)));
     };
     let config = downstream.shard.sandbox.config.load_full();
+    let is_connect = downstream.info.connected_to.is_some();
     // Before anything is read: in such protocols the server may speak first.
     if config.policy.is_tunnel(Tunnel::Tcp, &host, port) {
-        return Ok(Greeted::Tunnel(Tunnel::Tcp, host, socket));
+        return Ok(Greeted::Tunnel(Flow {
+            kind: Tunnel::Tcp,
+            host,
+            worker: socket,
+            owes_answer: is_connect,
+        }));
     }
-    let is_connect = downstream.info.connected_to.is_some();
+
     if let Err(refusal) = config.policy.check_web_port(&host, port) {
         let reason = refusal.reason;
         tunnel::turn_away(socket, &refusal.into(), &host, is_connect, &config).await;
@@ -196,7 +196,17 @@ async fn greet(
         return Ok(Greeted::Gone);
     }
     if is_on_unnamed_port(downstream, to) {
-        let spoke = time::timeout(LEARNING_GREETING_TIME, socket.peek()).await;
+        let spoke = time::timeout(GREETING_TIME, socket.peek()).await;
+        let has_left = matches!(spoke, Ok(Ok(None) | Err(_)));
+        if config.policy.asks_about(&host) && !has_left && !hello::may_be_web(socket.unread_bytes())
+        {
+            return Ok(Greeted::Tunnel(Flow {
+                kind: Tunnel::Tcp,
+                host,
+                worker: socket,
+                owes_answer: false,
+            }));
+        }
         drop(spoke.or(Err(Reason::PortNotAllowed))?);
     } else if time::timeout(config.limits.idle_seconds.seconds(), socket.peek()).await.is_err() {
         record_idle(downstream, to);
@@ -226,7 +236,13 @@ async fn shake_hands(
     let name = downstream.info.tls_name.insert(name);
     let sandbox = &downstream.shard.sandbox;
     if sandbox.config.load().policy.is_tunnel(Tunnel::Passthrough, name, port) {
-        return Ok(Greeted::Tunnel(Tunnel::Passthrough, name.clone(), hello.into_socket()));
+        let (host, worker) = (name.clone(), hello.into_socket());
+        return Ok(Greeted::Tunnel(Flow {
+            kind: Tunnel::Passthrough,
+            host,
+            worker,
+            owes_answer: false,
+        }));
     }
     let config = sandbox.certificates.load().config_for(name, SystemTime::now());
     let config = config.or(Err(Reason::ProtocolNotAllowed))?;

@@ -37,6 +37,13 @@ pub struct ClientHello {
     bytes: Vec<u8>,
 }
 
+/// Whether a connection that starts with these bytes may speak TLS or HTTP.
+pub fn may_be_web(start: &[u8]) -> bool {
+    let parsed = httparse::Request::new(&mut []).parse(start);
+    let is_http = matches!(parsed, Ok(_) | Err(httparse::Error::TooManyHeaders));
+    start.first().is_some_and(|first| *first == HANDSHAKE_RECORD || is_http)
+}
+
 pub async fn read(mut socket: BufferedTcp) -> Result<Hello, ConnectionRefusal> {
     match socket.peek().await {
         Ok(Some(HANDSHAKE_RECORD)) => {}

@@ -13,15 +13,19 @@ use egress_net::{BufferedTcp, ForwardError, Stream, Target};
 use egress_policy::{Class, Host, Tunnel};
 use std::{cell::Cell, rc::Rc};
 
+pub struct Flow {
+    pub kind: Tunnel,
+    pub host: Host,
+    pub worker: BufferedTcp,
+    /// It began with a CONNECT, which has had no answer yet.
+    pub owes_answer: bool,
+}
+
 pub async fn relay(
     upstream: &impl Upstream,
     downstream: Rc<Downstream>,
-    kind: Tunnel,
-    host: Host,
-    mut worker: BufferedTcp,
+    Flow { kind, host, mut worker, owes_answer }: Flow,
 ) {
-    let owes_answer = kind == Tunnel::Tcp && downstream.info.connected_to.is_some();
-
     let context = RequestContext::new(downstream, Subject::Tunnel(kind));
     let opening = open(upstream, &context, context.host.get_or_init(|| host.clone()));
     let opened = context.unless_revoked(Box::pin(opening).as_mut()).await;
@@ -86,7 +90,7 @@ async fn open(
         return Err(leak::leak("host name").into());
     }
     context.check_load()?;
-    let permit = context.authorize(host, Class::Write)?;
+    let permit = context.authorize_or_ask(host, Class::Write).await?;
     let target = Target { host: host.clone(), port: context.port.get(), tls: None };
     upstream.dial_apart(&permit, &target, context).await
 }

@@ -75,7 +75,7 @@ pub async fn check_read_only_post(
         };
         outbound.is_read = false;
         outbound.permit =
-            context.authorize(&outbound.target.host, Class::Write).map_err(explain)?;
+            context.authorize_or_ask(&outbound.target.host, Class::Write).await.map_err(explain)?;
         return Ok(());
     };
     // The origin gets just what was checked. Compressed data has room for more, and under another

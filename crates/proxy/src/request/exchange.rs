@@ -75,8 +75,14 @@ impl<U: Upstream + 'static> Handler<U> {
         body: &mut RequestBody,
         context: &Rc<RequestContext>,
     ) -> Result<Response<ResponseBody>, ForwardError> {
-        let Admitted { mut outbound, mut watch, is_websocket, read_only_post } =
-            admission::admit(&mut head, !body.is_end_stream(), context)?;
+        let has_body = !body.is_end_stream();
+        let admitted = match admission::admit(&mut head, has_body, context) {
+            Err(refusal) => Box::pin(context.appeal(refusal))
+                .await
+                .and_then(|()| admission::admit(&mut head, has_body, context)),
+            admitted => admitted,
+        };
+        let Admitted { mut outbound, mut watch, is_websocket, read_only_post } = admitted?;
         if matches!(&outbound.target.host, Host::Name(name) if name.as_str() == verify_targets::ALLOWED)
         {
             return Ok(local_response::greet(context.config.audit.sandbox()));

@@ -4,7 +4,7 @@
 use crate::inject::Keyring;
 use egress_audit::{Audit, Stalled};
 use egress_net::{Dialler, ForwardError, UpstreamErrorKind};
-use egress_policy::{HostName, Limits, Policy};
+use egress_policy::{HostName, Limits, Policy, Topic};
 use std::sync::Arc;
 
 pub struct SandboxConfig {
@@ -17,6 +17,8 @@ pub struct SandboxConfig {
     pub max_tokens: Option<u64>,
     pub dialler: Arc<Dialler>,
     pub search: Vec<HostName>,
+    /// What a person has rejected.
+    pub rejected: Vec<Topic>,
     pub audit: Audit,
 }
 

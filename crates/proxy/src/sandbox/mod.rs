@@ -3,11 +3,13 @@
 mod address_book;
 mod certificates;
 mod config;
+mod questions;
 mod tokens;
 
 pub use address_book::AddressBook;
 pub use certificates::Certificates;
 pub use config::{SandboxConfig, unrecorded};
+pub use questions::{Approved, Questions};
 pub use tokens::{Budget, TokenCounter};
 
 use crate::gauge::{Counted, Gauge};
@@ -33,6 +35,7 @@ pub struct Sandbox {
     /// Counts the open requests and tunnels.
     pub requests: Gauge,
     pub tokens: TokenCounter,
+    pub questions: Questions,
     connections: Gauge,
 }
 
@@ -60,6 +63,7 @@ impl Sandbox {
             descriptors,
             requests: Gauge::default(),
             tokens,
+            questions: Questions::default(),
             connections: Gauge::default(),
         })
     }
@@ -71,6 +75,7 @@ impl Sandbox {
             self.certificates.store(Certificates::new(ca, rate)?.into());
         }
         self.config.store(config.into());
+        self.questions.settle(&self.config.load());
         Ok(())
     }
 

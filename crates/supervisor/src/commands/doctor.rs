@@ -2,15 +2,14 @@
 
 use super::prober;
 use crate::{
-    daemon::lifecycle,
-    finding::Finding,
-    node::Status,
+    lifecycle,
     pki::{CaSet, Roots},
     proxy::ResolvedConfig,
     secrets::{SecretStore, SourceContext},
     state::{Locations, directory::StateDir, read_config},
 };
 use anyhow::{Context, Result, anyhow, ensure};
+use egress_api::{Finding, Status};
 use egress_common::{Ipv4, Role, Sandbox};
 use egress_config::{Config, HostDns};
 use egress_ipc::probe::Task;

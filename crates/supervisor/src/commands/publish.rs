@@ -1,7 +1,7 @@
 //! Sets the publisher to work: gives it a way to read the job's objects, and the keys that it needs.
 
 use crate::{
-    daemon::lifecycle,
+    lifecycle,
     pki::Roots,
     proxy::ResolvedConfig,
     secrets::{Job, RefreshHandle, SecretStore, SourceClient, SourceContext},

@@ -1,16 +1,15 @@
 //! `egress teardown`.
 
 use crate::{
-    daemon::lifecycle,
     enforce::{Targets, host_docker},
-    finding::Finding,
-    run, run_lock,
+    lifecycle, run, run_lock,
     secrets::SourceContext,
     state::{Locations, directory::StateDir, read_config, single_use},
     systemd,
     teardown::{Hook, Steps},
 };
 use anyhow::{Context, Result, ensure};
+use egress_api::Finding;
 use egress_kernel::{Cgroup, netlink};
 use egress_policy::SandboxName;
 use egress_sys::Channel;

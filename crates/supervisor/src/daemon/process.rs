@@ -1,15 +1,17 @@
 //! The agent's process: takes the node, says that it is ready, and waits for things to do.
 
 use super::{
-    lifecycle::{self, Access},
     messages::{self, MessageFile},
+    sessions::Sessions,
 };
 use crate::{
+    lifecycle::{self, Access},
     node::{Caller, Node},
     secrets::SecretStore,
     state::{CONTROL_SOCKET, Locations},
 };
 use anyhow::{Context, Result};
+use egress_api::Code;
 use egress_sys::{self as sys, Channel, Environment};
 use nix::sys::{
     signal::{SIGHUP, SIGINT, SIGTERM, SigSet},
@@ -25,12 +27,10 @@ use std::{
     sync::Arc,
 };
 
-/// `egress start`'s end.
-pub type StartChannel = Channel<(Locations, Environment), Result<(), String>>;
-
 struct Agent {
     node: Node,
     listener: UnixListener,
+    sessions: Sessions,
     /// Closing it makes room to tell a caller that there are no descriptors left.
     spare: Option<File>,
     signals: SignalFd,
@@ -75,7 +75,8 @@ impl Agent {
         rustix::process::umask(Mode::from_raw_mode(0o022));
         let Access::Alone(lock) = lifecycle::access()? else { return Ok(None) };
         Ok(Some(Self {
-            node: Node::start(lock, locations, environment, secrets)?,
+            node: Node::start(lock, locations.clone(), environment, secrets)?,
+            sessions: Sessions::listen(locations)?,
             signals: SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC)?,
             listener: sys::listen_for_root(CONTROL_SOCKET.as_ref())?,
             spare: File::open("/").ok(),
@@ -86,14 +87,17 @@ impl Agent {
         let served = self.serve(messages);
         let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Stopping]);
         let unlinked = fs::remove_file(CONTROL_SOCKET).map_err(anyhow::Error::from);
+        drop(self.sessions);
         served.and(unlinked).and(self.node.stop())
     }
 
     /// Returns when it is told to stop.
     fn serve(&mut self, messages: Option<MessageFile>) -> Result<()> {
         loop {
-            let [is_signalled, is_called] =
-                self.node.step([self.signals.as_fd(), self.listener.as_fd()])?;
+            let [api, readers] = self.sessions.descriptors();
+            let [is_signalled, is_called, has_session @ ..] =
+                self.node.step([self.signals.as_fd(), self.listener.as_fd(), api, readers])?;
+            self.sessions.accept(has_session, &self.node);
             if is_signalled && let Some(signal) = self.signals.read_signal()? {
                 if signal.ssi_signo != SIGHUP as u32 {
                     return Ok(());
@@ -117,10 +121,9 @@ impl Agent {
         self.spare = None;
         let why =
             format!("the agent cannot take a request: {error}; raise its limit on open files");
-        let told = self
-            .listener
-            .accept()
-            .map(|(caller, _)| Caller::from(OwnedFd::from(caller)).send(&Err(why), &[]));
+        let told = self.listener.accept().map(|(caller, _)| {
+            Caller::from(OwnedFd::from(caller)).send(&Err(Code::Unavailable.because(why)), &[])
+        });
         self.spare = File::open("/").ok();
         told?
     }

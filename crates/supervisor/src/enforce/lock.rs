@@ -14,16 +14,26 @@ use std::{
     io::{self, Write},
     os::fd::OwnedFd,
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
 };
 
 pub struct Lock(File);
 
+/// The kernel would give the lock to a second thread too, and take it from both when that one was done.
+static IS_HELD_HERE: AtomicBool = AtomicBool::new(false);
+
 impl Lock {
-    /// `None` while another process has it.
+    /// Returns `None` while it is held, in this process or another.
     pub fn try_take() -> Result<Option<Self>> {
+        if IS_HELD_HERE.load(SeqCst) {
+            return Ok(None);
+        }
         let file = open()?;
         match rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => Ok(Some(Self(file))),
+            Ok(()) => {
+                IS_HELD_HERE.store(true, SeqCst);
+                Ok(Some(Self(file)))
+            }
             Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
             Err(error) => Err(error.into()),
         }
@@ -58,6 +68,12 @@ impl Lock {
             }
         }
         Ok(None)
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        IS_HELD_HERE.store(false, SeqCst);
     }
 }
 

@@ -9,6 +9,7 @@ mod lock;
 pub mod seals;
 mod sockets;
 
-pub use attachment::{Attachment, Attachments, Targets};
+pub use attachment::{Attachment, Attachments};
+pub use egress_api::Targets;
 pub use enforcer::Enforcer;
 pub use lock::Lock;

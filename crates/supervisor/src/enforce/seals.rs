@@ -22,9 +22,12 @@ pub fn load(state: &StateDir) -> Result<BTreeMap<u32, Targets>> {
     let lasting = state.names_ending_in(SEAL_ENDING)?.into_iter().filter_map(|id| {
         Some((id.parse().ok()?, state.read_private(&format!("{id}{SEAL_ENDING}")).ok()??))
     });
-    let running = running().filter_map(|(id, path)| Some((id, fs::read_to_string(path).ok()?)));
-    let parse = |(id, text): (u32, String)| Some((id, serde_json::from_str(&text).ok()?));
-    Ok(lasting.chain(running).filter_map(parse).collect())
+    Ok(lasting.filter_map(parse).chain(in_force()).collect())
+}
+
+/// Returns what has been sealed since the host booted, from whichever state directory.
+pub fn in_force() -> impl Iterator<Item = (u32, Targets)> {
+    running().filter_map(|(id, path)| parse((id, fs::read_to_string(path).ok()?)))
 }
 
 /// It writes only a copy that differs.
@@ -54,6 +57,10 @@ pub fn forget_all(state: Option<&StateDir>) -> Result<()> {
     let Some(state) = state else { return Ok(()) };
     let names = state.names_ending_in(SEAL_ENDING)?;
     names.iter().try_for_each(|id| state.remove(&format!("{id}{SEAL_ENDING}")))
+}
+
+fn parse((id, text): (u32, String)) -> Option<(u32, Targets)> {
+    Some((id, serde_json::from_str(&text).ok()?))
 }
 
 fn running() -> impl Iterator<Item = (u32, PathBuf)> {

@@ -9,6 +9,7 @@ use crate::{
     state::{directory::StateDir, single_use},
 };
 use anyhow::{Result, bail, ensure};
+use egress_api::{Code, ListedRule, OrCode};
 use egress_config::PolicyFlags;
 use egress_ipc::Redirection;
 use egress_kernel::Shortcuts;
@@ -16,29 +17,19 @@ use egress_policy::SandboxName;
 use egress_sys as sys;
 
 impl Node {
-    /// Adds targets to a sandbox, new or not. Policy flags, if there are any, replace its earlier ones.
+    /// Adds targets to a sandbox, new or not. Returns the rules that its new policy lacks, if it has one.
     pub fn attach(
         &mut self,
         name: &SandboxName,
         added: Targets,
-        policy: PolicyFlags,
-    ) -> Result<()> {
-        ensure!(
-            run_lock::running()?.iter().all(|(run, _)| run != name),
-            "{name} is the name of a run; choose another"
-        );
+        policy: Option<PolicyFlags>,
+    ) -> Result<Vec<ListedRule>> {
         let old = self.enforcer.attachments.get(name).cloned();
-        ensure!(
-            old.as_ref().is_none_or(|old| !old.has_ended),
-            "{name} is being torn down; choose another name"
-        );
-        if old.is_none() {
-            single_use::check(&StateDir::open(&self.locations.state_dir)?)?;
-        }
+        self.check_name(name, old.as_ref()).or_code(Code::Conflict)?;
         let mut new = match old.clone() {
             Some(old) => old,
             None => Attachment {
-                id: self.free_id()?,
+                id: self.free_id().or_code(Code::Conflict)?,
                 salt: sys::random_hex::<16>()?,
                 ca: Some(self.cas.current.id.clone()),
                 policy: PolicyFlags::default(),
@@ -46,11 +37,11 @@ impl Node {
                 has_ended: false,
             },
         };
-        if !policy.is_empty() {
-            new.policy = policy;
-        }
+        new.policy = policy.unwrap_or(new.policy);
         new.targets.add(added.clone());
-        self.check(name, &new.targets)?;
+        self.resolved.check(&new.policy, new.targets.explicit).or_code(Code::BadRequest)?;
+        self.check(name, &new.targets).or_code(Code::Conflict)?;
+        let dropped = old.as_ref().map(|old| self.dropped_rules(&old.policy, &new.policy));
         let mut shortcuts = Shortcuts::default();
         // What was there before is no reason to refuse more confinement.
         let known = old
@@ -90,7 +81,19 @@ impl Node {
             (Err(_), None) => self.release(name, new.id)?,
             (Err(_), Some(old)) => self.set(name, old)?,
         }
-        attached
+        attached.map(|()| dropped.unwrap_or_default())
+    }
+
+    fn check_name(&self, name: &SandboxName, old: Option<&Attachment>) -> Result<()> {
+        ensure!(
+            run_lock::running()?.iter().all(|(run, _)| run != name),
+            "{name} is the name of a run; choose another, or use `egress allow`"
+        );
+        match old {
+            Some(old) if old.has_ended => bail!("{name} is being torn down; choose another name"),
+            Some(_) => Ok(()),
+            None => single_use::check(&StateDir::open(&self.locations.state_dir)?),
+        }
     }
 
     pub fn detach(&mut self, name: &SandboxName) -> Result<()> {
@@ -187,10 +190,11 @@ impl Node {
 }
 
 fn refuse(hazards: Vec<String>) -> Result<()> {
+    let shown = hazards[..hazards.len().min(MAX_PROBLEMS_SHOWN)].join("\n  ");
     ensure!(
         hazards.is_empty(),
-        "there is a way out that egress cannot cover:\n  {}",
-        hazards[..hazards.len().min(MAX_PROBLEMS_SHOWN)].join("\n  ")
+        Code::Conflict
+            .because(format_args!("there is a way out that egress cannot cover:\n  {shown}"))
     );
     Ok(())
 }
@@ -204,6 +208,7 @@ impl Attachment {
             salt: &self.salt,
             is_explicit: self.targets.explicit,
             ca: cas.signer(self.ca.as_ref(), jiff::Timestamp::now()),
+            decisions: None,
         }
     }
 }

@@ -1,16 +1,17 @@
-//! The requests that a node takes, and the connection that carries them. Only root can make one.
+//! The requests that a node takes, and the connection that carries them. Root can make one, and
+//! so can the owner of a run for that run alone.
 
-use super::Status;
 use crate::{
     enforce::Targets,
     proxy::ServedSandbox,
     secrets::SecretStore,
-    state::{CONTROL_SOCKET, Locations},
+    state::{CONTROL_SOCKET, Locations, owner_socket},
 };
 use anyhow::{Context, Error, Result};
+use egress_api::{ApiError, Code, ListedRule, Operation, OrCode, Status};
 use egress_config::PolicyFlags;
 use egress_ipc::{Issued, KnownSecret, ca::CaId};
-use egress_policy::SandboxName;
+use egress_policy::{Mode, SandboxName};
 use egress_sys::{self as sys, Channel};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -20,10 +21,13 @@ use std::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
     },
+    path::Path,
 };
 
 const ANSWER_TIME: std::time::Duration = std::time::Duration::from_secs(60);
 
+pub const OTHER_VERSION: &str =
+    "the agent is of another version; run `egress stop` and `egress start`";
 pub const NOT_RUNNING: &str = "the agent is not running; run `egress start`";
 
 #[derive(Serialize, Deserialize)]
@@ -37,12 +41,18 @@ pub enum Request {
     Attach {
         name: SandboxName,
         targets: Targets,
-        policy: PolicyFlags,
+        /// `None` keeps the one that it has.
+        policy: Option<PolicyFlags>,
     },
     Detach(SandboxName),
     /// Serve it no more, and revoke its keys.
     End(SandboxName),
     Variables(SandboxName),
+    /// An operation on a sandbox's rules or questions. Only root is believed about who asks for it.
+    Operate {
+        operation: Operation,
+        by: String,
+    },
     /// Enforce at once whatever has come undone.
     Seal,
     /// From `egress run`, with its cgroup and network namespace. The sandbox lasts as long as the connection.
@@ -53,6 +63,8 @@ pub enum Request {
         /// The one that its worker trusts.
         #[serde(default)]
         ca: Option<CaId>,
+        /// The user who started it, and may answer for it.
+        owner: u32,
         locations: Locations,
     },
 }
@@ -66,18 +78,23 @@ pub enum Reply {
     Status(Status),
     Variables(BTreeMap<String, String>),
     /// Answers `Attach`, once the sandbox's own keys have been fetched.
-    Attached(Readiness),
+    Attached {
+        readiness: Readiness,
+        dropped: Vec<ListedRule>,
+    },
+    Operated(egress_api::Reply),
     /// Answers `Join` in the same way.
-    Granted(Grant),
+    Joined(JoinReply),
 }
 
 /// What a run is given when it joins a node.
 #[derive(Serialize, Deserialize)]
-pub struct Grant {
+pub struct JoinReply {
     pub credentials: Vec<Issued>,
     /// The node's secrets, to be kept out of the worker's environment.
     pub guarded: Vec<KnownSecret>,
     pub readiness: Readiness,
+    pub mode: Mode,
 }
 
 /// What its user should know of a sandbox that has just been set up.
@@ -88,12 +105,13 @@ pub struct Readiness {
     troubles: Vec<String>,
 }
 
-impl Grant {
+impl JoinReply {
     pub fn new(served: &ServedSandbox, secrets: &SecretStore) -> Self {
         Self {
             credentials: served.setup.credentials.clone(),
             guarded: secrets.keys().guarded,
             readiness: Readiness::new(served, secrets),
+            mode: served.rules.mode,
         }
     }
 }
@@ -111,22 +129,33 @@ impl Readiness {
 }
 
 /// The agent's end.
-pub type Caller = Channel<Result<Reply, String>, Request>;
+pub type Caller = Channel<Result<Reply, ApiError>, Request>;
 
 /// Good for one request.
-pub struct Connection(Channel<Request, Result<Reply, String>>);
+pub struct Connection(Channel<Request, Result<Reply, ApiError>>);
 
 impl Connection {
     /// `None` if no agent runs.
     pub fn open() -> Result<Option<Self>> {
-        match UnixStream::connect(CONTROL_SOCKET) {
+        Self::open_at(CONTROL_SOCKET.as_ref(), "cannot reach the agent; run this as root")
+    }
+
+    /// Returns `None` if there is no such run, or no node serves it.
+    pub fn open_for_run(name: &SandboxName) -> Result<Option<Self>> {
+        Self::open_at(
+            &owner_socket(name),
+            &format!("another user has started {name}; run this as root"),
+        )
+    }
+
+    fn open_at(path: &Path, if_denied: &str) -> Result<Option<Self>> {
+        match UnixStream::connect(path) {
             Ok(socket) => Ok(Some(Self(OwnedFd::from(socket).into()))),
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
-            {
-                Ok(None)
-            }
-            Err(error) => Err(error).context("cannot reach the agent; run this as root"),
+            Err(error) => match error.kind() {
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused => Ok(None),
+                ErrorKind::PermissionDenied => Err(Code::Forbidden.because(if_denied).into()),
+                _ => Err(error).with_context(|| format!("cannot reach {}", path.display())),
+            },
         }
     }
 
@@ -137,7 +166,7 @@ impl Connection {
     }
 
     pub fn require() -> Result<Self> {
-        Self::open()?.context(NOT_RUNNING)
+        Self::open()?.context(NOT_RUNNING).or_code(Code::Unavailable)
     }
 
     pub fn ask(&self, request: &Request, descriptors: &[BorrowedFd]) -> Result<Reply> {
@@ -180,7 +209,7 @@ impl Connection {
             has_answered,
             "the agent does not answer; run `egress stop` and `egress start`"
         );
-        self.0.receive()?.map(|(reply, _)| reply.map_err(Error::msg)).transpose()
+        self.0.receive()?.map(|(reply, _)| reply.map_err(Error::from)).transpose()
     }
 
     /// Waits until the agent has let go of what this connection joined. Fails if a key was not
@@ -192,7 +221,7 @@ impl Connection {
             .receive()
             .ok()
             .flatten()
-            .map_or(Ok(()), |(reply, _)| reply.map(drop).map_err(Error::msg))
+            .map_or(Ok(()), |(reply, _)| reply.map(drop).map_err(Error::from))
     }
 }
 

@@ -42,18 +42,28 @@ impl Node {
         } else {
             self.filters.descriptors().collect()
         };
-        let mut watched = [&others[..], &connections, &filters, &self.proxy.descriptors()].concat();
+        let owners: Vec<_> = run_ids.iter().map(|id| self.runs[id].listener.as_fd()).collect();
+        let mut watched =
+            [&others[..], &connections, &owners, &filters, &self.proxy.descriptors()].concat();
         watched.push(self.watches.network.as_fd());
         watched.extend(self.watches.nftables.as_ref().map(AsFd::as_fd));
         let filter_count = filters.len();
 
-        let ready = sys::wait_any_readable(&watched, Some(INSPECTION_INTERVAL))?;
+        let ready = sys::wait_any_readable(
+            &watched,
+            Some(self.until_next_expiry().min(INSPECTION_INTERVAL)),
+        )?;
         let (runs_left, rest) = ready[N..].split_at(run_ids.len());
+        let (owners_called, rest) = rest.split_at(run_ids.len());
+        self.expire_grants()?;
         self.filters.handle_events(&rest[..filter_count], &self.proxy.recorder);
         self.proxy.handle_events()?;
-        for (id, has_left) in run_ids.into_iter().zip(runs_left) {
-            if *has_left {
+        for (index, id) in run_ids.into_iter().enumerate() {
+            if runs_left[index] {
                 self.leave(id)?;
+            } else if owners_called[index] {
+                // Only this caller is affected by a failure to talk to it.
+                let _ = self.answer_owner(id);
             }
         }
         self.repair(false);

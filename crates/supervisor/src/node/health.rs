@@ -1,12 +1,13 @@
 //! The answer to `egress status`.
 
-use super::{MAX_PROBLEMS_SHOWN, Maker, Node, Status, status::SandboxStatus};
+use super::{MAX_PROBLEMS_SHOWN, Node};
 use crate::{
-    enforce::{Attachment, Targets, hazards},
+    enforce::{Attachment, hazards},
     state::directory::StateDir,
     systemd,
 };
 use anyhow::Result;
+use egress_api::{SandboxStatus, Status};
 use egress_config::Config;
 use egress_kernel::{Pins, Shortcuts, firewall};
 use egress_policy::{Mode, VariableName, names_a_key};
@@ -23,34 +24,24 @@ impl Node {
             problems.extend(firewall::openings_needed().unwrap_or_default());
         }
         let mut shortcuts = Shortcuts::default();
-        for (name, Attachment { id, targets, has_ended, .. }) in self.enforcer.attachments.clone() {
-            let found = hazards::of_targets(&targets, &self.enforcer, &mut shortcuts)?
+        for (name, attachment) in self.enforcer.attachments.clone() {
+            let Attachment { id, targets, .. } = &attachment;
+            let found = hazards::of_targets(targets, &self.enforcer, &mut shortcuts)?
                 .into_iter()
-                .chain(hazards::of_sockets(&targets, &mut self.enforcer));
+                .chain(hazards::of_sockets(targets, &mut self.enforcer));
             let units: Vec<_> = targets.units.iter().cloned().collect();
             let found = found.chain(systemd::problems(&name, &units, &self.enforcer.hierarchy)?);
             problems.extend(
                 found.take(MAX_PROBLEMS_SHOWN).map(|hazard| format!("sandbox {name}: {hazard}")),
             );
-            sandboxes.push(SandboxStatus {
-                name,
-                made_by: Maker::Attach,
-                forced: !targets.explicit,
-                mode: self.mode_of(id),
-                ended: has_ended,
-                targets,
-                rejected_packets: rejected.get(&id).copied(),
-            });
+            let (mode, rejected_packets) = (self.mode_of(*id), rejected.get(id).copied());
+            sandboxes.push(SandboxStatus { mode, rejected_packets, ..attachment.status(&name) });
         }
-        sandboxes.extend(self.runs.iter().map(|(id, run)| SandboxStatus {
-            name: run.name.clone(),
-            mode: self.mode_of(*id),
-            ended: false,
-            made_by: Maker::Run,
-            forced: true,
-            targets: Targets::default(),
-            rejected_packets: None,
-        }));
+        sandboxes.extend(
+            self.runs
+                .iter()
+                .map(|(id, run)| SandboxStatus::of_run(run.name.clone(), self.mode_of(*id))),
+        );
         if !self.enforcer.lost.is_empty() || Pins::all().iter().any(|id| !self.is_taken(*id)) {
             problems.push("some sandboxes are sealed that this state directory has no record of; restore it, or run `egress disable`".into());
         }
@@ -72,6 +63,7 @@ impl Node {
             running: true,
             pid: Some(std::process::id()),
             version,
+            state_dir: Some(self.locations.state_dir.clone()),
             problems,
             credentials: credentials.map(|one| one.name.clone()).collect(),
             uncovered,

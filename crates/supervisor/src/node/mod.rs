@@ -6,28 +6,36 @@ mod ca;
 mod control;
 mod docker_filters;
 mod events;
+mod grants;
 mod health;
+mod operations;
+mod peer;
 mod private;
 mod reload;
 mod requests;
 mod runs;
-mod status;
 
-pub use control::{Caller, Connection, Grant, NOT_RUNNING, Readiness, Reply, Request};
+pub use control::{
+    Caller, Connection, JoinReply, NOT_RUNNING, OTHER_VERSION, Readiness, Reply, Request,
+};
 pub use health::uncovered;
+pub use peer::Peer;
 pub use private::PrivateNode;
-pub use status::{Maker, Status};
 
 use self::{docker_filters::Filters, events::Watches, requests::Waiting, runs::Run};
 use crate::{
     enforce::{Attachment, Enforcer, Lock},
-    pki::{CaSet, Roots, trust},
+    pki::{
+        CaSet, Roots,
+        trust::{self, JAVA_OPTIONS},
+    },
     proxy::{ProxyManager, ResolvedConfig, ServedSandbox},
     records::{Metrics, Recorder},
     secrets::SecretStore,
     state::{Locations, directory::StateDir},
 };
 use anyhow::{Context, Result, bail};
+use egress_api::{ApiError, Code};
 use egress_common::MAX_SANDBOX_ID;
 use egress_ipc::docker;
 use egress_kernel::Pins;
@@ -157,6 +165,7 @@ impl Node {
             if !attachment.has_ended {
                 self.serve(&name, &attachment)
                     .with_context(|| format!("cannot adopt the sandbox {name}"))?;
+                self.restore_decisions(attachment.id)?;
             }
         }
         Ok(())
@@ -201,6 +210,7 @@ impl Node {
             .into_iter()
             .chain(for_proxy)
             .chain(for_docker)
+            .chain([JAVA_OPTIONS].map(|(name, value)| (name.into(), value.into())))
             .collect())
     }
 
@@ -217,11 +227,11 @@ impl Node {
 
     fn served_sandbox(&self, name: &SandboxName) -> Result<&ServedSandbox> {
         let found = self.proxy.sandboxes().values().find(|one| one.setup.name == *name);
-        found.with_context(|| no_such_sandbox(name))
+        Ok(found.ok_or_else(|| no_such_sandbox(name))?)
     }
 
     fn attachment(&self, name: &SandboxName) -> Result<&Attachment> {
-        self.enforcer.attachments.get(name).with_context(|| no_such_sandbox(name))
+        Ok(self.enforcer.attachments.get(name).ok_or_else(|| no_such_sandbox(name))?)
     }
 
     /// They are handed out in turn, so that nothing on its way to an old sandbox reaches a new one.
@@ -237,6 +247,7 @@ impl Node {
     }
 }
 
-pub fn no_such_sandbox(name: &SandboxName) -> String {
-    format!("there is no sandbox called {name}; `egress status` lists them")
+pub fn no_such_sandbox(name: &SandboxName) -> ApiError {
+    Code::NotFound
+        .because(format_args!("there is no sandbox called {name}; `egress status` lists them"))
 }

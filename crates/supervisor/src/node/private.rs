@@ -26,7 +26,7 @@ impl PrivateNode {
         let serve = move || {
             let mut node = match Node::start_private(locations, resolved, ca, recorder) {
                 Ok(node) => node,
-                Err(error) => return caller.send(&Err(format!("{error:#}")), &[]),
+                Err(error) => return caller.send(&Err(error.into()), &[]),
             };
             node.serve_until_left(caller).and(node.stop())
         };
@@ -64,7 +64,7 @@ impl Node {
     }
 
     fn serve_until_left(&mut self, caller: Caller) -> Result<()> {
-        self.answer(caller)?;
+        self.answer(caller, None)?;
         while !self.runs.is_empty() || !self.waiting.is_empty() {
             self.step([])?;
         }

@@ -1,7 +1,11 @@
 //! What a node does for each request of `control.rs`.
 
-use super::{Grant, Node, Readiness, Reply, Request, Scope, control::Caller, runs::Joined};
+use super::{
+    JoinReply, Node, Peer, Readiness, Reply, Request, Scope, control::Caller, runs::Joined,
+};
+use crate::state::account;
 use anyhow::{Context, Result, bail, ensure};
+use egress_api::{ApiError, Code, ListedRule};
 use egress_policy::SandboxName;
 use egress_sys as sys;
 use rustix::net::sockopt;
@@ -21,7 +25,8 @@ pub struct Waiting {
 
 /// What has happened to the sandbox.
 pub enum Event {
-    Attached,
+    /// These are the rules that it has lost.
+    Attached(Vec<ListedRule>),
     /// A run has joined, and has this ID.
     Joined(u32),
     Detached,
@@ -39,31 +44,55 @@ impl Node {
     pub fn answer_socket(&mut self, socket: UnixStream) -> Result<()> {
         let peer = sockopt::socket_peercred(&socket)?;
         ensure!(peer.uid.is_root(), "only root may ask");
+        let identity = self.identify(&socket);
         let caller = Caller::from(OwnedFd::from(socket));
         caller.set_timeout(CALLER_TIME)?;
         // A worker may be root too. Nothing that it sends is read, so it cannot keep the agent waiting.
         let cgroup = self.enforcer.hierarchy.directory_of(peer.pid.as_raw_nonzero())?;
         if !self.enforcer.holds(&cgroup) {
-            return self.answer(caller);
+            return self.answer(caller, identity.err());
         }
         // A confined unit calls before each start, when its slice may be a new one.
         let _ = self.restore_cgroups();
         let is_sealed = self.enforcer.cgroups.is_enforced(&cgroup);
         caller.send(
-            &is_sealed.then_some(Reply::Confined).ok_or("its cgroup cannot be sealed".into()),
+            &is_sealed
+                .then_some(Reply::Confined)
+                .ok_or(Code::Failed.because("its cgroup cannot be sealed")),
             &[],
         )
     }
 
-    pub(super) fn answer(&mut self, caller: Caller) -> Result<()> {
+    /// Answers a connection to the socket of a run's owner.
+    pub(super) fn answer_owner(&mut self, run: u32) -> Result<()> {
+        let (socket, _) = self.runs[&run].listener.accept()?;
+        let identity = self.identify(&socket);
+        let caller = Caller::from(OwnedFd::from(socket));
+        caller.set_timeout(CALLER_TIME)?;
+        let reply = identity.and_then(|Peer { uid, .. }| {
+            let Request::Operate { operation, by } = caller.expect("the caller")?.0 else {
+                return Err(
+                    Code::Forbidden.because("this socket is only for a run's rules and questions")
+                );
+            };
+            Ok(self.operate(operation, &account::name_of(uid, Some(by)), Some(run))?)
+        });
+        caller.send(&reply.map(Reply::Operated), &[])
+    }
+
+    /// With `objection`, the caller may be in a sandbox, and so cannot speak for a person.
+    pub(super) fn answer(&mut self, caller: Caller, objection: Option<ApiError>) -> Result<()> {
         let (request, descriptors) = caller.expect("the caller")?;
+        if let Some(objection) = objection.filter(|_| matches!(request, Request::Operate { .. })) {
+            return caller.send(&Err(objection), &[]);
+        }
         let reply = match self.carry_out(request, descriptors) {
             Ok(Answer::Later(sandbox, event)) => {
                 self.waiting.push(Waiting { sandbox, caller, event });
                 return self.answer_waiting();
             }
             Ok(Answer::Now(reply)) => Ok(reply),
-            Err(error) => Err(format!("{error:#}")),
+            Err(error) => Err(error.into()),
         };
         // So that the caller finds its records. The recorder reports and retries a failure.
         let _ = self.proxy.recorder.flush();
@@ -79,13 +108,16 @@ impl Node {
         }
         for Waiting { sandbox, caller, event } in ready {
             let recorded = self.proxy.recorder.flush().context("the agent");
-            let reply = match event {
-                Event::Attached => self
-                    .served_sandbox(&sandbox)
-                    .map(|served| Reply::Attached(Readiness::new(served, &secrets))),
+            let reply = match &event {
+                Event::Attached(dropped) => {
+                    self.served_sandbox(&sandbox).map(|served| Reply::Attached {
+                        readiness: Readiness::new(served, &secrets),
+                        dropped: dropped.clone(),
+                    })
+                }
                 Event::Joined(_) => self
                     .served_sandbox(&sandbox)
-                    .map(|served| Reply::Granted(Grant::new(served, &secrets))),
+                    .map(|served| Reply::Joined(JoinReply::new(served, &secrets))),
                 Event::Detached => {
                     self.proxy.check_revoked(&sandbox).or(Ok(())).map(|()| Reply::Done)
                 }
@@ -98,7 +130,7 @@ impl Node {
                 }
             };
             // A run that has gone shows as such with the next wait.
-            let _ = caller.send(&reply.map_err(|error| format!("{error:#}")), &[]);
+            let _ = caller.send(&reply.map_err(ApiError::from), &[]);
             if let Event::Joined(id) = event
                 && let Some(run) = self.runs.get_mut(&id)
             {
@@ -133,8 +165,11 @@ impl Node {
                 done
             }
             Request::Attach { name, targets, policy } => {
-                self.attach(&name, targets, policy)?;
-                Answer::Later(name, Event::Attached)
+                let dropped = self.attach(&name, targets, policy)?;
+                Answer::Later(name, Event::Attached(dropped))
+            }
+            Request::Operate { operation, by } => {
+                Answer::Now(Reply::Operated(self.operate(operation, &by, None)?))
             }
             Request::Detach(name) => {
                 self.detach(&name)?;
@@ -145,11 +180,11 @@ impl Node {
                 Answer::Later(name, Event::Ended)
             }
             Request::Join { locations, .. } if !locations.is_same(&self.locations) => done,
-            Request::Join { name, policy, salt, ca, .. } => {
+            Request::Join { name, policy, salt, ca, owner, .. } => {
                 let [cgroup, network] = sys::take(descriptors)?;
                 let id = self.join(
                     name.clone(),
-                    Joined { policy, salt, ca },
+                    Joined { policy, salt, ca, owner },
                     &cgroup.into(),
                     &network.into(),
                 )?;

@@ -5,19 +5,23 @@ use super::{
     control::Caller,
     requests::{Event, Waiting},
 };
-use crate::{pki::CaSet, proxy::SandboxParams};
+use crate::{pki::CaSet, proxy::SandboxParams, state::owner_socket};
 use anyhow::{Result, ensure};
 use egress_config::PolicyFlags;
 use egress_ipc::ca::CaId;
 use egress_kernel::{Cgroup, Links, NetNs};
 use egress_policy::SandboxName;
+use egress_sys as sys;
 use jiff::Timestamp;
+use std::os::unix::{fs::chown, net::UnixListener};
 
 pub struct Run {
     pub name: SandboxName,
     pub terms: Joined,
     /// It is here once the run has had its answer. The run leaves by closing it.
     pub connection: Option<Caller>,
+    /// Its owner calls here.
+    pub listener: UnixListener,
     _links: Links,
 }
 
@@ -26,6 +30,7 @@ pub struct Joined {
     pub policy: PolicyFlags,
     pub salt: String,
     pub ca: Option<CaId>,
+    pub owner: u32,
 }
 
 impl Joined {
@@ -36,7 +41,15 @@ impl Joined {
         cas: &'a CaSet,
     ) -> SandboxParams<'a> {
         let ca = cas.signer(self.ca.as_ref(), Timestamp::now());
-        SandboxParams { id, name, flags: &self.policy, salt: &self.salt, is_explicit: false, ca }
+        SandboxParams {
+            id,
+            name,
+            flags: &self.policy,
+            salt: &self.salt,
+            is_explicit: false,
+            ca,
+            decisions: None,
+        }
     }
 }
 
@@ -59,11 +72,16 @@ impl Node {
             self.read_cas()?;
         }
         let served = self.resolved.sandbox(terms.params(id, &name, &self.cas), None)?;
+        let listener = sys::listen_for_root(&owner_socket(&name))?;
+        chown(owner_socket(&name), Some(terms.owner), None)?;
         match self.proxy.put_alone(served, &mut self.enforcer.programs, cgroup, network) {
-            Ok(links) => self.runs.insert(id, Run { name, terms, connection: None, _links: links }),
+            Ok(links) => {
+                self.runs.insert(id, Run { name, terms, connection: None, listener, _links: links })
+            }
             Err(error) => return self.leave(id).and(Err(error)),
         };
-        Ok(id)
+        // It has some if it had joined an earlier agent.
+        self.restore_decisions(id).map(|()| id)
     }
 
     pub fn leave(&mut self, id: u32) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The proxy process, from the supervisor's side.
 
 use anyhow::{Context, Error, Result, ensure};
+use egress_api::Question;
 use egress_ipc::proxy::{CommandChannel, ProxyCommand};
 use egress_sys::{self as sys, Helper};
 use std::{
@@ -31,7 +32,7 @@ impl ProxyChild {
         &self,
         command: &ProxyCommand,
         descriptors: &[BorrowedFd],
-    ) -> Result<Result<()>> {
+    ) -> Result<Result<Vec<Question>>> {
         self.channel.send(command, descriptors)?;
         wait_for(self.channel.as_fd())?;
         Ok(self.channel.expect("the proxy")?.0.map_err(Error::msg))
@@ -42,8 +43,8 @@ impl ProxyChild {
         &self,
         commands: impl Iterator<Item = (ProxyCommand, Vec<BorrowedFd<'a>>)>,
     ) -> Result<Result<()>> {
-        let mut outcomes =
-            commands.map(|(command, descriptors)| self.command(&command, &descriptors));
+        let mut outcomes = commands
+            .map(|(command, descriptors)| Ok(self.command(&command, &descriptors)?.map(drop)));
         outcomes.find(|outcome| !matches!(outcome, Ok(Ok(())))).unwrap_or(Ok(Ok(())))
     }
 

@@ -7,6 +7,7 @@ use crate::{
     state::account,
 };
 use anyhow::{Context, Error, Result};
+use egress_api::Question;
 use egress_audit::Record;
 use egress_common::{Role, Sandbox};
 use egress_config::Config;
@@ -323,7 +324,24 @@ impl ProxyManager {
             .extend(sandbox.clone().filter(|_| *name == "credential-not-revoked").zip(Some(said)));
     }
 
+    /// Returns the open questions of one sandbox, or of all.
+    pub fn questions(&mut self, only: Option<u32>) -> Result<Vec<Question>> {
+        self.exchange(&ProxyCommand::Questions(only), &[])
+    }
+
+    pub fn approve_once(&mut self, sandbox: u32, question: String) -> Result<()> {
+        self.command(&ProxyCommand::ApproveOnce { sandbox, question }, &[])
+    }
+
     fn command(&mut self, command: &ProxyCommand, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.exchange(command, descriptors).map(drop)
+    }
+
+    fn exchange(
+        &mut self,
+        command: &ProxyCommand,
+        descriptors: &[BorrowedFd],
+    ) -> Result<Vec<Question>> {
         self.child.command(command, descriptors).unwrap_or_else(|failure| {
             self.restart(Some(failure))?;
             self.child.command(command, descriptors).flatten()

@@ -4,6 +4,7 @@ use crate::{
     pki::Roots,
     records::Recorder,
     secrets::{Job, RefreshHandle, SecretStore, SourceClient, SourceContext, stored},
+    state::Decisions,
 };
 use anyhow::{Context, Error, Result, bail, ensure};
 use egress_config::{self as config, Config, Credential, HostDns, Located, PolicyFlags};
@@ -48,6 +49,8 @@ pub struct SandboxParams<'a> {
     pub salt: &'a str,
     pub is_explicit: bool,
     pub ca: &'a Ca,
+    /// `None` keeps those that it has.
+    pub decisions: Option<Decisions>,
 }
 
 /// A sandbox as the proxy is told of it, and the values that are leased for as long as it lasts.
@@ -58,6 +61,7 @@ pub struct ServedSandbox {
     /// Those that the rules name.
     pub ports: Vec<u16>,
     pub notes: Vec<String>,
+    pub decisions: Decisions,
     leases: Vec<Arc<Lease>>,
 }
 
@@ -187,13 +191,11 @@ impl ResolvedConfig {
         wanted: SandboxParams,
         before: Option<&ServedSandbox>,
     ) -> Result<ServedSandbox> {
-        let SandboxParams { id, name, flags, salt, is_explicit, ca } = wanted;
-        ensure!(
-            !is_explicit || self.config.listen.is_some(),
-            "--explicit needs an address to listen on; set `listen` under [proxy] in the config, and run `egress reload`"
-        );
+        let SandboxParams { id, name, flags, salt, is_explicit, ca, decisions } = wanted;
+        let decisions = decisions.or_else(|| Some(before?.decisions.clone())).unwrap_or_default();
+        self.check_explicit(is_explicit)?;
         let chosen = choose(&self.credentials, |(credential, _)| credential, &flags.credentials)?;
-        let (rules, ports) = self.rules(flags)?;
+        let (rules, ports) = self.rules(&decisions.added_to(flags))?;
         // No credential can have this name.
         let proxy_token =
             is_explicit.then(|| derive(salt, "explicit proxy")[..PROXY_TOKEN_DIGITS].into());
@@ -205,9 +207,11 @@ impl ResolvedConfig {
             proxy_token,
             max_tokens: flags.max_tokens,
             spent: Default::default(),
+            rejected: decisions.rejected.clone(),
         };
         let notes = self.config.notes.clone();
-        let mut served = ServedSandbox { setup, rules, ports, notes, leases: Vec::new() };
+        let mut served =
+            ServedSandbox { setup, rules, ports, notes, decisions, leases: Vec::new() };
         let job = Job { sandbox: name.clone(), repository: flags.repository.clone() };
         for (credential, refresh) in chosen {
             if flags.leaves_out(credential) {
@@ -224,6 +228,19 @@ impl ResolvedConfig {
             served.setup.credentials.push(Issued::new(credential, refresh, salt));
         }
         Ok(served)
+    }
+
+    /// Fails if [`Self::sandbox`] would for these flags. It changes nothing, and fetches nothing.
+    pub fn check(&self, flags: &PolicyFlags, is_explicit: bool) -> Result<()> {
+        self.check_explicit(is_explicit).and_then(|()| self.rules(flags)).map(drop)
+    }
+
+    fn check_explicit(&self, is_explicit: bool) -> Result<()> {
+        ensure!(
+            !is_explicit || self.config.listen.is_some(),
+            "--explicit needs an address to listen on; set `listen` under [proxy] in the config, and run `egress reload`"
+        );
+        Ok(())
     }
 
     fn rules(&self, flags: &PolicyFlags) -> Result<(Arc<Rules>, Vec<u16>)> {

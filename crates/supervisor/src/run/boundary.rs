@@ -2,7 +2,7 @@
 
 use super::{Job, limits::Limits};
 use crate::{
-    node::{Connection, Grant, PrivateNode, Reply, Request},
+    node::{Connection, JoinReply, PrivateNode, Reply, Request},
     pki::Roots,
     proxy::ResolvedConfig,
     records::Recorder,
@@ -26,7 +26,7 @@ use tracing::debug;
 
 pub struct Boundary {
     pub name: SandboxName,
-    pub grant: Grant,
+    pub terms: JoinReply,
     pub recorder: Arc<Recorder>,
     join: Request,
     /// It is `None` while the agent is down, and once the run has left.
@@ -48,12 +48,14 @@ pub struct BoundarySpec {
     pub limits: Limits,
     /// All of its keys are the node's, so the agent can serve it.
     pub may_join: bool,
+    /// The user who has started it.
+    pub owner: u32,
 }
 
 impl Boundary {
     pub fn create(
         job: &Job,
-        BoundarySpec { name, config, context, mut limits, may_join }: BoundarySpec,
+        BoundarySpec { name, config, context, mut limits, may_join, owner }: BoundarySpec,
         ca: &Ca,
         state: StateDir,
         roots: &Roots,
@@ -75,6 +77,7 @@ impl Boundary {
             policy: job.policy.clone(),
             salt,
             ca: Some(ca.id.clone()),
+            owner,
             locations: job.locations.clone(),
         };
         let recorder = Recorder::start(store, None)?;
@@ -101,10 +104,10 @@ impl Boundary {
                 "joined the agent, whose own messages follow this job's requests if it was started with EGRESS_LOG"
             );
         }
-        let (connection, grant) = joined.context("the run's node has ended")?;
+        let (connection, terms) = joined.context("the run's node has ended")?;
         let boundary = Self {
             name,
-            grant,
+            terms,
             recorder,
             join,
             connection: Some(connection),
@@ -115,7 +118,7 @@ impl Boundary {
             lock,
             limits,
         };
-        let Grant { guarded, readiness, .. } = &boundary.grant;
+        let JoinReply { guarded, readiness, .. } = &boundary.terms;
         if boundary.private_node.is_none() {
             boundary.recorder.with(|writer| writer.hide(guarded));
         }
@@ -168,9 +171,9 @@ fn try_join(
     join: &Request,
     cgroup: &Cgroup,
     network: &NetNs,
-) -> Result<Option<(Connection, Grant)>> {
+) -> Result<Option<(Connection, JoinReply)>> {
     Ok(match node.ask_if_alive(join, &[cgroup.as_fd(), network.as_fd()])? {
-        Some(Reply::Granted(grant)) => Some((node, grant)),
+        Some(Reply::Joined(terms)) => Some((node, terms)),
         _ => None,
     })
 }

@@ -174,7 +174,7 @@ fn daemon_spec(
 ) -> Result<Spec> {
     let mut spec = worker.clone();
     let inside = |text: &str| text.replace(trust::DIRECTORY, runc::TRUST_INSIDE);
-    let mut variables = trust::variables(&boundary.grant.credentials);
+    let mut variables = trust::variables(&boundary.terms.credentials);
     variables.insert(JAVA_OPTIONS.0.into(), JAVA_OPTIONS.1.into());
     let mut files: Vec<(PathBuf, Vec<u8>)> = (spec.files.iter())
         .filter_map(|(path, bytes)| {

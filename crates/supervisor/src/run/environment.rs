@@ -2,7 +2,7 @@
 
 use super::{Job, view::toolchains};
 use crate::{
-    node::Grant,
+    node::JoinReply,
     pki::trust::{self, JAVA_OPTIONS},
 };
 use anyhow::{Result, bail};
@@ -56,7 +56,7 @@ pub struct Variable {
 pub struct Sources<'a> {
     pub caller: &'a Environment,
     pub requested: &'a [Variable],
-    pub grant: &'a Grant,
+    pub terms: &'a JoinReply,
     /// The variables that any of the node's credentials is read from.
     pub key_variables: Vec<String>,
     /// Those of the caller's that name a registry or an author, without any login.
@@ -80,7 +80,10 @@ impl Variable {
 }
 
 /// Says of each provider's key in the caller's environment that the job does not use.
-pub fn unused_keys(Job { environment, policy, locations, .. }: &Job, grant: &Grant) -> Vec<String> {
+pub fn unused_keys(
+    Job { environment, policy, locations, .. }: &Job,
+    terms: &JoinReply,
+) -> Vec<String> {
     let config = locations.config_path().display();
     let about = |(own, names): (&VariableName, Vec<VariableName>)| {
         let set = names.iter().find(|name| environment.is_set(name.as_str()))?;
@@ -91,17 +94,17 @@ pub fn unused_keys(Job { environment, policy, locations, .. }: &Job, grant: &Gra
                 .any(|value| value.as_bytes().trim_ascii() == one.secret.expose().as_bytes())
         };
         // The keys that are in use come before those that have been replaced.
-        let in_use = (grant.guarded.iter())
+        let in_use = (terms.guarded.iter())
             .find(|one| one.value_of.as_ref().is_some_and(|name| names.contains(name)));
-        match grant.credentials.iter().any(|one| names.contains(&one.name)) {
+        match terms.credentials.iter().any(|one| names.contains(&one.name)) {
             true if in_use.is_some_and(is_callers) => None,
-            false if grant.guarded.iter().any(is_callers) => None,
+            false if terms.guarded.iter().any(is_callers) => None,
             true => Some(format!(
                 "the job uses the key and the server that {config} has for {own}, and not your ${set}"
             )),
             false
                 if policy.credentials.is_empty()
-                    && grant.readiness.notes.iter().all(|note| !note.contains(own.as_str())) =>
+                    && terms.readiness.notes.iter().all(|note| !note.contains(own.as_str())) =>
             {
                 Some(format!(
                     "your ${set} is not used, since {config} does not name it; add `[credentials.{own}]` there"
@@ -114,7 +117,7 @@ pub fn unused_keys(Job { environment, policy, locations, .. }: &Job, grant: &Gra
 }
 
 pub fn for_worker(sources: &Sources) -> Result<Environment> {
-    let Sources { caller, grant, key_variables, .. } = sources;
+    let Sources { caller, terms, key_variables, .. } = sources;
     let is_key_variable = |name: &OsStr| key_variables.iter().any(|key| name == key.as_str());
     let mut variables = BTreeMap::<OsString, OsString>::from([(
         "PATH".into(),
@@ -147,7 +150,7 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
             .map(|(name, value)| (name.into(), value.into())),
     );
 
-    let ours = trust::variables(&grant.credentials);
+    let ours = trust::variables(&terms.credentials);
     for Variable { name, value } in sources.requested {
         let shown = name.display();
         let own = name.to_str().and_then(|name| ours.get(name));
@@ -172,7 +175,7 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
         let holds = |one: &&KnownSecret| {
             memchr::memmem::find(value.as_bytes(), one.secret.expose().as_bytes()).is_some()
         };
-        match grant.guarded.iter().find(holds).map(|one| &one.value_of) {
+        match terms.guarded.iter().find(holds).map(|one| &one.value_of) {
             Some(Some(key)) => bail!(
                 "--env {shown}: this holds the real key of {key}; remove the flag, and use ${key} inside"
             ),

@@ -22,12 +22,13 @@ use self::{
     files::{End, Files},
     sandbox::Sandbox,
 };
-use crate::{finding::Finding, secrets::SecretStore, state::Locations};
+use crate::{secrets::SecretStore, state::Locations};
 use anyhow::Result;
+use egress_api::Finding;
 use egress_audit::Rows;
 use egress_config::PolicyFlags;
 use egress_init::Launch;
-use egress_policy::SandboxName;
+use egress_policy::{Mode, SandboxName};
 use egress_sys::{self as sys, Channel, Environment, diagnostics};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -76,11 +77,18 @@ pub struct RunReport {
     pub is_torn_down: bool,
 }
 
-/// The client's end. It gets an empty answer when the sandbox stands and a report when it is gone, or
-/// an error in place of either.
-pub type JobChannel = Channel<Job, Result<Option<RunReport>, String>>;
+/// What the client is told, in this order. An error may come in place of either.
+#[derive(Serialize, Deserialize)]
+pub enum Progress {
+    /// The sandbox stands.
+    Started { name: SandboxName, mode: Mode },
+    /// The sandbox is gone.
+    Ended(RunReport),
+}
 
-type Client = Channel<Result<Option<RunReport>, String>, Job>;
+/// The client's end.
+pub type JobChannel = Channel<Job, Result<Progress, String>>;
+type Client = Channel<Result<Progress, String>, Job>;
 
 pub fn main() -> Result<()> {
     let client = Client::from_stdin()?;
@@ -90,7 +98,7 @@ pub fn main() -> Result<()> {
     // sudo has dropped the variable on its way here.
     diagnostics::start(job.environment.get(diagnostics::VARIABLE), None);
     let outcome = SecretStore::with(|secrets| supervise(job, for_init, &client, &secrets))
-        .map(Some)
+        .map(Progress::Ended)
         .map_err(|error| format!("{error:#}"));
     // If the client has been killed, there is nobody to tell.
     let _ = client.send(&outcome, &[]);
@@ -113,8 +121,10 @@ fn supervise(
     let caller = rustix::net::sockopt::socket_peercred(client)?;
     let caller = sys::Ids { uid: caller.uid.as_raw(), gid: caller.gid.as_raw() };
     let plan = plan::prepare(job, (caller, client.as_fd()), secrets)?;
+    let started =
+        Progress::Started { name: plan.boundary.name.clone(), mode: plan.boundary.terms.mode };
     let sandbox = Sandbox::start(plan, for_init)?;
     // If the client has gone, that shows next, and the job is torn down like any other.
-    let _ = client.send(&Ok(None), &[]);
+    let _ = client.send(&Ok(started), &[]);
     Ok(sandbox.run_until_done(client))
 }

@@ -85,15 +85,21 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) 
         client.1,
     )?;
     let (is_single_use, hook) = (config.single_use, Hook::of(&config, &context));
-    let spec =
-        BoundarySpec { name, config, context, limits, may_join: !has_callers_keys && !has_logins };
+    let spec = BoundarySpec {
+        name,
+        config,
+        context,
+        limits,
+        may_join: !has_callers_keys && !has_logins,
+        owner: user.caller.uid,
+    };
     let boundary = Boundary::create(&job, spec, &ca, state, &roots, secrets)?;
-    environment::unused_keys(&job, &boundary.grant).into_iter().for_each(sys::warn);
+    environment::unused_keys(&job, &boundary.terms).into_iter().for_each(sys::warn);
 
     let environment = environment::for_worker(&Sources {
         caller: &job.environment,
         requested: &job.variables,
-        grant: &boundary.grant,
+        terms: &boundary.terms,
         key_variables,
         settings: &given.settings.variables,
         user: if job.options.is_root { Some("root") } else { user.name.as_deref() },

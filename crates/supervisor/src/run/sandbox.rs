@@ -2,12 +2,12 @@
 
 use super::{Client, RunReport, boundary::Boundary, dockerd::Dockerd, files::Files, plan::Plan};
 use crate::{
-    finding::Finding,
     run_lock::WorkspaceCleanup,
     state::single_use,
     teardown::{Answer, Hook, Steps},
 };
 use anyhow::{Context, Error, Result};
+use egress_api::Finding;
 use egress_init::{Spec, SpecChannel};
 use egress_sys::{self as sys, Helper};
 use std::{

@@ -9,7 +9,11 @@ mod workspace_cleanup;
 
 pub use workspace_cleanup::WorkspaceCleanup;
 
-use crate::state::{RUN_DIR, directory, lock_file};
+use crate::state::{
+    OWNER_ENDING, RUN_DIR,
+    directory::{self, DECISIONS_ENDING},
+    lock_file,
+};
 use anyhow::{Context, Result, bail};
 use egress_kernel::Cgroup;
 use egress_policy::SandboxName;
@@ -166,8 +170,10 @@ fn paths_in(record: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// If anything will not go, its record stays for the next sweep.
 fn release(record: &Path) -> Result<()> {
-    // There is none if the run was killed before it had one.
-    let _ = fs::remove_file(record.with_extension(SOCKET_EXTENSION));
+    for extension in [SOCKET_EXTENSION, &OWNER_ENDING[1..], &DECISIONS_ENDING[1..]] {
+        // The run may have been killed before it had one.
+        let _ = fs::remove_file(record.with_extension(extension));
+    }
     if let Ok(state_dir) = fs::read_link(record.with_extension(STATE_EXTENSION)) {
         directory::recover_records(&state_dir);
         fs::remove_file(record.with_extension(STATE_EXTENSION))?;

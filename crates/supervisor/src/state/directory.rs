@@ -36,6 +36,8 @@ const PUBLIC: u32 = 0o644;
 
 /// Of the second copy of a sandbox's file.
 pub const SPARE_ENDING: &str = ".sandbox-copy";
+/// The ending of the file with a sandbox's grants and rejections.
+pub const DECISIONS_ENDING: &str = ".grants";
 /// The ending of the file that lists what a sandbox holds.
 pub const SEAL_ENDING: &str = ".seal";
 /// The ending of the file that says how to revoke a leased key.
@@ -246,9 +248,17 @@ fn is_ours(name: &str) -> bool {
         .contains(&name)
         || [ROTATION_NAME, store::JOBS, store::HOMES].contains(&name)
         || [LOG_NAME, MESSAGES, JOURNAL_PREFIX].iter().any(|start| name.starts_with(start))
-        || [SANDBOX_ENDING, SPARE_ENDING, SEAL_ENDING, DOCKER_DATA, REFRESH_ENDING, LEASE_ENDING]
-            .iter()
-            .any(|ending| name.ends_with(ending))
+        || [
+            SANDBOX_ENDING,
+            SPARE_ENDING,
+            DECISIONS_ENDING,
+            SEAL_ENDING,
+            DOCKER_DATA,
+            REFRESH_ENDING,
+            LEASE_ENDING,
+        ]
+        .iter()
+        .any(|ending| name.ends_with(ending))
 }
 
 /// Logs what is left in the journals of supervisors that were killed, or that ended on a full disk.

@@ -1,10 +1,11 @@
 //! The agent's own units, and the drop-ins that keep other units in their sandboxes.
 
-mod unit_name;
+pub use egress_policy::UnitName;
 
-pub use unit_name::UnitName;
-
-use crate::state::{CONTROL_SOCKET, Locations, account::ACCOUNT};
+use crate::state::{
+    CONTROL_SOCKET, Locations,
+    account::{self, ACCOUNT, READERS},
+};
 use anyhow::{Context, Result, ensure};
 use egress_kernel::Cgroup;
 use egress_policy::SandboxName;
@@ -54,6 +55,12 @@ pub fn install(locations: &Locations) -> Result<Vec<String>> {
         ];
         sys::output(Command::new("useradd").args(flags).arg(ACCOUNT))?;
         said.push(format!("added the user {ACCOUNT}"));
+    }
+    if account::readers().is_none() {
+        sys::output(Command::new("groupadd").args(["--system", READERS]))?;
+        said.push(format!(
+            "added the group {READERS}, whose members may read the status and the log"
+        ));
     }
     said.extend(install_binary()?);
     write_unit(AGENT, include_str!("egress.service"), locations)?;

@@ -1,8 +1,8 @@
 //! The steps that end a job, which `egress teardown` and the end of every run share.
 
 use super::Hook;
-use crate::finding::Finding;
 use anyhow::Result;
+use egress_api::Finding;
 use egress_policy::SandboxName;
 use egress_sys::Channel;
 

@@ -1,9 +1,13 @@
 //! The layout of the live view.
 
 use super::model::{LiveRow, Model, Rates};
-use crate::report::{self, Paint};
+use crate::{
+    cli::pending,
+    report::{self, Paint},
+};
 use egress_audit::Verdict;
 use egress_sys::Size;
+use jiff::Timestamp;
 use ratatui::{
     Frame,
     layout::{Constraint, Layout, Rect},
@@ -38,8 +42,18 @@ pub fn draw(frame: &mut Frame, model: &mut Model, paint: Paint) {
             most.min(frame.area().height / 4)
         })
     };
-    let [graphs, table, denials] =
-        Layout::vertical([share(6), Constraint::Fill(1), share(9)]).areas(frame.area());
+    let asked = question_lines(model, frame.area().width.saturating_sub(2).max(1).into());
+    let asked_height =
+        Constraint::Length(if asked.is_empty() { 0 } else { asked.len() as u16 + 2 });
+    let [question, graphs, table, denials] =
+        Layout::vertical([asked_height, share(6), Constraint::Fill(1), share(9)])
+            .areas(frame.area());
+    let block =
+        Block::bordered().title(format!(" Waiting for an answer: {} ", model.questions.len()));
+    frame.render_widget(
+        Paragraph::new(asked).block(block.border_style(style_of(Verdict::WouldDeny, paint))),
+        question,
+    );
     draw_graphs(frame, graphs, model, paint);
     draw_table(frame, table, model, paint);
     let lines = model
@@ -48,6 +62,18 @@ pub fn draw(frame: &mut Frame, model: &mut Model, paint: Paint) {
         .map(|(verdict, text)| Line::styled(text.as_str(), style_of(*verdict, paint)));
     let block = Block::bordered().title(" Latest denials (UTC) ");
     frame.render_widget(Paragraph::new(lines.collect::<Vec<_>>()).block(block), denials);
+}
+
+/// They are wrapped, so that no part of the rule or of a warning is out of sight.
+fn question_lines(model: &Model, width: usize) -> Vec<Line<'static>> {
+    let lines = match model.questions.first() {
+        Some(asked) => {
+            [report::question::lines(asked, Timestamp::now()), vec![pending::KEYS.into()]].concat()
+        }
+        None => vec![report::Escaped(&model.said).to_string()],
+    };
+    let rows = lines.iter().flat_map(|line| line.as_bytes().chunks(width));
+    rows.map(|row| String::from_utf8_lossy(row).into_owned().into()).collect()
 }
 
 fn draw_graphs(frame: &mut Frame, area: Rect, model: &Model, paint: Paint) {
@@ -103,9 +129,9 @@ fn draw_table(frame: &mut Frame, area: Rect, model: &mut Model, paint: Paint) {
     let row = |cells: &[String], verdict: Option<Verdict>| {
         Row::new(columns().map(|column| {
             let text = Line::from(cells[column].clone());
-            let text = if column < report::Row::FIRST_NUMBER { text } else { text.right_aligned() };
+            let text = if column < report::FIRST_NUMBER { text } else { text.right_aligned() };
             let style = verdict
-                .filter(|_| column == report::Row::VERDICT)
+                .filter(|_| column == report::VERDICT_COLUMN)
                 .map(|verdict| style_of(verdict, paint));
             Cell::from(text).style(style.unwrap_or_default())
         }))
@@ -136,7 +162,10 @@ fn cells(LiveRow { sandbox, flow, counts, rates, .. }: &LiveRow) -> Vec<String> 
     let bytes = rates.bytes_in + rates.bytes_out;
     let rates = [(rates.attempts, rates.attempts.to_string()), (bytes, Size(bytes).to_string())];
     let rates = rates.map(|(rate, text)| if rate == 0 { String::new() } else { text });
-    report::Row { sandbox, flow, counts: *counts }.cells().into_iter().chain(rates).collect()
+    report::cells(&egress_audit::Row { sandbox, flow, counts: *counts })
+        .into_iter()
+        .chain(rates)
+        .collect()
 }
 
 fn style_of(verdict: Verdict, paint: Paint) -> Style {

@@ -4,13 +4,9 @@ mod draw;
 mod model;
 
 use self::model::Model;
-use super::{
-    flows::Sample,
-    paint,
-    records::{Records, unreadable},
-};
+use super::{client::Client, flows::Sample, paint, pending};
 use anyhow::{Result, ensure};
-use egress_policy::SandboxName;
+use egress_api::{RecordQuery, SandboxFilter};
 use nix::sys::{
     signal::{SIGINT, SIGTERM, SigSet},
     signalfd::{SfdFlags, SignalFd},
@@ -21,7 +17,6 @@ use ratatui::{
 };
 use std::{
     io::{self, IsTerminal},
-    path::Path,
     time::{Duration, Instant},
 };
 
@@ -30,10 +25,15 @@ pub const INTERVAL: Duration = Duration::from_secs(1);
 const BACKLOG_BYTES: u64 = 8 << 20;
 const PAGE: isize = 10;
 
-pub fn show(state_dir: &Path, sandbox: Option<SandboxName>) -> Result<()> {
+pub fn show(client: &Client, filter: &SandboxFilter) -> Result<()> {
     ensure!(io::stdout().is_terminal(), "--watch needs a terminal; for a stream, add --json");
-    let mut records = Records::new(state_dir, sandbox.clone(), true);
-    records.reader.skip_to_last(BACKLOG_BYTES).map_err(|error| unreadable(state_dir, error))?;
+    let sandbox = filter.sandbox.clone();
+    let mut records = client.records(RecordQuery {
+        sandbox,
+        denied: true,
+        tail_bytes: Some(BACKLOG_BYTES),
+        ..RecordQuery::default()
+    })?;
     // Dying of these would leave the terminal raw.
     let ending = SigSet::from_iter([SIGINT, SIGTERM]);
     ending.thread_block()?;
@@ -45,8 +45,13 @@ pub fn show(state_dir: &Path, sandbox: Option<SandboxName>) -> Result<()> {
             let elapsed = sampled.map(|sampled| sampled.elapsed());
             if elapsed.is_none_or(|elapsed| elapsed >= INTERVAL) {
                 sampled = Some(Instant::now());
-                model.update(&Sample::read(state_dir, sandbox.as_ref())?, elapsed);
-                records.read(|record, _| {
+                model.update(&Sample::read(client, filter)?, elapsed);
+                // It fails for a sandbox that has ended, and that has no questions.
+                model.set_questions(
+                    pending::list(client, filter).unwrap_or_default(),
+                    Instant::now(),
+                );
+                records.read_quietly(|record, _| {
                     model.add_denial(record);
                     Ok(())
                 })?;
@@ -57,6 +62,17 @@ pub fn show(state_dir: &Path, sandbox: Option<SandboxName>) -> Result<()> {
             if event::poll(wait)?
                 && let Event::Key(key) = event::read()?
             {
+                let answer = key
+                    .code
+                    .as_char()
+                    .filter(|_| key.modifiers.is_empty())
+                    .and_then(pending::answer_of);
+                if let Some(answer) = answer
+                    && let Some(asked) = model.take_question(Instant::now())
+                {
+                    model.said = pending::answer(client, asked.id, answer, None)
+                        .unwrap_or_else(|error| format!("{error:#}"));
+                }
                 let Some(rows) = scrolling(key) else { break };
                 model.first_shown = model.first_shown.saturating_add_signed(rows);
             }

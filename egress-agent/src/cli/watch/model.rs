@@ -4,17 +4,20 @@ use crate::{
     cli::flows::Sample,
     report::{self, Escaped},
 };
+use egress_api::Question;
 use egress_audit::{Counts, Flow, LogLine, Verdict};
 use egress_policy::SandboxName;
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, VecDeque},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 /// More than a wide terminal shows.
 const MAX_HISTORY: usize = 300;
 const MAX_DENIALS: usize = 50;
+/// A key that comes sooner than this was not meant for the question.
+const READING_TIME: Duration = Duration::from_millis(400);
 
 #[derive(Default)]
 pub struct Model {
@@ -24,6 +27,12 @@ pub struct Model {
     pub history: VecDeque<Rates>,
     pub denials: VecDeque<(Verdict, String)>,
     pub first_shown: usize,
+    /// The first is shown, and is the one that a key answers.
+    pub questions: Vec<Question>,
+    /// When the first was put on the screen.
+    asked_at: Option<Instant>,
+    /// What has come of the last answer.
+    pub said: String,
     samples: u64,
 }
 
@@ -58,7 +67,7 @@ impl Model {
             elapsed.map_or(0, |elapsed| (count as f64 / elapsed.as_secs_f64()).round() as u64)
         };
         let mut total = Rates::default();
-        for report::Row { sandbox, flow, counts } in sample.rows() {
+        for egress_audit::Row { sandbox, flow, counts } in sample.rows() {
             let key = (sandbox.clone(), Flow { list: None, inference: None, ..flow.clone() });
             let (earlier, last_active) = before.get(&key).copied().unwrap_or_default();
             let new = counts - earlier;
@@ -81,6 +90,19 @@ impl Model {
         self.rows.sort_by_key(|row| Reverse(row.last_active.min(recently.max(2))));
         self.history.push_front(total);
         self.history.truncate(MAX_HISTORY);
+    }
+
+    pub fn set_questions(&mut self, questions: Vec<Question>, now: Instant) {
+        if questions.first().map(|one| &one.id) != self.questions.first().map(|one| &one.id) {
+            self.asked_at = Some(now);
+        }
+        self.questions = questions;
+    }
+
+    /// Returns the question that a key answers. The next one is shown with the next sample.
+    pub fn take_question(&mut self, now: Instant) -> Option<Question> {
+        self.asked_at.filter(|shown| now.duration_since(*shown) >= READING_TIME)?;
+        self.questions.drain(..).next()
     }
 
     pub fn add_denial(&mut self, record: &LogLine) {

@@ -69,4 +69,24 @@ pub fn report(is_quick: bool) {
         }
     }
     println!("\n{run_times}");
+    report_grants(sizes, runs * 5);
+}
+
+/// Times each from the start of the call until a request that needs the grant has had its answer.
+fn report_grants(sizes: &[usize], runs: usize) {
+    let lab = Lab::new();
+    lab.sh("egress start").succeeds();
+    crate::print_head(&[
+        "Sandboxes",
+        "A grant by the API, ms",
+        "The slowest",
+        "By `egress allow`, ms",
+        "The slowest",
+        "`PUT`, ms",
+    ]);
+    let mut arguments = vec![lab.node.cgroup.display().to_string(), runs.to_string()];
+    arguments.extend(sizes.iter().map(ToString::to_string));
+    let script =
+        lab.sh(&format!("exec python3 - {}", arguments.join(" "))).input(include_str!("grants.py"));
+    print!("{}", script.succeeds().stdout);
 }

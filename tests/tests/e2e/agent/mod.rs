@@ -1,5 +1,6 @@
 //! The node's agent, and the workers that are attached to it.
 
+mod api;
 mod budgets;
 mod cgroups;
 mod commands;
@@ -11,6 +12,7 @@ mod doctor;
 mod explicit;
 mod fail_closed;
 mod faults;
+mod grants;
 mod interfaces;
 mod journal;
 mod limits;

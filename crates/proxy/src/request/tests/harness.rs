@@ -182,6 +182,7 @@ fn sandbox_config(
         max_tokens: None,
         dialler: Dialler::new(Route::default(), config.ranges).unwrap().into(),
         search: Vec::new(),
+        rejected: Vec::new(),
         audit: Audit::new(Format::new(secrets.scanner.clone()).named("job"), ring.clone()),
     };
     (sandbox, placeholder)

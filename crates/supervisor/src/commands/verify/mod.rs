@@ -6,13 +6,13 @@ mod probe_target;
 use self::{decoy::Decoy, probe_target::ProbeTarget};
 use super::prober;
 use crate::{
-    daemon::lifecycle,
-    finding::Finding,
-    node::{Maker, no_such_sandbox},
+    lifecycle,
+    node::no_such_sandbox,
     run_lock,
     state::{Locations, lock_file, read_config},
 };
 use anyhow::{Context, Result, ensure};
+use egress_api::{Finding, Maker};
 use egress_ipc::probe::{Escape, Task};
 use egress_policy::{Mode, SandboxName};
 use egress_sys as sys;
@@ -35,7 +35,7 @@ pub fn verify(locations: &Locations, only: Option<&SandboxName>) -> Result<Vec<F
         .retain(|one| one.made_by == Maker::Attach && !one.ended && is_wanted(&one.name));
     runs.retain(|(name, _)| is_wanted(name));
     if status.sandboxes.is_empty() && runs.is_empty() {
-        only.map_or(Ok(()), |name| Err(anyhow::Error::msg(no_such_sandbox(name))))?;
+        only.map_or(Ok(()), |name| Err(no_such_sandbox(name)))?;
         return verify_a_new_run(locations);
     }
     // There is one set of addresses for decoys.

@@ -33,7 +33,7 @@ pub fn add(
             other.host.overlaps(&rule.host) && other.port.unwrap_or(443) == rule.port.unwrap_or(443)
         };
         let is_readable =
-            rules.mode == Mode::Learn || rules.read.iter().chain(&rules.write).any(overlaps);
+            rules.mode != Mode::Enforce || rules.read.iter().chain(&rules.write).any(overlaps);
         let has_own_key =
             config.credentials[..before].iter().any(|one| one.value.hosts.iter().any(overlaps));
         let is_neighbour = |other: &&Login| other.registry.authority() == registry.authority();

@@ -1,7 +1,6 @@
 //! The name of a systemd service.
 
-use anyhow::Result;
-use egress_policy::serde_as_text;
+use crate::serde_as_text;
 use std::{fmt, str::FromStr};
 
 /// A systemd service, with its suffix.

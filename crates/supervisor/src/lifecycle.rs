@@ -1,18 +1,18 @@
 //! What the commands do to the agent from outside, whether or not it is running.
 
-use super::process::StartChannel;
 use crate::{
     enforce::{Attachment, Enforcer, Lock, Targets, seals},
-    node::{Connection, Reply, Request, Status, no_such_sandbox},
+    node::{Connection, Reply, Request, no_such_sandbox},
     pki::trust,
-    state::{Locations, directory::StateDir},
+    state::{DecisionsFile, Locations, directory::StateDir},
     systemd,
 };
 use anyhow::{Context, Error, Result, bail, ensure};
+use egress_api::Status;
 use egress_config::PolicyFlags;
 use egress_kernel::Pins;
 use egress_policy::SandboxName;
-use egress_sys::{self as sys, Environment};
+use egress_sys::{self as sys, Channel, Environment};
 use rustix::process::{Signal, pidfd_send_signal};
 use std::{
     fs,
@@ -24,6 +24,9 @@ use std::{
 const PATIENCE: Duration = Duration::from_secs(60);
 /// After this, an agent that was told to stop is killed. Its sandboxes are sealed either way.
 const STOPPING_TIME: Duration = Duration::from_secs(10);
+
+/// `egress start`'s end.
+pub type StartChannel = Channel<(Locations, Environment), Result<(), String>>;
 
 pub enum Access {
     Agent(Connection),
@@ -111,13 +114,21 @@ pub fn status(locations: &Locations) -> Result<Status> {
     let state =
         locations.state_dir.exists().then(|| StateDir::open(&locations.state_dir)).transpose()?;
     let attachments = state.as_ref().map(Attachment::load_all).transpose()?.unwrap_or_default();
-    Ok(Status::stopped(attachments, state.as_ref().map(StateDir::uncovered).unwrap_or_default()))
+    let sandboxes = attachments.iter().map(|(name, one)| one.status(name)).collect();
+    let mut status = Status::without_agent(
+        "the agent is not running, so its sandboxes have no network; run `egress start`",
+        sandboxes,
+    );
+    status.uncovered = state.as_ref().map(StateDir::uncovered).unwrap_or_default();
+    Ok(status)
 }
 
-/// The policy flags that a sandbox was attached with.
+/// Returns the policy flags that a sandbox was attached with, and one for each of its grants.
 pub fn policy_of(locations: &Locations, name: &SandboxName) -> Result<PolicyFlags> {
     let mut attachments = Attachment::load_all(&StateDir::open(&locations.state_dir)?)?;
-    let found = attachments.remove(name).map(|attachment| attachment.policy);
+    let mut decisions = DecisionsFile::of_attached(name, &locations.state_dir).load()?;
+    decisions.grants.retain(|grant| !grant.has_ended(jiff::Timestamp::now()));
+    let found = attachments.remove(name).map(|attachment| decisions.added_to(&attachment.policy));
     found.with_context(|| {
         format!("no sandbox called {name} is attached; for a run, pass its policy flags")
     })

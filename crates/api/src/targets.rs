@@ -1,0 +1,90 @@
+//! What an attached sandbox confines.
+
+use egress_common::Role;
+use egress_policy::{InterfacePattern, UnitName};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Targets {
+    /// Directories, those of the units' slice among them.
+    pub cgroups: BTreeSet<PathBuf>,
+    pub units: BTreeSet<UnitName>,
+    pub interfaces: BTreeSet<InterfacePattern>,
+    /// Each with its bridge.
+    pub docker_networks: BTreeMap<String, InterfacePattern>,
+    /// Where the Docker daemon of those networks runs.
+    pub daemon_cgroups: BTreeSet<PathBuf>,
+    /// The socket of the Docker daemon that it has a filter for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub docker_socket: Option<PathBuf>,
+    /// It comes to the explicit proxy, and nothing here forces it to.
+    #[serde(default)]
+    pub explicit: bool,
+}
+
+impl Targets {
+    pub fn add(&mut self, more: Self) {
+        self.cgroups.extend(more.cgroups);
+        self.units.extend(more.units);
+        self.interfaces.extend(more.interfaces);
+        self.docker_networks.extend(more.docker_networks);
+        self.daemon_cgroups.extend(more.daemon_cgroups);
+        self.docker_socket = more.docker_socket.or(self.docker_socket.take());
+        self.explicit |= more.explicit;
+    }
+
+    pub fn all_cgroups(&self) -> impl Iterator<Item = (&Path, Role)> {
+        let workers = self.cgroups.iter().map(|path| (path.as_path(), Role::OnHost));
+        workers.chain(self.daemon_cgroups.iter().map(|path| (path.as_path(), Role::Daemon)))
+    }
+
+    pub fn all_interfaces(&self) -> impl Iterator<Item = &InterfacePattern> {
+        self.interfaces.iter().chain(self.docker_networks.values())
+    }
+
+    pub fn need_sealing(&self) -> bool {
+        self.all_cgroups().next().is_some() || self.has_interfaces()
+    }
+
+    pub fn has_interfaces(&self) -> bool {
+        self.all_interfaces().next().is_some()
+    }
+
+    pub fn has_interface(&self, name: &str) -> bool {
+        self.all_interfaces().any(|pattern| pattern.matches(name))
+    }
+
+    pub fn holds(&self, cgroup: &Path) -> bool {
+        self.all_cgroups().any(|(path, _)| cgroup.starts_with(path))
+    }
+
+    /// Something that is in both. A flow must belong to one sandbox only.
+    pub fn overlap(&self, other: &Self) -> Option<String> {
+        let nested = |a: &Self, b: &Self| {
+            a.all_cgroups()
+                .find(|(path, _)| b.holds(path))
+                .map(|(path, _)| path.display().to_string())
+        };
+        let shared = |a: &Self, b: &Self| {
+            a.all_interfaces()
+                .find(|pattern| b.has_interface(pattern.as_str()))
+                .map(ToString::to_string)
+        };
+        let unit = self.units.intersection(&other.units).next().map(ToString::to_string);
+        unit.or(nested(self, other))
+            .or(nested(other, self))
+            .or(shared(self, other))
+            .or(shared(other, self))
+    }
+
+    /// A cgroup that lies within another of these, and so would meet the programs twice.
+    pub fn nested_cgroup(&self) -> Option<&Path> {
+        let mut all = self.all_cgroups().map(|(path, _)| path);
+        all.find(|path| self.all_cgroups().filter(|(other, _)| path.starts_with(other)).count() > 1)
+    }
+}
