@@ -4,7 +4,6 @@
 use anyhow::Result;
 use egress_kernel::mount;
 use egress_sys as sys;
-use procfs_core::{FromRead, process::MountInfos};
 use rustix::{
     fs::{CWD, FileType, Mode},
     mount::MountFlags,
@@ -93,9 +92,7 @@ fn make_like(like: &fs::Metadata, path: &Path) -> io::Result<()> {
 
 /// An overlay has only the one file system, so each mount beneath these needs its own.
 pub fn with_mounts_beneath(directories: &[PathBuf]) -> Result<BTreeSet<PathBuf>> {
-    let table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
-    let points =
-        MountInfos::from_read(table.as_bytes())?.into_iter().map(|mount| mount.mount_point);
+    let points = mount::table("self")?.into_iter().map(|mount| mount.mount_point);
     let beneath =
         points.filter(|point| directories.iter().any(|directory| point.starts_with(directory)));
     let is_plain =

@@ -42,6 +42,10 @@ impl Stage {
         Ok(Self::default())
     }
 
+    pub fn has(path: &Path) -> bool {
+        path.starts_with(DIRECTORY)
+    }
+
     pub fn empty_file() -> &'static Path {
         Path::new("/run/egress/empty")
     }

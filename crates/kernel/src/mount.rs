@@ -2,6 +2,10 @@
 
 use anyhow::{Context, Result};
 use egress_sys::{self as sys, Ids};
+use procfs_core::{
+    FromRead,
+    process::{MountInfo, MountInfos},
+};
 use rustix::{
     fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, statx},
     mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags},
@@ -144,8 +148,9 @@ pub fn is_read_only(place: impl AsFd) -> bool {
         .is_ok_and(|found| found.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
 }
 
+/// An empty name stands for the descriptor's own file.
 pub fn is_mount_point(directory: impl AsFd, name: &OsStr) -> bool {
-    statx(directory, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+    statx(directory, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH, StatxFlags::empty())
         .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
@@ -159,12 +164,7 @@ pub fn copy_without_set_id(place: impl AsFd) -> io::Result<OwnedFd> {
 
 /// The top of the Btrfs file system that `place` is in, attached nowhere.
 pub fn top_of_btrfs(place: impl AsFd) -> Result<OwnedFd> {
-    use procfs_core::{FromRead, process::MountInfos};
-    let id = statx(place, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id;
-    let table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
-    let own = MountInfos::from_read(table.as_bytes())?
-        .into_iter()
-        .find(|one| one.mnt_id as u64 == id && one.fs_type == "btrfs");
+    let own = describe("self", place)?.filter(|one| one.fs_type == "btrfs");
     let device = own.and_then(|own| own.mount_source).context("it is not on Btrfs")?;
     let context = mount::fsopen("btrfs", mount::FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_set_string(&context, "source", device)?;
@@ -172,6 +172,28 @@ pub fn top_of_btrfs(place: impl AsFd) -> Result<OwnedFd> {
     mount::fsconfig_create(&context)?;
     let flags = mount::FsMountFlags::FSMOUNT_CLOEXEC;
     Ok(mount::fsmount(context, flags, mount::MountAttrFlags::MOUNT_ATTR_RDONLY)?)
+}
+
+/// The mounts that a process has. `process` is its name in `/proc`.
+pub fn table(process: &str) -> Result<Vec<MountInfo>> {
+    let bytes = fs::read(format!("/proc/{process}/mountinfo"))?;
+    let mut table = MountInfos::from_read(String::from_utf8_lossy(&bytes).as_bytes())?.0;
+    for one in &mut table {
+        one.root = unescaped(&one.root);
+        one.mount_point = unescaped(&one.mount_point.to_string_lossy()).into();
+    }
+    Ok(table)
+}
+
+/// The mount that `place` is in, if that process has it.
+pub fn describe(process: &str, place: impl AsFd) -> Result<Option<MountInfo>> {
+    let id = statx(place, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id;
+    Ok(table(process)?.into_iter().find(|one| one.mnt_id as u64 == id))
+}
+
+fn unescaped(path: &str) -> String {
+    let escapes = [(r"\040", " "), (r"\011", "\t"), (r"\012", "\n"), (r"\134", "\\")];
+    escapes.iter().fold(path.into(), |path: String, (code, plain)| path.replace(code, plain))
 }
 
 /// Of the mount that it is in. From Linux 6.8 on, none is ever used again.

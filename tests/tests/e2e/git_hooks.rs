@@ -122,9 +122,10 @@ fn a_link_in_the_jobs_git_directory_leads_egress_nowhere() {
     lab.write("/etc/victim/main", "untouched");
     lab.sh("git init -q -b main; git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m first").succeeds();
     let script = "rm -r .git/refs/heads .git/logs; ln -s /etc/victim .git/refs/heads; ln -s /etc/victim .git/logs; ln -s /etc/shadow .git/MERGE_MSG; mkfifo .git/ORIG_HEAD .git/index; echo up; read line; true";
+    let first = lab.sh("git rev-parse HEAD").succeeds().stdout;
     let worker = lab.run("", script).start();
     assert_eq!(worker.line(), "up");
-    lab.sh("git branch other").succeeds();
+    lab.sh(&format!("git branch other {first}")).succeeds();
     worker.finish();
     lab.sh("ls /etc/victim; cat /etc/victim/main; test ! -e .git/MERGE_MSG")
         .prints("main\nuntouched");

@@ -151,6 +151,9 @@ fn a_job_that_swaps_a_path_behind_egresss_back_gives_no_file_a_guarded_name() {
     build_racer(&lab, "truncate(path, 1)");
     lab.run("", "/opt/racer").succeeds();
     lab.sh("cat */.envrc | uniq").prints("old");
+    build_racer(&lab, "unlink(path)");
+    lab.run("", "/opt/racer").succeeds();
+    lab.sh("cat */.envrc | uniq -c").prints("1000 old");
 }
 
 #[test]
@@ -421,4 +424,56 @@ for path in [b"/link/file", b"../link/.envrc"]:
 "#;
     python(&lab, "", script).as_alice().prints("written\nwritten");
     lab.sh("ls -A root/pkg").as_alice().prints("file");
+}
+
+#[test]
+fn a_held_directory_is_renamed_like_any_other() {
+    let lab = lab_with_repository();
+    let set_up = "mkdir -p .vscode/deep .idea/old draft; echo a > .vscode/deep/a; ln -s deep .vscode/link; echo b > .idea/old/b; echo c > draft/c";
+    let script = r#"
+for old, new in [(".vscode", "moved"), ("draft", ".claude"), (".idea/old", "out"), ("pkg", ".idea/pkg"), (".claude", ".codex"), (".codex", ".idea")]:
+    attempt(lambda: os.rename(old, new))
+os.system("find . -name .git -prune -o -print | sort | xargs; cat moved/link/a out/b .codex/c")
+"#;
+    host(&lab, APP, &format!("{set_up}; cp -a . ../control")).succeeds();
+    let control =
+        crate::python_unconfined(&lab, script).as_alice().directory("/home/alice/control");
+    python(&lab, "", script).as_alice().directory(APP).prints(&control.succeeds().stdout);
+    host(&lab, APP, "cat .vscode/link/a .idea/old/b draft/c moved/deep/a | xargs; ls -A | xargs")
+        .prints("a b c a\n.git .idea .vscode README draft moved out pkg");
+    // What would be guarded in its new place does not get there.
+    let script = "os.mkdir('.zed'); open('.zed/.envrc', 'w').write('planted'); attempt(lambda: os.rename('.zed', 'zed'))";
+    python(&lab, "", script).as_alice().directory(APP).prints("EXDEV");
+}
+
+#[test]
+fn a_workspace_on_an_overlay_is_guarded_through_a_mount_that_the_job_makes() {
+    let lab = Lab::new();
+    let mount = "cd /srv; mkdir -p lower/app/pkg upper work merged; chown -R nobody: lower/app; mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay merged";
+    lab.sh(mount).succeeds();
+    let host = |script: &str| lab.sh(script).directory("/srv/merged/app");
+    let run = |script: &str| {
+        // The job's own directories are then on that overlay too.
+        let script =
+            format!("mkdir /tmp/pkg; unshare -Urm sh -c 'mount --bind pkg /tmp/pkg; {script}'");
+        lab.run("--state-dir /srv/merged/state", &script).directory("/srv/merged/app")
+    };
+    let plant = "cd /tmp/pkg; echo planted > .envrc; mkdir .claude; echo planted > new; mv new .claude/a; echo work > file; echo own > /tmp/.envrc; cat .envrc .claude/a /tmp/.envrc";
+    run(plant).prints("planted\nplanted\nown");
+    host("grep -rl planted .; cat pkg/file").prints("work");
+    let create = r#"int file = open(path, O_CREAT | O_WRONLY, 0644); write(file, "planted", 7); close(file)"#;
+    build_racer(&lab, create);
+    // The second mount is in no table, and is of a directory that egress has not seen mounted.
+    for way in ["cd /tmp/pkg", "mount --bind pkg/in /tmp/pkg; cd /tmp/pkg; umount -l /tmp/pkg"] {
+        let is_caught = (0..20).any(|_| {
+            host(
+                "rm -rf pkg/*; mkdir pkg/in; cd pkg/in; mkdir $(seq -w 0 999); chown -R nobody: .",
+            )
+            .succeeds();
+            let output = run(&format!("{way}; /opt/racer")).output();
+            host("grep -rl planted --include .envrc .; true").prints("");
+            output.stderr.contains("got round egress")
+        });
+        assert!(is_caught, "{way}");
+    }
 }

@@ -23,14 +23,20 @@ pub struct Bound {
     raw_path: PathBuf,
     /// The top of `raw`, and of each file system that is mounted beneath it.
     pub mounts: Vec<File>,
+    /// The devices of those that have no file handles.
+    pub without_handles: Vec<u64>,
 }
 
 impl Bound {
     pub fn new(path: &Path, raw: &Path, shown: &Path, is_writable: bool) -> io::Result<Self> {
         let mounts = overlay::with_mounts_beneath(&[raw.into()]).map_err(io::Error::other)?;
-        let mounts = mounts.iter().filter(|top| top.is_dir()).flat_map(File::open).collect();
+        let mounts: Vec<_> =
+            mounts.iter().filter(|top| top.is_dir()).flat_map(File::open).collect();
+        let without_handles = mounts.iter().filter(|top| FileHandle::of(top).is_err());
+        let without_handles =
+            without_handles.flat_map(identity).map(|(device, _)| device).collect();
         let (raw_path, raw, shown) = (raw.into(), File::open(raw)?, File::open(shown)?);
-        Ok(Self { path: path.into(), raw, shown, is_writable, raw_path, mounts })
+        Ok(Self { path: path.into(), raw, shown, is_writable, raw_path, mounts, without_handles })
     }
 
     /// The innermost of `trees` that `path` is in, and the rest of the path.

@@ -35,6 +35,7 @@ pub struct Caller(pub u32);
 
 /// A name in a directory, whether or not there is such a file.
 pub struct Entry {
+    pub caller: Caller,
     pub directory: OwnedFd,
     pub name: OsString,
     /// All of it, as the caller's mounts have it.
@@ -62,6 +63,10 @@ impl Entry {
     /// A path by which this process gets to it.
     pub fn reachable(&self) -> PathBuf {
         sys::path_of(&self.directory).join(&self.name)
+    }
+
+    pub fn is_directory(&self) -> bool {
+        self.reachable().symlink_metadata().is_ok_and(|found| found.is_dir())
     }
 
     pub fn is_mount_point(&self) -> bool {
@@ -185,7 +190,14 @@ impl Caller {
                     std::fs::read_link(sys::path_of(&walk.at)).unwrap_or_default().join(name);
                 let has_slash = text.as_os_str().as_bytes().ends_with(b"/");
                 let (name, directory) = (name.into(), walk.at);
-                return Ok(Some(Entry { path, name, directory, reopened, has_slash }));
+                return Ok(Some(Entry {
+                    caller: self,
+                    path,
+                    name,
+                    directory,
+                    reopened,
+                    has_slash,
+                }));
             };
             if walk.is_in_proc() {
                 reopened = walk.jump(name, FILE).ok();

@@ -2,6 +2,7 @@
 
 use super::{
     Bound, Gate,
+    aliases::Place,
     caller::{Caller, Entry, Named, identity},
     deputy::Deputy,
     privileges::SET_ID,
@@ -91,7 +92,9 @@ impl Gate {
                 },
             ),
             FileCall::Remove { path, is_directory } => {
-                self.remove(caller, &caller.read(path)?, is_directory)
+                let named = caller.read(path)?;
+                let deputy = self.deputy_of(caller, is_waiting)?;
+                self.remove(&deputy, &named, is_directory)
             }
             FileCall::EnterLandlock { ruleset } => self.domains.enter(caller, ruleset),
             FileCall::Name { path, call } => {
@@ -209,7 +212,7 @@ impl Gate {
         }
     }
 
-    /// Where a deputy is to act. `nameless` is the error for a path such as `.` or `/`.
+    /// Where a deputy is to act, once any guarded directory above it is covered.
     pub(super) fn place(
         &mut self,
         deputy: &Deputy,
@@ -217,11 +220,8 @@ impl Gate {
         follows: bool,
         nameless: Errno,
     ) -> io::Result<Entry> {
-        let resolve = |_: &Self| {
-            let entry = deputy.act(|| deputy.caller.resolve(named, follows, Some(deputy)))?;
-            Ok(entry.ok_or(if named.ends_in_name() { Errno::NOENT } else { nameless })?)
-        };
-        self.beneath_cover(deputy.caller, resolve(self)?, resolve)
+        let find = |_: &Self| deputy.find(named, follows, nameless);
+        self.beneath_cover(deputy.caller, find(self)?, find)
     }
 
     /// Lets a change to `named` go on once it cannot reach a guarded file of the host's.
@@ -317,13 +317,27 @@ impl Gate {
                 .is_ok_and(|file| entry.has_reopened(file))
         };
         let covered = || entry.reopened.as_ref().map(|_| seen_at.to_owned()).filter(is_reopened);
-        let Some(directory) = Bound::find(&self.trees, &entry.directory, seen_at).or_else(covered)
-        else {
-            return Ok(None);
-        };
+        let Some(directory) = self.directory_of(entry)?.or_else(covered) else { return Ok(None) };
         let path = directory.join(&entry.name);
         let guard = self.rules.may_apply(&path).then(|| self.guard(&path)).flatten();
         Ok(Some(Site { guard, entry, path }))
+    }
+
+    /// The host's path of the directory that `entry` is in, if that is one of a tree's.
+    pub(super) fn directory_of(&self, entry: &Entry) -> io::Result<Option<PathBuf>> {
+        let (directory, seen_at) = (&entry.directory, entry.path.parent().unwrap_or(&entry.path));
+        let found = Bound::find(&self.trees, directory, seen_at);
+        let mut devices = self.trees.iter().flat_map(|tree| &tree.without_handles);
+        if found.is_some()
+            || !devices.any(|device| identity(directory).is_ok_and(|own| own.0 == *device))
+        {
+            return Ok(found);
+        }
+        match self.aliases.find(&self.trees, entry.caller.0, directory, seen_at) {
+            Place::InTree(path) => Ok(Some(path)),
+            Place::Outside => Ok(None),
+            Place::Unknown => Err(Errno::PERM.into()),
+        }
     }
 
     /// Root can look anywhere, except on a network file system, where it is nobody.

@@ -4,39 +4,62 @@ use super::{
     Gate,
     caller::{Caller, Entry, Named, identity},
     calls::Site,
+    deputy::Deputy,
     rules::{Kind, is_hook},
 };
 
 use egress_kernel::{mount, notifications::Answer};
 use egress_sys as sys;
-use rustix::io::Errno;
+use rustix::{
+    fs::{AtFlags, unlinkat},
+    io::Errno,
+};
 use std::{fs, io};
 
 impl Gate {
     pub(super) fn remove(
         &mut self,
-        caller: Caller,
+        deputy: &Deputy,
         named: &Named,
         is_directory: bool,
     ) -> io::Result<Answer> {
+        let caller = deputy.caller;
         if is_directory && self.holds.all.iter().any(|held| held.is_gone) {
             self.clear_deleted(caller, named)?;
         }
-        // Deleting runs nothing, so the many calls that name no guarded path need not be followed.
-        let entry = self.rules.may_apply(&named.text).then(|| self.resolve(caller, named, false));
-        let Some(entry) = entry.transpose()?.flatten() else { return Ok(Answer::Continue) };
-        let Some(site) = self.site_of(&entry)? else { return Ok(Answer::Continue) };
-        let is_held = self.held_at(&site).is_some();
-        let is_settings = site.guard.as_ref().is_some_and(|(_, kind)| *kind == Kind::Settings);
-        if !is_held
-            && !self.rules.is_protected(&site.path)
-            && (!is_settings || is_directory && site.own_kind().is_some())
-        {
-            return Ok(Answer::Continue);
+        let mut entry = deputy.find(named, false, nameless(named, is_directory))?;
+        if self.is_kept_for_host(&entry, is_directory)? {
+            entry = self.place(deputy, named, false, Errno::NOENT)?;
+            let at_guarded = |gate: &mut Self, site: &Site, kind| {
+                gate.remove_guarded(caller, site, kind, is_directory)
+            };
+            match self.site_of(&entry)?.map(|site| self.change_at(&site, at_guarded)).transpose()? {
+                None | Some(Answer::Continue) => {}
+                Some(answer) => return Ok(answer),
+            }
         }
-        self.change(caller, named, false, |gate, site, kind| {
-            gate.remove_guarded(caller, site, kind, is_directory)
+        // The kernel looks for mounts only in the namespace of the thread that makes the call.
+        if entry.is_mount_point() {
+            return Err(match (is_directory, entry.is_directory()) {
+                (false, true) => Errno::ISDIR,
+                (true, false) => Errno::NOTDIR,
+                _ => Errno::BUSY,
+            }
+            .into());
+        }
+        let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        self.perform(deputy, &[&entry], None, || {
+            unlinkat(&entry.directory, entry.as_written(), flags)
         })
+    }
+
+    /// Deleting one of git's files runs nothing, and loses nothing that the job could not lose anyway.
+    fn is_kept_for_host(&self, entry: &Entry, is_directory: bool) -> io::Result<bool> {
+        let Some(site) = self.site_of(entry)? else { return Ok(false) };
+        let is_settings = site.guard.as_ref().is_some_and(|(_, kind)| *kind == Kind::Settings);
+        Ok(is_settings && !(is_directory && site.own_kind().is_some())
+            || self.rules.is_protected(&site.path)
+            || site.guard.is_some() && self.held_at(&site).is_some())
     }
 
     pub(super) fn remove_guarded(
@@ -133,5 +156,16 @@ impl Gate {
         self.holds.keep(&held, &[])?;
         held.release()?;
         held.remove_hosts()
+    }
+}
+
+/// The kernel's error for deleting a path that ends in `.` or `..`, or is `/`.
+fn nameless(named: &Named, is_directory: bool) -> Errno {
+    let mut parts = named.text.as_os_str().as_encoded_bytes().rsplit(|byte| *byte == b'/');
+    match parts.find(|part| !part.is_empty()) {
+        _ if !is_directory => Errno::ISDIR,
+        Some(b".") => Errno::INVAL,
+        Some(_) => Errno::NOTEMPTY,
+        None => Errno::BUSY,
     }
 }

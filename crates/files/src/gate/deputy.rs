@@ -1,11 +1,11 @@
 //! Makes a call on a job's behalf, with no more rights than its caller has.
 //!
 //! The kernel would read the call's paths a second time, and the job could change them in between.
-//! So the gate itself carries out each call that makes or moves a name, on the very names that it judged.
+//! So the gate itself carries out each call that makes, moves or removes a name, on the very names that it judged.
 
 use super::{
     Gate,
-    caller::{Caller, Entry},
+    caller::{Caller, Entry, Named},
 };
 use egress_kernel::{
     notifications::{Answer, FileArgument},
@@ -129,6 +129,12 @@ impl Deputy {
     /// In its own user namespace. Landlock lets no process mount.
     pub fn may_mount(&self) -> bool {
         self.is_administrator && self.rulesets.is_empty()
+    }
+
+    /// The name that a call is about. `nameless` is the error for a path such as `.` or `/`.
+    pub fn find(&self, named: &Named, follows: bool, nameless: Errno) -> io::Result<Entry> {
+        let entry = self.act(|| self.caller.resolve(named, follows, Some(self)))?;
+        Ok(entry.ok_or(if named.ends_in_name() { Errno::NOENT } else { nameless })?)
     }
 
     /// The file that a call is about, as far as the caller can get to it.

@@ -212,6 +212,11 @@ impl Held {
             && files(&self.hosts()) == files(&self.own)
     }
 
+    /// Removes all that is in the job's version of a directory.
+    pub fn empty(&self) -> io::Result<()> {
+        self.own.read_dir()?.try_for_each(|entry| remove(&entry?.path()))
+    }
+
     pub fn remove_hosts(&self) -> io::Result<()> {
         sys::if_found(remove(&self.hosts())).map(drop)
     }
@@ -295,6 +300,23 @@ pub fn copy_tree(from: &Path, to: &Path, is_wanted: impl Fn(&Path) -> bool) -> i
         }
     }
     Ok(())
+}
+
+/// Whether [`copy_tree`] would copy all of this directory, and it could then be removed.
+pub fn can_be_moved(top: &Path, is_wanted: impl Fn(&Path) -> bool) -> bool {
+    use rustix::fs::{Access, AtFlags, CWD, accessat};
+    let mut room = MAX_BYTES;
+    let mut fits = |entry: walkdir::DirEntry| {
+        let (path, found) = (entry.path(), entry.metadata().ok()?);
+        let may = |access| accessat(CWD, path, access, AtFlags::EACCESS).is_ok();
+        let is_mounted = entry.depth() > 0 && mount::is_mount_point(CWD, path.as_os_str());
+        room = room.checked_sub(found.len().max(4096))?;
+        let is_usable = found.is_symlink()
+            || found.is_file() && may(Access::READ_OK)
+            || found.is_dir() && entry.depth() < MAX_DEPTH && may(Access::WRITE_OK);
+        Some(is_usable && !is_mounted && is_wanted(path.strip_prefix(top).ok()?))
+    };
+    walk(top).into_iter().all(|entry| entry.ok().and_then(&mut fits) == Some(true))
 }
 
 /// Joining an empty path would add a `/`, which only a directory may have.

@@ -2,9 +2,10 @@
 //!
 //! What is known to be there when the job starts is covered by a mount of the job's own version.
 //! Nothing walks the tree for the rest: each call that could change a file is stopped, and if it
-//! names a guarded path, that is covered first. The gate itself then makes or moves the name. Only an
-//! `open` or a deletion goes on to the kernel, and [`Watch`] stands behind that.
+//! names a guarded path, that is covered first. The gate itself then makes, moves or removes the name.
+//! Only an `open` goes on to the kernel, and [`Watch`] stands behind that.
 
+mod aliases;
 mod aside;
 mod bound;
 mod caller;
@@ -28,6 +29,7 @@ pub use rules::Names;
 pub use watch::Watch;
 
 use self::{
+    aliases::Aliases,
     deputy::Domains,
     held::{Held, MAX_BYTES},
     holds::Holds,
@@ -67,6 +69,7 @@ pub struct Gate {
     layers: Vec<PathBuf>,
     /// For each of those, the mounts of the host's directory and of the job's.
     layer_mounts: Vec<(PathBuf, PathBuf)>,
+    aliases: Aliases,
     sockets: OwnSockets,
     domains: Domains,
     pub secrets: Arc<Secrets>,
@@ -116,6 +119,7 @@ impl Gate {
                 .iter()
                 .map(|(layer, shown)| (layer.host.0.clone(), shown.clone()))
                 .collect(),
+            aliases: Aliases::new(),
             sockets: OwnSockets::new(),
             domains: Domains::new(),
             charged: 0,

@@ -13,7 +13,7 @@ use crate::git::read_file;
 use egress_kernel::{mount, notifications::Answer};
 use egress_sys as sys;
 use rustix::{
-    fs::{AtFlags, CWD, RenameFlags, linkat, renameat_with, unlinkat},
+    fs::{Access, AtFlags, CWD, RenameFlags, linkat, renameat_with, unlinkat},
     io::Errno,
 };
 use std::{
@@ -94,6 +94,9 @@ impl Gate {
             }
             let answer = self.change_at(new, |gate, site, kind| {
                 // A mount point cannot be replaced, so the contents are moved.
+                if from.is_directory() && kind == Kind::Settings {
+                    return gate.move_directory_in(deputy, &from, site, flags);
+                }
                 let (text, found) = contents(&from, flags)?;
                 if flags.contains(RenameFlags::NOREPLACE) && gate.exists(site) {
                     return Err(Errno::EXIST.into());
@@ -134,7 +137,9 @@ impl Gate {
         to: &Entry,
         flags: RenameFlags,
     ) -> io::Result<Answer> {
-        let plain = |error: io::Error| Errno::from_io_error(&error).unwrap_or(Errno::XDEV);
+        if from.is_directory() {
+            return self.copy_directory(deputy, from, to, flags);
+        }
         self.perform(deputy, &[from, to], None, || {
             let (text, found) = contents(from, flags).map_err(plain)?;
             let make = || {
@@ -146,6 +151,63 @@ impl Gate {
         })
     }
 
+    fn copy_directory(
+        &mut self,
+        deputy: &Deputy,
+        from: &Entry,
+        to: &Entry,
+        flags: RenameFlags,
+    ) -> io::Result<Answer> {
+        let is_ordinary = self.check_copyable(deputy, from, flags)?;
+        self.perform(deputy, &[from, to], None, || {
+            let copy = tempfile::tempdir_in(sys::path_of(&to.directory)).map_err(plain)?;
+            let like = from.reachable().metadata().map_err(plain)?;
+            held::copy_tree(&from.reachable(), copy.path(), &is_ordinary)
+                .and_then(|()| fs::set_permissions(&copy, like.permissions()))
+                .map_err(plain)?;
+            renameat_with(CWD, copy.path(), &to.directory, to.as_written(), flags)
+        })
+    }
+
+    /// Makes the job's own version of a guarded directory from another.
+    fn move_directory_in(
+        &mut self,
+        deputy: &Deputy,
+        from: &Entry,
+        site: &Site,
+        flags: RenameFlags,
+    ) -> io::Result<Answer> {
+        let is_ordinary = self.check_copyable(deputy, from, flags)?;
+        let copy = |own: &Path| held::copy_tree(&from.reachable(), own, &is_ordinary);
+        if !self.exists(site) {
+            return self.create(deputy.caller, site, Kind::Settings, copy).map(|_| Answer::Done);
+        }
+        let index = self.hold_existing(deputy.caller, site, Kind::Settings)?;
+        let own = &self.holds.all[index].own;
+        match own.read_dir()?.next() {
+            _ if flags.contains(RenameFlags::NOREPLACE) => Err(Errno::EXIST.into()),
+            Some(_) => Err(Errno::NOTEMPTY.into()),
+            None => copy(own).map(|()| Answer::Done),
+        }
+    }
+
+    /// A directory is moved by way of a copy only if that is whole, and has no name that may be guarded.
+    /// Returns the test for such a name, since the job can make files meanwhile.
+    fn check_copyable(
+        &self,
+        deputy: &Deputy,
+        from: &Entry,
+        flags: RenameFlags,
+    ) -> io::Result<impl Fn(&Path) -> bool + Sync + use<>> {
+        let (rules, top) = (self.rules.clone(), from.reachable());
+        let is_ordinary = move |relative: &Path| !rules.may_apply(relative);
+        let is_whole = || {
+            rustix::fs::accessat(&from.directory, ".", Access::WRITE_OK, AtFlags::EACCESS)?;
+            Ok(RenameFlags::NOREPLACE.contains(flags) && held::can_be_moved(&top, &is_ordinary))
+        };
+        if deputy.act(is_whole)? { Ok(is_ordinary) } else { Err(Errno::XDEV.into()) }
+    }
+
     fn remove_source(
         &mut self,
         deputy: &Deputy,
@@ -154,7 +216,15 @@ impl Gate {
     ) -> io::Result<Answer> {
         match held {
             Some(site) => self.change_at(site, |gate, site, kind| {
-                gate.remove_guarded(deputy.caller, site, kind, false)
+                let is_directory = from.is_directory();
+                if is_directory {
+                    let index = gate.hold_existing(deputy.caller, site, kind)?;
+                    gate.holds.all[index].empty()?;
+                }
+                gate.remove_guarded(deputy.caller, site, kind, is_directory)
+            }),
+            None if from.is_directory() => self.perform(deputy, &[from], None, || {
+                fs::remove_dir_all(from.reachable()).map_err(plain)
             }),
             None => self.perform(deputy, &[from], None, || {
                 unlinkat(&from.directory, &from.name, AtFlags::empty())
@@ -216,6 +286,10 @@ impl Gate {
             fs::remove_file(from).map(|()| true)
         })
     }
+}
+
+fn plain(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::XDEV)
 }
 
 /// Only a regular file can be moved by way of its contents.

@@ -54,6 +54,7 @@ pub enum Kind {
     GitAlternates,
 }
 
+#[derive(Clone)]
 pub struct Rules {
     /// In lower case. A path that has none of these parts is an ordinary one, and so is one that
     /// ends in none of `last_names`.

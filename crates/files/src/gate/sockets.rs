@@ -98,8 +98,7 @@ impl Gate {
     ) -> io::Result<Option<(PathBuf, Option<Metadata>)>> {
         let Some(named) = caller.read_socket_path(address, length)? else { return Ok(None) };
         let Some(entry) = self.resolve(caller, &named, true)? else { return Ok(None) };
-        let directory =
-            Bound::find(&self.trees, &entry.directory, entry.path.parent().unwrap_or(&entry.path));
+        let directory = self.directory_of(&entry)?;
         let found = sys::path_of(&entry.directory).join(&entry.name).symlink_metadata().ok();
         // A mask answers for itself.
         let is_raw = |_: &PathBuf| !mount::is_mount_point(&entry.directory, &entry.name);

@@ -4,7 +4,7 @@
 //! that swaps it in between shows up here: it is killed, and its file is disabled. A socket that the
 //! host makes in a shared tree shows up here too, and is covered.
 
-use super::{Bound, Gate, rules::Kind};
+use super::{Bound, Gate, aliases::Place, caller::identity, rules::Kind};
 use crate::masks;
 use anyhow::{Context, Result, bail};
 use egress_kernel::{
@@ -15,11 +15,11 @@ use egress_kernel::{
 use egress_sys::{self as sys, Hierarchy};
 use lru::LruCache;
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     fs::{self, File, Metadata},
     num::NonZeroUsize,
     os::{
-        fd::{AsFd, BorrowedFd},
+        fd::{AsFd, BorrowedFd, OwnedFd},
         unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
@@ -47,6 +47,8 @@ pub struct Watch {
     reads: u64,
     /// The host's threads that have opened a guarded file.
     hosts_threads: LruCache<u32, ()>,
+    /// The files that may be guarded, by their identity, once the trees have had to be searched.
+    searched: Option<HashMap<(u64, u64), PathBuf>>,
     disabled: Vec<PathBuf>,
 }
 
@@ -63,6 +65,7 @@ impl Watch {
             directories: LruCache::new(REMEMBERED),
             opened: LruCache::new(REMEMBERED),
             hosts_threads: LruCache::new(REMEMBERED),
+            searched: None,
             disabled: Vec::new(),
         };
         watch.extend(trees).map(|()| watch)
@@ -111,12 +114,16 @@ impl Watch {
         while is_done && self.opened.peek_lru().is_some_and(|(_, read)| *read < self.reads) {
             self.opened.pop_lru();
         }
-        if self.is_frozen == is_done {
-            self.is_frozen = !is_done;
-            // It fails if the cgroup has been removed meanwhile.
-            let _ = fs::write(self.cgroup.join("cgroup.freeze"), if is_done { "0" } else { "1" });
-        }
+        self.searched.take_if(|_| is_done);
+        self.set_frozen(!is_done);
         is_done
+    }
+
+    fn set_frozen(&mut self, is_frozen: bool) {
+        if std::mem::replace(&mut self.is_frozen, is_frozen) != is_frozen {
+            // It fails if the cgroup has been removed meanwhile.
+            let _ = fs::write(self.cgroup.join("cgroup.freeze"), if is_frozen { "1" } else { "0" });
+        }
     }
 
     pub fn tick(&mut self, gate: &mut Gate) {
@@ -215,10 +222,7 @@ impl Watch {
     fn path_of(&mut self, change: &Change, gate: &Gate) -> Option<PathBuf> {
         let (directory, name) = match &change.subject {
             Subject::Name { directory, name } => (directory, name),
-            Subject::File(file) => {
-                let seen_at = fs::read_link(sys::path_of(file)).ok()?;
-                return Bound::find(&gate.trees, file, &seen_at);
-            }
+            Subject::File(file) => return self.path_of_file(file, change, gate),
         };
         let find = || {
             let found = Bound::find_handle(&gate.trees, directory);
@@ -243,6 +247,34 @@ impl Watch {
         }
         // A directory that is opened is reported as `.` in itself.
         path.filter(|_| name != ".")
+    }
+
+    fn path_of_file(&mut self, file: &OwnedFd, change: &Change, gate: &Gate) -> Option<PathBuf> {
+        let seen_at = fs::read_link(sys::path_of(file)).ok()?;
+        if let Some(path) = Bound::find(&gate.trees, file, &seen_at) {
+            return Some(path);
+        }
+        let is_caller = gate.jobs_threads.contains(&change.thread);
+        let is_empty = || sys::path_of(file).metadata().is_ok_and(|found| found.len() == 0);
+        if !change.is_written && (!is_caller || mount::is_read_only(file) && !is_empty()) {
+            return None;
+        }
+        match gate.aliases.find(&gate.trees, change.thread, file, &seen_at) {
+            Place::InTree(path) => return Some(path),
+            Place::Outside => return None,
+            Place::Unknown => {}
+        }
+        // Git writes each object under a name that it removes at once.
+        let has_lost_name = seen_at.as_os_str().as_encoded_bytes().ends_with(b" (deleted)")
+            && !mount::is_mount_point(file, "".as_ref());
+        let is_jobs = is_caller || self.is_in_job(change.thread) == Some(true);
+        let may_be_changed = || change.is_written || is_empty() || fanotify::has_writer(file);
+        if has_lost_name || !is_jobs || !may_be_changed() {
+            return None;
+        }
+        // The job has hidden its mount. It stays frozen, so one search serves for all that it has done.
+        self.set_frozen(true);
+        self.searched.get_or_insert_with(|| search(gate)).get(&identity(file).ok()?).cloned()
     }
 
     /// One that was outside the trees may be in one now.
@@ -284,6 +316,21 @@ impl Watch {
             .flat_map(|id| fs::read_dir(format!("/proc/{id}/fd")).into_iter().flatten().flatten())
             .any(|link| writes(&link.path()))
     }
+}
+
+/// The files that may be guarded in the writable trees that have no handles, by their identity.
+fn search(gate: &Gate) -> HashMap<(u64, u64), PathBuf> {
+    let trees =
+        gate.trees.iter().filter(|tree| tree.is_writable && !tree.without_handles.is_empty());
+    let files = trees.flat_map(|tree| {
+        let top = sys::path_of(&tree.raw);
+        walkdir::WalkDir::new(&top).into_iter().flatten().filter_map(move |entry| {
+            let path = tree.path.join(entry.path().strip_prefix(&top).ok()?);
+            let found = gate.rules.may_apply(&path).then(|| entry.metadata().ok())??;
+            Some(((found.dev(), found.ino()), path))
+        })
+    });
+    files.collect()
 }
 
 /// Whether this very thread has made it, on the job's behalf.
