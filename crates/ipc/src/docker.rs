@@ -60,9 +60,10 @@ pub fn variables(
 ) -> impl Iterator<Item = (String, String)> + use<> {
     let host = ("DOCKER_HOST", format!("unix://{}", socket.display()));
     let unprivileged = ("TESTCONTAINERS_RYUK_CONTAINER_PRIVILEGED", "false".into());
-    // The CLI no longer asks the daemon which builder to use.
-    let classic = is_shared.then(|| ("DOCKER_BUILDKIT", "0".into()));
-    [host, unprivileged].into_iter().chain(classic).map(|(name, value)| (name.into(), value))
+    // The CLI no longer asks the daemon which builder to use, and Ryuk would bind the socket.
+    let shared = [("DOCKER_BUILDKIT", "0".into()), ("TESTCONTAINERS_RYUK_DISABLED", "true".into())];
+    let shared = shared.into_iter().filter(move |_| is_shared);
+    [host, unprivileged].into_iter().chain(shared).map(|(name, value)| (name.into(), value))
 }
 
 impl Scope {

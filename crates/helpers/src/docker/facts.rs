@@ -56,6 +56,28 @@ pub fn gist(answer: Value) -> Value {
     }
 }
 
+/// Whether it means the same in a path. No container or volume can have any other name.
+pub fn is_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
+}
+
+pub fn checked_name(name: &str) -> Judged<&str> {
+    if is_name(name) { Ok(name) } else { refuse(format!("{name:?} is not a name")) }
+}
+
+impl Question {
+    pub fn missing(&self) -> Stop {
+        Stop::Missing(match self {
+            Self::Container(name) => format!("No such container: {name}"),
+            Self::Network(name) => format!("network {name} not found"),
+            Self::Volume { name, .. } | Self::Mounted(name) | Self::Path(name) => {
+                format!("get {name}: no such volume")
+            }
+        })
+    }
+}
+
 impl Stop {
     /// Says which field it is about, from the inside out.
     pub fn within(self, outer: &str) -> Self {
@@ -74,15 +96,8 @@ impl Facts<'_> {
     }
 
     pub fn existing(&self, question: Question) -> Judged<&Value> {
-        Some(self.answer(question.clone())?).filter(|found| !found.is_null()).ok_or_else(|| {
-            Stop::Missing(match question {
-                Question::Container(name) => format!("No such container: {name}"),
-                Question::Network(name) => format!("network {name} not found"),
-                Question::Volume { name, .. } | Question::Mounted(name) | Question::Path(name) => {
-                    format!("get {name}: no such volume")
-                }
-            })
-        })
+        let found = self.answer(question.clone())?;
+        if found.is_null() { Err(question.missing()) } else { Ok(found) }
     }
 
     /// `labels` points to them in the description.
@@ -94,12 +109,5 @@ impl Facts<'_> {
         } else {
             refuse("it is not this sandbox's")
         }
-    }
-
-    /// One that means the same in a path.
-    pub fn name<'n>(&self, name: &'n str) -> Judged<&'n str> {
-        let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
-        if is_name { Ok(name) } else { refuse(format!("{name:?} is not a name")) }
     }
 }

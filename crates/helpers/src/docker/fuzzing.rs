@@ -29,7 +29,11 @@ pub fn docker(request: &[u8]) {
         let Some(Approved { target, json }) = judge(&scope, &method, &uri, body) else { continue };
         let sent = target.parse::<Uri>().unwrap();
         assert!(
-            sent.path().split('/').skip(1).all(|part| !["", ".", ".."].contains(&part)),
+            sent.path()
+                .trim_end_matches('/')
+                .split('/')
+                .skip(1)
+                .all(|part| !["", ".", ".."].contains(&part)),
             "{target}"
         );
         let json = json.unwrap_or_default();

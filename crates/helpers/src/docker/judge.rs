@@ -2,7 +2,7 @@
 //! know of the daemon or of a path, it asks for, and it is then called again with the answer.
 
 use super::{
-    facts::{Facts, Judged, Question, refuse},
+    facts::{Facts, Judged, Question, Stop, checked_name, is_name, refuse},
     networks,
     routes::{Body, Role, Route},
     shape::{Strict, is_default},
@@ -15,7 +15,8 @@ use std::collections::BTreeMap;
 
 /// Before this version, starting a container could change its settings.
 const OLDEST_MINOR_VERSION: u32 = 24;
-const LIST_PARAMETERS: [&str; 6] = ["changes", "extrahosts", "names", "platforms", "t", "type"];
+const LIST_PARAMETERS: [&str; 7] =
+    ["changes", "extrahosts", "names", "platform", "platforms", "t", "type"];
 /// With these, the daemon would fetch or run something by itself, as root.
 const OWN_DAEMON_PARAMETERS: [&str; 4] = ["outputs", "ps_args", "remote", "session"];
 
@@ -139,24 +140,29 @@ impl Call {
         let (_, pattern) = self.route.pattern.split_once(' ').unwrap_or_default();
         let Some((kind, name)) = &self.subject else { return Ok(pattern.into()) };
         let is_shared = facts.scope.shared().is_some();
+        let (network, volume) = (
+            Question::Network(name.clone()),
+            Question::Volume { name: name.clone(), is_needed: false },
+        );
         let checked = || match *kind {
+            // Clients try a name as each kind of object, and go on to the next only after a 404.
+            "container" if !is_name(name.trim_start_matches('/')) => {
+                Err(Question::Container(name.clone()).missing())
+            }
+            "network" | "any network" | "own network" if !is_name(name) => Err(network.missing()),
+            "volume" if !is_name(name) => Err(volume.missing()),
+            "plugin" => Err(Stop::Missing(format!("plugin {name:?} not found"))),
             "container" => networks::container(facts, name),
             "network" => networks::network(facts, name),
             "own network" if is_shared => {
-                let found = facts.own(Question::Network(facts.name(name)?.into()), "/Labels")?;
-                Ok(found["Id"].as_str().unwrap_or_default().into())
+                Ok(facts.own(network, "/Labels")?["Id"].as_str().unwrap_or_default().into())
             }
-            "volume" if is_shared => facts
-                .own(
-                    Question::Volume { name: facts.name(name)?.into(), is_needed: false },
-                    "/Labels",
-                )
-                .map(|_| name.clone()),
+            "volume" if is_shared => facts.own(volume, "/Labels").map(|_| name.clone()),
             "image" => name
                 .split(['/', ':', '@'])
-                .try_for_each(|part| facts.name(part.trim_start_matches('_')).map(drop))
+                .try_for_each(|part| checked_name(part.trim_start_matches('_')).map(drop))
                 .map(|()| name.clone()),
-            _ => facts.name(name).map(String::from),
+            _ => checked_name(name).map(String::from),
         };
         Ok(pattern.replace(&format!("{{{kind}}}"), &checked().map_err(|stop| stop.within(kind))?))
     }

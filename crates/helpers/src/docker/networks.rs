@@ -1,7 +1,7 @@
 //! Which networks a container may join, and which containers it may share with.
 
 use super::{
-    facts::{Facts, Judged, Question, Stop, refuse},
+    facts::{Facts, Judged, Question, Stop, checked_name, refuse},
     schema,
     shape::is_default,
 };
@@ -14,10 +14,15 @@ const BRIDGE_OPTIONS: [&str; 4] = [
     "com.docker.network.bridge.host_binding_ipv4",
     "com.docker.network.driver.mtu",
 ];
+/// Testcontainers for Node names its networks with this many random digits.
+const SHORT_ID_DIGITS: usize = 12;
+/// Both are about the container's own end of its link.
+const ENDPOINT_OPTIONS: [&str; 2] =
+    ["com.docker.network.endpoint.ifname", "com.docker.network.endpoint.sysctls"];
 
 /// On a shared daemon it gives the whole ID, so that the name cannot come to mean another.
 pub fn container(facts: &Facts, name: &str) -> Judged<String> {
-    let name = facts.name(name.trim_start_matches('/'))?;
+    let name = checked_name(name.trim_start_matches('/'))?;
     match facts.scope.shared() {
         None => Ok(name.into()),
         Some(_) => Ok(facts.own(Question::Container(name.into()), "/Config/Labels")?["Id"]
@@ -69,7 +74,7 @@ pub fn network(facts: &Facts, name: &str) -> Judged<String> {
     if name == "none" || name == "bridge" && bridges.is_none() {
         return Ok(name.into());
     }
-    let found = facts.existing(Question::Network(facts.name(name)?.into()))?;
+    let found = facts.existing(Question::Network(checked_name(name)?.into()))?;
     if found["Driver"] != "bridge" {
         return refuse("a container joins only bridge networks, and never the host's");
     }
@@ -104,17 +109,40 @@ pub fn network_name(facts: &Facts, name: &str) -> Judged<String> {
                 "a new network would not be confined; attach the sandbox with `--interface 'br-*'`",
             )
         }
-        // Once it was removed, the daemon would take it for the start of another network's ID.
-        _ if name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) => {
+        _ if may_start_an_id(facts, name)? => {
             refuse("it could be taken for an ID; use a letter after f in it")
         }
-        _ => Ok(name.into()),
+        _ => checked_name(name).map(String::from),
     }
 }
 
+/// Once a network is removed, the daemon takes its name for the start of another network's ID.
+fn may_start_an_id(facts: &Facts, name: &str) -> Judged<bool> {
+    if !name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
+        return Ok(false);
+    }
+    let other = match facts.scope.shared() {
+        // A job's own daemon has no other that is closed to it.
+        None => "host",
+        // A network that is made later could have such an ID by chance.
+        Some(_) if name.len() < SHORT_ID_DIGITS => return Ok(true),
+        Some(_) => name,
+    };
+    let id = facts.answer(Question::Network(other.into()))?["Id"].as_str();
+    Ok(id.is_some_and(|id| id.starts_with(name)))
+}
+
 pub fn bridge_options(_: &Facts, options: Value) -> Judged<Value> {
+    only_options(&BRIDGE_OPTIONS, options)
+}
+
+pub fn endpoint_options(_: &Facts, options: Value) -> Judged<Value> {
+    only_options(&ENDPOINT_OPTIONS, options)
+}
+
+fn only_options(allowed: &[&str], options: Value) -> Judged<Value> {
     let mut names = options.as_object().into_iter().flat_map(|options| options.keys());
-    match names.find(|name| !BRIDGE_OPTIONS.contains(&name.as_str())) {
+    match names.find(|name| !allowed.contains(&name.as_str())) {
         Some(name) => refuse("it is not allowed in a sandbox").map_err(|stop| stop.within(name)),
         None => Ok(options),
     }

@@ -4,7 +4,7 @@ use super::{schema, shape::Shape};
 use http::Method;
 
 pub struct Route {
-    /// The method and the path. `{image}` is one or more segments, and the other words in braces one.
+    /// The method and the path. A word in braces stands for one or more segments.
     pub pattern: &'static str,
     /// Its query's parameters, with a space between them.
     pub parameters: &'static str,
@@ -66,7 +66,7 @@ impl Route {
             };
             let (kind, end) = rest.split_once('}')?;
             let name = path.strip_prefix(start)?.strip_suffix(end)?;
-            (kind == "image" || !name.contains('/')).then_some((route, Some((kind, name))))
+            Some((route, Some((kind, name))))
         })
     }
 }
@@ -126,10 +126,11 @@ static ROUTES: &[Route] = &[
     plain("GET /distribution/{image}/json", ""),
     plain("POST /images/create", "changes fromImage fromSrc message platform repo tag").archive(),
     plain("GET /images/get", "names platform"),
-    plain("GET /images/json", "all digests filter filters manifests only_ids shared-size"),
+    plain("GET /images/json", "all digests filter filters identity manifests only_ids shared-size"),
     plain("POST /images/load", "platform quiet").archive(),
     plain("POST /images/prune", "filters"),
     plain("GET /images/search", "filters limit term"),
+    plain("GET /images/{image}/attestations", "platform statement type"),
     plain("GET /images/{image}/get", "platform"),
     plain("GET /images/{image}/history", "platform"),
     plain("GET /images/{image}/json", "manifests platform"),
@@ -138,15 +139,18 @@ static ROUTES: &[Route] = &[
     plain("DELETE /images/{image}", "force noprune platforms"),
     // Networks and volumes.
     plain("GET /networks", "filters"),
+    plain("GET /networks/", "filters"),
     plain("POST /networks/create", "").json(&schema::NETWORK).role(Role::Labelled),
     plain("POST /networks/prune", "filters").role(Role::Filtered),
-    plain("GET /networks/{name}", "scope verbose"),
+    plain("GET /networks/{any network}", "scope verbose"),
     plain("POST /networks/{network}/connect", "").json(&schema::CONNECT),
-    plain("POST /networks/{name}/disconnect", "").json(&schema::CONNECT),
+    plain("POST /networks/{any network}/disconnect", "").json(&schema::CONNECT),
     plain("DELETE /networks/{own network}", ""),
     plain("GET /volumes", "filters").role(Role::Filtered),
     plain("POST /volumes/create", "").json(&schema::VOLUME).role(Role::Labelled),
     plain("POST /volumes/prune", "filters").role(Role::Filtered),
     plain("GET /volumes/{volume}", ""),
     plain("DELETE /volumes/{volume}", "force"),
+    // `docker inspect` tries each kind of object in turn. The answer is always that there is none.
+    plain("GET /plugins/{plugin}/json", ""),
 ];

@@ -8,7 +8,7 @@ use super::{
     networks,
     shape::{
         Fields,
-        Shape::{self, Any, Checked, List, Null, Object, Text, Word},
+        Shape::{self, Any, Checked, Complete, Ignored, List, Null, Object, Text, Word},
     },
     storage,
 };
@@ -22,7 +22,7 @@ pub const CONTAINER: Shape = Object(&[
     ],
 ]);
 
-pub const COMMIT: Shape = Object(&[CONFIG]);
+pub const COMMIT: Shape = Complete(CONFIG);
 
 pub const UPDATE: Shape = Object(&[RESOURCES]);
 
@@ -40,17 +40,17 @@ pub const EXEC: Shape = Object(&[&[
     ("User", Any),
     ("WorkingDir", Any),
     // Clients for Java repeat the path.
-    ("containerId", Any),
+    ("containerId", Ignored),
 ]]);
 
-pub const EXEC_START: Shape = Object(&[&[
+pub const EXEC_START: Shape = Complete(&[
     ("ConsoleSize", Any),
     ("Detach", Any),
     ("Tty", Any),
-    // Clients for Node send these.
-    ("hijack", Any),
-    ("stdin", Any),
-]]);
+    // Clients for Node send these in the query too.
+    ("hijack", Ignored),
+    ("stdin", Ignored),
+]);
 
 pub const LOGIN: Shape = Object(&[&[
     ("auth", Any),
@@ -102,8 +102,18 @@ pub const ENDPOINT: Shape = Object(&[&[
     ("GwPriority", Any),
     ("IPAMConfig", Any),
     ("MacAddress", Any),
+    ("DriverOpts", Checked(&Any, networks::endpoint_options)),
     ("Links", List(&Text(networks::link))),
     ("NetworkID", Text(networks::network_id)),
+    // The daemon fills these in. Compose sends a fixed address here as well as in `IPAMConfig`, and
+    // other clients send back all that they were told of an endpoint.
+    ("EndpointID", Ignored),
+    ("Gateway", Ignored),
+    ("GlobalIPv6Address", Ignored),
+    ("GlobalIPv6PrefixLen", Ignored),
+    ("IPAddress", Ignored),
+    ("IPPrefixLen", Ignored),
+    ("IPv6Gateway", Ignored),
 ]]);
 
 const CONFIG: Fields = &[
@@ -133,8 +143,8 @@ const CONFIG: Fields = &[
     ("Volumes", Any),
     ("WorkingDir", Any),
     // Clients for Node and Java repeat the query's parameters in the body.
-    ("name", Any),
-    ("platform", Any),
+    ("name", Ignored),
+    ("platform", Ignored),
 ];
 
 const HOST_CONFIG: Fields = &[
@@ -198,12 +208,20 @@ const MOUNT: Shape = Object(&[&[
     ("ReadOnly", Any),
     ("Source", Any),
     ("Target", Any),
-    ("Type", Word(&["bind", "tmpfs", "volume"])),
+    ("Type", Word(&["bind", "image", "tmpfs", "volume"])),
     (
         "BindOptions",
         Object(&[&[("CreateMountpoint", Any), ("Propagation", Word(&["private", "rprivate"]))]]),
     ),
-    ("TmpfsOptions", Object(&[&[("Mode", Any), ("SizeBytes", Any)]])),
+    ("ImageOptions", Object(&[&[("Subpath", Any)]])),
+    (
+        "TmpfsOptions",
+        Object(&[&[
+            ("Mode", Any),
+            ("Options", List(&List(&Word(&["exec", "noexec"])))),
+            ("SizeBytes", Any),
+        ]]),
+    ),
     (
         "VolumeOptions",
         Object(&[&[

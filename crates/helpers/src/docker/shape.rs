@@ -21,6 +21,10 @@ pub enum Shape {
     Null,
     /// The fields of all these lists. Any other is dropped if it has its default, and else refused.
     Object(&'static [Fields]),
+    /// These are all the fields that the daemon reads. Clients send many more, which are dropped.
+    Complete(Fields),
+    /// The daemon would ignore or overwrite it, so it is dropped.
+    Ignored,
     List(&'static Shape),
     /// Text, which the function may replace.
     Text(fn(&Facts, &str) -> Judged<String>),
@@ -30,8 +34,11 @@ pub enum Shape {
 
 impl Shape {
     pub fn has_field(&self, name: &str) -> bool {
-        let Self::Object(lists) = self else { return false };
-        lists.iter().copied().flatten().any(|(known, _)| known.eq_ignore_ascii_case(name))
+        match self {
+            Self::Object(lists) => find(lists, name).is_some(),
+            Self::Complete(fields) => find(&[fields], name).is_some(),
+            _ => false,
+        }
     }
 
     /// What may be sent on, with each field spelt as the API's documentation has it.
@@ -46,6 +53,9 @@ impl Shape {
             (Self::Word(words), _) => refuse(format!("it must be one of: {}", words.join(", "))),
             (Self::Null, _) => refuse("it must be left to the daemon"),
             (Self::Object(lists), Value::Object(fields)) => sift_fields(lists, fields, facts),
+            (Self::Complete(known), Value::Object(fields)) => {
+                sift_fields(&[known], fields.iter().filter(|(name, _)| self.has_field(name)), facts)
+            }
             (Self::List(shape), Value::Array(items)) => {
                 items.iter().map(|item| shape.sift(item, facts)).collect()
             }
@@ -56,13 +66,21 @@ impl Shape {
     }
 }
 
-fn sift_fields(lists: &[Fields], fields: &Map<String, Value>, facts: &Facts) -> Judged<Value> {
+fn find(lists: &[Fields], name: &str) -> Option<&'static (&'static str, Shape)> {
+    lists.iter().copied().flatten().find(|(known, _)| known.eq_ignore_ascii_case(name))
+}
+
+fn sift_fields<'v>(
+    lists: &[Fields],
+    fields: impl IntoIterator<Item = (&'v String, &'v Value)>,
+    facts: &Facts,
+) -> Judged<Value> {
     let mut kept = Map::new();
     for (name, value) in fields {
-        let known =
-            lists.iter().copied().flatten().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        let known = find(lists, name);
         let sifted = match known {
             None if is_default(value) => continue,
+            Some((_, Shape::Ignored)) => continue,
             None => refuse("it is not allowed in a sandbox"),
             Some((known, _)) if kept.contains_key(*known) => refuse("it is given twice"),
             Some((known, shape)) => {

@@ -1,7 +1,7 @@
 //! The one rule for binds, mounts and volumes: of the host's files, only the workspace.
 
 use super::{
-    facts::{Facts, Judged, Question, Stop, refuse},
+    facts::{Facts, Judged, Question, Stop, checked_name, refuse},
     shape::is_default,
 };
 use egress_ipc::docker::{SOCKET, Scope};
@@ -42,6 +42,7 @@ pub fn bind(facts: &Facts, text: &str) -> Judged<String> {
 pub fn mount(facts: &Facts, mut mount: Value) -> Judged<Value> {
     let source = match (mount["Type"].as_str(), &mount["Source"]) {
         (Some("volume" | "tmpfs"), source) if is_default(source) => return Ok(mount),
+        (Some("image"), _) => return Ok(mount),
         (Some("volume"), Value::String(name)) => volume(facts, name),
         (Some("bind"), Value::String(path)) => host_path(facts, path),
         _ => refuse("it does not go with this `Type`"),
@@ -107,7 +108,7 @@ fn host_path(facts: &Facts, path: &str) -> Judged<String> {
 fn volume(facts: &Facts, name: &str) -> Judged<String> {
     if facts.scope.shared().is_some() {
         match facts
-            .own(Question::Volume { name: facts.name(name)?.into(), is_needed: true }, "/Labels")
+            .own(Question::Volume { name: checked_name(name)?.into(), is_needed: true }, "/Labels")
         {
             Err(Stop::Refused { .. }) if facts.answer(Question::Mounted(name.into()))? == true => {}
             owned => _ = owned?,

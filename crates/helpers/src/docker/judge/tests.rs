@@ -30,7 +30,9 @@ fn answer(question: &Question) -> Value {
         Question::Network(name) if name == "bridge" => {
             json!({"Driver": "bridge", "Options": {"com.docker.network.bridge.name": "docker0"}})
         }
-        Question::Network(name) if name == "host" || name == "0123" => json!({"Driver": "host"}),
+        Question::Network(name) if name == "host" || name == "0123" => {
+            json!({"Driver": "host", "Id": "0123abcdefabcdef"})
+        }
         Question::Network(name) => {
             json!({"Driver": "bridge", "Id": "0123456789abcdef", "Labels": labels(name)})
         }
@@ -138,6 +140,8 @@ fn of_the_hosts_files_only_the_workspace_and_the_filter_can_be_mounted() {
         "Mounts": [{"Type": "<tmpfs|npipe>"}] Mounts.Type
         "Mounts": [{"Type": "bind", "Source": "/job", "BindOptions": {"Propagation": "<rprivate|shared>"}}] Propagation
         "Mounts": [{"Type": "volume", "VolumeOptions": {"DriverConfig": {"Options": {"o": "bind", "device": "</job|/etc>"}}}}] Options
+        "Mounts": [{"Type": "<image|bind>", "Source": "alpine:3", "ImageOptions": {"Subpath": "bin"}}] Mounts.Source
+        "Mounts": [{"Type": "tmpfs", "TmpfsOptions": {"Options": [["<exec|rbind>"]]}}] Options
         "Tmpfs": {"/a": "<size=1m,exec|rbind>"} Tmpfs
     "#,
     );
@@ -169,12 +173,15 @@ fn other_endpoints_and_parameters_give_no_way_round() {
         POST /containers/a/stop <|t=1&signal=9> body
         POST /containers/a/stop?t=1 {"<t|Privileged>": 1} body
         POST /containers/create?<Image|Privileged>=a {"Image": "a"} Privileged
-        POST /exec/0/start?stdin=true {"<stdin|Privileged>": true} Privileged
+        POST /exec/0/start?<stdin|Privileged>=true {"stdin": true} Privileged
+        POST /networks/custom/connect {"EndpointConfig": {"DriverOpts": {"<com.docker.network.endpoint.ifname|parent>": "a"}}} parent
+        POST /networks/create {"Name": "<my-net|my:net>"} Name
+        GET /images/get?platform=a&<platform|x>=b x
         POST /v1.<24|23>/containers/a/start version
         POST /networks/create {"Name": "net", "Driver": "<bridge|macvlan>"} Driver
         POST /networks/create {"Name": "net", "Driver": "<|ipvlan>"} Driver
         POST /networks/create {"Name": "net", "Options": {"<com.docker.network.driver.mtu|parent>": "1"}} Options.parent
-        POST /networks/create {"Name": "<db-net|0123>"} Name
+        POST /networks/create {"Name": "<db|0123>"} Name
         POST /networks/<custom|host>/connect {"Container": "a"} network
         POST /build?t=a&t=b&networkmode=<none|host> networkmode
         POST /build?networkmode=none<|&networkmode=host> networkmode
@@ -187,7 +194,6 @@ fn other_endpoints_and_parameters_give_no_way_round() {
         POST /<networks|services>/create endpoint
         GET /containers/a/<json|checkpoints> endpoint
         GET /images/r.example:5000/a<|/../../../plugins/b>@sha256:0/json image
-        GET /containers/a<|%3Fb>/json container
     "#,
     );
 }
@@ -197,6 +203,42 @@ fn the_daemon_gets_only_what_was_checked() {
     let sent = r#"POST /v1.41/containers/create?name=a;b&x=0 {"image": "a", "X": 0, "hostconfig": {"binds": ["/job/in:/a"], "Privileged": false}}"#;
     let body = json!({"Image": "a", "HostConfig": {"Binds": ["/job/real:/a"]}});
     assert_eq!(judge(&own(), sent), Ok(("/v1.41/containers/create?name=a%3Bb".into(), body)));
+}
+
+#[test]
+fn what_the_daemon_would_not_read_is_dropped() {
+    for (request, kept) in [
+        (
+            r#"POST /exec/0/start {"AttachStdin": true, "Privileged": true, "Tty": true}"#,
+            json!({"Tty": true}),
+        ),
+        (
+            r#"POST /commit?container=a&repo=b {"container": "a", "repo": "b", "Cmd": ["c"]}"#,
+            json!({"Cmd": ["c"]}),
+        ),
+        (
+            r#"POST /networks/custom/connect {"EndpointConfig": {"IPAddress": "172.30.0.5", "IPv6Gateway": "fd00::5"}}"#,
+            json!({"EndpointConfig": {}}),
+        ),
+    ] {
+        assert_eq!(judge(&own(), request).unwrap().1, kept);
+    }
+}
+
+#[test]
+fn what_cannot_be_a_name_is_missing_and_never_reaches_the_daemon() {
+    for scope in [own(), shared(&["docker0"])] {
+        for (request, answer) in [
+            ("GET /containers/alpine:3/json", "No such container: alpine:3"),
+            ("GET /containers/a%3Fb/json", "No such container: a?b"),
+            ("DELETE /containers/a/../../plugins/b", "No such container: a/../../plugins/b"),
+            ("GET /networks/org/app", "network org/app not found"),
+            ("GET /volumes/a@sha256:0", "get a@sha256:0: no such volume"),
+            ("GET /plugins/a/json", r#"plugin "a" not found"#),
+        ] {
+            assert_eq!(judge(&scope, request), Err(answer.into()));
+        }
+    }
 }
 
 #[test]
@@ -227,6 +269,8 @@ fn on_a_shared_daemon_a_sandbox_keeps_to_its_own() {
         GET /containers/mine/top?ps_args=<|e> ps_args
         DELETE /volumes/<mine|theirs> volume
         DELETE /networks/<mine|theirs> network
+        POST /networks/create {"Name": "<fedcba987654|0123456789ab>"} Name
+        POST /networks/create {"Name": "<fedcba987654|db>"} Name
         POST /networks/create {"Name": "net", "IPAM": {"Config": [<|{"Subnet": "0.0.0.0/1"}>]}} IPAM.Config
         POST /build<?networkmode=custom|> networkmode
         POST /build?networkmode=none&version=<1|2> version
