@@ -19,6 +19,7 @@ use egress_ipc::docker::{self, Scope, Setup};
 use egress_kernel::{SUBORDINATE_IDS, UserMode};
 use egress_policy::SandboxName;
 use egress_sys::{self as sys, DEFAULT_SEARCH_PATH, Environment, Helper};
+use nix::sys::statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, statfs};
 use std::{
     ffi::OsStr,
     fs::{self, DirBuilder, File},
@@ -165,6 +166,14 @@ fn find((program, package): (&str, &str)) -> Result<PathBuf> {
     found.with_context(|| format!("--docker needs {program}; install the package {package}"))
 }
 
+/// From Docker 29 on, the default image store takes overlays for granted, and no container starts
+/// where they fail. The classic store tries each driver in turn.
+fn daemon_config(directory: &Path) -> Result<&'static str> {
+    let holds_overlays = [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC]
+        .contains(&statfs(directory)?.filesystem_type());
+    Ok(if holds_overlays { "{}" } else { r#"{"features": {"containerd-snapshotter": false}}"# })
+}
+
 fn daemon_spec(
     worker: &Spec,
     boundary: &Boundary,
@@ -197,7 +206,7 @@ fn daemon_spec(
         runc::Settings { runc: runc.into(), workspace: spec.workspace.clone(), variables };
     files.extend([
         (runc::SETTINGS.into(), serde_json::to_vec(&settings)?),
-        (CONFIG.into(), b"{}".into()),
+        (CONFIG.into(), daemon_config(directory)?.into()),
     ]);
     for table in ["/etc/subuid", "/etc/subgid"] {
         let real = Path::new(table)
