@@ -413,9 +413,10 @@ impl Gate {
     fn note_read_only(&mut self, path: &Path) {
         // Programs try these in passing, and no flag gives them.
         let is_kernels = ["/dev", "/proc", "/sys"].iter().any(|top| path.starts_with(top));
-        let is_cache = path.iter().any(|part| part == "__pycache__");
+        let is_optional =
+            path.iter().any(|part| part == "__pycache__") || path.starts_with("/opt/containerd");
         let is_given = self.rules.is_protected(path) || path.parent() == Some("/".as_ref());
-        if !is_kernels && !is_cache && !is_given && !self.read_only.iter().any(|seen| seen == path)
+        if !is_kernels && !is_optional && !is_given && !self.read_only.iter().any(|seen| seen == path)
         {
             self.read_only.truncate(MAX_HINTS - 1);
             self.read_only.push_front(path.into());
