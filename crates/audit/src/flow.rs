@@ -144,7 +144,11 @@ impl Flow {
 
     /// Whether clients try this of their own accord, and carry on when it fails.
     pub fn is_harmless(&self) -> bool {
-        matches!(self.reason, Some(Reason::SearchDomain | Reason::Ipv6NotAllowed)) || self.is_quic()
+        use Reason::{Ipv6NotAllowed, LoginRequired, MethodNotAllowed, SearchDomain};
+        matches!(
+            self.reason,
+            Some(SearchDomain | Ipv6NotAllowed | LoginRequired | MethodNotAllowed)
+        ) || self.is_quic()
     }
 
     fn is_quic(&self) -> bool {

@@ -1,7 +1,7 @@
 //! What a request counts as, and whether it may go. The proxy and `egress explain` both ask here.
 
-use crate::{Class, Host, Permit, ReadOnlyPost, Reason, Refusal, head};
-use http::{Method, Version, request::Parts};
+use crate::{Class, Host, Permit, ReadOnlyPost, Reason, Refusal, head, media_type};
+use http::{Method, Version, header, request::Parts};
 
 pub struct Classified {
     pub permit: Permit,
@@ -28,7 +28,18 @@ pub fn classify(
     if read_only_post.is_some() {
         class = Class::ReadOnlyPost;
     }
-    let permit = decide(class)?;
+    let permit = decide(class);
+    let is_refused = |permit: &Result<Permit, Refusal>| match permit {
+        Ok(permit) => !permit.needs_one_of.is_empty(),
+        Err(refusal) => refusal.reason.wants_a_rule(),
+    };
+    if is_refused(&permit) && is_registry_login(head) {
+        return Err(Reason::MethodNotAllowed.because(format!(
+            "A login to a registry goes by GET, as its client will now try. A login with an identity \
+             token cannot; for that, add \"POST {host}\" and the path to `http.write`."
+        )));
+    }
+    let permit = permit?;
     if marks.dns && !permit.is_named {
         return Err(Reason::DnsOverHttps.because(format!(
             "This is DNS over HTTPS, which would go round the approved resolvers. `*` does not \
@@ -39,6 +50,17 @@ pub fn classify(
         check_websocket(head, has_body)?;
     }
     Ok(Classified { permit, class, read_only_post, is_websocket: marks.websocket })
+}
+
+/// containerd's client, which Docker and BuildKit use too, posts a password as a form. After a 405,
+/// but not after a 403, it sends that in a GET as Basic authentication, where a placeholder is swapped.
+fn is_registry_login(head: &Parts) -> bool {
+    let client = || head.headers.get(header::USER_AGENT)?.to_str().ok();
+    head.method == Method::POST
+        && media_type(&head.headers) == "application/x-www-form-urlencoded"
+        && client().is_some_and(|client| {
+            ["buildkit/", "containerd"].iter().any(|name| client.contains(name))
+        })
 }
 
 fn check_websocket(head: &Parts, has_body: bool) -> Result<(), Refusal> {

@@ -34,6 +34,8 @@ pub enum Reason {
     HostNotListed,
     Ipv6NotAllowed,
     LimitReached,
+    LoginRequired,
+    MethodNotAllowed,
     ModelNotAllowed,
     Overflow,
     PathNotListed,

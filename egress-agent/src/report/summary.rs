@@ -183,7 +183,7 @@ impl<'a> Summary<'a> {
             };
         if self.harmless > 0 {
             headline += &format!(
-                ", besides {} (search domains, IPv6, QUIC)",
+                ", besides {} (search domains, IPv6, QUIC, logins)",
                 counted(self.harmless, "harmless fallback")
             );
         }

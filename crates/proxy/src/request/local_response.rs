@@ -10,6 +10,7 @@ use serde_json::json;
 
 pub const EGRESS_REASON: HeaderName = HeaderName::from_static("egress-reason");
 const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
+const CHALLENGE: HeaderValue = HeaderValue::from_static("Basic realm=\"egress\"");
 
 pub fn explain(
     failure: &ForwardError,
@@ -31,6 +32,8 @@ pub fn explain(
                 Reason::CredentialUnavailable => {
                     (StatusCode::BAD_GATEWAY, "proxy_configuration_error")
                 }
+                Reason::LoginRequired => (StatusCode::UNAUTHORIZED, "http_request_denied"),
+                Reason::MethodNotAllowed => (StatusCode::METHOD_NOT_ALLOWED, "http_request_denied"),
                 Reason::DeniedAddress => (StatusCode::FORBIDDEN, "destination_ip_prohibited"),
                 _ => (StatusCode::FORBIDDEN, "http_request_denied"),
             };
@@ -47,7 +50,15 @@ pub fn explain(
             ) {
                 word_for_sdks(&mut response, code, &text);
             }
-            response.headers_mut().insert(EGRESS_REASON, HeaderValue::from_static(code));
+            let headers = response.headers_mut();
+            match refusal.reason {
+                Reason::LoginRequired => headers.insert(header::WWW_AUTHENTICATE, CHALLENGE),
+                Reason::MethodNotAllowed => {
+                    headers.insert(header::ALLOW, HeaderValue::from_static("GET"))
+                }
+                _ => None,
+            };
+            headers.insert(EGRESS_REASON, HeaderValue::from_static(code));
             response
         }
         ForwardError::Upstream(error) if error.kind == UpstreamErrorKind::Unrecorded => {
@@ -114,7 +125,7 @@ pub fn ask_for_token() -> Response<ResponseBody> {
     let mut response =
         respond(StatusCode::PROXY_AUTHENTICATION_REQUIRED, "http_request_denied", text.into());
     response.headers_mut().extend([
-        (header::PROXY_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"egress\"")),
+        (header::PROXY_AUTHENTICATE, CHALLENGE),
         (EGRESS_REASON, HeaderValue::from_static(Reason::ProxyTokenRequired.code())),
     ]);
     response
