@@ -24,10 +24,9 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - uses: actions/setup-go@v5
+      - uses: mamba-org/setup-micromamba@v2
         with:
-          go-version: stable
-          cache: false
-      - run: go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.7
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
       - run: git config --global --add safe.directory '*'
       - run: .ci/run

@@ -9,7 +9,7 @@ use std::{
     ffi::CString,
     fs::{self, File, Permissions},
     io::Write,
-    os::unix::fs::{PermissionsExt, chown},
+    os::unix::fs::{PermissionsExt, chown, symlink},
     path::Path,
 };
 
@@ -78,7 +78,33 @@ pub fn furnish(scratch: &Path, egress: &Path, pki: &Pki) {
         fs::create_dir(target).unwrap();
         tree.into_iter().for_each(|tree| attach(tree, target));
     }
+    if crate::has_current_docker() {
+        attach(take(&directory("/usr/local/lib", 0o755)), "/usr/local/lib");
+        link_current_docker();
+    }
     configure(pki);
+}
+
+/// Puts its programs ahead of Debian's, on the PATH and among the CLI's plugins.
+fn link_current_docker() {
+    const PLUGINS: &str = "/usr/local/lib/docker/cli-plugins";
+    fs::create_dir_all(PLUGINS).unwrap();
+    for (from, names, to) in [
+        ("engine/usr/sbin", "dockerd docker-proxy", "/usr/local/bin"),
+        (
+            "engine/usr/bin",
+            "containerd containerd-shim-runc-v2 docker-init rootlesskit",
+            "/usr/local/bin",
+        ),
+        ("containers/bin", "docker docker-compose runc", "/usr/local/bin"),
+        ("containers/bin", "docker-buildx docker-compose", PLUGINS),
+    ] {
+        for name in names.split(' ') {
+            let program = Path::new(TOOLS).join(from).join(name);
+            assert!(program.exists(), "{program:?} is missing; run `cargo xtask containers`");
+            symlink(program, Path::new(to).join(name)).unwrap();
+        }
+    }
 }
 
 fn configure(pki: &Pki) {

@@ -173,6 +173,11 @@ impl Drop for Lab {
     }
 }
 
+/// Whether labs have a current Docker in place of Debian 12's, as under `cargo xtask containers`.
+pub fn has_current_docker() -> bool {
+    std::env::var_os("EGRESS_CURRENT_DOCKER").is_some()
+}
+
 fn has_fields(object: &Value, wanted: &Value) -> bool {
     wanted.as_object().unwrap().iter().all(|(key, value)| object[key] == *value)
 }

@@ -144,7 +144,7 @@ pub fn prepare() -> Result<()> {
 }
 
 /// The lab shows this directory to its hosts.
-fn tools_beside(egress: &Path) -> Result<PathBuf> {
+pub fn tools_beside(egress: &Path) -> Result<PathBuf> {
     Ok(egress.ancestors().nth(2).context("the binary is not in a target directory")?.join("tools"))
 }
 

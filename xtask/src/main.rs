@@ -1,6 +1,7 @@
 //! `cargo xtask`: builds, tests and measures egress.
 
 mod cargo;
+mod containers;
 mod dist;
 mod ebpf;
 mod fuzz;
@@ -25,6 +26,11 @@ enum Task {
         /// Passed to the test programs, such as part of a test's name
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
+    },
+    /// Run the Docker tests on a current engine, CLI, buildx and compose, and the test of Podman
+    Containers {
+        /// Part of a test's name [default: all]
+        name: Option<String>,
     },
     /// Measure egress beside other proxies
     Bench {
@@ -85,6 +91,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo => lab::demo(),
         Task::Test { arguments } => lab::test(&arguments),
+        Task::Containers { name } => containers::test(name),
         Task::Bench { arguments } => lab::bench(&arguments),
         Task::Soak { arguments } => lab::soak(&arguments),
         Task::Fuzz { seconds, targets } => fuzz::run(seconds, targets),

@@ -81,7 +81,7 @@ pub fn install_clients(tools: &Path) -> Result<()> {
 }
 
 /// Has `script` install what `list` names in `directory`, unless just that is there.
-fn install_listed(list: &str, directory: &Path, script: &str) -> Result<()> {
+pub fn install_listed(list: &str, directory: &Path, script: &str) -> Result<()> {
     let (wanted, stamp) = (fs::read(list)?, directory.join("requirements.txt"));
     if fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
         return Ok(());

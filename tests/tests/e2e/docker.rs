@@ -1,8 +1,42 @@
 //! `run --docker`, with the real daemon and clients.
 
 use crate::{VERDICT, credentials::lab_with_token};
-use egress_lab::{CANARY, Command, Lab, Wire, address};
+use base64::prelude::*;
+use egress_lab::{
+    CANARY, Command, Lab, Running, Wire, address, answer, eventually, has_current_docker,
+};
 use serde_json::json;
+
+/// In a cgroup namespace, with cgroup v2 alone, so that it touches no cgroup outside the lab.
+pub fn start_fenced(lab: &Lab, own_cgroup: &str, script: &str) -> Running {
+    let top = lab.node.cgroup.join("docker").display().to_string();
+    let inside = format!(
+        "mount -t tmpfs none /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mount -o bind,ro /proc/sys/kernel /proc/sys/kernel
+         echo $$ > /sys/fs/cgroup/{own_cgroup}/cgroup.procs; {script}"
+    );
+    let enter = format!(
+        r#"mkdir -p {top}/{own_cgroup}; echo $$ > {top}/cgroup.procs; exec unshare --cgroup --mount sh -c "$1""#
+    );
+    lab.sh(&enter).argument(&inside).start()
+}
+
+pub fn start_daemon(lab: &Lab, own_cgroup: &str) -> Running {
+    let daemon =
+        start_fenced(lab, own_cgroup, "exec dockerd --data-root /srv/docker 2>/srv/dockerd.log");
+    await_daemon(lab, "docker", "/srv/dockerd.log");
+    daemon
+}
+
+pub fn await_daemon(lab: &Lab, docker: &str, log: &str) {
+    eventually("dockerd answers", || {
+        let log = std::fs::read_to_string(lab.path(log)).unwrap_or_default();
+        assert!(
+            !log.contains("failed to start daemon") && !log.contains("[rootlesskit:parent] error"),
+            "{log}"
+        );
+        lab.sh(&format!("{docker} version")).output().status.success()
+    });
+}
 
 fn docker_lab() -> Lab {
     let lab = lab_with_token("hosts = ['api.test']\nwrite = true");
@@ -47,7 +81,10 @@ fn an_unmodified_container_meets_the_policy_and_has_the_placeholder() {
             .iter()
             .all(|packet| packet.to != address::METADATA && packet.to != address::STRANGER)
     );
-    lab.record(json!({"sandbox": "job", "kind": "docker", "verdict": "allow", "path": "/v1.41/containers/create"}));
+    let allowed = lab.records(json!({"sandbox": "job", "kind": "docker", "verdict": "allow"}));
+    assert!(
+        allowed.iter().any(|one| one["path"].as_str().unwrap().ends_with("/containers/create"))
+    );
     assert!(lab.node.processes().is_empty() && lab.node.child_cgroups().is_empty());
     lab.sh("ls /var/lib/egress /var/lib/egress/jobs /run/egress | grep -v -e : -e ^jobs | grep -c -e docker -e job; true").prints("0");
 }
@@ -56,17 +93,25 @@ fn an_unmodified_container_meets_the_policy_and_has_the_placeholder() {
 fn both_builders_fetch_over_https_and_leave_nothing_of_egress_in_the_image() {
     let lab = docker_lab();
     lab.write("build/Dockerfile", "FROM tools\nRUN curl -sSf -o /fetched -H \"Authorization: $TOKEN\" https://api.test/step && ! curl -sf https://unlisted.test/");
-    lab.write("host/Dockerfile", "FROM tools\nRUN true");
+    lab.write(
+        "host/Dockerfile",
+        "FROM tools\nRUN grep -q /x /proc/self/cgroup || echo in its $(echo own) cgroup",
+    );
     // So that the client is still sending when it is refused.
     lab.sh("head -c 8M /dev/urandom > host/context").succeeds();
     let script = r#"for builder in 0 1; do
         export DOCKER_BUILDKIT=$builder; docker build -q --no-cache -t built build >/dev/null
         docker run --rm built cat /fetched
         docker save built | grep -ac -e "$(sed -n 3p /run/egress/trust/ca.crt)" -e /egress -e egress/ -e "$(echo $TOKEN)" || true
-        docker build --network host host 2>&1 | grep -c 'egress refused networkmode'
-        docker build --cgroup-parent /x host 2>&1 | grep -c 'egress refused cgroupparent'
+        docker build --network host host 2>&1 | grep -m1 -o -e 'egress refused networkmode' -e 'shares no network namespace'
+        docker build --cgroup-parent /x host 2>&1 | grep -m1 -o -e 'egress refused cgroupparent' -e 'in its [a-z]* cgroup$'
     done"#;
-    job(&lab, "", script).prints(&"hello from api.test\n0\n1\n1\n".repeat(2));
+    let by_filter =
+        "hello from api.test\n0\negress refused networkmode\negress refused cgroupparent\n";
+    // buildx has its options in a stream that the filter does not read.
+    let by_runtime = "hello from api.test\n0\nshares no network namespace\nin its own cgroup\n";
+    job(&lab, "", script)
+        .prints(&[by_filter, if has_current_docker() { by_runtime } else { by_filter }].concat());
     assert_eq!(
         lab.origin
             .take()
@@ -103,6 +148,136 @@ volumes: { data: {} }");
     ));
 }
 
+/// Runs `script` on a daemon of the host's and then under `run --docker`. Both must print `expected`.
+#[track_caller]
+fn both_ways(lab: &Lab, script: &str, expected: &str) {
+    let _daemon = start_daemon(lab, "daemon");
+    lab.sh(&format!("set -e; docker import image.tar tools >/dev/null\n{script}")).prints(expected);
+    job(lab, "", script).prints(expected);
+    assert_eq!(lab.records(json!({"kind": "docker", "verdict": "deny"})), [json!(null); 0]);
+}
+
+#[test]
+fn objects_are_found_by_any_name_and_compose_gives_fixed_addresses() {
+    let lab = docker_lab();
+    lab.write("docker-compose.yml", "services:
+  fixed: { image: tools, command: sleep 600, stop_grace_period: 0s, networks: { inner: { ipv4_address: 172.29.0.7 } } }
+networks: { inner: { ipam: { config: [{ subnet: 172.29.0.0/24 }] } } }");
+    let mut script = r#"for name in tools:3 org/app registry.test:5000/org/app:1; do
+            docker tag tools $name; docker inspect -f '{{.Os}}' $name
+        done
+        docker inspect -f '{{.Os}}' $(docker images -q --no-trunc org/app)
+        for name in absent absent:3 org/absent; do docker inspect $name 2>&1 | grep -io 'no such object' | tr N n; done
+        docker network create 3f9a1c07b2de >&2; docker run --rm --network 3f9a1c07b2de tools true
+        docker rm absent:3 2>&1 | grep -o 'No such container'
+        docker-compose up -d >&2; docker-compose exec -T fixed ip -4 -o address | grep -o '172[0-9.]*/24'
+        docker commit -m note $(docker-compose ps -q) kept >/dev/null; docker-compose down >&2"#
+        .to_owned();
+    let mut expected =
+        "linux\n".repeat(4) + &"no such object\n".repeat(3) + "No such container\n172.29.0.7/24";
+    if has_current_docker() {
+        script += "
+            docker run --rm --mount type=image,src=tools,dst=/other,image-subpath=etc tools ls /other/passwd
+            docker network create named >/dev/null
+            docker run --rm --network name=named,driver-opt=com.docker.network.endpoint.ifname=own0 tools ls /sys/class/net/own0/mtu
+            docker image ls --tree >/dev/null; docker system df -v >/dev/null; docker buildx du >/dev/null";
+        expected += "\n/other/passwd\n/sys/class/net/own0/mtu";
+    }
+    both_ways(&lab, &script, &expected);
+}
+
+/// Starts a server with Testcontainers, and prints what it serves and what an exec says.
+pub const TESTCONTAINERS: &str = r#"# Where the tests run in a container, it would take the daemon for that container's own.
+test ! -e /.dockerenv || export TESTCONTAINERS_CONNECTION_MODE=docker_host TESTCONTAINERS_HOST_OVERRIDE=localhost
+PYTHONPATH=/opt/tools/python python3 - <<'END'
+import urllib.request
+from testcontainers.core.container import DockerContainer
+from testcontainers.core.network import Network
+from testcontainers.core.wait_strategies import HttpWaitStrategy
+with Network() as network:
+    web = DockerContainer("tools", command="httpd -f -h /www").with_network(network).with_network_aliases("web")
+    web.with_copy_into_container(b"served", "/www/index.html")
+    with web.with_exposed_ports(80).waiting_for(HttpWaitStrategy(80).with_poll_interval(0.05)):
+        print(urllib.request.urlopen(f"http://{web.get_container_host_ip()}:{web.get_exposed_port(80)}/").read().decode())
+        print(web.exec("curl -s http://web/").output.decode())
+END
+"#;
+
+#[test]
+fn testcontainers_starts_its_reaper_and_a_server() {
+    let lab = docker_lab();
+    // Ryuk's image cannot be had here. This one needs the same: the daemon's socket and a port.
+    let ryuk = r#"export RYUK_CONTAINER_IMAGE=ryuk
+        docker import -c 'CMD curl -sf --unix-socket /var/run/docker.sock http://d/_ping && echo " Started!" && sleep 600 | nc -l -p 8080' image.tar ryuk >/dev/null"#;
+    both_ways(&lab, &format!("{ryuk}\n{TESTCONTAINERS}"), "served\nserved");
+}
+
+#[test]
+fn a_logged_in_pull_and_build_need_no_rule_for_writes() {
+    let lab = lab_with_token("hosts = ['auth.test']");
+    lab.prepare_for_docker();
+    let describe = |kind: &str, bytes: &[u8]| {
+        let digest =
+            format!("sha256:{}", &lab.sh("sha256sum").input(bytes).succeeds().stdout[..64]);
+        json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest, "size": bytes.len()})
+    };
+    let layer = lab.pack("echo private > file; tar cf ../packed file");
+    let of_layer = describe("layer.v1.tar", &layer);
+    let config = json!({"architecture": "amd64", "os": "linux", "rootfs": {"type": "layers", "diff_ids": [of_layer["digest"]]}}).to_string();
+    let of_config = describe("config.v1+json", config.as_bytes());
+    let manifest =
+        json!({"schemaVersion": 2, "config": of_config, "layers": [of_layer]}).to_string();
+    let of_manifest = describe("manifest.v1+json", manifest.as_bytes());
+    let at = |place: &str, what: &serde_json::Value| {
+        format!("/v2/app/{place}/{}", what["digest"].as_str().unwrap())
+    };
+    for (path, what, bytes) in [
+        ("/v2/".into(), &of_config, b"{}".into()),
+        ("/v2/app/manifests/latest".into(), &of_manifest, manifest.clone().into()),
+        (at("manifests", &of_manifest), &of_manifest, manifest.into()),
+        (at("blobs", &of_config), &of_config, config.into()),
+        (at("blobs", &of_layer), &of_layer, layer),
+    ] as [(String, _, Vec<u8>); 5]
+    {
+        let kind = what["mediaType"].as_str().unwrap().to_owned();
+        lab.origin.on(&path, move |seen| {
+            let is_known = seen.header("authorization") == Some("Bearer short-lived");
+            let response = http::Response::builder().status(if is_known { 200 } else { 401 });
+            let body = if is_known { bytes.clone() } else { b"{}".into() };
+            (response.header("content-type", &kind).header("content-length", body.len()))
+                .header(
+                    "www-authenticate",
+                    r#"Bearer realm="https://auth.test/v2/auth",service="private.test""#,
+                )
+                .body(vec![body.into()])
+                .unwrap()
+        });
+    }
+    let login = format!("Basic {}", BASE64_STANDARD.encode(format!("me:{CANARY}")));
+    lab.origin.on("/v2/auth", move |seen| match seen.header("authorization") == Some(&login) {
+        true => answer(200, r#"{"token": "short-lived"}"#),
+        false => answer(401, "{}"),
+    });
+    lab.write("build/Dockerfile", "FROM tools\nCOPY --from=private.test/app /file /");
+    let script = "echo $TOKEN | docker login -u me --password-stdin private.test >&2
+        DOCKER_BUILDKIT=1 docker build -q -t built build >&2; docker run --rm built cat /file; docker pull -q private.test/app";
+    let output = job(&lab, "--read private.test --fail-on-denial", script).succeeds();
+    assert_eq!(output.stdout, "private\nprivate.test/app:latest\n");
+    assert!(lab.origin.take().iter().all(|seen| seen.method != "POST"));
+    // Docker 20.10 never tries a POST.
+    let tried =
+        lab.records(json!({"host": "auth.test", "status": 405, "reason": "method-not-allowed"}));
+    assert_eq!(!tried.is_empty(), has_current_docker());
+}
+
+#[test]
+fn containers_start_where_the_state_directory_cannot_hold_overlays() {
+    let lab = Lab::new();
+    lab.write_image();
+    lab.sh("stat -f -c %T /var/lib").prints("overlayfs");
+    job(&lab, "", "docker run --rm tools echo started").prints("started");
+}
+
 #[test]
 fn a_container_can_have_a_terminal() {
     let lab = docker_lab();
@@ -136,6 +311,7 @@ fn the_real_client_is_told_which_field_was_refused_and_that_is_audited() {
         ("run -v $PWD/out:/a tools true", "HostConfig.Binds"),
         ("run --mount type=bind,src=$PWD/../,dst=/a tools true", "HostConfig.Mounts.Source"),
         ("volume create -o o=bind -o type=none -o device=/run", "DriverOpts"),
+        ("network create $(docker network inspect -f {{.Id}} host | cut -c-12)", "Name"),
         ("network create -d macvlan net", "Driver"),
         ("exec --privileged idle true", "Privileged"),
         ("swarm init", "endpoint"),
@@ -212,7 +388,10 @@ fn what_a_daemon_lacks_is_named_and_a_killed_run_leaves_no_data() {
     let without = |program| {
         lab.sh(&format!("exec unshare -m sh -c 'mount --bind /bin/false {program}; exec egress run --docker -- true'"))
     };
-    crate::not_run(without("/usr/sbin/dockerd"), &["the daemon did not start", "exit status 1"]);
+    crate::not_run(
+        without("$(command -v dockerd)"),
+        &["the daemon did not start", "exit status 1"],
+    );
     let running =
         job(&lab, "", "docker run -d tools sleep 600 >/dev/null; echo up; read line").start();
     assert_eq!(running.line(), "up");

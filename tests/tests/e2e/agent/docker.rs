@@ -1,8 +1,11 @@
-//! Debian's real dockerd, rootful and rootless, and its registry.
+//! The real dockerd, rootful and rootless, with its registry; and Podman.
 
 use super::*;
-use crate::VERDICT;
-use egress_lab::{Running, Wire, eventually};
+use crate::{
+    VERDICT,
+    docker::{TESTCONTAINERS, await_daemon, start_daemon, start_fenced},
+};
+use egress_lab::{Running, Wire, eventually, has_current_docker};
 use serde_json::json;
 
 const IMAGE: &str = "registry.test/tools";
@@ -10,30 +13,32 @@ const IMAGE: &str = "registry.test/tools";
 const RUN: &str =
     "docker run --rm --env-file job.env -v /run/egress/trust:/run/egress/trust:ro -v /usr:/usr:ro";
 
-/// In a cgroup namespace, with cgroup v2 alone, so that it touches no cgroup outside the lab.
-fn start_daemon(lab: &Lab, own_cgroup: &str) -> Running {
-    let top = cgroup(lab, "docker");
-    let inside = format!(
-        "mount -t tmpfs none /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mount -o bind,ro /proc/sys/kernel /proc/sys/kernel
-         echo $$ > /sys/fs/cgroup/{own_cgroup}/cgroup.procs; exec dockerd --data-root /srv/docker 2>/srv/dockerd.log"
+/// Puts `podman` on the PATH. Each call enters the namespaces that the returned process holds.
+fn install_podman(lab: &Lab) -> Running {
+    let tools = "/opt/tools/containers";
+    lab.write(
+        "/etc/containers/policy.json",
+        r#"{"default": [{"type": "insecureAcceptAnything"}]}"#,
     );
-    let enter = format!(
-        r#"mkdir -p {top}/{own_cgroup}; echo $$ > {top}/cgroup.procs; exec unshare --cgroup --mount sh -c "$1""#
+    lab.write("/etc/containers/storage.conf", "[storage]\ndriver = 'overlay'\ngraphroot = '/srv/podman'\nrunroot = '/run/containers/storage'");
+    lab.write("/etc/containers/containers.conf", format!(
+        "[containers]\ndefault_ulimits = []\npids_limit = 0
+         [engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'none'\nlock_type = 'file'\nruntime = 'runc'
+         conmon_path = ['{tools}/bin/conmon']\nhelper_binaries_dir = ['{tools}/lib/podman', '{tools}/bin']
+         [engine.runtimes]\nrunc = ['{tools}/bin/runc']"
+    ));
+    let holder = start_fenced(
+        lab,
+        "podman",
+        "mount -t tmpfs none /var/tmp; mount -t tmpfs none /var/cache; echo $$; read end",
     );
-    let daemon = lab.sh(&enter).argument(&inside).start();
-    await_daemon(lab, "docker", "/srv/dockerd.log");
-    daemon
-}
-
-fn await_daemon(lab: &Lab, docker: &str, log: &str) {
-    eventually("dockerd answers", || {
-        let log = std::fs::read_to_string(lab.path(log)).unwrap_or_default();
-        assert!(
-            !log.contains("failed to start daemon") && !log.contains("[rootlesskit:parent] error"),
-            "{log}"
-        );
-        lab.sh(&format!("{docker} version")).output().status.success()
-    });
+    let (own, pid) = (cgroup(lab, "docker/podman"), holder.line());
+    lab.write("/usr/local/bin/podman", format!(
+        "#!/bin/sh\necho $$ > {own}/cgroup.procs; export CONTAINERS_CONF=/etc/containers/containers.conf CONTAINERS_STORAGE_CONF=/etc/containers/storage.conf
+        exec nsenter -t {pid} --mount --cgroup --wdns=$PWD {tools}/bin/podman \"$@\""
+    ));
+    lab.sh("chmod +x /usr/local/bin/podman").succeeds();
+    holder
 }
 
 /// Starts a registry in the world, puts the image there, and removes it from the daemon.
@@ -175,7 +180,10 @@ fn a_rootless_daemons_pulls_builds_and_containers_meet_the_policy() {
     lab.sh("set -e; for file in subuid subgid; do echo bob:200000:65536 >> /etc/$file; done; install -d -o bob /run/user/4243; chown -R bob /home/bob
             mkdir /srv/net; mknod -m 666 /srv/net/tun c 10 200; mount --bind /srv/net /dev/net; mv job.env docker.env")
         .succeeds();
-    let start = "export HOME=/home/bob XDG_RUNTIME_DIR=/run/user/4243; exec /usr/share/docker.io/contrib/dockerd-rootless.sh 2>$HOME/dockerd.log";
+    let root = if has_current_docker() { "/opt/tools/engine" } else { "" };
+    let start = &format!(
+        "export HOME=/home/bob XDG_RUNTIME_DIR=/run/user/4243; exec {root}/usr/share/docker.io/contrib/dockerd-rootless.sh 2>$HOME/dockerd.log"
+    );
     crate::python_unconfined(
         &lab,
         "os.umask(0); os.mkdir('/run/dbus'); socket(AF_UNIX).bind('/run/dbus/system_bus_socket')",
@@ -195,6 +203,56 @@ fn a_rootless_daemons_pulls_builds_and_containers_meet_the_policy() {
     }
     egress(&lab, "status && egress stop && egress start");
     expect_policy(&lab, &run);
+
+    lab.write_image();
+    lab.sh(&format!("{docker} import image.tar tools")).succeeds();
+    egress(
+        &lab,
+        "attach job --docker-socket /run/user/4243/docker.sock && egress env job > job.env",
+    );
+    let script = format!("export HOME=/home/bob\n{TESTCONTAINERS}");
+    launch(&lab, "job", without_bus, &script).prints("served\nserved");
+}
+
+#[test]
+#[ignore = "`cargo xtask containers` installs Podman and runs this"]
+fn a_rootful_podmans_containers_and_builds_meet_the_policy() {
+    let lab = docker_node();
+    let _podman = install_podman(&lab);
+    let _registry = publish_image(&lab, "podman");
+    let run = RUN.replacen("docker", "podman", 1);
+    lab.sh(&format!("podman run --rm {IMAGE} wget -qO- http://before.test/"))
+        .prints("hello from before.test");
+    lab.origin.take();
+
+    egress(
+        &lab,
+        &format!("attach job --interface 'podman*' --cgroup {}", cgroup(&lab, "docker/hosted")),
+    );
+    lab.sh("podman network create --subnet 10.89.7.0/24 custom").succeeds();
+    for network in ["podman", "custom", "host --cgroup-parent /hosted --cgroups no-conmon"] {
+        expect_policy(&lab, &format!("{run} --network {network}"));
+    }
+    lab.write(
+        "build/Dockerfile",
+        format!(
+            "FROM {IMAGE}\nRUN wget -qO- http://a.test/step && ! wget -qO- http://unlisted.test/"
+        ),
+    );
+    lab.sh("podman build --network podman --ulimit nofile=1024 --ulimit nproc=1024 build")
+        .succeeds();
+    assert_eq!(lab.origin.take_lines(), ["GET a.test/step"]);
+
+    lab.write("www/index.html", "served\n");
+    lab.sh(&format!("podman run -d --network custom --ip 10.89.7.9 -p 203.0.113.2:8080:80 -v $PWD/www:/www {IMAGE} httpd -f -h /www")).succeeds();
+    eventually("it serves", || {
+        lab.world.sh("curl -s http://203.0.113.2:8080/").output().stdout == "served\n"
+    });
+    lab.sh(&format!(
+        "{run} --network custom --add-host web:10.89.7.9 {IMAGE} wget -qO- http://web/"
+    ))
+    .prints("served");
+    egress(&lab, "status");
 }
 
 #[test]
