@@ -102,7 +102,7 @@ pub enum Access {
 #[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `token_url` or `service_account`")]
 pub struct OAuth2 {
-    pub token_url: Option<HttpsUrl>,
+    pub token_url: Option<TokenUrl>,
     pub client_id: Option<String>,
     pub client_secret: Option<Stored>,
     #[serde(default)]
@@ -116,6 +116,35 @@ pub struct OAuth2 {
     pub scopes: Vec<String>,
     pub audience: Option<String>,
 }
+
+/// RFC 6749 lets it have a query, which is kept apart since it may hold a key.
+#[derive(Clone, PartialEq)]
+pub struct TokenUrl {
+    pub url: HttpsUrl,
+    /// With its `?`, or empty.
+    pub query: String,
+}
+
+impl std::str::FromStr for TokenUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (url, query) = text.split_at(text.find('?').unwrap_or(text.len()));
+        let query = query.trim_end();
+        if !query.chars().all(|c| c.is_ascii_alphanumeric() || "?&=%+-._~:/@,;!$()*".contains(c)) {
+            return Err("expected a query that is percent-encoded, and no fragment".into());
+        }
+        Ok(Self { url: url.parse()?, query: query.into() })
+    }
+}
+
+impl std::fmt::Display for TokenUrl {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}{}", self.url, self.query)
+    }
+}
+
+egress_policy::serde_as_text!(TokenUrl);
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]

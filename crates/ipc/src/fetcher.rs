@@ -85,6 +85,8 @@ pub enum Action {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Grant {
     pub url: HttpsUrl,
+    /// With its `?`, or empty.
+    pub query: String,
     pub scopes: Vec<String>,
     pub audience: Option<String>,
     pub client: Client,

@@ -200,7 +200,7 @@ fn a_service_leases_a_value_renews_it_and_may_take_it_back() {
 fn oauth_client_credentials_are_sent_either_way() {
     for auth in ["basic", "body"] {
         let lab = lab_with_source(&format!(
-            "{{ oauth2 = {{ token_url = 'https://id.test/token', client_id = 'my app', client_secret = {{ env = 'SECRET' }}, client_auth = '{auth}', scopes = ['a', 'b'] }} }}"
+            "{{ oauth2 = {{ token_url = 'https://id.test/token?p=sign%20in', client_id = 'my app', client_secret = {{ env = 'SECRET' }}, client_auth = '{auth}', scopes = ['a', 'b'] }} }}"
         ));
         lab.origin.on("/token", |_| {
             answer(
@@ -211,6 +211,7 @@ fn oauth_client_credentials_are_sent_either_way() {
         lab.run("", &format!("{SEND}; {SEND}; env")).env("SECRET", CANARY).succeeds();
         let seen = lab.origin.take();
         assert_eq!((seen.len(), seen[2].header("authorization")), (3, Some("access-token")));
+        assert_eq!(seen[0].target, "/token?p=sign%20in");
         let sent = form(&seen[0]);
         assert_eq!((&*sent["grant_type"], &*sent["scope"]), ("client_credentials", "a b"));
         let pair = format!("my+app:{}", CANARY.replace('/', "%2F").replace('+', "%2B"));

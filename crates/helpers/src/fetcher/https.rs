@@ -40,9 +40,21 @@ impl Https {
         headers: Builder,
         body: impl Into<Bytes>,
     ) -> Result<Answer> {
+        self.send_with_query(method, url, "", headers, body).await
+    }
+
+    /// `query` starts with its `?`. No error or diagnostic shows it.
+    pub async fn send_with_query(
+        &self,
+        method: Method,
+        url: &HttpsUrl,
+        query: &str,
+        headers: Builder,
+        body: impl Into<Bytes>,
+    ) -> Result<Answer> {
         let send = async {
             let uri: http::Uri = url.as_str().parse()?;
-            let request = (headers.method(method).uri(uri.path()))
+            let request = (headers.method(method).uri([uri.path(), query].concat()))
                 .header(header::HOST, uri.authority().map_or("", |authority| authority.as_str()))
                 .header(header::USER_AGENT, concat!("egress/", env!("CARGO_PKG_VERSION")))
                 .body(Full::new(body.into()))?;

@@ -60,7 +60,9 @@ pub(super) async fn redeem(grant: &Grant, https: &Https) -> Result<Fetched, Fetc
                 );
         }
     }
-    let answer = https.send(Method::POST, &grant.url, headers, form.finish()).await?;
+    let answer = https
+        .send_with_query(Method::POST, &grant.url, &grant.query, headers, form.finish())
+        .await?;
     answer.check(&sent)?;
     Ok(answer.fetched()?)
 }

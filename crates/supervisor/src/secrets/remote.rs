@@ -83,6 +83,7 @@ pub fn redeem(source: &OAuth2, context: &SourceContext) -> Result<Fetched, Fetch
 
 fn grant(source: &OAuth2, refresh_token: Option<Secret>, context: &SourceContext) -> Result<Grant> {
     let OAuth2 { token_url, client_id, scopes, audience, subject, .. } = source.clone();
+    let (token_url, query) = token_url.map(|whole| (whole.url, whole.query)).unzip();
     let (url, client) = match &source.service_account {
         Some(file) => {
             let account =
@@ -96,5 +97,6 @@ fn grant(source: &OAuth2, refresh_token: Option<Secret>, context: &SourceContext
             (token_url, Client::Registered { id, secret: secret.transpose()?, auth, refresh_token })
         }
     };
-    Ok(Grant { url: url.context("`oauth2` needs `token_url`")?, scopes, audience, client })
+    let url = url.context("`oauth2` needs `token_url`")?;
+    Ok(Grant { url, query: query.unwrap_or_default(), scopes, audience, client })
 }
