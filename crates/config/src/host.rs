@@ -11,10 +11,11 @@ use std::{
 
 pub const RESOLV_CONF: &str = "/etc/resolv.conf";
 
-/// Where Debian, Fedora and SUSE keep theirs. Alpine and Arch follow Debian.
-const BUNDLES: [&str; 3] = [
+/// Where Debian, Fedora up to 43, later ones and SUSE keep theirs. Alpine and Arch follow Debian.
+const BUNDLES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
     "/etc/ssl/ca-bundle.pem",
 ];
 

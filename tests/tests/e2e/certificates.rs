@@ -126,3 +126,14 @@ for process in sys.argv[1:]:
     lab.sh("egress setup --rotate-ca && egress setup --retire-ca && egress verify job").succeeds();
     search().prints("False\nFalse");
 }
+
+#[test]
+fn the_roots_are_found_where_fedora_keeps_them() {
+    let lab = Lab::new();
+    let bundle = "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem";
+    lab.write(bundle, lab.read("/etc/ssl/certs/ca-certificates.crt"));
+    lab.sh("rm -rf /etc/ssl/certs/ca-certificates.crt /etc/pki/tls").succeeds();
+    let fetch = format!("curl -sS --cacert {bundle} https://a.test/");
+    lab.sh(&fetch).prints("hello from a.test");
+    lab.run("--read a.test", &fetch).prints("hello from a.test");
+}

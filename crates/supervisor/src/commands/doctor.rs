@@ -73,21 +73,18 @@ fn kernel() -> Vec<Finding> {
     };
     let own_cgroup = Hierarchy::find().and_then(|hierarchy| hierarchy.directory_of("self"));
     let programs = own_cgroup.as_ref().ok().map(|own| ("eBPF programs", programs(own)));
-    let checks = [
-        ("version", version()),
-        ("cgroup v2", own_cgroup.map(|own| format!("this process is in {}", own.display()))),
-    ];
+    let checks =
+        [("cgroup v2", own_cgroup.map(|own| format!("this process is in {}", own.display())))];
     let more = [
         ("bpffs", file_system("bpf", "the agent", "CONFIG_BPF_SYSCALL")),
         ("network namespaces", NetNs::create().map(|_| String::new())),
         ("overlayfs", file_system("overlay", "`egress run`", "CONFIG_OVERLAY_FS")),
         ("seccomp", seccomp),
     ];
-    checks
+    let tried = checks.into_iter().chain(programs).chain(more);
+    [version()]
         .into_iter()
-        .chain(programs)
-        .chain(more)
-        .map(|(check, outcome)| Finding::of("kernel", check, outcome))
+        .chain(tried.map(|(check, outcome)| Finding::of("kernel", check, outcome)))
         .chain([landlock])
         .chain(names())
         .collect()
@@ -105,13 +102,19 @@ fn names() -> Option<Finding> {
     })
 }
 
-fn version() -> Result<String> {
+/// Distributions bring later features to older kernels, so only the other checks can fail one.
+fn version() -> Finding {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let numbers = release
         .split(|c: char| !c.is_ascii_digit())
         .filter_map(|number| number.parse::<u32>().ok());
-    ensure!(numbers.take(2).ge(OLDEST_KERNEL), "this is Linux {release}; upgrade to 6.1 or later");
-    Ok(format!("Linux {release}"))
+    if numbers.take(2).ge(OLDEST_KERNEL) {
+        return Finding::passed("kernel", "version", format!("Linux {release}"));
+    }
+    let advice = format!(
+        "this is Linux {release}, and egress is tested only from 6.1 on; upgrade if anything fails"
+    );
+    Finding::warning("kernel", "version", advice)
 }
 
 /// They are attached to a new cgroup with nothing in it.

@@ -27,6 +27,12 @@ fn a_sound_host_passes_and_is_left_as_it_was() {
 }
 
 #[test]
+fn an_older_kernels_number_is_only_a_warning() {
+    let found = complaints(Lab::new().sh("setarch --uname-2.6 egress doctor --json"));
+    assert!(found[0].starts_with("warning version this is Linux 2.6"), "{found:?}");
+}
+
+#[test]
 fn each_fault_is_named_with_its_fix() {
     let lab = Lab::new();
     for (fault, expected) in [
