@@ -47,7 +47,8 @@ fn free_text(line: &str) -> Option<&str> {
         ) => "",
         (
             "agent" | "deepen" | "deepen-not" | "deepen-since" | "filter" | "object-format"
-            | "packfile-uris" | "promisor-remote" | "ref-prefix" | "session-id" | "want-ref",
+            | "packfile-uris" | "promisor-remote" | "ref-prefix" | "server-option" | "session-id"
+            | "want-ref",
             _,
         ) => value,
         _ => return None,

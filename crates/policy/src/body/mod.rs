@@ -3,11 +3,13 @@
 
 mod git;
 mod graphql;
+mod hub;
 mod lfs;
 mod npm;
 
 use self::{
     graphql::Request,
+    hub::Paths,
     lfs::Batch,
     npm::{Tree, Versions},
 };
@@ -20,6 +22,8 @@ use serde::de::DeserializeOwned;
 pub enum ReadOnlyPost {
     GitFetch,
     GithubQuery,
+    HubBucketPaths,
+    HubPaths,
     LfsDownload,
     NpmAdvisories,
     NpmAudit,
@@ -37,10 +41,13 @@ impl ReadOnlyPost {
         if head.method != Method::POST || head.uri.query().is_some() {
             return None;
         }
-        let is_github = matches!(host, Host::Name(name) if name.as_str() == "api.github.com");
+        let is = |wanted| matches!(host, Host::Name(name) if name.as_str() == wanted);
+        if (is("huggingface.co") || is("hf.co")) && path.starts_with("/api/") {
+            return Self::at_hub(path);
+        }
         let ends = |ending| path.ends_with(ending) && has_one_reading(path);
         Some(match path {
-            "/graphql" if is_github => Self::GithubQuery,
+            "/graphql" if is("api.github.com") => Self::GithubQuery,
             _ if ends("/git-upload-pack") => Self::GitFetch,
             _ if ends("/objects/batch") => Self::LfsDownload,
             _ if ends("/-/npm/v1/security/advisories/bulk") => Self::NpmAdvisories,
@@ -51,11 +58,33 @@ impl ReadOnlyPost {
         })
     }
 
+    fn at_hub(path: &str) -> Option<Self> {
+        // A revision such as `refs/pr/1` is one segment.
+        if !has_one_reading(&path.replace("%2F", "/")) {
+            return None;
+        }
+        let is_plain = |names: [&str; 2]| names.iter().all(|name| !name.contains('%'));
+        match path.split('/').skip(2).collect::<Vec<_>>()[..] {
+            ["buckets", owner, name, "paths-info"] if is_plain([owner, name]) => {
+                Some(Self::HubBucketPaths)
+            }
+            ["datasets" | "models" | "spaces", owner, name, "paths-info", _]
+                if is_plain([owner, name]) =>
+            {
+                Some(Self::HubPaths)
+            }
+            _ => None,
+        }
+    }
+
     pub fn media_type(self) -> &'static str {
         match self {
             Self::GitFetch => "application/x-git-upload-pack-request",
             Self::LfsDownload => "application/vnd.git-lfs+json",
-            Self::GithubQuery | Self::NpmAdvisories | Self::NpmAudit => "application/json",
+            Self::HubPaths => "application/x-www-form-urlencoded",
+            Self::GithubQuery | Self::HubBucketPaths | Self::NpmAdvisories | Self::NpmAudit => {
+                "application/json"
+            }
         }
     }
 
@@ -65,7 +94,9 @@ impl ReadOnlyPost {
             // What git's own server accepts.
             Self::GitFetch => 10 << 20,
             Self::NpmAdvisories | Self::NpmAudit => 4 << 20,
-            Self::GithubQuery | Self::LfsDownload => 1 << 20,
+            Self::GithubQuery | Self::HubBucketPaths | Self::HubPaths | Self::LfsDownload => {
+                1 << 20
+            }
         }
     }
 
@@ -73,6 +104,7 @@ impl ReadOnlyPost {
         match self {
             Self::GitFetch => "a git fetch",
             Self::GithubQuery => "a GraphQL query with no mutation",
+            Self::HubBucketPaths | Self::HubPaths => "a question about files on Hugging Face",
             Self::LfsDownload => "a Git LFS download",
             Self::NpmAdvisories | Self::NpmAudit => "an npm audit",
         }
@@ -82,6 +114,8 @@ impl ReadOnlyPost {
         match self {
             Self::GitFetch => git::is_fetch(body),
             Self::GithubQuery => object(body).is_some_and(Request::only_reads),
+            Self::HubBucketPaths => object(body).is_some_and(Paths::are_plain),
+            Self::HubPaths => hub::is_form_of_paths(body),
             Self::LfsDownload => object(body).is_some_and(Batch::only_downloads),
             Self::NpmAdvisories => object(body).is_some_and(Versions::are_plain),
             Self::NpmAudit => object(body).is_some_and(|tree: Tree| tree.is_plain()),
@@ -115,7 +149,14 @@ mod tests {
     #[test]
     fn a_claim_needs_its_path_and_type_and_nothing_odd() {
         let git = "application/x-git-upload-pack-request";
+        let form = "application/x-www-form-urlencoded";
         for (url, kind, expected) in [
+            ("hf.co/api/datasets/a/b/paths-info/refs%2Fpr%2F1", form, Some(HubPaths)),
+            ("hf.co/api/buckets/a/b/paths-info", "application/json", Some(HubBucketPaths)),
+            ("hf.co/api/models/a/b/paths-info/..%2Fcommit%2Fmain", form, None),
+            ("hf.co/api/models/a%2Fb/commit/paths-info/main", form, None),
+            ("hf.co/api/models/a/paths-info/discussions", form, None),
+            ("a.example/api/models/a/b/paths-info/main", form, None),
             ("a.example/My%20Team/.dotfiles.git/git-upload-pack", git, Some(GitFetch)),
             (
                 "a.example/r/info/lfs/objects/batch",
@@ -180,6 +221,11 @@ mod tests {
             (LfsDownload, lfs("upload", ""), false),
             (LfsDownload, lfs("download", r#","operation":"upload""#), false),
             (LfsDownload, lfs("download", r#","Operation":"upload""#), false),
+            (HubPaths, "paths=a%2Fb&paths=c&expand=true".into(), true),
+            (HubPaths, "paths=a&content=b".into(), false),
+            (HubPaths, "paths=a;content=b".into(), false),
+            (HubBucketPaths, r#"{"paths":["a"]}"#.into(), true),
+            (HubBucketPaths, r#"{"paths":["a"],"content":"b"}"#.into(), false),
             (NpmAdvisories, r#"{"@a/b":["1.0.0-rc.1+x"]}"#.into(), true),
             (NpmAdvisories, r#"{"a":["my private notes"]}"#.into(), false),
             (NpmAdvisories, r#"{"_attachments":{"a":"b"}}"#.into(), false),
