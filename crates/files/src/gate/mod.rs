@@ -416,7 +416,10 @@ impl Gate {
         let is_optional =
             path.iter().any(|part| part == "__pycache__") || path.starts_with("/opt/containerd");
         let is_given = self.rules.is_protected(path) || path.parent() == Some("/".as_ref());
-        if !is_kernels && !is_optional && !is_given && !self.read_only.iter().any(|seen| seen == path)
+        if !is_kernels
+            && !is_optional
+            && !is_given
+            && !self.read_only.iter().any(|seen| seen == path)
         {
             self.read_only.truncate(MAX_HINTS - 1);
             self.read_only.push_front(path.into());
