@@ -1,7 +1,7 @@
 //! Finds fields in the running kernel's structures, from its type information (BTF).
 //!
 //! Rust cannot emit the relocations with which a loader would do this. The libraries that parse BTF
-//! build all of its 100,000 types, and this needs eight.
+//! build all of its 100,000 types, and this needs a dozen.
 
 use anyhow::{Context, Result};
 use egress_common::Offsets;
@@ -12,7 +12,7 @@ const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const TYPEDEF: u32 = 8;
 
-struct Btf<'a> {
+pub struct Btf<'a> {
     /// By ID, less one.
     types: Vec<Type<'a>>,
     strings: &'a [u8],
@@ -27,12 +27,14 @@ struct Type<'a> {
     members: &'a [[u8; 4]],
 }
 
+pub fn read() -> Result<Vec<u8>> {
+    std::fs::read(PATH).with_context(|| format!("cannot read {PATH}"))
+}
+
 pub fn offsets() -> Result<Offsets> {
-    let bytes = std::fs::read(PATH).with_context(|| format!("cannot read {PATH}"))?;
-    let btf = Btf::parse(&bytes).with_context(|| format!("cannot understand {PATH}"))?;
-    let find = |structure, path: &str| {
-        btf.offset(structure, path).with_context(|| format!("{PATH} has no {structure}.{path}"))
-    };
+    let bytes = read()?;
+    let btf = Btf::new(&bytes)?;
+    let find = |structure, path| btf.field(structure, path);
     Ok(Offsets {
         socket_cgroup: find("sock", "sk_cgrp_data.cgroup")?,
         cgroup_level: find("cgroup", "level")?,
@@ -48,6 +50,15 @@ pub fn offsets() -> Result<Offsets> {
 }
 
 impl<'a> Btf<'a> {
+    pub fn new(bytes: &'a [u8]) -> Result<Self> {
+        Self::parse(bytes).with_context(|| format!("cannot understand {PATH}"))
+    }
+
+    /// Its offset in bytes.
+    pub fn field(&self, structure: &str, path: &str) -> Result<u32> {
+        self.offset(structure, path).with_context(|| format!("{PATH} has no {structure}.{path}"))
+    }
+
     fn parse(bytes: &'a [u8]) -> Option<Self> {
         let header = bytes.starts_with(&MAGIC.to_ne_bytes()).then_some(bytes.as_chunks().0)?;
         let [_, header_length, types_at, types_length, strings_at, _] =

@@ -1,8 +1,10 @@
 //! The eBPF programs: loading, attaching and pinning them.
 
+mod assembly;
 mod btf;
 mod diagnostics;
 mod names;
+mod netfilter;
 mod pins;
 mod programs;
 

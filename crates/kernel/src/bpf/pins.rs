@@ -1,6 +1,6 @@
 //! Links that keep enforcing when no process of egress is left.
 
-use super::Links;
+use super::{Links, assembly};
 use anyhow::{Context, Result};
 use egress_sys as sys;
 use rustix::mount::{self, MountFlags, UnmountFlags};
@@ -68,8 +68,11 @@ impl Pins {
                 )?;
             }
             fs::create_dir_all(&set)?;
-            for (index, link) in links.0.into_iter().enumerate() {
+            for (index, link) in links.of_cgroups.into_iter().enumerate() {
                 link.pin(set.join(index.to_string()))?;
+            }
+            for (index, link) in links.of_netfilter.iter().enumerate() {
+                assembly::pin(link, &set.join(format!("netfilter-{index}")))?;
             }
             anyhow::Ok(name)
         };

@@ -3,6 +3,7 @@
 use super::{
     Pins,
     diagnostics::{Diagnostics, is_logging},
+    netfilter,
 };
 use crate::cgroup::Cgroup;
 use anyhow::{Context, Result, bail};
@@ -64,7 +65,10 @@ pub struct Programs {
 
 /// The programs stay attached for as long as one of these or a pin holds them.
 #[derive(Default)]
-pub struct Links(pub(crate) Vec<FdLink>);
+pub struct Links {
+    pub(crate) of_cgroups: Vec<FdLink>,
+    pub(crate) of_netfilter: Vec<OwnedFd>,
+}
 
 /// Whom the programs are loaded for.
 #[derive(Clone, Copy)]
@@ -124,7 +128,7 @@ impl Programs {
     pub fn attach(&mut self, cgroup: &Cgroup, sandbox: Sandbox) -> Result<Links> {
         let mut links = Links::default();
         for (name, hook) in PROGRAMS {
-            links.0.push(self.attach_program(name, cgroup)?);
+            links.of_cgroups.push(self.attach_program(name, cgroup)?);
             self.store(cgroup, hook, sandbox)?;
         }
         Ok(links)
@@ -133,12 +137,19 @@ impl Programs {
     /// Confines what is beneath `cgroup` at a path that [`Names`] has, and leaves the rest alone.
     pub fn attach_anchor(&mut self, cgroup: &Cgroup) -> Result<Links> {
         let links = PROGRAMS.iter().map(|(name, _)| self.attach_program(name, cgroup));
-        Ok(Links(links.collect::<Result<_>>()?))
+        Ok(Links { of_cgroups: links.collect::<Result<_>>()?, ..Links::default() })
     }
 
     /// Keeps from the sockets in `cgroup` what comes in, not vouched for, at an interface that [`Names`] has.
+    /// Where the kernel can, it also keeps that from the rest of the host.
     pub fn guard_host_sockets(&mut self, cgroup: &Cgroup) -> Result<Links> {
-        Ok(Links(vec![self.attach_program(HOST_INGRESS, cgroup)?]))
+        let Map::LpmTrie(patterns) = self.map("PATTERNS")? else {
+            bail!("the eBPF map PATTERNS has an unexpected type");
+        };
+        let of_netfilter = netfilter::guard(patterns.fd())
+            .inspect_err(|error| tracing::debug!("no program in netfilter: {error:#}"))
+            .unwrap_or_default();
+        Ok(Links { of_cgroups: vec![self.attach_program(HOST_INGRESS, cgroup)?], of_netfilter })
     }
 
     /// Whether the programs see this socket's traffic. They do if it was made in one of their cgroups.

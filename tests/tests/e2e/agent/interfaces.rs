@@ -190,13 +190,8 @@ for host, port in [("172.30.0.1", 22), ("172.30.0.1", 53), ("198.19.252.1", 22),
     machine(&lab, "br-one-3", "curl -s https://a.test/").prints("hello from a.test");
 }
 
-#[test]
-fn the_host_answers_no_forged_source_with_or_without_the_table() {
-    let lab = node("");
-    add_bridge(&lab, "br0", 0);
-    lab.sh("sysctl -qw net.ipv4.conf.all.rp_filter=2").succeeds();
-    // The last, honest packet is answered after all the others have been dealt with, if at all.
-    let forge = r#"
+/// The last, honest packet is answered after all the others have been dealt with, if at all.
+const FORGE: &str = r#"
 for source, hosts in [("203.0.113.11", ["172.30.0.1", "203.0.113.10", "172.30.0.3"]), ("2001:db8::10", ["2001:db8:b0::1", "2001:db8::10"])]:
     for host in hosts:
         ping = b"\x80\0\0\0\0\0\0\0" if ":" in host else b"\x08\0\xf7\xff\0\0\0\0"
@@ -208,12 +203,40 @@ for source, hosts in [("203.0.113.11", ["172.30.0.1", "203.0.113.10", "172.30.0.
 setdefaulttimeout(2)
 attempt(lambda: tcp("172.30.0.1", 9))
 "#;
-    // With these it needs no answer from the host before it sends.
-    let neighbours = "mac=$(ip -br link show br0 | awk '{print $3}')
-        for ip in 172.30.0.1 2001:db8:b0::1; do ip -n br0-2 neigh replace $ip lladdr $mac dev eth0; done";
-    lab.sh(neighbours).succeeds();
+
+/// With these, the machine needs no answer from the host before it sends.
+const NEIGHBOURS: &str = "mac=$(ip -br link show br0 | awk '{print $3}')
+    for ip in 172.30.0.1 2001:db8:b0::1; do ip -n br0-2 neigh replace $ip lladdr $mac dev eth0; done";
+
+#[test]
+fn no_forgery_is_answered_at_an_interface_that_is_made_after_a_flush_with_no_agent() {
+    let lab = node("");
+    egress(
+        &lab,
+        "attach vms --interface 'br*' --read a.test && egress stop && egress start && egress stop",
+    );
+    lab.sh("nft flush ruleset; sysctl -qw net.ipv4.conf.all.rp_filter=2").succeeds();
+    add_bridge(&lab, "br0", 0);
+    lab.sh(NEIGHBOURS).succeeds();
     let wire = Wire::tap(&lab);
-    python_machine(&lab, "br0-2", forge).prints("ECONNREFUSED");
+    python_machine(&lab, "br0-2", FORGE).prints("timed out");
+    assert_eq!(wire.packets(), []);
+    // All the rest that egress has in the kernel lets those answers out.
+    lab.sh("rm /run/egress/bpf/0/*/netfilter-*").succeeds();
+    eventually("the forged sources have been answered", || {
+        python_machine(&lab, "br0-2", FORGE).succeeds();
+        !wire.packets().is_empty()
+    });
+}
+
+#[test]
+fn the_host_answers_no_forged_source_with_or_without_the_table() {
+    let lab = node("");
+    add_bridge(&lab, "br0", 0);
+    lab.sh("sysctl -qw net.ipv4.conf.all.rp_filter=2").succeeds();
+    lab.sh(NEIGHBOURS).succeeds();
+    let wire = Wire::tap(&lab);
+    python_machine(&lab, "br0-2", FORGE).prints("ECONNREFUSED");
     let mut answered = Vec::new();
     eventually("the forged sources have been answered", || {
         answered.extend(wire.packets().into_iter().map(|one| one.protocol));
@@ -222,10 +245,10 @@ attempt(lambda: tcp("172.30.0.1", 9))
 
     egress(&lab, "attach vms --interface br0 --read a.test");
     let wire = Wire::tap(&lab);
-    python_machine(&lab, "br0-2", forge).prints("ECONNREFUSED");
+    python_machine(&lab, "br0-2", FORGE).prints("ECONNREFUSED");
     assert_eq!(wire.packets(), []);
     egress(&lab, "stop; nft flush ruleset");
-    python_machine(&lab, "br0-2", forge).prints("timed out");
+    python_machine(&lab, "br0-2", FORGE).prints("timed out");
     assert_eq!(wire.packets(), []);
 }
 
@@ -289,8 +312,10 @@ for host, port in [("172.30.2.1", 22), ("2001:db8::2", 22), ("203.0.113.11", 443
 
     egress(&lab, "start");
     machine(&lab, "br-two-2", "curl -s https://a.test/").prints("hello from a.test");
-    egress(&lab, "detach vms");
-    assert!(probe("free").succeeds().stdout.starts_with(&"ok\n".repeat(4)));
+    // The machine may be about to give up its search for the gateway.
+    egress(&lab, "detach vms; ip -n br-two-2 neigh flush all");
+    let outcomes = probe("free").succeeds().stdout;
+    assert!(outcomes.starts_with(&"ok\n".repeat(4)), "{outcomes}");
     assert_eq!(host.line(), "free");
 }
 
