@@ -329,6 +329,20 @@ fn a_checkouts_token_works_for_the_job_which_never_has_it() {
 }
 
 #[test]
+fn so_does_the_token_of_a_nested_checkout() {
+    let lab = lab_with_repository();
+    let _server = lab.git_server();
+    lab.sh("git init -q --bare -b main /srv/git/app.git").succeeds();
+    lab.write("/srv/git/token", egress_lab::CANARY);
+    let set_up = "git clone -q . libs/tool; git -C libs/tool remote set-url origin https://x-access-token:$KEY@git.test/app.git";
+    host(&lab, APP, set_up).env("KEY", egress_lab::CANARY).succeeds();
+    let count = "grep -c access-token libs/tool/.git/config; true";
+    let script = format!("git -C libs/tool push -qu origin HEAD:work && echo pushed; {count}");
+    lab.run("--write git.test", &script).as_alice().directory(APP).prints("pushed\n0");
+    host(&lab, APP, count).prints("1");
+}
+
+#[test]
 fn a_commit_that_no_ref_reaches_comes_home_too() {
     let lab = lab_with_repository();
     let script = "echo dropped > README; git stash -q; git rev-parse stash; git stash drop -q";

@@ -43,6 +43,7 @@ impl Given {
                 &visible,
                 &job.workspace,
                 git_dir.as_deref().zip(own_config.as_deref()),
+                &repositories.nested,
             )
         });
         let mut toolchains = Toolchains::find(places, &visible, &named.writable);

@@ -15,6 +15,9 @@ use std::path::{Path, PathBuf};
 const MAX_INCLUDE_DEPTH: usize = 10;
 /// An earlier job may have filled that directory.
 const MAX_SUBMODULE_ENTRIES: usize = 10_000;
+/// Nothing may walk a whole workspace, so the search for nested repositories stops at these.
+const MAX_NESTING: usize = 3;
+const MAX_SEARCHED: usize = 2000;
 
 #[derive(Default)]
 pub struct Repositories {
@@ -26,6 +29,8 @@ pub struct Repositories {
     pub obeyed: Vec<PathBuf>,
     /// The settings of those that the job works in directly, and of submodules.
     pub direct_configs: Vec<PathBuf>,
+    /// The git directories of those that are nested in the trees.
+    pub nested: Vec<PathBuf>,
     /// The workspace's own.
     pub own: Option<Repository>,
     /// Why one is not shown.
@@ -92,6 +97,12 @@ impl Repositories {
                 all.own = Some(repository);
             }
         }
+        all.nested = given.iter().flat_map(|tree| nested_in(tree)).collect();
+        all.nested.retain(|git_dir| !own_configs.contains(&git_dir.join("config")));
+        for git_dir in &all.nested {
+            all.direct_configs.push(git_dir.join("config"));
+            all.direct_configs.extend(submodule_configs(git_dir));
+        }
         configs.extend(own_configs.iter().cloned());
         let obeyed =
             configs.iter().flat_map(|config| obeyed_by(config, &tops, places, MAX_INCLUDE_DEPTH));
@@ -110,6 +121,23 @@ impl Repositories {
             .collect();
         all
     }
+}
+
+/// The git directories of the checkouts near the top of `tree`, the nearest first.
+fn nested_in(tree: &Path) -> Vec<PathBuf> {
+    let (mut level, mut found, mut room) = (vec![tree.to_owned()], Vec::new(), MAX_SEARCHED);
+    for _ in 0..MAX_NESTING {
+        let entries = level.iter().flat_map(|directory| directory.read_dir()).flatten().flatten();
+        let entries = entries.take(room).inspect(|_| room -= 1);
+        let directories = entries.filter(|entry| {
+            entry.file_type().is_ok_and(|kind| kind.is_dir())
+                && !matches!(entry.file_name().to_str(), Some(".git" | "node_modules"))
+        });
+        level = directories.map(|entry| entry.path()).collect();
+        let git_dirs = level.iter().map(|directory| directory.join(".git"));
+        found.extend(git_dirs.filter(|path| path.symlink_metadata().is_ok_and(|one| one.is_dir())));
+    }
+    found
 }
 
 /// Those of the submodules of this git directory, at any depth.

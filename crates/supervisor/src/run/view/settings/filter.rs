@@ -8,8 +8,11 @@ use serde_json::Value;
 use url::Url;
 use zeroize::Zeroizing;
 
+/// A shorter part is the name of an account.
+const GEMFURY_TOKEN_BYTES: usize = 20;
+
 impl Reader<'_> {
-    /// `text` without the user and password of any URL in it.
+    /// `text` without the user and password of any URL in it, or a token in its path.
     pub fn without_logins(&mut self, text: &str) -> String {
         let mut clean = String::new();
         for word in text.split_inclusive(|c: char| c.is_whitespace() || c == '|' || c == ',') {
@@ -27,8 +30,9 @@ impl Reader<'_> {
             });
             let (login, public) = login_end.map_or(("", rest), |at| (&rest[..at], &rest[at + 1..]));
             let scheme = if start.ends_with('s') { "https" } else { "http" };
+            let (public, in_path) = without_token(public);
             let registry = format!("{scheme}://{}", public.trim_end_matches([',', '|']));
-            let (user, password) = login.split_once(':').unwrap_or((login, ""));
+            let (user, password) = in_path.or(login.split_once(':')).unwrap_or((login, ""));
             let [user, password] = [user, password].map(|part| {
                 Zeroizing::new(percent_decode_str(part).decode_utf8_lossy().into_owned())
             });
@@ -101,6 +105,26 @@ impl Reader<'_> {
             .map(|kept| toml::to_string(&kept))
             .transpose()?
             .unwrap_or_default())
+    }
+}
+
+/// These registries take a token as the first part of the path, and the same token as a login.
+/// `address` is a URL without its scheme. Returns the one for the login, and the user and password.
+fn without_token(address: &str) -> (String, Option<(&str, &str)>) {
+    let parts: Vec<_> = address.splitn(3, '/').collect();
+    let has_account = |rest: &str| rest.starts_with(|c: char| c.is_ascii_alphanumeric());
+    match parts[..] {
+        [host @ "dl.cloudsmith.io", token, rest] if !matches!(token, "basic" | "public") => {
+            (format!("{host}/basic/{rest}"), Some(("token", token)))
+        }
+        [host, token, rest]
+            if host.ends_with(".fury.io")
+                && token.len() >= GEMFURY_TOKEN_BYTES
+                && has_account(rest) =>
+        {
+            (format!("{host}/{rest}"), Some((token, "")))
+        }
+        _ => (address.into(), None),
     }
 }
 

@@ -92,9 +92,21 @@ impl Reader<'_> {
     pub(super) fn read_git_logins(&mut self, git_dir: &Path, path: &Path) {
         let Ok(Some(text)) = read_file(path, MAX_BYTES) else { return };
         self.place = path.into();
-        let (settings, before) =
-            (self.with_includes(path, &text, Some(git_dir)), self.found.logins.len());
-        for (key, values) in &settings {
+        let settings = self.with_includes(path, &text, Some(git_dir));
+        self.take_logins(path, &settings);
+    }
+
+    /// An earlier job may have made this repository, so nothing that it includes is read.
+    pub(super) fn read_nested_logins(&mut self, git_dir: &Path) {
+        let path = git_dir.join("config");
+        let Ok(Some(text)) = read_file(&path, MAX_BYTES) else { return };
+        self.place = path.clone();
+        self.take_logins(&path, &config::parse(&text).unwrap_or_default());
+    }
+
+    fn take_logins(&mut self, path: &Path, settings: &Settings) {
+        let before = self.found.logins.len();
+        for (key, values) in settings {
             let (section, rest) = key.split_once('.').unwrap_or_default();
             let (subsection, name) = rest.rsplit_once('.').unwrap_or(("", rest));
             match (section, name) {
@@ -120,7 +132,7 @@ impl Reader<'_> {
         for login in &mut self.found.logins[before..] {
             login.is_for_writes = true;
         }
-        if !logins::removals(&settings).is_empty() {
+        if !logins::removals(settings).is_empty() {
             self.found.hints.push(format!(
             "the job's copy of {path:?} lacks its logins, which egress adds to the HTTPS requests that `--read` or `--write` allows; to give the job the logins themselves, pass `--rw {path:?}`"
         ));

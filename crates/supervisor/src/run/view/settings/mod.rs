@@ -70,11 +70,13 @@ struct Reader<'a> {
 
 impl UserSettings {
     /// `repository` is the git directory of the workspace, on which git's settings may depend, and its config.
+    /// `nested` are the git directories of the checkouts in it.
     pub fn read(
         places: Places,
         trees: &[PathBuf],
         workspace: &Path,
         repository: Option<(&Path, &Path)>,
+        nested: &[PathBuf],
     ) -> Self {
         let mut reader = Reader {
             places,
@@ -95,6 +97,7 @@ impl UserSettings {
         });
         reader.read_netrc();
         repository.inspect(|(git_dir, config)| reader.read_git_logins(git_dir, config));
+        nested.iter().for_each(|git_dir| reader.read_nested_logins(git_dir));
         reader.found
     }
 }

@@ -14,6 +14,7 @@ fn read(files: &[(&str, &str)]) -> (String, Vec<String>) {
         &[],
         home.path(),
         None,
+        &[],
     );
     assert!(found.problems.is_empty(), "{:?}", found.problems);
     assert!(
@@ -129,4 +130,20 @@ fn git_keeps_its_identity_from_an_included_file_and_no_token() {
 fn a_name_alone_in_an_npmrc_is_a_switch_and_a_stray_token_is_not() {
     let (clean, _) = read(&[(".npmrc", "legacy-peer-deps\nnpm_a1B2c3D4\n")]);
     assert_eq!(clean.trim(), "legacy-peer-deps=true");
+}
+
+#[test]
+fn a_token_in_a_path_becomes_a_login_where_the_registry_takes_both() {
+    let text = "[global]\nindex-url = https://dl.cloudsmith.io/SECRET/acme/app/python/simple/\nextra-index-url =\n  \
+                https://repo.fury.io/SECRET-1234567890123/acme/\n  https://repo.fury.io/acme/simple/\n  https://dl.cloudsmith.io/public/acme/b/\n";
+    let (clean, logins) = read(&[(".config/pip/pip.conf", text)]);
+    let urls: Vec<_> =
+        clean.split_whitespace().filter_map(|word| word.strip_prefix("https://")).collect();
+    let wanted = "dl.cloudsmith.io/basic/acme/app/python/simple/ repo.fury.io/acme/ repo.fury.io/acme/simple/ dl.cloudsmith.io/public/acme/b/";
+    assert_eq!(urls.join(" "), wanted);
+    let wanted = [
+        "dl.cloudsmith.io Basic token:{key} SECRET",
+        "repo.fury.io Basic {key}: SECRET-1234567890123",
+    ];
+    assert_eq!(logins, wanted);
 }
