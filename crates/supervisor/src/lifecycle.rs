@@ -4,6 +4,7 @@ use crate::{
     enforce::{Attachment, Enforcer, Lock, Targets, seals},
     node::{Connection, Reply, Request, no_such_sandbox},
     pki::trust,
+    run_lock::WorkspaceCleanup,
     state::{DecisionsFile, Locations, directory::StateDir},
     systemd,
 };
@@ -165,7 +166,13 @@ pub fn end(locations: &Locations, name: &SandboxName) -> Result<()> {
 pub fn seal(locations: &Locations) -> Result<()> {
     match access()? {
         Access::Agent(agent) => agent.ask(&Request::Seal, &[]).map(drop),
-        Access::Alone(lock) => Enforcer::seal(lock, &locations.state_dir).map(drop),
+        Access::Alone(lock) => {
+            let sealed = Enforcer::seal(lock, &locations.state_dir).map(drop);
+            // At a boot, this comes before anything that could run a job's files.
+            WorkspaceCleanup::recover(&locations.state_dir)
+                .unwrap_or_else(|error| sys::warn(format_args!("{error:#}")));
+            sealed
+        }
     }
 }
 

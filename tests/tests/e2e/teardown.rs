@@ -113,3 +113,22 @@ fn of_runs_that_start_at_once_on_a_single_use_node_just_one_does() {
     );
     assert_eq!(lab.read("/srv/asked").lines().count(), 1);
 }
+
+#[test]
+fn the_set_id_files_of_containers_go_after_a_reboot_too() {
+    let lab = Lab::new();
+    lab.prepare_for_docker();
+    let script = r#"docker import image.tar tools >/dev/null
+        docker run --rm -v "$PWD:/w" tools sh -c 'cp /bin/busybox /w/shell; chmod 6755 /w/shell'; echo up; read line"#;
+    for next in ["internal seal", "run -- true", "clean"] {
+        let running = lab.run("--docker", script).start();
+        assert_eq!(running.line(), "up");
+        crate::kill_all(&lab);
+        running.finish();
+        let reboot = "umount -l /srv/job; cd /srv/job; rm -r /run/egress";
+        let mode = "stat -c %a shell";
+        lab.sh(&format!("{reboot}; {mode}; egress {next} >/dev/null; {mode}; rm shell"))
+            .prints("6755\n755");
+    }
+    lab.sh("ls /var/lib/egress | grep cleanup; true").prints("");
+}

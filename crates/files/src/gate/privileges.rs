@@ -97,7 +97,8 @@ impl Gate {
     /// that count from it when the job fills it, but would not if root did.
     pub(super) fn clear_set_id(&self, path: &Path) -> Option<()> {
         let file = Bound::open_raw(&self.trees, path).ok()?;
-        let found = file.metadata().ok().filter(is_set_id)?;
+        let is_left = |found: &Metadata| found.len() == 0 || found.mode() & libc::S_IXGRP == 0;
+        let found = file.metadata().ok().filter(is_set_id).filter(is_left)?;
         let is_new = found.created().map_or(true, |made| made >= self.started);
         let mode = Permissions::from_mode(found.mode() & !SET_ID);
         is_new.then(|| fs::set_permissions(sys::path_of(&file), mode).ok())?

@@ -22,7 +22,7 @@ use self::{
     files::{End, Files},
     sandbox::Sandbox,
 };
-use crate::{secrets::SecretStore, state::Locations};
+use crate::{run_lock::WorkspaceCleanup, secrets::SecretStore, state::Locations};
 use anyhow::Result;
 use egress_api::Finding;
 use egress_audit::Rows;
@@ -109,7 +109,7 @@ pub fn main() -> Result<()> {
 pub fn recover(state_dir: &Path) -> Result<()> {
     let End { notes, outcome, .. } = Files::recover(&state_dir.canonicalize()?);
     notes.iter().for_each(sys::warn);
-    outcome
+    outcome.and(WorkspaceCleanup::recover(state_dir))
 }
 
 fn supervise(

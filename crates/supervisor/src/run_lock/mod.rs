@@ -68,8 +68,10 @@ impl RunLock {
         })
     }
 
-    /// Has the records that it leaves there logged, should the run be killed.
+    /// Has the records that it leaves there logged, should the run be killed. It also clears up after a reboot.
     pub fn note_state_dir(&self, state_dir: &Path) -> io::Result<()> {
+        WorkspaceCleanup::recover(state_dir)
+            .unwrap_or_else(|error| sys::warn(format_args!("{error:#}")));
         let link = self.record.with_extension(STATE_EXTENSION);
         std::os::unix::fs::symlink(std::path::absolute(state_dir)?, link)
     }
@@ -187,7 +189,7 @@ fn release(record: &Path) -> Result<()> {
         Cgroup::remove(path).with_context(|| stays(path))?;
     }
     let mended = WorkspaceCleanup::carry_out(&record.with_extension(CLEANUP_EXTENSION))
-        .context("a job's files are not safe to use yet; the next run or teardown tries again");
+        .context(workspace_cleanup::NOT_SAFE);
     let remove = |path: &PathBuf| {
         fs::remove_dir(path).or_else(|_| sys::remove_tree(path)).with_context(|| stays(path))
     };

@@ -1,9 +1,10 @@
 //! What has to be done to the writable trees of a job with Docker, once its processes are dead.
 //!
-//! It is noted beside the run's lock until it has worked, so that it is also done for a run that
-//! was killed, and tried again if it fails.
+//! It is noted in the state directory until it has worked, and a symlink beside the run's lock leads
+//! there. So it is also done for a run that was killed or that a reboot has ended, and tried again if it fails.
 
-use super::nosuid;
+use super::{STATE_EXTENSION, nosuid};
+use crate::state::directory::CLEANUP_ENDING;
 use anyhow::{Context, Result};
 use egress_kernel::{SUBORDINATE_IDS, mount};
 use egress_sys::{self as sys, Ids};
@@ -11,11 +12,14 @@ use serde::{Deserialize, Serialize};
 use std::{
     fs::{self, Permissions},
     io,
-    os::unix::fs::{MetadataExt, PermissionsExt, lchown},
+    os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink},
     path::{Path, PathBuf},
     time::SystemTime,
 };
 use walkdir::WalkDir;
+
+pub const NOT_SAFE: &str =
+    "a job's files are not safe to use yet; the next run or teardown tries again";
 
 /// Neither systemd nor shadow hands out any ID from here up to 2³¹.
 const FIRST_SPARE_ID: u32 = 0x7000_0000;
@@ -27,6 +31,9 @@ pub struct WorkspaceCleanup {
     /// Of the host's IDs, the first for the containers' users other than root.
     pub first_id: u32,
     started: i64,
+    /// The symlink that leads to this note for as long as its run has a lock.
+    #[serde(default)]
+    link: PathBuf,
 }
 
 impl WorkspaceCleanup {
@@ -34,8 +41,12 @@ impl WorkspaceCleanup {
         let range = u32::from(u16::from_ne_bytes(sys::random()?) % SPARE_RANGES);
         // A file's times come from a coarser clock.
         let started = SystemTime::UNIX_EPOCH.elapsed()?.as_secs() as i64 - 1;
-        let this = Self { trees, first_id: FIRST_SPARE_ID + range * SUBORDINATE_IDS, started };
-        sys::write_atomically(note, &serde_json::to_vec(&this)?, 0o600)?;
+        let first_id = FIRST_SPARE_ID + range * SUBORDINATE_IDS;
+        let this = Self { trees, first_id, started, link: note.into() };
+        let state_dir = fs::read_link(note.with_extension(STATE_EXTENSION))?;
+        let lasting = state_dir.join(format!("{}{CLEANUP_ENDING}", sys::random_hex::<8>()?));
+        symlink(&lasting, note)?;
+        sys::write_atomically(&lasting, &serde_json::to_vec(&this)?, 0o600)?;
         // A daemon has to make set-ID files for its images, so seccomp cannot forbid that here.
         for tree in &this.trees {
             if tree.metadata()?.uid() != user.uid {
@@ -47,12 +58,41 @@ impl WorkspaceCleanup {
 
     /// Does nothing if there is no such note.
     pub fn carry_out(note: &Path) -> Result<()> {
-        let Some(bytes) = sys::if_found(fs::read(note))? else { return Ok(()) };
-        let this: Self = serde_json::from_slice(&bytes)?;
-        let present = this.trees.iter().filter(|tree| tree.exists());
-        present.map(|tree| this.disown(tree)).fold(Ok(()), Result::and)?;
-        fs::remove_file(note)?;
+        if note.symlink_metadata().is_err() {
+            return Ok(());
+        }
+        Self::read(note)?.iter().try_for_each(Self::disown_all)?;
+        sys::if_found(note.canonicalize().and_then(fs::remove_file))?;
+        sys::if_found(fs::remove_file(note))?;
         nosuid::remove_unneeded()
+    }
+
+    /// Carries out those of the runs that a reboot has ended.
+    pub fn recover(state_dir: &Path) -> Result<()> {
+        let entries =
+            state_dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let notes = entries.filter(|path| path.to_string_lossy().ends_with(CLEANUP_ENDING));
+        let recover = |note: PathBuf| {
+            let is_abandoned = |one: &Self| {
+                !fs::read_link(&one.link).is_ok_and(|own| own.file_name() == note.file_name())
+            };
+            if let Some(one) = Self::read(&note)?.filter(is_abandoned) {
+                one.disown_all()?;
+                sys::if_found(fs::remove_file(&note))?;
+            }
+            anyhow::Ok(())
+        };
+        notes.map(recover).fold(Ok(()), Result::and).context(NOT_SAFE)
+    }
+
+    fn read(note: &Path) -> Result<Option<Self>> {
+        let bytes = sys::if_found(fs::read(note))?;
+        Ok(bytes.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
+    }
+
+    fn disown_all(&self) -> Result<()> {
+        let present = self.trees.iter().filter(|tree| tree.exists());
+        present.map(|tree| self.disown(tree)).fold(Ok(()), Result::and)
     }
 
     /// Gives the files of their other users to the owner of `tree`. No file that the job has

@@ -42,6 +42,8 @@ pub const DECISIONS_ENDING: &str = ".grants";
 pub const SEAL_ENDING: &str = ".seal";
 /// The ending of the file that says how to revoke a leased key.
 pub const LEASE_ENDING: &str = ".lease";
+/// The ending of the file that says which trees a run's containers can write.
+pub const CLEANUP_ENDING: &str = ".cleanup";
 /// The ending of the directory that a run's Docker daemon has.
 pub const DOCKER_DATA: &str = ".docker";
 /// It names the one job that a single-use node has taken.
@@ -253,6 +255,7 @@ fn is_ours(name: &str) -> bool {
             SPARE_ENDING,
             DECISIONS_ENDING,
             SEAL_ENDING,
+            CLEANUP_ENDING,
             DOCKER_DATA,
             REFRESH_ENDING,
             LEASE_ENDING,
