@@ -28,6 +28,8 @@ use egress_sys::{Channel, Ids};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
+const OWN_UMASK: rustix::fs::Mode = rustix::fs::Mode::from_raw_mode(0o022);
+
 /// The supervisor's end.
 pub type FilesChannel = Channel<Order, Report>;
 

@@ -66,7 +66,7 @@ fn carry_out(
     hints: &mut Vec<String>,
 ) -> Result<()> {
     rustix::thread::set_thread_groups(&[])?;
-    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    rustix::process::umask(crate::OWN_UMASK);
     rustix::process::chdir("/")?;
     sys::allow_many_files()?;
     let mut stage = Stage::enter()?;

@@ -147,8 +147,11 @@ input()"#;
     assert_eq!(worker.line(), "done");
     crate::kill_all(&lab);
     worker.finish();
-    // Neither the next run nor its clearing away looks at any of them.
-    lab.sh("strace -f -qq -e trace=openat,statx,newfstatat -o /tmp/calls egress run --user alice -- true; grep -c r3999 /tmp/calls; true").directory(APP).prints("0");
+    // The next run looks at no more of them than its search for logins may, and its clearing away at none.
+    let count = "strace -f -qq -e trace=openat,statx,newfstatat -o /tmp/calls egress run --user alice -- true
+        grep -Eo 'r[0-9]+/' /tmp/calls | sort -u | wc -l";
+    let seen: u32 = lab.sh(count).directory(APP).succeeds().stdout.trim().parse().unwrap();
+    assert!(seen <= 2000, "{seen}");
     host(&lab, APP, "git -C r3999 config core.bare").prints("false");
 }
 

@@ -4,7 +4,7 @@ use super::{
     Bound, Gate,
     aliases::Place,
     caller::{Caller, Entry, Named, identity},
-    deputy::Deputy,
+    deputy::{Deputy, Wanted},
     privileges::SET_ID,
     rules::Kind,
 };
@@ -203,7 +203,8 @@ impl Gate {
         at_guarded: impl FnOnce(&mut Self, &Site, Kind) -> io::Result<Answer>,
         call: impl Fn(&Entry) -> rustix::io::Result<()> + Sync,
     ) -> io::Result<Answer> {
-        let entry = self.place(deputy, named, false, Errno::EXIST)?;
+        let [entry] =
+            self.place(deputy, [Wanted { named, follows: false, nameless: Errno::EXIST }])?;
         match self.site_of(&entry)?.map(|site| self.change_at(&site, at_guarded)).transpose()? {
             None | Some(Answer::Continue) => {
                 self.perform(deputy, &[&entry], Some(bytes), || call(&entry))
@@ -213,15 +214,18 @@ impl Gate {
     }
 
     /// Where a deputy is to act, once any guarded directory above it is covered.
-    pub(super) fn place(
+    pub(super) fn place<const N: usize>(
         &mut self,
         deputy: &Deputy,
-        named: &Named,
-        follows: bool,
-        nameless: Errno,
-    ) -> io::Result<Entry> {
-        let find = |_: &Self| deputy.find(named, follows, nameless);
-        self.beneath_cover(deputy.caller, find(self)?, find)
+        names: [Wanted; N],
+    ) -> io::Result<[Entry; N]> {
+        let mut entries = deputy.find(names)?;
+        for index in 0..N {
+            if self.cover_above(&entries[index])? {
+                entries = deputy.find(names)?;
+            }
+        }
+        Ok(entries)
     }
 
     /// Lets a change to `named` go on once it cannot reach a guarded file of the host's.
@@ -245,28 +249,24 @@ impl Gate {
         if !self.rules.may_apply(&entry.path) {
             return Ok(Answer::Continue);
         }
-        let again = |gate: &Self| Ok(gate.resolve(caller, named, follows)?.ok_or(Errno::NOENT)?);
-        let entry = self.beneath_cover(caller, entry, again)?;
+        let again = |gate: &Self| {
+            io::Result::Ok(gate.resolve(caller, named, follows)?.ok_or(Errno::NOENT)?)
+        };
+        let entry = if self.cover_above(&entry)? { again(self)? } else { entry };
         self.site_of(&entry)?.map_or(Ok(Answer::Continue), |site| self.change_at(&site, at_guarded))
     }
 
-    /// If `entry` is in a guarded directory of the host's, this covers that and finds it `again`.
-    fn beneath_cover(
-        &mut self,
-        caller: Caller,
-        entry: Entry,
-        again: impl FnOnce(&Self) -> io::Result<Entry>,
-    ) -> io::Result<Entry> {
-        let site = self.rules.may_apply(&entry.path).then(|| self.site_of(&entry)).transpose()?;
+    /// If `entry` is in a guarded directory of the host's, this covers that. It must then be found again.
+    fn cover_above(&mut self, entry: &Entry) -> io::Result<bool> {
+        let site = self.rules.may_apply(&entry.path).then(|| self.site_of(entry)).transpose()?;
         let Some(site) = site.flatten().filter(|site| site.own_kind().is_none()) else {
-            return Ok(entry);
+            return Ok(false);
         };
         let Some((guarded, kind)) = site.guard.as_ref().filter(|_| !self.reopens_hosts(&site))
         else {
-            return Ok(entry);
+            return Ok(false);
         };
-        self.cover_above(caller, &site, guarded, *kind)?;
-        again(self)
+        self.cover(entry.caller, &site, guarded, *kind).map(|()| true)
     }
 
     /// `Answer::Continue` says that the change may be made at the host's own name.
@@ -364,13 +364,7 @@ impl Gate {
         }
     }
 
-    fn cover_above(
-        &mut self,
-        caller: Caller,
-        site: &Site,
-        guarded: &Path,
-        kind: Kind,
-    ) -> io::Result<()> {
+    fn cover(&mut self, caller: Caller, site: &Site, guarded: &Path, kind: Kind) -> io::Result<()> {
         let levels = site.path.iter().count() - guarded.iter().count();
         let parent = File::open(sys::path_of(&site.entry.directory).join("../".repeat(levels)))?;
         let name = guarded.file_name().unwrap_or_default();

@@ -4,7 +4,7 @@ use super::{
     Gate,
     caller::{Caller, Entry, Named, identity},
     calls::Site,
-    deputy::Deputy,
+    deputy::{Deputy, Wanted},
     rules::{Kind, is_hook},
 };
 
@@ -27,9 +27,10 @@ impl Gate {
         if is_directory && self.holds.all.iter().any(|held| held.is_gone) {
             self.clear_deleted(caller, named)?;
         }
-        let mut entry = deputy.find(named, false, nameless(named, is_directory))?;
+        let wanted = [Wanted { named, follows: false, nameless: nameless(named, is_directory) }];
+        let [mut entry] = deputy.find(wanted)?;
         if self.is_kept_for_host(&entry, is_directory)? {
-            entry = self.place(deputy, named, false, Errno::NOENT)?;
+            [entry] = self.place(deputy, wanted)?;
             let at_guarded = |gate: &mut Self, site: &Site, kind| {
                 gate.remove_guarded(caller, site, kind, is_directory)
             };

@@ -7,6 +7,7 @@ use super::{
     Gate,
     caller::{Caller, Entry, Named},
 };
+use crate::OWN_UMASK;
 use egress_kernel::{
     notifications::{Answer, FileArgument},
     seccomp,
@@ -22,7 +23,7 @@ use rustix::{
 };
 use std::{
     fs::{self, File},
-    io,
+    io::{self, Read},
     num::NonZeroUsize,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
@@ -48,6 +49,16 @@ pub struct Deputy {
     is_administrator: bool,
     /// The Landlock rules of a sandbox within the job.
     rulesets: Vec<Arc<OwnedFd>>,
+}
+
+/// A path in a call.
+#[derive(Clone, Copy)]
+pub struct Wanted<'n> {
+    pub named: &'n Named,
+    /// The call follows a symlink at its end.
+    pub follows: bool,
+    /// The error for a path such as `.` or `/`.
+    pub nameless: Errno,
 }
 
 /// The Landlock sandboxes that a job has made, whose rules bind its deputy too.
@@ -131,10 +142,14 @@ impl Deputy {
         self.is_administrator && self.rulesets.is_empty()
     }
 
-    /// The name that a call is about. `nameless` is the error for a path such as `.` or `/`.
-    pub fn find(&self, named: &Named, follows: bool, nameless: Errno) -> io::Result<Entry> {
-        let entry = self.act(|| self.caller.resolve(named, follows, Some(self)))?;
-        Ok(entry.ok_or(if named.ends_in_name() { Errno::NOENT } else { nameless })?)
+    /// The names that a call is about.
+    pub fn find<const N: usize>(&self, names: [Wanted; N]) -> io::Result<[Entry; N]> {
+        let find = |Wanted { named, follows, nameless }: Wanted| {
+            let entry = self.caller.resolve(named, follows, Some(self))?;
+            entry.ok_or(if named.ends_in_name() { Errno::NOENT } else { nameless })
+        };
+        let entries = self.act(|| names.into_iter().map(find).collect::<Result<Vec<_>>>())?;
+        Ok(entries.try_into().map_err(|_| Errno::INVAL)?)
     }
 
     /// The file that a call is about, as far as the caller can get to it.
@@ -228,8 +243,13 @@ impl Status {
     const FOR_FILES: usize = 3;
 
     fn of(caller: Caller) -> io::Result<Self> {
-        let mut bytes = Vec::with_capacity(4096);
-        io::Read::read_to_end(&mut File::open(format!("/proc/{}/status", caller.0))?, &mut bytes)?;
+        let (mut file, mut bytes) =
+            (File::open(format!("/proc/{}/status", caller.0))?, vec![0; 4096]);
+        // The kernel gives all that there is room for, so one read is nearly always enough.
+        match file.read(&mut bytes)? {
+            length if length < bytes.len() => bytes.truncate(length),
+            _ => _ = file.read_to_end(&mut bytes)?,
+        }
         // A thread's name can be any bytes, but its line breaks are escaped.
         Ok(Self(String::from_utf8_lossy(&bytes).into()))
     }
@@ -277,9 +297,9 @@ impl Gate {
                 .collect()
         };
         let work = || {
-            let umask = process::umask(deputy.umask);
+            let umask = (deputy.umask != OWN_UMASK).then(|| process::umask(deputy.umask));
             let outcome = deputy.act(|| deputy.insist(files, &call));
-            process::umask(umask);
+            umask.map(process::umask);
             outcome
         };
         let charge = bytes.filter(|_| may_be_in_memory && !self.is_on_a_tree(directory));

@@ -4,7 +4,7 @@ use super::{
     Bound, Gate,
     caller::{Entry, Named},
     calls::Site,
-    deputy::Deputy,
+    deputy::{Deputy, Wanted},
     held,
     rules::{self, Kind},
     writes::{self, overwrite},
@@ -32,8 +32,9 @@ impl Gate {
         [from, to]: [&Named; 2],
         follows: bool,
     ) -> io::Result<Answer> {
-        let from = self.place(deputy, from, follows, Errno::PERM)?;
-        let to = self.place(deputy, to, false, Errno::EXIST)?;
+        let from = Wanted { named: from, follows, nameless: Errno::PERM };
+        let to = Wanted { named: to, follows: false, nameless: Errno::EXIST };
+        let [from, to] = self.place(deputy, [from, to])?;
         // Programs take this error as a reason to copy.
         let across = |_: &mut Self, _: &Site, _| Err(Errno::XDEV.into());
         let old = self.site_of(&from)?;
@@ -57,11 +58,11 @@ impl Gate {
     pub(super) fn rename(
         &mut self,
         deputy: &Deputy,
-        [from, to]: [&Named; 2],
+        names: [&Named; 2],
         flags: RenameFlags,
     ) -> io::Result<Answer> {
-        let from = self.place(deputy, from, false, Errno::BUSY)?;
-        let to = self.place(deputy, to, false, Errno::BUSY)?;
+        let wanted = names.map(|named| Wanted { named, follows: false, nameless: Errno::BUSY });
+        let [from, to] = self.place(deputy, wanted)?;
         let (old, new) = (self.site_of(&from)?, self.site_of(&to)?);
         if old.iter().chain(&new).any(|site| self.rules.is_above_guarded(&site.path)) {
             return Err(Errno::XDEV.into());

@@ -4,7 +4,7 @@ use super::{
     Bound, Gate,
     caller::{Caller, Named, identity},
     calls::Site,
-    deputy::Deputy,
+    deputy::{Deputy, Wanted},
     held, repositories,
     rules::Kind,
 };
@@ -121,7 +121,8 @@ impl Gate {
         named: &Named,
         length: u64,
     ) -> io::Result<Answer> {
-        let entry = self.place(deputy, named, true, Errno::ISDIR)?;
+        let [entry] =
+            self.place(deputy, [Wanted { named, follows: true, nameless: Errno::ISDIR }])?;
         let hold = |gate: &mut Self, site: &Site, kind| {
             gate.open(deputy.caller, site, kind, OFlags::WRONLY, 0)
         };
