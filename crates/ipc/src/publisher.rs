@@ -5,12 +5,15 @@ use anyhow::Result;
 use egress_policy::{HttpsUrl, Repository, serde_as_text};
 use egress_sys::{Channel, Ids};
 use serde::{Deserialize, Serialize};
-use std::{fmt, str::FromStr};
+use std::{fmt, path::PathBuf, str::FromStr};
 
 /// The supervisor's end.
 pub type PublisherChannel = Channel<PublishRequest, Result<Outcome, String>>;
 
-/// Comes with the input and output of `git cat-file --batch`.
+/// The supervisor's end. Its answer comes with the file, if the repository has it.
+pub type LargeFileChannel = Channel<(), LargeFileId>;
+
+/// Comes with the input and output of `git cat-file --batch`, and the other end of a [`LargeFileChannel`].
 #[derive(Serialize, Deserialize)]
 pub struct PublishRequest {
     pub user: Option<Ids>,
@@ -100,3 +103,32 @@ impl fmt::Display for BranchName {
 }
 
 serde_as_text!(BranchName);
+
+/// The SHA-256 by which Git LFS knows a file.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LargeFileId(String);
+
+impl LargeFileId {
+    /// Where a git directory keeps that file.
+    pub fn path(&self) -> PathBuf {
+        ["lfs/objects", &self.0[..2], &self.0[2..4], &self.0].iter().collect()
+    }
+}
+
+impl FromStr for LargeFileId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_valid =
+            text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+        is_valid.then(|| Self(text.into())).ok_or("expected 64 hex digits")
+    }
+}
+
+impl fmt::Display for LargeFileId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+serde_as_text!(LargeFileId);

@@ -218,3 +218,28 @@ fn no_worker_gets_the_key_for_publishing() {
     lab.configure("[publish]\nsource.env = 'PUSHER'");
     not_run(lab.run("--env PUSHER", "true").env("PUSHER", CANARY), &["stays outside"]);
 }
+
+#[test]
+fn a_push_sends_the_lfs_objects_once_they_are_checked() {
+    let lab = Lab::new();
+    lab.write("/etc/egress/key", CANARY);
+    lab.configure(&format!(
+        "{PUBLISH}repo = 'acme/app'\n[credentials.KEY]\nhosts = ['api.test']\nsource.file = 'key'"
+    ));
+    let _server = serve(&lab, "put .gitattributes '*.bin filter=lfs -text'; save; git tag base");
+    let push = |work: &str| {
+        let clone = "rm -rf work; git clone -q /srv/git/acme/app.git work; cd work; git lfs install --local >/dev/null";
+        let push =
+            "exec egress publish push --json --repo . --base base --head HEAD --branch large";
+        sh(&lab, &format!("{clone}; stored() {{ find .git/lfs/objects -type f; }}; {work}; {push}"))
+    };
+    assert_eq!(refused(push("gzip < /etc/egress/key > key.bin; save")), ["key.bin"]);
+    not_run(push("put a.bin; save; echo other > $(stored)"), &["forged or damaged"]);
+    not_run(push("put a.bin; save; ln -sf $PWD/a.bin $(stored)"), &["git lfs fetch"]);
+    let work =
+        "head -c 3M /dev/urandom > a.bin; cp a.bin ../first; save; put a.bin; cp a.bin b.bin; save";
+    assert!(refused(push(work)).is_empty());
+    let clone = "git lfs install >/dev/null; git clone -q -b large https://git.test/acme/app.git fresh; cd fresh
+        cat a.bin b.bin; git checkout -q HEAD~; cmp a.bin ../first";
+    sh(&lab, clone).prints("a.bin changed\na.bin changed");
+}

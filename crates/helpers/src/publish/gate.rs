@@ -2,6 +2,7 @@
 
 use super::{
     github::{GitHub, Pack},
+    large_files::{LargeFiles, Pointer},
     objects::{Commit, Id, Kind, Mode, Objects},
     protected::Protected,
     trees::{Change, Comparison},
@@ -60,7 +61,7 @@ impl<'o> Gate<'o> {
         Ok(self.outcome())
     }
 
-    pub fn push(mut self, destination: &Destination) -> Result<Outcome> {
+    pub fn push(mut self, destination: &Destination, store: &LargeFiles) -> Result<Outcome> {
         let scanner = Scanner::new(
             destination.secrets.iter().chain([&destination.token]).map(|secret| secret.expose()),
         );
@@ -85,11 +86,17 @@ impl<'o> Gate<'o> {
                 if packed.insert(object) {
                     let bytes = self.objects.read(object, kind)?;
                     pack.add(kind, &bytes)?;
+                    let pointer = Pointer::parse(&bytes).filter(|_| kind == Kind::Blob);
+                    let large =
+                        pointer.map(|one| pack.add_large(one, store)).transpose()?.flatten();
                     // No one tree holds a whole path.
                     let why = if scanner.finds(path.as_bytes()) {
                         Some(LEAK.into())
                     } else {
-                        find_leak(&scanner, bytes)
+                        [bytes]
+                            .into_iter()
+                            .chain(large)
+                            .find_map(|bytes| find_leak(&scanner, bytes))
                     };
                     if let Some(why) = why {
                         self.refuse(path, why, Some(id));
@@ -121,7 +128,7 @@ impl<'o> Gate<'o> {
         }
         if outcome.clean {
             outcome.pull_request =
-                Some(GitHub::publish(destination, base, head, pack, &branch, &title)?);
+                Some(GitHub::publish(destination, base, head, (pack, store), &branch, &title)?);
             outcome.branch = Some(branch);
         }
         Ok(outcome)

@@ -3,7 +3,11 @@
 //! The push is one request that holds the checked objects. `git push` would read them a second time,
 //! from a repository that can lie, and would have to be given the token.
 
-use super::objects::{Id, Kind};
+use super::{
+    large_files::{LargeFiles, Pointer},
+    lfs,
+    objects::{Id, Kind},
+};
 use crate::fetcher::{Answer, Https, call as call_github};
 use anyhow::{Context, Error, Result, bail, ensure};
 use aws_lc_rs::digest;
@@ -16,7 +20,7 @@ use egress_sys as sys;
 use flate2::{Compression, write::ZlibEncoder};
 use http::{Method, Request, StatusCode, header};
 use serde_json::{Value, json};
-use std::{io::Write, time::Duration};
+use std::{collections::BTreeMap, io::Write, time::Duration};
 
 const MAX_PACK_BYTES: usize = 512 << 20;
 const TIME_LIMIT: Duration = Duration::from_secs(600);
@@ -26,6 +30,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(600);
 pub struct Pack {
     objects: u32,
     bytes: Vec<u8>,
+    /// The files of Git LFS that they point to, and whether each was there to be searched.
+    large: BTreeMap<Pointer, bool>,
 }
 
 pub struct GitHub<'d> {
@@ -54,6 +60,16 @@ impl Pack {
         Ok(())
     }
 
+    /// Returns its contents, if it is new and the repository has it.
+    pub fn add_large(&mut self, pointer: Pointer, store: &LargeFiles) -> Result<Option<Vec<u8>>> {
+        if self.large.contains_key(&pointer) {
+            return Ok(None);
+        }
+        let bytes = store.read(&pointer)?;
+        self.large.insert(pointer, bytes.is_some());
+        Ok(bytes)
+    }
+
     fn after(self, command: &str) -> Vec<u8> {
         let mut request = format!("{:04x}{command}0000", command.len() + 4).into_bytes();
         let start = request.len();
@@ -72,14 +88,14 @@ impl GitHub<'_> {
         to: &Destination,
         base: (Id, bool),
         head: Id,
-        pack: Pack,
+        (pack, store): (Pack, &LargeFiles),
         branch: &BranchName,
         title: &str,
     ) -> Result<String> {
         let work = async {
             let github = GitHub { https: Https::new(to.route.clone())?, to };
             let into = github.check_base(base).await?;
-            github.push(head, pack, branch).await?;
+            github.push(head, pack, store, branch).await?;
             let proposal = json!({"title": title, "body": to.proposal.body, "head": branch, "base": into, "draft": to.proposal.is_draft});
             let opened =
                 github.json(github.call(Method::POST, "/pulls", proposal.to_string()).await?);
@@ -130,7 +146,13 @@ impl GitHub<'_> {
         Ok(into)
     }
 
-    async fn push(&self, head: Id, pack: Pack, branch: &BranchName) -> Result<()> {
+    async fn push(
+        &self,
+        head: Id,
+        pack: Pack,
+        store: &LargeFiles,
+        branch: &BranchName,
+    ) -> Result<()> {
         let existing =
             self.call(Method::GET, &format!("/git/ref/heads/{branch}"), String::new()).await?;
         if existing.status != StatusCode::NOT_FOUND {
@@ -147,6 +169,8 @@ impl GitHub<'_> {
                 .parse()
                 .map_err(Error::msg)?;
         let login = BASE64_STANDARD.encode(format!("x-access-token:{}", token.expose()));
+        let server = lfs::Server { https: &self.https, to: self.to, login: &login };
+        server.upload(&pack.large, store).await.context("cannot send the LFS objects")?;
         let headers = Request::builder()
             .header(header::CONTENT_TYPE, "application/x-git-receive-pack-request")
             .header(header::ACCEPT, "application/x-git-receive-pack-result")

@@ -7,12 +7,14 @@
 pub mod fuzzing;
 mod gate;
 mod github;
+mod large_files;
+mod lfs;
 mod objects;
 mod protected;
 mod trees;
 mod workflows;
 
-use self::{gate::Gate, objects::Objects};
+use self::{gate::Gate, large_files::LargeFiles, objects::Objects};
 use anyhow::Result;
 use egress_ipc::publisher::{Outcome, PublishRequest};
 use egress_sys::{
@@ -26,10 +28,11 @@ pub fn main() -> Result<()> {
         supervisor.expect("the supervisor")?;
     user.map(sys::leave_root).transpose()?;
     jail::enter(Jail::Client)?;
-    let mut objects = Objects::new(sys::take(descriptors)?);
+    let [questions, answers, store] = sys::take(descriptors)?;
+    let mut objects = Objects::new([questions, answers]);
     let outcome = Gate::new(&mut objects, &revisions).and_then(|gate| match destination {
         None => gate.check(),
-        Some(destination) => gate.push(&destination),
+        Some(destination) => gate.push(&destination, &LargeFiles(store.into())),
     });
     supervisor.send(&outcome.map_err(|error| format!("{error:#}")), &[])
 }

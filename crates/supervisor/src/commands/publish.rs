@@ -8,11 +8,14 @@ use crate::{
     state::{Locations, read_config},
 };
 use anyhow::{Context, Error, Result, bail, ensure};
-use egress_ipc::publisher::{Destination, Outcome, Proposal, PublishRequest, PublisherChannel};
+use egress_ipc::publisher::{
+    Destination, LargeFileChannel, Outcome, Proposal, PublishRequest, PublisherChannel,
+};
+use egress_kernel::mount;
 use egress_policy::{Repository, SandboxName};
 use egress_sys::{self as sys, DEFAULT_SEARCH_PATH, Helper, Ids};
 use std::{
-    fs::{self, Permissions},
+    fs::{self, File, Permissions},
     os::{
         fd::AsFd,
         unix::fs::{MetadataExt, PermissionsExt, symlink},
@@ -104,7 +107,7 @@ fn run(
     revisions: [String; 2],
     destination: Option<Destination>,
 ) -> Result<Outcome> {
-    let (view, owner) = view_of(repository)
+    let (view, git_dir, owner) = view_of(repository)
         .with_context(|| format!("cannot use the repository {}", repository.display()))?;
     let is_root = rustix::process::geteuid().is_root();
     let mut git = Command::new("git");
@@ -131,8 +134,10 @@ fn run(
                 revisions,
                 destination,
             };
-            channel.send(&request, &[questions.as_fd(), answers.as_fd()])?;
-            drop((request, questions, answers));
+            let (store, their_store) = LargeFileChannel::pair()?;
+            channel.send(&request, &[questions.as_fd(), answers.as_fd(), their_store.as_fd()])?;
+            drop((request, questions, answers, their_store));
+            serve_large_files(&store, &git_dir, owner)?;
             channel.expect("the publisher")?.0.map_err(Error::msg)
         },
     );
@@ -140,8 +145,22 @@ fn run(
     outcome
 }
 
-/// A repository of our own that has the job's objects and refs, and nothing else of its. Also their owner.
-fn view_of(repository: &Path) -> Result<(TempDir, Ids)> {
+/// Opens the files of Git LFS that the publisher asks for, as their owner, until it has no more to ask.
+fn serve_large_files(store: &LargeFileChannel, git_dir: &File, owner: Ids) -> Result<()> {
+    while let Some((id, _)) = store.receive()? {
+        let open = || {
+            let place = File::from(mount::locate_beneath(git_dir, &id.path()).ok()?);
+            place.metadata().ok()?.is_file().then(|| File::open(sys::path_of(&place)).ok())?
+        };
+        let file = sys::as_user(owner, open);
+        store.send(&(), file.as_ref().map(AsFd::as_fd).as_slice())?;
+    }
+    Ok(())
+}
+
+/// A repository of our own that has the job's objects and refs, and nothing else of its. Also the
+/// job's git directory, and its owner.
+fn view_of(repository: &Path) -> Result<(TempDir, File, Ids)> {
     let top = repository.canonicalize()?;
     let theirs = match top.join(".git").symlink_metadata() {
         Ok(found) if found.is_dir() => top.join(".git"),
@@ -191,5 +210,5 @@ fn view_of(repository: &Path) -> Result<(TempDir, Ids)> {
     }
     fs::set_permissions(&view, Permissions::from_mode(0o755))?;
     let owner = theirs.metadata()?;
-    Ok((view, Ids { uid: owner.uid(), gid: owner.gid() }))
+    Ok((view, File::open(theirs)?, Ids { uid: owner.uid(), gid: owner.gid() }))
 }
