@@ -7,6 +7,8 @@ use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 pub struct Ipv4(pub [u8; 4]);
 
 impl Ipv4 {
+    pub const LOCALHOST: Self = Self([127, 0, 0, 1]);
+
     /// The address as the kernel's context structures hold it.
     #[inline(always)]
     pub const fn word(self) -> u32 {
@@ -51,6 +53,15 @@ impl Ip {
         match self.0 {
             [0, 0, MAPPED_PREFIX, word] => Some(Ipv4::from_word(word)),
             _ => None,
+        }
+    }
+
+    /// Whether it is one of the addresses that `localhost` has, or one that Linux delivers there.
+    #[inline(always)]
+    pub const fn is_localhost(self) -> bool {
+        match self.ipv4() {
+            Some(ip) => ip.word() == Ipv4::LOCALHOST.word() || ip.word() == 0,
+            None => self.is_ipv6_loopback(),
         }
     }
 

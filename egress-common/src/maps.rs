@@ -14,6 +14,8 @@ pub const DNS_PORT: u16 = 3;
 
 /// Among a sandbox's ports, it stands for all of them.
 pub const ANY_PORT: u16 = 0;
+/// Added to one of a sandbox's ports, it makes that a port of the host's loopback.
+pub const ON_HOST: u32 = 1 << 16;
 
 /// IDs start at 1. Each has a gateway address in 198.19.252.0/22.
 pub const MAX_SANDBOX_ID: u32 = 1023;

@@ -56,6 +56,8 @@ pub enum Verdict {
     Proxy,
     /// It stays on this host. Whose server is there is for the caller to check.
     Local,
+    /// A rule names this port of the host's loopback, so a new connection goes to the proxy.
+    HostPort,
     Refuse(Reason),
 }
 
@@ -64,6 +66,7 @@ pub trait Tables {
     fn is_synthetic(&self, sandbox: &Sandbox, ip: Ipv4) -> bool;
     fn is_denied(&self, ip: Ipv4) -> bool;
     fn is_named_port(&self, sandbox: &Sandbox, port: u32) -> bool;
+    fn is_host_port(&self, sandbox: &Sandbox, port: u32) -> bool;
 }
 
 #[inline(always)]
@@ -73,6 +76,9 @@ pub fn decide(
     to: &Endpoint,
     tables: &impl Tables,
 ) -> Verdict {
+    if protocol == Protocol::Tcp && to.ip.is_localhost() && tables.is_host_port(sandbox, to.port) {
+        return Verdict::HostPort;
+    }
     let Some(ip) = to.ip.ipv4() else {
         return if to.ip.is_ipv6_loopback() {
             Verdict::Local
@@ -122,6 +128,9 @@ mod tests {
         fn is_named_port(&self, _: &Sandbox, port: u32) -> bool {
             port == 8443
         }
+        fn is_host_port(&self, _: &Sandbox, port: u32) -> bool {
+            port == 5432
+        }
     }
 
     #[test]
@@ -131,6 +140,11 @@ mod tests {
             (Tcp, "127.0.0.53:53", Dns),
             (Udp, "[::ffff:203.0.113.9]:53", Dns),
             (Tcp, "127.0.0.1:443", Local),
+            (Tcp, "127.0.0.1:5432", HostPort),
+            (Tcp, "[::1]:5432", HostPort),
+            (Tcp, "127.0.0.2:5432", Local),
+            (Udp, "127.0.0.1:5432", Local),
+            (Tcp, "203.0.113.9:5432", Refuse(Reason::Port)),
             (Tcp, "0.0.0.0:8000", Local),
             (Udp, "192.0.0.8:9000", Local),
             (Tcp, "[::1]:8000", Local),

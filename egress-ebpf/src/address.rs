@@ -29,7 +29,7 @@ pub fn read(ctx: &SockAddrContext, family: Family) -> Endpoint {
     }
 }
 
-/// Replaces one IPv4 address by another. On an IPv6 socket both are in mapped form.
+/// Replaces an IPv4 address, or `::1`, by another. On an IPv6 socket that one is in mapped form.
 #[inline(always)]
 pub fn replace(ctx: &SockAddrContext, family: Family, ip: Ipv4, port: u16) {
     let call = ctx.sock_addr;
@@ -37,7 +37,10 @@ pub fn replace(ctx: &SockAddrContext, family: Family, ip: Ipv4, port: u16) {
     unsafe {
         match family {
             Family::V4 => (&raw mut (*call).user_ip4).write_volatile(ip.word()),
-            Family::V6 => (&raw mut (*call).user_ip6[3]).write_volatile(ip.word()),
+            Family::V6 => {
+                (&raw mut (*call).user_ip6[2]).write_volatile(Ip::mapped(ip).0[2]);
+                (&raw mut (*call).user_ip6[3]).write_volatile(ip.word());
+            }
         }
         (&raw mut (*call).user_port).write_volatile(port.to_be().into());
     }

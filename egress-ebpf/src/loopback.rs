@@ -34,7 +34,7 @@ pub fn is_anothers(
     // The caller knows `to` for loopback, which the unspecified address stands for.
     match to.ip.ipv4() {
         Some(ip) => {
-            let destination = if ip.word() == 0 { Ipv4([127, 0, 0, 1]) } else { ip };
+            let destination = if ip.word() == 0 { Ipv4::LOCALHOST } else { ip };
             let source = Ipv4::from_word(from.ip.0[3]);
             look_up(ctx, protocol, Tuple { source, destination, ports }, is_anothers)
         }

@@ -13,8 +13,8 @@ use aya_ebpf::{
 use core::ptr;
 use egress_common::{
     ANY_PORT, AddressKey, AncestorKey, AncestorName, CgroupName, ClientKey, Denial, Endpoint,
-    InterfaceName, Ipv4, NamedCgroup, Naming, Note, Origin, PortKey, Process, Protocol, Reason,
-    Sandbox, StoredName, Tables,
+    InterfaceName, Ipv4, NamedCgroup, Naming, Note, ON_HOST, Origin, PortKey, Process, Protocol,
+    Reason, Sandbox, StoredName, Tables,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -206,5 +206,10 @@ impl Tables for Maps {
     fn is_named_port(&self, sandbox: &Sandbox, port: u32) -> bool {
         let has = |port| PORTS.get_ptr(PortKey { sandbox: sandbox.id, port }).is_some();
         has(port) || has(ANY_PORT.into())
+    }
+
+    #[inline(always)]
+    fn is_host_port(&self, sandbox: &Sandbox, port: u32) -> bool {
+        PORTS.get_ptr(PortKey { sandbox: sandbox.id, port: port | ON_HOST }).is_some()
     }
 }

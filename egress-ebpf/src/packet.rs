@@ -77,7 +77,8 @@ pub fn check(ctx: &SkBuffContext) -> Result<(), Refused> {
         };
     }
     let reason = match decide(sandbox, packet.protocol, &packet.to, &Maps) {
-        Verdict::Local
+        // A connection to a port of the host's has been redirected. This is a client's port with the same number.
+        Verdict::Local | Verdict::HostPort
             if opens_flow
                 && loopback::is_anothers(
                     ctx,
@@ -89,7 +90,7 @@ pub fn check(ctx: &SkBuffContext) -> Result<(), Refused> {
         {
             Reason::Address
         }
-        Verdict::Local => return Ok(()),
+        Verdict::Local | Verdict::HostPort => return Ok(()),
         Verdict::Refuse(reason) => reason,
         Verdict::Dns | Verdict::Proxy => {
             debug!(ctx, "a packet to port {} passed no socket hook", packet.to.port);

@@ -78,7 +78,7 @@ pub fn steer(ctx: &SockAddrContext, family: Family, call: Call) -> Result<(), Re
         }
         Verdict::Local => return Ok(()),
         Verdict::Dns => DNS_PORT,
-        Verdict::Proxy => PROXY_PORT,
+        Verdict::Proxy | Verdict::HostPort => PROXY_PORT,
         // Resolvers connect datagram sockets just to sort addresses. The packet hook refuses a send.
         Verdict::Refuse(_) if call == Call::Connect && protocol != Protocol::Tcp => {
             return note_caller(socket(ctx)).map(drop);
@@ -87,7 +87,9 @@ pub fn steer(ctx: &SockAddrContext, family: Family, call: Call) -> Result<(), Re
             return Err(maps::refuse(sandbox, protocol, to, caller(), reason));
         }
     };
-    let asked = to.ip.ipv4().ok_or(Refused)?;
+    // The only IPv6 address that comes this far is that of `localhost`.
+    let asked =
+        to.ip.ipv4().filter(|ip| ip.word() != 0 || port == DNS_PORT).unwrap_or(Ipv4::LOCALHOST);
     let note = note_caller(socket(ctx))?;
     let slot = if protocol == Protocol::Tcp { 0 } else { slot_for(note, asked) };
     note.asked[slot % DNS_SLOTS] = asked;

@@ -1,7 +1,9 @@
 //! A sandbox as its operator describes it.
 
 use egress_config::{Document, PolicyFlags};
-use egress_policy::{InterfacePattern, Repository, RuleEntry, UnitName, VariableName};
+use egress_policy::{
+    InterfacePattern, PrivateEntry, Repository, RuleEntry, UnitName, VariableName,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -28,6 +30,8 @@ pub struct SandboxSpec {
     pub write: Vec<RuleEntry>,
     /// Each `HOST:PORT` to which any protocol may go, unread.
     pub tcp: Vec<RuleEntry>,
+    /// Each `NAME=RANGE` lets a name, or `*.DOMAIN`, lead into a denied range. An address alone stands for itself.
+    pub private: Vec<PrivateEntry>,
     /// The text of a policy file.
     pub policy: Option<String>,
     /// Allow and record what only lacks a rule.
@@ -49,6 +53,7 @@ impl SandboxSpec {
             read: self.read.clone(),
             write: self.write.clone(),
             tcp: self.tcp.clone(),
+            private: self.private.clone(),
             learn: self.learn,
             ask: self.ask,
             credentials: self.credentials.clone(),

@@ -10,6 +10,7 @@ use anyhow::Result;
 use egress_policy::{Rule, RuleEntry};
 use schemars::{Schema, generate::SchemaSettings, transform::RecursiveTransform};
 use serde_json::Value;
+use std::collections::BTreeMap;
 
 pub fn schema() -> Schema {
     let settings =
@@ -24,7 +25,10 @@ impl Config {
     /// Returns it as a file that leaves nothing to defaults, presets or providers. It holds no secret.
     pub fn describe(&self) -> Result<Value> {
         let resolvers = HostDns::read()?.unless(&self.resolvers).into_iter().map(Resolver);
-        let proxy = self.upstream.as_ref();
+        let (proxy, mut private) = (self.upstream.as_ref(), BTreeMap::<_, Vec<_>>::new());
+        for entry in &self.ranges.private.entries {
+            private.entry(entry.name.clone()).or_default().push(entry.range.into());
+        }
         let written = file::Config {
             mode: self.rules.mode,
             single_use: self.single_use,
@@ -48,7 +52,7 @@ impl Config {
                 .collect(),
             network: file::Network {
                 tcp: entries(&self.rules.tcp),
-                private: self.ranges.private.clone(),
+                private,
                 deny_cidrs: self.ranges.added.iter().copied().map(Into::into).collect(),
                 builtin_deny_cidrs: self.ranges.built_in,
             },

@@ -94,6 +94,7 @@ fn with_guess(message: &str) -> Option<String> {
     let home = match written {
         "read" | "write" | "deny" | "passthrough" => Some("under [http]"),
         "tcp" => Some("under [network]"),
+        "private" => Some("under [network] in the config, or in `--private`"),
         "mode" | "single_use" => Some("in the config, above the first [table]"),
         _ => None,
     };

@@ -3,7 +3,7 @@
 
 use crate::{Stored, credential, job, spanned::Spanned};
 use egress_policy::{
-    Authority, Cidr, HostName, Limits, McpServer, Mode, NamePattern, PresetName, Rotation,
+    Authority, Cidr, Limits, McpServer, Mode, NamePattern, PresetName, PrivateName, Rotation,
     RuleEntry, VariableName, serde_as_text,
 };
 use schemars::JsonSchema;
@@ -96,8 +96,8 @@ pub struct Http {
 pub struct Network {
     /// Each `HOST:PORT` to which any protocol may go. This is a write grant.
     pub tcp: Vec<Spanned<RuleEntry>>,
-    /// Names that may resolve into denied ranges, each with its ranges.
-    pub private: BTreeMap<HostName, Vec<Cidr>>,
+    /// What may lead into denied ranges, each with its ranges: a name, `*.DOMAIN` or an address.
+    pub private: BTreeMap<PrivateName, Vec<Spanned<Cidr>>>,
     /// The ranges that are denied besides the built-in ones.
     pub deny_cidrs: Vec<Spanned<Cidr>>,
     /// Deny metadata, private ranges and the host's own addresses.

@@ -9,6 +9,7 @@ mod edit;
 mod file;
 mod gateway;
 mod host;
+mod hosts_file;
 mod job;
 mod lists;
 mod model;
@@ -24,6 +25,7 @@ pub use edit::Draft;
 pub use file::ProxyTarget;
 pub use gateway::with_stored;
 pub use host::{HostDns, RESOLV_CONF, SystemRoots};
+pub use hosts_file::{HOSTS, HostsFile};
 pub use job::GITHUB_API;
 pub use lists::{PolicyFlags, check_tunnels};
 pub use provenance::WrittenRule;
@@ -38,7 +40,8 @@ use self::{
 use crate::spanned::Spanned;
 use anyhow::{Context, Result, anyhow, bail};
 use egress_policy::{
-    Authority, DenyRanges, Limits, Presets, Rotation, RuleEntry, Rules, VariableName,
+    Authority, DenyRanges, Limits, Openings, Presets, PrivateEntry, Rotation, RuleEntry, Rules,
+    VariableName,
 };
 use egress_sys::Environment;
 use std::{
@@ -196,13 +199,24 @@ impl Config {
             );
         }
         let metrics = file.metrics.listen.map(|address| address.0);
+        let mut private = Openings::default();
+        for (name, range) in network
+            .private
+            .iter()
+            .flat_map(|(name, ranges)| ranges.iter().map(move |range| (name, range)))
+        {
+            private.entries.push(
+                PrivateEntry::new(name.clone(), *range.get_ref())
+                    .map_err(|error| document.error(range, error))?,
+            );
+        }
         let rules = Rules {
             mode: file.mode,
             ..expand_rules(document, &file.http, &network.tcp, &file.mcp, &presets)?
         };
         check_tunnels(&rules, credentials.iter().map(|one| &one.value))
             .with_context(|| document.path().display().to_string())?;
-        Ok(Self {
+        let config = Self {
             upstream: (file.upstream.proxy).map(|url| Upstream {
                 address: url.0,
                 login,
@@ -221,7 +235,7 @@ impl Config {
             ranges: DenyRanges {
                 built_in: network.builtin_deny_cidrs,
                 added: network.deny_cidrs.into_iter().map(Spanned::into_inner).collect(),
-                private: network.private,
+                private,
                 metrics_port: metrics.map(|address| address.port()),
             },
             resolvers: file
@@ -237,7 +251,8 @@ impl Config {
             rules,
             presets,
             document: document.clone(),
-        })
+        };
+        config.check_applicable(&PolicyFlags::default()).map(|()| config)
     }
 
     /// Those for workers, and the one for publishing.

@@ -2,8 +2,10 @@
 
 use crate::{Config, Credential, Document, file, spanned::Spanned};
 use anyhow::{Result, anyhow, bail, ensure};
+use egress_common::{DNS_PORT, PROXY_PORT};
 use egress_policy::{
-    McpRule, Mode, Presets, Repository, Rule, RuleEntry, Rules, Tunnel, VariableName,
+    DenyRanges, Effect, HostName, McpRule, Mode, Openings, Presets, PrivateEntry, Repository, Rule,
+    RuleEntry, Rules, Tunnel, VariableName,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -27,6 +29,7 @@ pub struct PolicyFlags {
     pub read: Vec<RuleEntry>,
     pub write: Vec<RuleEntry>,
     pub tcp: Vec<RuleEntry>,
+    pub private: Vec<PrivateEntry>,
     pub learn: bool,
     pub ask: bool,
     /// Only these of the node's credentials; all of them if empty.
@@ -54,6 +57,7 @@ impl PolicyFlags {
             && self.read.is_empty()
             && self.write.is_empty()
             && self.tcp.is_empty()
+            && self.private.is_empty()
             && !self.learn
             && !self.ask
             && self.credentials.is_empty()
@@ -63,6 +67,58 @@ impl PolicyFlags {
 }
 
 impl Config {
+    /// Returns the denied ranges as they are for a sandbox with these flags and rules.
+    pub fn ranges_for(
+        &self,
+        flags: &PolicyFlags,
+        rules: &Rules,
+        search: &[HostName],
+    ) -> DenyRanges {
+        DenyRanges { private: self.openings_for(flags, rules, search), ..self.ranges.clone() }
+    }
+
+    pub fn openings_for(
+        &self,
+        flags: &PolicyFlags,
+        rules: &Rules,
+        search: &[HostName],
+    ) -> Openings {
+        let (mut host_ports, own) = (rules.host_ports(), self.own_ports());
+        host_ports.retain(|port| !own.contains(port));
+        Openings {
+            entries: [&self.ranges.private.entries[..], &flags.private].concat(),
+            host_ports,
+            search: search.into(),
+        }
+    }
+
+    /// Fails if one of a sandbox's rules could never allow anything. Stored flags are not put to
+    /// this, so that no later config keeps their sandbox from being served.
+    pub fn check_applicable(&self, flags: &PolicyFlags) -> Result<()> {
+        let (rules, own_ports) = (self.rules_for(flags)?, self.own_ports());
+        let ranges = self.ranges_for(flags, &rules, &[]);
+        let Some((rule, objection)) =
+            rules.allowing().find_map(|rule| Some((rule, ranges.objection(rule, &own_ports)?)))
+        else {
+            return Ok(());
+        };
+        let effects = [
+            Effect::Read,
+            Effect::Write,
+            Effect::Tunnel(Tunnel::Tcp),
+            Effect::Tunnel(Tunnel::Passthrough),
+            Effect::Mcp(0),
+        ];
+        let written =
+            effects.into_iter().find_map(|effect| self.provenance(flags, &(rule.clone(), effect)));
+        bail!("{}{objection}", written.map(|written| written.place + ": ").unwrap_or_default())
+    }
+
+    fn own_ports(&self) -> Vec<u16> {
+        let listeners = self.listen.iter().chain(&self.metrics).map(|address| address.port());
+        listeners.chain([PROXY_PORT, DNS_PORT]).collect()
+    }
+
     /// One sandbox's rules, without those that its credentials bring.
     pub fn rules_for(&self, flags: &PolicyFlags) -> Result<Rules> {
         let mut rules = match &flags.file {
@@ -96,7 +152,7 @@ impl Config {
         }
         let hosts = self.credentials.iter().flat_map(|one| &one.value.hosts);
         let ports: BTreeSet<_> =
-            hosts.filter_map(|rule| rule.port).chain(rules.named_ports()).collect();
+            hosts.filter_map(|rule| rule.port).map(u32::from).chain(rules.named_ports()).collect();
         ensure!(ports.len() <= MAX_PORTS, "the rules name over {MAX_PORTS} ports; name fewer");
         Ok(rules)
     }

@@ -56,6 +56,15 @@ impl Config {
                 file: None,
             }));
         }
+        for (entries, file) in
+            [(&self.ranges.private.entries, Some(self.document.path())), (&flags.private, None)]
+        {
+            all.extend(entries.iter().map(|entry| WrittenRule {
+                list: "private",
+                entry: entry.to_string(),
+                file: file.map(Into::into),
+            }));
+        }
         all
     }
 

@@ -2,10 +2,10 @@
 
 use crate::{Issued, Keys, Redirection, Route, ca::Ca};
 use egress_api::Question;
-use egress_policy::{DenyRanges, HostName, Limits, Rules, SandboxName, Topic};
+use egress_policy::{DenyRanges, HostName, Limits, Openings, Rules, SandboxName, Topic};
 use egress_sys::{Channel, Ids};
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc};
 
 /// The eBPF maps that come with [`ProxyCommand::Start`]. None of them can widen what a sandbox reaches.
 pub const PROXY_MAPS: [&str; 9] = [
@@ -80,7 +80,8 @@ pub struct NodeSetup {
     pub ranges: DenyRanges,
     pub route: Route,
     pub limits: Limits,
-    pub search: Vec<HostName>,
+    /// The addresses that the host's own file gives to names.
+    pub hosts: BTreeMap<HostName, Vec<Ipv4Addr>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -98,4 +99,6 @@ pub struct SandboxSetup {
     pub spent: BTreeMap<String, u64>,
     /// What a person has rejected, and is not to be asked about again.
     pub rejected: Vec<Topic>,
+    /// What it may reach in the denied ranges, and its search domains.
+    pub openings: Openings,
 }

@@ -6,14 +6,17 @@ use crate::{
 };
 use egress_config::ProxyTarget;
 use egress_ipc::{Route, UpstreamProxy};
-use egress_policy::{DenyRanges, Host, HostName, Limit, Limits, Refusal, VettedAddr};
+use egress_policy::{
+    DenyRanges, Host, HostName, Limit, Limits, Openings, Policy, Refusal, VettedAddr,
+};
 use egress_sys::{self as sys, Account, own_addresses};
 use futures_util::FutureExt;
 use hickory_proto::rr::RecordType;
 use rustix::net::sockopt;
 use std::{
+    collections::BTreeMap,
     io,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     pin::pin,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -37,6 +40,8 @@ pub struct Dialler {
     tls: TlsClient,
     proxy: Option<UpstreamProxy>,
     own: Arc<Mutex<Option<Listed>>>,
+    /// The addresses that the host's own file gives to names.
+    pub hosts: Arc<BTreeMap<HostName, Vec<Ipv4Addr>>>,
     /// `None` for egress's own requests.
     allowance: Option<Allowance>,
 }
@@ -47,6 +52,7 @@ type Listed = (Instant, Arc<[Ipv4Addr]>);
 struct Allowance {
     descriptors: Arc<Descriptors>,
     lookups: RateLimit,
+    policy: Arc<Policy>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -55,6 +61,8 @@ pub struct Target {
     pub port: u16,
     /// `None` for plain HTTP.
     pub tls: Option<Alpn>,
+    /// The name that the certificate must have, if the client knows the host by a shorter one.
+    pub short_name: Option<Host>,
 }
 
 /// Has the last word on each address, just before the first packet goes there. The ranges may have
@@ -85,7 +93,16 @@ impl Dialler {
     ) -> anyhow::Result<Self> {
         let (resolver, tls) = (Resolver::new(&resolvers)?, TlsClient::trusting(&roots)?);
         let (ranges, own) = (ranges.into(), Arc::default());
-        Ok(Self { ranges, resolvers, resolver, tls, proxy, own, allowance: None })
+        Ok(Self {
+            ranges,
+            resolvers,
+            resolver,
+            tls,
+            proxy,
+            own,
+            hosts: Arc::default(),
+            allowance: None,
+        })
     }
 
     /// It has a cache of its own, which no other sandbox can empty or learn from.
@@ -93,16 +110,19 @@ impl Dialler {
         &self,
         limits: &Limits,
         descriptors: Arc<Descriptors>,
+        policy: Arc<Policy>,
+        private: Openings,
     ) -> anyhow::Result<Self> {
         let lookups = RateLimit::per_second(limits.lookups_per_second);
         Ok(Self {
-            ranges: self.ranges.clone(),
+            ranges: DenyRanges { private, ..(*self.ranges).clone() }.into(),
+            hosts: self.hosts.clone(),
             resolvers: self.resolvers.clone(),
             resolver: Resolver::new(&self.resolvers)?,
             tls: self.tls.clone(),
             proxy: self.proxy.clone(),
             own: self.own.clone(),
-            allowance: Some(Allowance { descriptors, lookups }),
+            allowance: Some(Allowance { descriptors, lookups, policy }),
         })
     }
 
@@ -111,8 +131,36 @@ impl Dialler {
         self.allowance.as_ref().map(|allowance| allowance.descriptors.take()).transpose()
     }
 
+    /// Looks a name up as the host would: in its own file first, and in its search domains too.
     /// `before_asking` is called only if a query is about to leave, and can prevent that.
     pub async fn lookup(
+        &self,
+        name: &HostName,
+        kind: RecordType,
+        before_asking: impl Fn() -> Result<(), ForwardError>,
+    ) -> Result<Answer, ForwardError> {
+        if let Some(addresses) = self.hosts.get(name).filter(|_| kind == RecordType::A) {
+            return Ok(Answer::with_addresses(addresses, 0));
+        }
+        // Under a wildcard the client does its own search, so that each full name meets the rules.
+        let search = &self.ranges.private.search[..];
+        let is_named = !search.is_empty()
+            && self.allowance.as_ref().is_some_and(|own| own.policy.names_exactly(name));
+        let mut candidates = Vec::from_iter(
+            search.iter().filter(|_| is_named).filter_map(|domain| name.within(domain)),
+        );
+        candidates.insert(if name.is_single_label() { candidates.len() } else { 0 }, name.clone());
+        for candidate in candidates {
+            if let found @ Answer::Records { .. } =
+                self.ask(&candidate, kind, &before_asking).await?
+            {
+                return Ok(found);
+            }
+        }
+        Ok(Answer::NoSuchName)
+    }
+
+    async fn ask(
         &self,
         name: &HostName,
         kind: RecordType,
@@ -151,7 +199,10 @@ impl Dialler {
     ) -> Result<Stream, ForwardError> {
         let socket = self.open(target, true, approve).await?;
         match target.tls {
-            Some(alpn) => Ok(self.tls.connect(&target.host, alpn, socket).await?),
+            Some(alpn) => Ok(self
+                .tls
+                .connect(target.short_name.as_ref().unwrap_or(&target.host), alpn, socket)
+                .await?),
             None => Ok(Stream::Plain(socket)),
         }
     }
@@ -182,7 +233,8 @@ impl Dialler {
         approve: &impl Approval,
     ) -> Result<BufferedTcp, ForwardError> {
         let addresses = self.vetted(target).await?;
-        let is_public = !DenyRanges::is_inner(addresses[0].socket_addr().ip());
+        let is_public =
+            !target.host.is_localhost() && !DenyRanges::is_inner(addresses[0].socket_addr().ip());
         let Some(proxy) = self.proxy.as_ref().filter(|_| is_public) else {
             return self.connect(addresses.into_iter().map(Peer::Origin).collect(), approve).await;
         };
@@ -249,6 +301,10 @@ impl Dialler {
 
     async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, ForwardError> {
         match host {
+            // A service may listen on either.
+            _ if host.is_localhost() => {
+                Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()])
+            }
             Host::Ip(ip) => Ok(vec![*ip]),
             Host::Name(name) => match self.lookup(name, RecordType::A, || Ok(())).await? {
                 Answer::NoSuchName => {

@@ -72,6 +72,10 @@ impl Resolver {
 }
 
 impl Answer {
+    pub fn with_addresses(addresses: &[Ipv4Addr], ttl: u32) -> Self {
+        Self::Records { data: addresses.iter().map(|ip| RData::A((*ip).into())).collect(), ttl }
+    }
+
     pub fn addresses(&self) -> Vec<Ipv4Addr> {
         let Self::Records { data, .. } = self else { return Vec::new() };
         data.iter()

@@ -35,9 +35,7 @@ pub fn dry_run<'p>(
 ) -> DryRun<'p> {
     let (rule, mut read_only_post, mut request) = (Cell::new(None), None, None);
     let decide = || {
-        if let Host::Ip(ip) = host {
-            ranges.vet(&host, (ip, port).into(), own)?;
-        }
+        ranges.vet_unresolved(&host, port, own)?;
         let tunnels = [Tunnel::Tcp, Tunnel::Passthrough].into_iter().take(1 + usize::from(tls));
         if let Some(kind) = tunnels.into_iter().find(|kind| policy.is_tunnel(*kind, &host, port)) {
             rule.set(policy.rule_for_tunnel(kind, &host, port));

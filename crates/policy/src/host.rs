@@ -60,8 +60,37 @@ impl HostName {
         self.as_str() == "localhost" || self.is_under("localhost")
     }
 
+    pub fn is_single_label(&self) -> bool {
+        !self.0.contains('.')
+    }
+
+    /// Returns the name that a resolver would try for this one in a search domain.
+    pub fn within(&self, domain: &Self) -> Option<Self> {
+        format!("{self}.{domain}").parse().ok()
+    }
+
+    /// Whether it is what a search in `domain` makes of `short`.
+    pub fn is_expansion_of(&self, short: &Self, domain: &Self) -> bool {
+        self.0.strip_prefix(short.as_str()).and_then(|rest| rest.strip_prefix('.'))
+            == Some(domain.as_str())
+    }
+
     pub fn is_under(&self, domain: &str) -> bool {
         self.parents().any(|parent| parent == domain)
+    }
+}
+
+impl Host {
+    pub fn localhost() -> Self {
+        Self::Name(HostName("localhost".into()))
+    }
+
+    /// Whether it is `localhost`, a name beneath that, or one of its two addresses.
+    pub fn is_localhost(&self) -> bool {
+        match self {
+            Self::Name(name) => name.is_localhost(),
+            Self::Ip(ip) => *ip == Ipv4Addr::LOCALHOST || *ip == Ipv6Addr::LOCALHOST,
+        }
     }
 }
 

@@ -8,6 +8,8 @@ pub struct Index<E> {
     exact: HashMap<Host, Bucket<E>>,
     subdomains: HashMap<HostName, Bucket<E>>,
     any: Bucket<E>,
+    /// All names of the host's loopback are one.
+    localhost: Bucket<E>,
 }
 
 /// The rules with one host pattern.
@@ -23,11 +25,17 @@ struct Bucket<E> {
 
 impl<E: Copy + Eq + Hash> Index<E> {
     pub fn new() -> Self {
-        Self { exact: HashMap::default(), subdomains: HashMap::default(), any: Bucket::new() }
+        Self {
+            exact: HashMap::default(),
+            subdomains: HashMap::default(),
+            any: Bucket::new(),
+            localhost: Bucket::new(),
+        }
     }
 
     pub fn insert(&mut self, rule: Rule, effect: E) {
         match rule.host.clone() {
+            HostPattern::Exact(host) if host.is_localhost() => &mut self.localhost,
             HostPattern::Exact(host) => self.exact.entry(host).or_insert_with(Bucket::new),
             HostPattern::Subdomains(domain) => {
                 self.subdomains.entry(domain).or_insert_with(Bucket::new)
@@ -38,7 +46,8 @@ impl<E: Copy + Eq + Hash> Index<E> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(Rule, E)> {
-        let buckets = self.exact.values().chain(self.subdomains.values()).chain([&self.any]);
+        let buckets =
+            self.exact.values().chain(self.subdomains.values()).chain([&self.any, &self.localhost]);
         buckets.flat_map(|bucket| &bucket.entries)
     }
 
@@ -51,7 +60,8 @@ impl<E: Copy + Eq + Hash> Index<E> {
             .flat_map(HostName::parents)
             .filter_map(|domain| self.subdomains.get(domain));
         let mut found = Vec::new();
-        for bucket in self.exact.get(host).into_iter().chain(wider).chain([&self.any]) {
+        let exact = if host.is_localhost() { Some(&self.localhost) } else { self.exact.get(host) };
+        for bucket in exact.into_iter().chain(wider).chain([&self.any]) {
             bucket.find(path, &mut found);
         }
         found

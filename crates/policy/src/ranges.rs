@@ -1,12 +1,14 @@
 //! The addresses that no sandbox may reach.
 
-use crate::{Host, HostName, Reason, Refusal, serde_as_text};
+use crate::{
+    Host, HostPattern, Openings, Reason, Refusal, Rule, private::STAND_INS, serde_as_text,
+};
+use egress_common::{MAX_SANDBOX_ID, gateway};
 use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 use std::{
-    collections::BTreeMap,
     fmt,
-    net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     str::FromStr,
     sync::LazyLock,
 };
@@ -43,19 +45,18 @@ pub struct DenyRanges {
     /// The built-in ranges and the host's own addresses.
     pub built_in: bool,
     pub added: Vec<Cidr>,
-    /// Names that may resolve into ranges that are otherwise denied.
-    pub private: BTreeMap<HostName, Vec<Cidr>>,
+    pub private: Openings,
     /// Where metrics are served. On this host it stays closed, whatever else is opened.
     pub metrics_port: Option<u16>,
 }
 
 /// An address that passed the check. The dialler accepts nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VettedAddr(SocketAddrV4);
+pub struct VettedAddr(SocketAddr);
 
 impl VettedAddr {
     pub fn socket_addr(self) -> SocketAddr {
-        self.0.into()
+        self.0
     }
 }
 
@@ -74,24 +75,65 @@ impl DenyRanges {
         own: &[Ipv4Addr],
     ) -> Result<VettedAddr, Refusal> {
         let ip = to.ip().to_canonical();
-        let private = match host {
-            Host::Name(name) => self.private.get(name),
-            Host::Ip(_) => None,
-        };
-        let is_here = ip.is_loopback() || ip.is_unspecified() || own.iter().any(|own| ip == *own);
-        if self.denies(ip, own) && !private.into_iter().flatten().any(|range| range.0.contains(&ip))
-            || is_here && self.metrics_port == Some(to.port())
+        let is_here = ip.is_loopback()
+            || ip.is_unspecified()
+            || own.iter().any(|own| ip == *own)
+            || is_gateway(ip);
+        let is_egress = is_gateway(ip) || is_here && self.metrics_port == Some(to.port());
+        if host.is_localhost()
+            && ip.is_loopback()
+            && self.private.host_ports.contains(&to.port())
+            && !is_egress
         {
-            // The address stays out of the answer: it would map the inner network for the worker.
-            return Err(Reason::DeniedAddress.because(format!(
-                "{host} is in a denied address range. No rule overrides that; \
-                 `network.private` in the config lets a name resolve into one."
-            )));
+            return Ok(VettedAddr((ip, to.port()).into()));
+        }
+        if is_egress
+            || host.is_localhost()
+            || self.denies(ip, own) && !self.private.lets(host, ip, is_here)
+        {
+            return Err(denied(host, ip));
         }
         match ip {
-            IpAddr::V4(ip) => Ok(VettedAddr(SocketAddrV4::new(ip, to.port()))),
+            IpAddr::V4(_) => Ok(VettedAddr((ip, to.port()).into())),
             IpAddr::V6(_) => Err(Reason::Ipv6NotAllowed.because("IPv6 is not forwarded.")),
         }
+    }
+
+    /// Refuses a host whose address is known without a resolver, if that is denied.
+    pub fn vet_unresolved(&self, host: &Host, port: u16, own: &[Ipv4Addr]) -> Result<(), Refusal> {
+        match host {
+            Host::Ip(ip) => self.vet(host, (*ip, port).into(), own).map(drop),
+            _ if host.is_localhost() => {
+                self.vet(host, (Ipv4Addr::LOCALHOST, port).into(), own).map(drop)
+            }
+            Host::Name(_) => Ok(()),
+        }
+    }
+
+    /// Returns why `rule` could never allow anything, if that is so. `own_ports` are egress's on this host.
+    pub fn objection(&self, rule: &Rule, own_ports: &[u16]) -> Option<String> {
+        let why = match (&rule.host, rule.port) {
+            (host, None) if host.is_localhost() => format!("name the port, as in {host}:8080"),
+            (host, Some(port)) if host.is_localhost() => {
+                own_ports.contains(&port).then_some("that port is egress's own")?.into()
+            }
+            (host, _) if host.is_at("localhost") => {
+                "name the port of `localhost` itself, as in localhost:8080".into()
+            }
+            (HostPattern::Exact(Host::Ip(IpAddr::V6(_))), _) => "IPv6 is not forwarded".into(),
+            (HostPattern::Exact(Host::Ip(ip)), _) if ip.is_loopback() || ip.is_unspecified() => {
+                "a service of this host is named as in localhost:8080".into()
+            }
+            (HostPattern::Exact(host @ Host::Ip(ip)), _)
+                if self.denies(*ip, &[]) && !self.private.lets(host, *ip, false) =>
+            {
+                format!(
+                    "that address is in a denied range; remove the rule, or open the address with `--private {ip}` or `network.private`"
+                )
+            }
+            _ => return None,
+        };
+        Some(format!("the rule \"{rule}\" can never apply: {why}"))
     }
 
     /// Whether `ip` is in a built-in range, denied here or not, and so on no public network.
@@ -111,6 +153,45 @@ impl DenyRanges {
     fn listed(&self) -> impl Iterator<Item = &Cidr> {
         BUILT_IN.iter().filter(|_| self.built_in).chain(&self.added)
     }
+}
+
+impl Cidr {
+    pub(crate) fn contains(&self, ip: IpAddr) -> bool {
+        self.0.contains(&ip)
+    }
+
+    pub(crate) fn is_ipv4(&self) -> bool {
+        matches!(self.0, IpNet::V4(_))
+    }
+
+    pub(crate) fn is_within(&self, range: Ipv4Net) -> bool {
+        IpNet::V4(range).contains(&self.0)
+    }
+}
+
+/// The sandboxes' own listeners are at these, and so is each server of the host that listens everywhere.
+fn is_gateway(ip: IpAddr) -> bool {
+    let [first, last] = [0, MAX_SANDBOX_ID].map(|id| IpAddr::from(gateway(id).0));
+    (first..=last).contains(&ip)
+}
+
+/// The address stays out of the answer, since it would map the inner network for the worker.
+fn denied(host: &Host, ip: IpAddr) -> Refusal {
+    let fix = match (host, ip) {
+        _ if host.is_localhost() => {
+            "A rule that names `localhost` with a port opens that port of the host.".into()
+        }
+        (Host::Name(_), IpAddr::V4(ip)) if STAND_INS.contains(&ip) => {
+            format!(
+                "If a VPN client answers every name from {STAND_INS}, pass `--private '*={STAND_INS}'`."
+            )
+        }
+        _ => format!(
+            "`--private '{host}=RANGE'`, or `network.private` in the config, lets it lead into one."
+        ),
+    };
+    Reason::DeniedAddress
+        .because(format!("{host} is in a denied address range. No rule overrides that. {fix}"))
 }
 
 /// The IPv4 host that `ip` leads to: mapped, compatible (which `::` and `::1` are), NAT64, 6to4 or Teredo.
@@ -156,9 +237,13 @@ mod tests {
 
     fn ranges(built_in: bool, added: &[&str]) -> DenyRanges {
         let added = added.iter().map(|range| range.parse().unwrap()).collect();
-        let private =
-            [("registry.example".parse().unwrap(), vec!["10.20.0.0/16".parse().unwrap()])];
-        DenyRanges { built_in, added, private: private.into(), metrics_port: None }
+        let entries = vec!["registry.example=10.20.0.0/16".parse().unwrap()];
+        DenyRanges {
+            built_in,
+            added,
+            private: Openings { entries, ..Openings::default() },
+            metrics_port: None,
+        }
     }
 
     #[test]

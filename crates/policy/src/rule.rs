@@ -17,7 +17,7 @@ pub struct Rule {
     pub(super) path: Option<PathPattern>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HostPattern {
     Any,
     Subdomains(HostName),
@@ -64,8 +64,12 @@ impl HostPattern {
             {
                 true
             }
-            _ => self == other,
+            _ => self == other || self.is_localhost() && other.is_localhost(),
         }
+    }
+
+    pub fn is_localhost(&self) -> bool {
+        matches!(self, Self::Exact(host) if host.is_localhost())
     }
 
     /// Whether it names `domain` or something beneath it.
@@ -82,7 +86,7 @@ impl Rule {
 
     /// The rule for `list` that covers all of one destination.
     pub fn for_target(host: Host, port: u16, list: List) -> Self {
-        let needs_port = list == List::Tcp || !matches!(port, 80 | 443);
+        let needs_port = list == List::Tcp || host.is_localhost() || !matches!(port, 80 | 443);
         Self { port: needs_port.then_some(port), ..Self::for_host(host) }
     }
 
@@ -183,14 +187,20 @@ impl FromStr for Rule {
     }
 }
 
+impl fmt::Display for HostPattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Any => f.write_str("*"),
+            Self::Subdomains(domain) => write!(f, "*.{domain}"),
+            Self::Exact(host) => host.fmt(f),
+        }
+    }
+}
+
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.method.iter().try_for_each(|method| write!(f, "{method} "))?;
-        match &self.host {
-            HostPattern::Any => f.write_str("*"),
-            HostPattern::Subdomains(domain) => write!(f, "*.{domain}"),
-            HostPattern::Exact(host) => host.fmt(f),
-        }?;
+        self.host.fmt(f)?;
         self.port.iter().try_for_each(|port| write!(f, ":{port}"))?;
         self.path.iter().try_for_each(|path| path.fmt(f))
     }

@@ -1,6 +1,7 @@
 //! One sandbox's lists of rules, and the combinations of them that cannot work.
 
 use crate::{HostPattern, McpRule, RepositoryLimit, Rule};
+use egress_common::{ANY_PORT, ON_HOST};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, fmt};
@@ -78,13 +79,30 @@ pub enum Tunnel {
 }
 
 impl Rules {
-    /// The ports that the kernel must send to the proxy, besides 80 and 443.
-    pub fn named_ports(&self) -> Vec<u16> {
-        if self.mode != Mode::Enforce {
-            return vec![egress_common::ANY_PORT];
-        }
-        let ports = self.web_rules().chain(&self.tcp).filter_map(|rule| rule.port);
-        ports.collect::<BTreeSet<_>>().into_iter().collect()
+    /// Returns the ports that the kernel must send to the proxy, besides 80 and 443. Those of the host have `ON_HOST` added.
+    pub fn named_ports(&self) -> Vec<u32> {
+        let elsewhere =
+            self.allowing().filter(|rule| !rule.host.is_localhost()).filter_map(|rule| rule.port);
+        let elsewhere = if self.mode == Mode::Enforce {
+            elsewhere.collect()
+        } else {
+            BTreeSet::from([ANY_PORT])
+        };
+        let on_host = self.host_ports().into_iter().map(|port| u32::from(port) | ON_HOST);
+        elsewhere.into_iter().map(u32::from).chain(on_host).collect()
+    }
+
+    /// Returns the ports of the host's loopback that rules name.
+    pub fn host_ports(&self) -> BTreeSet<u16> {
+        self.allowing()
+            .filter(|rule| rule.host.is_localhost())
+            .filter_map(|rule| rule.port)
+            .collect()
+    }
+
+    /// Returns the rules that allow something.
+    pub fn allowing(&self) -> impl Iterator<Item = &Rule> {
+        self.web_rules().chain(&self.tcp)
     }
 
     /// Those that allow HTTP or TLS.

@@ -162,6 +162,14 @@ impl Policy {
         is_listed.then_some(()).ok_or(Reason::HostNotListed)
     }
 
+    /// Whether a rule that allows something has this very name, and no wildcard.
+    pub fn names_exactly(&self, name: &HostName) -> bool {
+        let entries = self.matching(&Host::Name(name.clone()), "");
+        entries
+            .iter()
+            .any(|(rule, effect)| effect.allows() && matches!(rule.host, HostPattern::Exact(_)))
+    }
+
     /// Whether connections to `name` must tell which name they are for, on some port.
     pub fn has_tcp_rule(&self, name: &HostName) -> bool {
         let entries = || self.matching(&Host::Name(name.clone()), "");
@@ -243,6 +251,11 @@ impl Policy {
         let mut entries = self.index.matching(host, path);
         if verify_targets::is_own_name(host) {
             entries.retain(|(rule, _)| rule.host == HostPattern::Exact(host.clone()));
+        } else if host.is_localhost() {
+            // Only a rule that names it with a port allows anything there.
+            entries.retain(|(rule, effect)| {
+                effect.forbids() || rule.host.is_localhost() && rule.port.is_some()
+            });
         }
         entries
     }

@@ -41,6 +41,8 @@ use tokio::{net::TcpListener, runtime::LocalRuntime, sync::mpsc, task::JoinSet};
 /// How soon the records that a full disk has kept back follow, if no other record brings them along.
 const CATCH_UP_INTERVAL: Duration = Duration::from_secs(5);
 
+const TABLE_IS_FULL: &str = "the kernel's table of addresses is full; open fewer private addresses";
+
 type Supervisor = Channel<ProxyAnswer, ProxyCommand>;
 
 struct Proxy {
@@ -72,7 +74,6 @@ struct Served {
 /// What the configs of all sandboxes have in common.
 struct Node {
     dialler: Dialler,
-    search: Vec<HostName>,
     limits: Limits,
 }
 
@@ -239,36 +240,50 @@ impl Proxy {
 
     fn put(&mut self, setup: SandboxSetup, rules: RuleSource) -> Result<()> {
         let node = self.node.as_ref().context("the proxy is not configured")?;
-        let SandboxSetup { id, name, ca, credentials, proxy_token, max_tokens, spent, rejected } =
-            setup;
+        let SandboxSetup {
+            id,
+            name,
+            ca,
+            credentials,
+            proxy_token,
+            max_tokens,
+            spent,
+            rejected,
+            openings,
+        } = setup;
         let known = self.sandboxes.get(&id).map(|served| &served.shards);
         let descriptors = known.map_or_else(
             || self.descriptors.neighbour(),
             |shards| shards.shared().sandbox.descriptors.clone(),
         );
         let format = Format::new(self.secret_cache.scanner.clone()).named(name.as_str());
+        let policy: Arc<Policy> = match rules {
+            RuleSource::Own(rules) => Policy::new(Arc::unwrap_or_clone(rules)).into(),
+            RuleSource::SameAs(other) => {
+                self.shards_of(other)?.shared().sandbox.config.load().policy.clone()
+            }
+        };
         let config = SandboxConfig {
-            policy: match rules {
-                RuleSource::Own(rules) => Policy::new(Arc::unwrap_or_clone(rules)).into(),
-                RuleSource::SameAs(other) => {
-                    self.shards_of(other)?.shared().sandbox.config.load().policy.clone()
-                }
-            },
+            policy: policy.clone(),
             limits: node.limits,
             memory_budget: MemoryBudget::new(node.limits.memory_bytes() / 2),
             keyring: Keyring::new(credentials, self.secret_cache.clone()),
             max_tokens,
-            dialler: node.dialler.for_sandbox(&node.limits, descriptors.clone())?.into(),
-            search: node.search.clone(),
+            dialler: node
+                .dialler
+                .for_sandbox(&node.limits, descriptors.clone(), policy, openings)?
+                .into(),
+
             rejected,
             audit: Audit::new(format, self.ring.clone()),
         };
+        let pinned = config.pinned_addresses()?;
         Account::of(id).set_limit(node.limits.memory_bytes());
         if let Some(shards) = known {
             shards.shared().sandbox.reconfigure(config, &ca)?;
             self.tokens.set(shards, proxy_token.as_deref());
             shards.review();
-            return Ok(());
+            return shards.shared().responder.pin(pinned).context(TABLE_IS_FULL);
         }
         let (callers, synthetic) = self.maps.for_sandbox()?;
         let _maps = descriptors.count(SharedMaps::COUNT);
@@ -288,6 +303,11 @@ impl Proxy {
             searches: Searches::new().into(),
             all_shards: self.all_shards.clone(),
         };
+        shared
+            .responder
+            .pin(pinned)
+            .inspect_err(|_| shared.responder.withdraw_all())
+            .context(TABLE_IS_FULL)?;
         let (shards, thread) = Shards::start(shared.into(), self.cores)?;
         self.tokens.set(&shards, proxy_token.as_deref());
         self.sandboxes.insert(id, Served { shards, thread, _maps });
@@ -315,7 +335,8 @@ impl Proxy {
 
 impl Node {
     fn new(setup: NodeSetup) -> Result<Self> {
-        let dialler = Dialler::new(setup.route, setup.ranges)?;
-        Ok(Self { dialler, search: setup.search, limits: setup.limits })
+        let mut dialler = Dialler::new(setup.route, setup.ranges)?;
+        dialler.hosts = setup.hosts.into();
+        Ok(Self { dialler, limits: setup.limits })
     }
 }

@@ -79,8 +79,12 @@ impl Explain {
         };
         let (config, _) = read_config(locations)?;
         let (rules, credentials) = rules_of(&config, &flags)?;
+        if self.sandbox.is_none() {
+            config.check_applicable(&flags)?;
+        }
+        let ranges = config.ranges_for(&flags, &rules, &[]);
         let policy = Policy::new(rules);
-        let mut outcome = dry_run(proposal, &policy, &config.ranges, &sys::own_addresses()?);
+        let mut outcome = dry_run(proposal, &policy, &ranges, &sys::own_addresses()?);
         let on_body =
             check_content(&mut outcome, &host, self.tool.as_deref(), &policy, &credentials);
         let on_body = on_body.unwrap_or_else(|refusal| {
@@ -88,7 +92,11 @@ impl Explain {
             outcome.verdict = Err(refusal);
             Vec::new()
         });
-        let mut answer = Answer::new(&outcome, &credentials, matches!(host, Host::Name(_)));
+        let mut answer = Answer::new(
+            &outcome,
+            &credentials,
+            matches!(host, Host::Name(_)) && !host.is_localhost(),
+        );
         answer.conditions.splice(..0, on_body);
         if outcome.verdict.as_ref().is_err_and(|refusal| refusal.reason.wants_a_rule())
             && policy.asks_about(&host)

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 use egress_config::{Document, PolicyFlags};
-use egress_policy::{Repository, RuleEntry, VariableName};
+use egress_policy::{PrivateEntry, Repository, RuleEntry, VariableName};
 use egress_supervisor::state::{Locations, directory::DEFAULT_PATH as DEFAULT_STATE_DIR};
 use jiff::Timestamp;
 use std::{
@@ -33,6 +33,9 @@ pub struct PolicyOptions {
     /// Allow any protocol to this port, unread; this is a write grant
     #[arg(long, value_name = "HOST:PORT")]
     tcp: Vec<RuleEntry>,
+    /// Let a name or *.DOMAIN lead into a denied range, or open one address; it needs a rule too
+    #[arg(long, value_name = "NAME=RANGE")]
+    private: Vec<PrivateEntry>,
     /// A file whose allow lists replace the config's, and whose denies add to it
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -81,6 +84,7 @@ impl PolicyOptions {
             read: self.read,
             write: self.write,
             tcp: self.tcp,
+            private: self.private,
             learn: self.learn,
             ask: self.ask,
             credentials: self.credential,

@@ -49,9 +49,18 @@ fn rules(random: &mut Rng, most: usize, methods: &[&str]) -> Vec<String> {
 }
 
 fn policy(random: &mut Rng) -> String {
-    let (read, write) = (rules(random, 8, &[""]), rules(random, 5, &["", "POST ", "DELETE "]));
+    let (mut read, mut write) =
+        (rules(random, 8, &[""]), rules(random, 5, &["", "POST ", "DELETE "]));
     let deny = rules(random, 2, &["", "", "GET ", "POST "]);
     let ranges = pick(random, &["", "deny_cidrs = ['203.0.113.11/32']"]);
+    // A rule that allows a denied address does not load.
+    let denied = [address::METADATA, address::INNER]
+        .into_iter()
+        .chain((!ranges.is_empty()).then_some(address::STRANGER));
+    for address in denied {
+        read.retain(|rule| !rule.contains(&address.to_string()));
+        write.retain(|rule| !rule.contains(&address.to_string()));
+    }
     let private = pick(random, &["", "private = { 'inner.test' = ['10.99.0.0/16'] }"]);
     format!(
         "[http]\nread = {read:?}\nwrite = {write:?}\ndeny = {deny:?}\n[network]\n{ranges}\n{private}"

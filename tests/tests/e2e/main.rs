@@ -21,6 +21,7 @@ mod git_hooks;
 mod github;
 mod held;
 mod home;
+mod host_network;
 mod identity;
 mod inquiries;
 mod jail;

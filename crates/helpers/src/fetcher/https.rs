@@ -58,8 +58,12 @@ impl Https {
                 .header(header::HOST, uri.authority().map_or("", |authority| authority.as_str()))
                 .header(header::USER_AGENT, concat!("egress/", env!("CARGO_PKG_VERSION")))
                 .body(Full::new(body.into()))?;
-            let target =
-                Target { host: url.host().clone(), port: url.port(), tls: Some(Alpn::Http1) };
+            let target = Target {
+                host: url.host().clone(),
+                port: url.port(),
+                tls: Some(Alpn::Http1),
+                short_name: None,
+            };
             let stream = self.0.dial(&target).await.map_err(|failure| match failure {
                 ForwardError::Refused(refusal) => anyhow!(refusal.explanation),
                 ForwardError::Upstream(error) => {

@@ -68,7 +68,7 @@ impl Fetch {
         let request = Request::builder().method(&self.method).uri(&self.target);
         let request = request.header(header::HOST, format!("{host}:{port}")).body(());
         let head = request.ok().map(|request| request.into_parts().0);
-        let is_local = matches!(&host, Host::Name(name) if name.is_localhost());
+        let is_local = host.is_localhost();
         let target = Rule::for_target(host.clone(), port, list);
         let verdict = dry_run(DryRunRequest { host, port, tls, head }, policy, ranges, &[]).verdict;
         let (flag, verb) = if list == List::Read { ("read", "fetch") } else { ("write", "write") };

@@ -104,14 +104,11 @@ impl Programs {
         self.replace_prefixes("DENIED", denied.iter().map(key).collect())
     }
 
-    /// The ports that go to the proxy for each sandbox, besides 80 and 443.
-    pub fn set_ports(&mut self, ports: &BTreeMap<u32, Vec<u16>>) -> Result<()> {
+    /// The ports that go to the proxy for each sandbox, besides 80 and 443. Those of the host have `ON_HOST` added.
+    pub fn set_ports(&mut self, ports: &BTreeMap<u32, Vec<u32>>) -> Result<()> {
         let ports =
             ports.iter().flat_map(|(sandbox, ports)| ports.iter().map(|port| (*sandbox, *port)));
-        self.replace(
-            "PORTS",
-            ports.map(|(sandbox, port)| (PortKey { sandbox, port: port.into() }, 1u8)),
-        )
+        self.replace("PORTS", ports.map(|(sandbox, port)| (PortKey { sandbox, port }, 1u8)))
     }
 
     /// How many of the packets that nftables has rejected for a sandbox are on record, if that is known.

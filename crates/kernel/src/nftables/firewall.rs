@@ -20,7 +20,7 @@ pub struct SandboxInterfaces<'a> {
     pub sandbox: u32,
     /// Names, which may end in `*`.
     pub interfaces: Vec<&'a str>,
-    pub ports: &'a [u16],
+    pub ports: Vec<u16>,
     /// What its count of rejected packets starts from.
     pub rejected: u64,
 }
@@ -41,8 +41,12 @@ pub fn set_known(known: &Known) -> Result<()> {
 
 /// Whether `nft` and the kernel have all that the table needs. Nothing changes.
 pub fn check_support() -> Result<()> {
-    let example =
-        SandboxInterfaces { sandbox: 1, interfaces: vec!["example*"], ports: &[], rejected: 0 };
+    let example = SandboxInterfaces {
+        sandbox: 1,
+        interfaces: vec!["example*"],
+        ports: Vec::new(),
+        rejected: 0,
+    };
     submit(replacement(&[example], &[], &Known::new()), &["--check"])?;
     subscribe(0).map(drop)
 }

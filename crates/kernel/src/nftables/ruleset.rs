@@ -150,7 +150,7 @@ fn sandbox(guarded: &SandboxInterfaces) -> Vec<Value> {
             [count(), log(), json!({"reject": {"type": "icmpx", "expr": "admin-prohibited"}})],
         ),
     ];
-    let ports = match guarded.ports {
+    let ports = match &guarded.ports[..] {
         [] => None,
         [ANY_PORT] => Some(json!({"range": [1, u16::MAX]})),
         named => Some(json!({"set": named})),

@@ -1,8 +1,9 @@
 //! What is known of a connection from a worker.
 
 use super::Shard;
+use crate::sandbox::SandboxConfig;
 use egress_audit::Actor;
-use egress_policy::head::ConnectionInfo;
+use egress_policy::{Host, HostName, Reason, head::ConnectionInfo};
 use std::{cell::Cell, pin::Pin, rc::Rc};
 use tokio::time::Instant;
 
@@ -12,6 +13,8 @@ pub struct Downstream {
     pub shard: Rc<Shard>,
     pub info: ConnectionInfo,
     pub actor: Option<Actor>,
+    /// The names that a search may have led the client to this connection's address by.
+    pub searched: Vec<HostName>,
     /// Whether the connection is in the counters yet.
     is_counted: Cell<bool>,
     open_requests: Cell<usize>,
@@ -27,11 +30,25 @@ impl Downstream {
             shard,
             info,
             actor,
+            searched: Vec::new(),
             is_counted: Cell::new(false),
             open_requests: Cell::new(0),
             last_used: Cell::new(Instant::now()),
             successor: Cell::new(None),
         }
+    }
+
+    /// Returns the full name that the client's search has found for `host`. Rules and the resolver go by that.
+    pub fn full_name(&self, host: &Host, config: &SandboxConfig) -> Option<Host> {
+        let Host::Name(short) = host else { return None };
+        let is_its = |full: &&HostName| {
+            config.search().iter().any(|domain| full.is_expansion_of(short, domain))
+        };
+        let full = self.searched.iter().find(is_its)?;
+        // A rule for the short name itself has the first word.
+        let has_own_rule = config.policy.names_exactly(short)
+            || config.policy.lists(short) == Err(Reason::DeniedByRule);
+        (!has_own_rule).then(|| Host::Name(full.clone()))
     }
 
     pub fn open_requests(&self) -> usize {

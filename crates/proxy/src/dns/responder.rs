@@ -5,6 +5,7 @@ use crate::{
     kernel_events::SyntheticMap,
     sandbox::{Sandbox, SandboxConfig, unrecorded},
 };
+use aya::maps::MapError;
 use egress_audit::{Actor, Audit, Record, Ticket};
 use egress_net::{Answer, ForwardError, Held};
 use egress_policy::{Host, HostName, Limit, List, Mode, Reason};
@@ -14,7 +15,7 @@ use hickory_proto::{
     rr::{self, DNSClass, RData, RecordType},
     serialize::binary::{BinEncodable, BinEncoder},
 };
-use std::{cell::Cell, net::Ipv4Addr, sync::Arc};
+use std::{cell::Cell, collections::BTreeSet, net::Ipv4Addr, sync::Arc};
 use tracing::debug;
 
 /// For answers of our own: short, so that a client lets go of an address before the pool does.
@@ -41,6 +42,15 @@ impl Responder {
     pub fn withdraw_all(&self) {
         self.kernel
             .withdraw(self.sandbox.id, sys::lock(&self.sandbox.addresses).synthetic_addresses());
+    }
+
+    /// Has the kernel send connections to these addresses to the proxy, though they are in a denied range.
+    pub fn pin(&self, addresses: BTreeSet<Ipv4Addr>) -> Result<(), MapError> {
+        let before = sys::lock(&self.sandbox.addresses).replace_pinned(addresses.clone());
+        self.kernel.withdraw(self.sandbox.id, before.difference(&addresses).copied());
+        addresses
+            .difference(&before)
+            .try_for_each(|address| self.kernel.pin(self.sandbox.id, *address))
     }
 
     /// `None` for a packet that is no query.
@@ -149,7 +159,7 @@ impl Responder {
         };
         let is_learnt = config.policy.learns(&context.host) && listed == Err(Reason::HostNotListed);
         let kind = context.kind;
-        let mut plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, &config.search);
+        let mut plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, config.search());
         if config.policy.asks_about(&context.host) {
             plan = plan.while_asking(kind);
         }
@@ -167,15 +177,19 @@ impl Responder {
             }
             Plan::Synthesise(reason) => (self.synthesise(name)?, Some(reason)),
             Plan::Own => (self.synthesise(name)?, None),
-            Plan::Loopback(has_address) => {
-                (addresses(has_address.then_some(Ipv4Addr::LOCALHOST).as_slice(), OWN_TTL), None)
-            }
-            Plan::Empty(reason) => (addresses(&[], 0), reason),
+            Plan::Loopback(has_address) => (
+                Answer::with_addresses(
+                    has_address.then_some(Ipv4Addr::LOCALHOST).as_slice(),
+                    OWN_TTL,
+                ),
+                None,
+            ),
+            Plan::Empty(reason) => (Answer::with_addresses(&[], 0), reason),
             Plan::NoSuchName(reason) => (Answer::NoSuchName, Some(reason)),
         };
         // It was a step of the client's search, and no rule should come to name it.
         let is_miss = matches!(answer, Answer::NoSuchName) || plan == Plan::Empty(None);
-        if is_miss && context.denied.is_none() && is_searched(name, &config.search) {
+        if is_miss && context.denied.is_none() && is_searched(name, config.search()) {
             match context.would_deny.as_mut() {
                 Some(reason) => *reason = Reason::SearchDomain,
                 None => context.error = Some("search_domain"),
@@ -209,16 +223,16 @@ impl Responder {
         }
         let mut names = sys::lock(&self.sandbox.addresses);
         for address in &open {
-            names.note_real(*address, name);
+            names.note_real(*address, name, is_searched(name, config.search()));
         }
-        Ok((addresses(&open, *ttl), None))
+        Ok((Answer::with_addresses(&open, *ttl), None))
     }
 
     fn synthesise(&self, name: &HostName) -> Result<Answer, ForwardError> {
         let store =
             |address, name: Option<&HostName>| self.kernel.store(self.sandbox.id, address, name);
         let address = sys::lock(&self.sandbox.addresses).synthesise(name, store);
-        Ok(addresses(&[address.or(Err(Limit::Names))?], OWN_TTL))
+        Ok(Answer::with_addresses(&[address.or(Err(Limit::Names))?], OWN_TTL))
     }
 
     fn record_unreadable(&self, actor: Option<&Actor>) {
@@ -280,8 +294,4 @@ fn host_name(name: &rr::Name) -> Option<HostName> {
         text.push('.');
     }
     text.parse().ok()
-}
-
-fn addresses(addresses: &[Ipv4Addr], ttl: u32) -> Answer {
-    Answer::Records { data: addresses.iter().map(|ip| RData::A((*ip).into())).collect(), ttl }
 }

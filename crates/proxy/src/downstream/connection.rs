@@ -15,6 +15,7 @@ use egress_audit::{Actor, Counts, Protocol, Record};
 use egress_ipc::Redirection;
 use egress_net::{BufferedTcp, Stream};
 use egress_policy::{Host, Limit, Reason, Tunnel, head::ConnectionInfo};
+use egress_sys as sys;
 use std::{
     error::Error,
     net::{IpAddr, SocketAddr, TcpStream},
@@ -84,6 +85,7 @@ impl Server {
     ) -> Option<(Downstream, Destination)> {
         let sandbox = &self.shard.sandbox;
         let (mut info, mut to) = (ConnectionInfo::default(), Destination::default());
+        let mut searched = Vec::new();
         let actor = match arrival {
             Arrival::Steered { redirection, peer } => {
                 let (asked, actor) =
@@ -91,9 +93,21 @@ impl Server {
                 debug!(sandbox = sandbox.config.load().audit.sandbox(), to = %asked, "accepted a connection");
                 info.port = Some(asked.port());
                 to.address = Some(asked.ip());
-                to.host = Some(
-                    sandbox.synthetic_name(asked.ip()).map_or(Host::Ip(asked.ip()), Host::Name),
-                );
+                let config = sandbox.config.load();
+                let named = sandbox
+                    .synthetic_name(asked.ip())
+                    .map(Host::Name)
+                    .or_else(|| config.tunnel_name(asked.ip(), asked.port()));
+                to.host = Some(named.unwrap_or(if asked.ip().is_loopback() {
+                    Host::localhost()
+                } else {
+                    Host::Ip(asked.ip())
+                }));
+                if let IpAddr::V4(address) = asked.ip()
+                    && !config.search().is_empty()
+                {
+                    searched = sys::lock(&sandbox.addresses).searched_names(address);
+                }
                 actor
             }
             Arrival::Explicit(first) => {
@@ -102,7 +116,9 @@ impl Server {
                 stream.peer_addr().ok().map(|peer| Actor::Machine(peer.ip()))
             }
         };
-        Some((Downstream::new(self.shard.clone(), info, actor), to))
+        let mut downstream = Downstream::new(self.shard.clone(), info, actor);
+        downstream.searched = searched;
+        Some((downstream, to))
     }
 
     async fn serve_http(&self, downstream: &Rc<Downstream>, to: &Destination, stream: Stream) {
@@ -233,10 +249,11 @@ async fn shake_hands(
     };
     // TLS has no way to name an address, so a client that dials one sends no name.
     let name = hello.name()?.or(to.address.map(Host::Ip)).unwrap_or(host);
+    let (sandbox, config) = (&downstream.shard.sandbox, downstream.shard.sandbox.config.load());
+    let host = downstream.full_name(&name, &config).unwrap_or(name.clone());
     let name = downstream.info.tls_name.insert(name);
-    let sandbox = &downstream.shard.sandbox;
-    if sandbox.config.load().policy.is_tunnel(Tunnel::Passthrough, name, port) {
-        let (host, worker) = (name.clone(), hello.into_socket());
+    if config.policy.is_tunnel(Tunnel::Passthrough, &host, port) {
+        let worker = hello.into_socket();
         return Ok(Greeted::Tunnel(Flow {
             kind: Tunnel::Passthrough,
             host,

@@ -91,6 +91,7 @@ async fn open(
     }
     context.check_load()?;
     let permit = context.authorize_or_ask(host, Class::Write).await?;
-    let target = Target { host: host.clone(), port: context.port.get(), tls: None };
+    let target =
+        Target { host: host.clone(), port: context.port.get(), tls: None, short_name: None };
     upstream.dial_apart(&permit, &target, context).await
 }

@@ -31,8 +31,8 @@ pub struct Callers {
     recorded: Mutex<HashMap<MapData, u32, u64>>,
 }
 
-/// One sandbox's synthetic addresses.
-pub type IssuedNames = Vec<(Ipv4Addr, HostName)>;
+/// One sandbox's synthetic addresses with their names, and its pinned ones with none.
+pub type IssuedNames = Vec<(Ipv4Addr, Option<HostName>)>;
 
 pub struct SyntheticMap(Mutex<HashMap<MapData, AddressKey, StoredName>>);
 
@@ -122,9 +122,7 @@ impl SyntheticMap {
             let name = str::from_utf8(&name.0)
                 .ok()
                 .and_then(|name| name.trim_end_matches('\0').parse().ok());
-            all.entry(key.sandbox)
-                .or_default()
-                .extend(name.map(|name| (key.address.0.into(), name)));
+            all.entry(key.sandbox).or_default().push((key.address.0.into(), name));
         }
         all
     }
@@ -132,6 +130,15 @@ impl SyntheticMap {
     pub fn withdraw(&self, sandbox: u32, addresses: impl Iterator<Item = Ipv4Addr>) {
         // It fails only for one that is gone already.
         addresses.for_each(|address| drop(self.store(sandbox, address, None)));
+    }
+
+    /// Lets a real address pass as a synthetic one does.
+    pub fn pin(&self, sandbox: u32, address: Ipv4Addr) -> Result<(), MapError> {
+        sys::lock(&self.0).insert(
+            AddressKey { sandbox, address: Ipv4(address.octets()) },
+            StoredName([0; _]),
+            0,
+        )
     }
 
     /// Issues `address` for a name, or withdraws it.

@@ -91,16 +91,19 @@ fn validate_and_authorize(
 ) -> Result<Admitted, Refusal> {
     let info = &context.downstream.info;
     let (named, host_header) = head::host(head)?;
-    context.host.get_or_init(|| named.host.clone());
+    let full_name = context.downstream.full_name(&named.host, &context.config);
+    let host = context.host.get_or_init(|| full_name.clone().unwrap_or(named.host.clone()));
     head::validate(head, &named, info)?;
     context.check_load()?;
     context.port.update(|port| named.port.unwrap_or(port));
-    let classified =
-        classify(head, &named.host, has_body, |class| context.authorize(&named.host, class))?;
+    let classified = classify(head, host, has_body, |class| context.authorize(host, class))?;
     // Speaking the client's version where the origin can keeps header case, and costs the least.
     let alpn = if head.version == Version::HTTP_2 { Alpn::Either } else { Alpn::Http1 };
     let target = Target {
-        host: named.host,
+        // A key goes only to a server that proves the very name that the key is for.
+        short_name: Some(named.host)
+            .filter(|_| full_name.is_some() && !classified.permit.has_key()),
+        host: host.clone(),
         port: context.port.get(),
         tls: info.tls_name.is_some().then_some(alpn),
     };

@@ -3,7 +3,7 @@
 use egress_policy::HostName;
 use foldhash::{HashMap, fast::FixedState};
 use lru::LruCache;
-use std::{hash::BuildHasher, net::Ipv4Addr, num::NonZeroUsize};
+use std::{collections::BTreeSet, hash::BuildHasher, net::Ipv4Addr, num::NonZeroUsize};
 
 /// 198.18.0.0/15 is set aside for benchmarks, so it is no real host's. Its last /22 holds the gateways.
 const POOL_START: u32 = egress_common::SYNTHETIC_START.to_bits();
@@ -12,22 +12,34 @@ const POOL_SIZE: u32 = (1 << 17) - (1 << 10);
 /// Of each kind. Past this, the name that has gone unused the longest gives up its place.
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
+/// For one address.
+const MAX_SEARCHED: usize = 16;
+
 pub struct AddressBook {
     synthetic: LruCache<HostName, Ipv4Addr>,
     by_synthetic: HashMap<Ipv4Addr, HostName>,
     by_real: LruCache<Ipv4Addr, HostName>,
+    /// The names in search domains that each real address was given for.
+    searched: LruCache<Ipv4Addr, Vec<HostName>>,
+    /// Real addresses in denied ranges, which the worker knows without asking egress's DNS.
+    pinned: BTreeSet<Ipv4Addr>,
 }
 
 impl AddressBook {
     /// Starts from the synthetic addresses that an earlier proxy issued.
-    pub fn new(issued: impl IntoIterator<Item = (Ipv4Addr, HostName)>) -> Self {
+    pub fn new(issued: impl IntoIterator<Item = (Ipv4Addr, Option<HostName>)>) -> Self {
         let mut names = Self {
             synthetic: LruCache::unbounded(),
             by_synthetic: HashMap::default(),
             by_real: LruCache::sparse(MAX_NAMES),
+            searched: LruCache::sparse(MAX_NAMES),
+            pinned: BTreeSet::new(),
         };
         for (address, name) in issued {
-            names.insert(address, name);
+            match name {
+                Some(name) => names.insert(address, name),
+                None => drop(names.pinned.insert(address)),
+            }
         }
         names
     }
@@ -51,6 +63,7 @@ impl AddressBook {
             let address = Ipv4Addr::from_bits(POOL_START + offset % POOL_SIZE);
             if !matches!(address.octets(), [.., 0 | 255])
                 && !self.by_synthetic.contains_key(&address)
+                && !self.pinned.contains(&address)
             {
                 break address;
             }
@@ -65,12 +78,33 @@ impl AddressBook {
         Ok(address)
     }
 
+    /// Returns all that the kernel has been told of.
     pub fn synthetic_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
-        self.by_synthetic.keys().copied()
+        self.by_synthetic.keys().chain(&self.pinned).copied()
     }
 
-    pub fn note_real(&mut self, address: Ipv4Addr, name: &HostName) {
+    pub fn note_real(&mut self, address: Ipv4Addr, name: &HostName, is_searched: bool) {
         self.by_real.put(address, name.clone());
+        if is_searched {
+            let names = self.searched.get_or_insert_mut(address, Vec::new);
+            names.retain(|other| other != name);
+            names.insert(0, name.clone());
+            names.truncate(MAX_SEARCHED);
+        }
+    }
+
+    /// Returns the names that a client's search may have ended at, if it has come to `address`.
+    pub fn searched_names(&self, address: Ipv4Addr) -> Vec<HostName> {
+        self.synthetic_name(address)
+            .into_iter()
+            .chain(self.searched.peek(&address).into_iter().flatten())
+            .cloned()
+            .collect()
+    }
+
+    /// Returns the earlier ones.
+    pub fn replace_pinned(&mut self, addresses: BTreeSet<Ipv4Addr>) -> BTreeSet<Ipv4Addr> {
+        std::mem::replace(&mut self.pinned, addresses)
     }
 
     pub fn synthetic_name(&self, address: Ipv4Addr) -> Option<&HostName> {
@@ -120,6 +154,12 @@ mod tests {
         }
         assert_eq!(kernel.len(), MAX_NAMES.get());
         assert_eq!(names.by_synthetic, kernel);
-        assert_eq!(AddressBook::new(kernel).name_of(kept).unwrap().as_str(), "kept.example");
+        assert_eq!(
+            AddressBook::new(kernel.into_iter().map(|(address, name)| (address, Some(name))))
+                .name_of(kept)
+                .unwrap()
+                .as_str(),
+            "kept.example"
+        );
     }
 }

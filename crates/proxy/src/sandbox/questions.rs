@@ -180,12 +180,8 @@ impl Sandbox {
 impl SandboxConfig {
     /// Returns `None` for what nobody is to be asked about.
     fn proposal(&self, wanted: &Wanted) -> Option<Proposal> {
-        if let (host @ Host::Ip(ip), port) = wanted.destination() {
-            self.dialler
-                .ranges
-                .vet(host, (*ip, port).into(), &self.dialler.own_addresses().ok()?)
-                .ok()?;
-        }
+        let (host, port) = wanted.destination();
+        self.dialler.ranges.vet_unresolved(host, port, &self.dialler.own_addresses().ok()?).ok()?;
         self.policy.propose(wanted)
     }
 }

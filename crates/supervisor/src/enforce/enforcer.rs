@@ -31,7 +31,7 @@ pub struct Enforcer {
     pub cgroups: Cgroups,
     known: Known,
     denied: Vec<Ipv4Net>,
-    ports: BTreeMap<u32, Vec<u16>>,
+    ports: BTreeMap<u32, Vec<u32>>,
     /// The nftables table as it was applied, if there is one.
     table: Option<Vec<serde_json::Value>>,
     guards_host_sockets: bool,
@@ -156,7 +156,7 @@ impl Enforcer {
     pub fn set_policy(
         &mut self,
         denied: Vec<Ipv4Net>,
-        ports: BTreeMap<u32, Vec<u16>>,
+        ports: BTreeMap<u32, Vec<u32>>,
     ) -> Result<()> {
         let ports: BTreeMap<_, _> =
             ports.into_iter().filter(|(_, ports)| !ports.is_empty()).collect();
@@ -276,7 +276,14 @@ impl Enforcer {
             if recorded.is_none() {
                 self.programs.set_recorded_rejections(sandbox, counted)?;
             }
-            let ports = self.ports.get(&sandbox).map_or(&[][..], Vec::as_slice);
+            // Behind an interface, loopback is the worker's own, and the host's ports are left out.
+            let ports = self
+                .ports
+                .get(&sandbox)
+                .into_iter()
+                .flatten()
+                .filter_map(|port| (*port).try_into().ok())
+                .collect();
             let rejected = counted.max(recorded.unwrap_or(0));
             guarded.push(SandboxInterfaces { sandbox, interfaces, ports, rejected });
         }

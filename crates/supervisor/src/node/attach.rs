@@ -13,7 +13,7 @@ use egress_api::{Code, ListedRule, OrCode};
 use egress_config::PolicyFlags;
 use egress_ipc::Redirection;
 use egress_kernel::Shortcuts;
-use egress_policy::SandboxName;
+use egress_policy::{RuleEntry, SandboxName};
 use egress_sys as sys;
 
 impl Node {
@@ -37,9 +37,13 @@ impl Node {
                 has_ended: false,
             },
         };
+        let has_new_policy = policy.is_some();
         new.policy = policy.unwrap_or(new.policy);
         new.targets.add(added.clone());
         self.resolved.check(&new.policy, new.targets.explicit).or_code(Code::BadRequest)?;
+        if has_new_policy {
+            self.check_applicable(&new.policy, Some(&new.targets)).or_code(Code::BadRequest)?;
+        }
         self.check(name, &new.targets).or_code(Code::Conflict)?;
         let dropped = old.as_ref().map(|old| self.dropped_rules(&old.policy, &new.policy));
         let mut shortcuts = Shortcuts::default();
@@ -82,6 +86,25 @@ impl Node {
             (Err(_), Some(old)) => self.set(name, old)?,
         }
         attached.map(|()| dropped.unwrap_or_default())
+    }
+
+    /// Fails if one of these rules could never allow anything. A run has no `targets`.
+    pub(super) fn check_applicable(
+        &self,
+        flags: &PolicyFlags,
+        targets: Option<&Targets>,
+    ) -> Result<()> {
+        if targets.is_some_and(|targets| targets.has_interfaces() && targets.cgroups.is_empty()) {
+            let mut entries = flags.read.iter().chain(&flags.write).chain(&flags.tcp);
+            if let Some(rule) = entries
+                .find(|entry| matches!(entry, RuleEntry::Rule(rule) if rule.host.is_localhost()))
+            {
+                bail!(
+                    "the rule \"{rule}\" can never apply: behind an interface, `localhost` is the worker's own; name the host, and pass `--private NAME=ADDRESS`"
+                );
+            }
+        }
+        self.resolved.config.check_applicable(flags)
     }
 
     fn check_name(&self, name: &SandboxName, old: Option<&Attachment>) -> Result<()> {

@@ -125,10 +125,11 @@ impl Node {
     /// The host may get its resolvers after the agent has started, or change them.
     fn follow_resolvers(&mut self) -> Result<()> {
         if self.resolved.follow_host_dns()? {
-            self.proxy.configure(
-                self.resolved.node.clone(),
-                self.proxy.sandboxes().values().cloned().collect(),
-            )?;
+            let mut sandboxes = Vec::from_iter(self.proxy.sandboxes().values().cloned());
+            for served in &mut sandboxes {
+                served.setup.openings.search = self.resolved.search().into();
+            }
+            self.proxy.configure(self.resolved.node.clone(), sandboxes)?;
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use crate::{
 use anyhow::{Context, Error, Result, bail, ensure};
 use egress_api::{Answer, Approval, Code, Grant, GrantSpec, Lifetime, OrCode, Question};
 use egress_audit::{EventSubject, Record};
+use egress_config::PolicyFlags;
 use egress_policy::{List, Rule, RuleEntry, Topic};
 use egress_sys as sys;
 use jiff::Timestamp;
@@ -191,7 +192,15 @@ impl Node {
             Code::Conflict
                 .because(format_args!("a sandbox has at most {MAX_GRANTS} grants; revoke some"))
         );
-        self.with_decisions(id, decisions).or_code(Code::BadRequest)
+        let private =
+            self.params_of(id).map(|params| params.flags.private.clone()).unwrap_or_default();
+        let added = Decisions { grants: grants.into(), ..Decisions::default() }
+            .added_to(&PolicyFlags { private, ..PolicyFlags::default() });
+        let targets =
+            self.enforcer.attachments.values().find(|one| one.id == id).map(|one| &one.targets);
+        self.check_applicable(&added, targets)
+            .and_then(|()| self.with_decisions(id, decisions))
+            .or_code(Code::BadRequest)
     }
 
     /// Works out how the sandbox would be served, and changes nothing.

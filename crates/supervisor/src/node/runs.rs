@@ -66,6 +66,7 @@ impl Node {
             !self.enforcer.attachments.contains_key(&name),
             "a sandbox called {name} is attached; pass another --name"
         );
+        self.check_applicable(&terms.policy, None)?;
         let id = self.free_id()?;
         // The run may have renewed it just now.
         if terms.ca.as_ref() != Some(&self.cas.current.id) {

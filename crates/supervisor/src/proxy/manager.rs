@@ -122,7 +122,7 @@ impl ProxyManager {
         &self.sandboxes
     }
 
-    pub fn ports(&self) -> BTreeMap<u32, Vec<u16>> {
+    pub fn ports(&self) -> BTreeMap<u32, Vec<u32>> {
         self.sandboxes.iter().map(|(id, one)| (*id, one.ports.clone())).collect()
     }
 

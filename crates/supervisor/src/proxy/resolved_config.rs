@@ -7,18 +7,22 @@ use crate::{
     state::Decisions,
 };
 use anyhow::{Context, Error, Result, bail, ensure};
-use egress_config::{self as config, Config, Credential, HostDns, Located, PolicyFlags};
+use egress_config::{
+    self as config, Config, Credential, HOSTS, HostDns, HostsFile, Located, PolicyFlags,
+};
 use egress_ipc::{
     Issued, Route, Secret, UpstreamProxy,
     ca::Ca,
     derive,
     proxy::{NodeSetup, SandboxSetup},
 };
-use egress_policy::{Rules, SandboxName, VariableName};
+use egress_policy::{HostName, Rules, SandboxName, VariableName};
 use egress_scan::MIN_SECRET_BYTES;
 use egress_sys::{self as sys, Environment};
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
+    fs,
+    os::unix::fs::MetadataExt,
     sync::{Arc, Mutex, Weak},
 };
 
@@ -27,6 +31,9 @@ const PROXY_TOKEN_DIGITS: usize = 40;
 pub struct ResolvedConfig {
     pub config: Config,
     pub node: NodeSetup,
+    search: Vec<HostName>,
+    /// The inode and the time of the host's file of names, when it was last read.
+    hosts_read: Option<(u64, i64, i64)>,
     /// What an operator should know of a config that works.
     pub notes: Vec<String>,
     pub secrets: Arc<SecretStore>,
@@ -39,7 +46,7 @@ pub struct ResolvedConfig {
 }
 
 /// With the ports that they name.
-type SharedRules = (Weak<Rules>, Vec<u16>);
+type SharedRules = (Weak<Rules>, Vec<u32>);
 
 pub struct SandboxParams<'a> {
     pub id: u32,
@@ -59,7 +66,7 @@ pub struct ServedSandbox {
     pub setup: SandboxSetup,
     pub rules: Arc<Rules>,
     /// Those that the rules name.
-    pub ports: Vec<u16>,
+    pub ports: Vec<u32>,
     pub notes: Vec<String>,
     pub decisions: Decisions,
     leases: Vec<Arc<Lease>>,
@@ -120,7 +127,7 @@ impl ResolvedConfig {
             ranges: config.ranges.clone(),
             route: context.route.clone(),
             limits: config.limits,
-            search: Vec::new(),
+            hosts: BTreeMap::new(),
         };
         let context = Arc::new(context);
         let chosen = choose(&config.credentials, |credential| &credential.value, only)?;
@@ -165,6 +172,8 @@ impl ResolvedConfig {
         let mut resolved = Self {
             config,
             node,
+            search: Vec::new(),
+            hosts_read: None,
             notes,
             secrets,
             credentials,
@@ -176,12 +185,23 @@ impl ResolvedConfig {
         Ok(resolved)
     }
 
-    /// Returns whether that changed anything.
+    pub fn search(&self) -> &[HostName] {
+        &self.search
+    }
+
+    /// Reads the host's resolvers, search domains and names. Returns whether that changed anything.
     pub fn follow_host_dns(&mut self) -> Result<bool> {
         let dns = HostDns::read()?;
         let (search, resolvers) = (dns.search.clone(), dns.unless(&self.config.resolvers));
-        let has_changed = (&resolvers, &search) != (&self.node.route.resolvers, &self.node.search);
-        (self.node.route.resolvers, self.node.search) = (resolvers, search);
+        let mut has_changed = (&resolvers, &search) != (&self.node.route.resolvers, &self.search);
+        (self.node.route.resolvers, self.search) = (resolvers, search);
+        let stamp =
+            fs::metadata(HOSTS).ok().map(|found| (found.ino(), found.ctime(), found.ctime_nsec()));
+        if stamp != self.hosts_read {
+            let hosts = HostsFile::read()?.addresses();
+            has_changed |= hosts != self.node.hosts;
+            (self.node.hosts, self.hosts_read) = (hosts, stamp);
+        }
         Ok(has_changed)
     }
 
@@ -208,6 +228,7 @@ impl ResolvedConfig {
             max_tokens: flags.max_tokens,
             spent: Default::default(),
             rejected: decisions.rejected.clone(),
+            openings: self.config.openings_for(flags, &rules, &self.search),
         };
         let notes = self.config.notes.clone();
         let mut served =
@@ -243,7 +264,7 @@ impl ResolvedConfig {
         Ok(())
     }
 
-    fn rules(&self, flags: &PolicyFlags) -> Result<(Arc<Rules>, Vec<u16>)> {
+    fn rules(&self, flags: &PolicyFlags) -> Result<(Arc<Rules>, Vec<u32>)> {
         let (key, mut in_use) = (serde_json::to_string(flags)?, sys::lock(&self.in_use));
         in_use.retain(|_, (rules, _)| rules.upgrade().is_some());
         if let Some((rules, ports)) = in_use.get(&key)

@@ -21,11 +21,11 @@ use crate::{
     teardown::Hook,
 };
 use anyhow::Result;
-use egress_config::{self as config, Config, HostDns, RESOLV_CONF};
+use egress_config::{self as config, Config, HOSTS, HostDns, HostsFile, PolicyFlags, RESOLV_CONF};
 use egress_init::Spec;
 use egress_ipc::docker;
-use egress_kernel::UserMode;
-use egress_policy::names_a_key;
+use egress_kernel::{NetNs, UserMode};
+use egress_policy::{Rules, names_a_key};
 use egress_sys::{self as sys, Environment, Ids};
 use std::{
     collections::BTreeMap,
@@ -84,6 +84,7 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) 
         given.setup(&job, &name, &user, &trusted[trust::NSS_FILE], guarded)?,
         client.1,
     )?;
+    let hosts = hosts_for_worker(&config, &job.policy)?;
     let (is_single_use, hook) = (config.single_use, Hook::of(&config, &context));
     let spec = BoundarySpec {
         name,
@@ -119,7 +120,7 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) 
         mounts: prepared.mounts,
         links: given.toolchains.links.into_iter().collect(),
         scratch: prepared.scratch,
-        files: replaced_files(trusted, &roots)?,
+        files: replaced_files(trusted, &roots)?.into_iter().chain(hosts).collect(),
         writes_as_another: prepared.writes_as_another,
         shared_memory_bytes: boundary.limits.memory_bytes / 2,
     };
@@ -170,6 +171,19 @@ fn hints(job: &Job, given: &Given, hidden: &[PathBuf], environment: &Environment
     let hints = withheld.hints(&job.launch, &given.settings.left_out);
     hints.always.iter().for_each(sys::warn);
     [hints.on_failure, given.repositories.withheld.clone(), given.settings.hints.clone()].concat()
+}
+
+/// Returns nothing if the host's own file will do.
+fn hosts_for_worker(config: &Config, flags: &PolicyFlags) -> Result<Option<(PathBuf, Vec<u8>)>> {
+    let (system, inside) = (rustix::system::uname(), NetNs::OWN_ADDRESS.0.into());
+    let openings = config.openings_for(flags, &Rules::default(), &[]);
+    let text = HostsFile::read()?.for_worker(
+        &system.nodename().to_string_lossy(),
+        &sys::own_addresses()?,
+        inside,
+        &openings,
+    );
+    Ok(resolved([HOSTS]).into_iter().next().zip(text.map(String::into_bytes)))
 }
 
 /// The system's bundle is replaced too, for the clients that read no variable.

@@ -181,7 +181,7 @@ fn sandbox_config(
         keyring: Keyring::new(issued, secrets.clone()),
         max_tokens: None,
         dialler: Dialler::new(Route::default(), config.ranges).unwrap().into(),
-        search: Vec::new(),
+
         rejected: Vec::new(),
         audit: Audit::new(Format::new(secrets.scanner.clone()).named("job"), ring.clone()),
     };
