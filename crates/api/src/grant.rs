@@ -61,11 +61,8 @@ impl Lifetime {
 impl FromStr for Lifetime {
     type Err = &'static str;
 
-    /// A bare number is seconds.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let time = humantime::parse_duration(text)
-            .or_else(|_| humantime::parse_duration(&format!("{text}s")));
-        let time = time.ok().filter(|time| !time.is_zero() && *time <= MAX_LIFETIME);
+        let time = parse_duration(text).filter(|time| !time.is_zero() && *time <= MAX_LIFETIME);
         time.map(Self).ok_or("expected a duration such as 90s, 10m or 1h30m, of up to a year")
     }
 }
@@ -77,3 +74,12 @@ impl fmt::Display for Lifetime {
 }
 
 serde_as_text!(Lifetime);
+
+/// Reads a duration such as `90s` or `1h30m`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    // humantime panics on some sums that come near the largest number.
+    let is_modest = text.len() <= 64
+        && text.split(|c: char| !c.is_ascii_digit() && c != ' ').all(|number| number.len() <= 9);
+    let text = is_modest.then_some(text)?;
+    humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s"))).ok()
+}

@@ -16,7 +16,7 @@ mod targets;
 
 pub use error::{ApiError, Code, OrCode};
 pub use finding::{Finding, Outcome};
-pub use grant::{Grant, GrantSpec, Lifetime};
+pub use grant::{Grant, GrantSpec, Lifetime, parse_duration};
 pub use openapi::openapi;
 pub use operation::{
     Attached, Checks, Operation, RecordBatch, RecordQuery, Reply, SandboxFilter, Session,

@@ -301,6 +301,12 @@ mod tests {
                 "read[1]",
             ),
             ("POST /v1/pending/1/approve", r#"{"for": "soon"}"#, Code::BadRequest, "10m"),
+            (
+                "POST /v1/pending/1/approve",
+                r#"{"for": "18446744073709551615s 1000ms"}"#,
+                Code::BadRequest,
+                "10m",
+            ),
             ("POST /v1/pending/1/reject", r#"{"once": true}"#, Code::BadRequest, "takes none"),
         ] {
             let (method, target) = line.split_once(' ').unwrap();

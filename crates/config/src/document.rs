@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-const MAX_BYTES: u64 = 4 << 20;
+pub(super) const MAX_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Document {

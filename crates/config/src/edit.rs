@@ -5,8 +5,8 @@ use anyhow::{Context, Result};
 use egress_sys::{self as sys, Environment};
 use serde::Serialize;
 use std::{
-    fs,
-    os::unix::fs::{MetadataExt, chown},
+    fs, io,
+    os::unix::fs::{MetadataExt, lchown},
     path::{Path, PathBuf},
 };
 use toml_edit::{DocumentMut, InlineTable, Item, Table, Value};
@@ -61,8 +61,15 @@ impl Draft {
 
     /// Returns whether anything was written.
     pub fn save(self) -> Result<bool> {
-        let written = self.edited.is_some().then(|| overwrite(&self.path, &self.text(), 0o600));
-        Ok(written.transpose()?.is_some())
+        let written = self.edited.is_some().then(|| {
+            self.path.parent().map(fs::create_dir_all).transpose()?;
+            // A link keeps its target.
+            overwrite(&self.path.canonicalize().unwrap_or(self.path.clone()), &self.text(), 0o600)
+        });
+        Ok(written
+            .transpose()
+            .with_context(|| format!("cannot write {}", self.path.display()))?
+            .is_some())
     }
 
     fn text(&self) -> String {
@@ -97,25 +104,20 @@ pub(super) fn table_at_end(document: &mut DocumentMut) -> Table {
     table
 }
 
-/// A file keeps its owner and mode, and a link its target. `mode` is that of a new file.
-pub(super) fn overwrite(path: &Path, text: &str, mode: u32) -> Result<()> {
-    let write = || {
-        path.parent().map(fs::create_dir_all).transpose()?;
-        let path = path.canonicalize().unwrap_or(path.into());
-        let old = path.metadata().ok();
-        sys::write_atomically(
-            &path,
-            text.as_bytes(),
-            old.as_ref().map_or(mode, |old| old.mode() & 0o777),
-        )?;
-        // A user who is not root can give it only a group that they are in.
-        let give_back = |old: fs::Metadata| {
-            chown(&path, Some(old.uid()), Some(old.gid()))
-                .or_else(|_| chown(&path, Some(old.uid()), None))
-        };
-        old.map_or(Ok(()), give_back)
+/// A file keeps its owner and mode, and no link at `path` is followed. `mode` is that of a new file.
+pub(super) fn overwrite(path: &Path, text: &str, mode: u32) -> io::Result<()> {
+    let old = path.symlink_metadata().ok().filter(fs::Metadata::is_file);
+    sys::write_atomically(
+        path,
+        text.as_bytes(),
+        old.as_ref().map_or(mode, |old| old.mode() & 0o777),
+    )?;
+    // A user who is not root can give it only a group that they are in.
+    let give_back = |old: fs::Metadata| {
+        lchown(path, Some(old.uid()), Some(old.gid()))
+            .or_else(|_| lchown(path, Some(old.uid()), None))
     };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    old.map_or(Ok(()), give_back)
 }
 
 fn to_value(value: &impl Serialize) -> Result<Value> {

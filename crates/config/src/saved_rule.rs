@@ -1,43 +1,91 @@
 //! Adds rules to a policy file, or to the config. Comments and layout stay as they are.
 
-use crate::{Document, edit, file};
-use anyhow::{Context, Result, ensure};
+use crate::{Document, document, edit, file};
+use anyhow::{Context, Result, bail};
 use egress_policy::{List, RuleEntry};
-use std::path::{Path, PathBuf};
+use egress_sys as sys;
+use rustix::{
+    fs::{Access, CWD, Mode, OFlags, ResolveFlags},
+    io::Errno,
+};
+use std::{
+    ffi::OsString,
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+};
 use toml_edit::{Array, DocumentMut, Value};
 
-pub struct PolicyFile(PathBuf);
+/// It may lie where a job can put a symlink at any moment. So none is followed, and its directory is kept open.
+pub struct PolicyFile {
+    path: PathBuf,
+    directory: OwnedFd,
+    name: OsString,
+}
 
 impl PolicyFile {
     /// Fails now if adding to the file would. One that is missing is made later.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = Self(std::path::absolute(path)?);
+        let path = std::path::absolute(path)?;
+        let (parent, name) = path.parent().zip(path.file_name()).context("name a file")?;
+        std::fs::create_dir_all(parent)
+            .with_context(|| format!("cannot make {}", parent.display()))?;
+        let file = Self {
+            directory: open_unlinked(CWD, parent)
+                .with_context(|| format!("cannot use {}", parent.display()))?,
+            name: name.into(),
+            path,
+        };
         file.read()?;
         // It is replaced by a new file, so its directory has to be writable too.
-        let existing = file.0.ancestors().filter(|part| part.exists());
-        for part in existing.take(1 + usize::from(file.0.exists())) {
-            let writable = rustix::fs::access(part, rustix::fs::Access::WRITE_OK);
-            writable.with_context(|| format!("cannot write {}", part.display()))?;
+        for part in
+            [sys::path_of(&file.directory), file.place()].iter().filter(|part| part.exists())
+        {
+            rustix::fs::access(part, Access::WRITE_OK)
+                .with_context(|| format!("cannot write {}", file.path.display()))?;
         }
         Ok(file)
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     pub fn add<'r>(&self, rules: impl IntoIterator<Item = (List, &'r RuleEntry)>) -> Result<()> {
-        edit::overwrite(&self.0, &with_rules(self.read()?.text(), rules)?, 0o644)
+        let written =
+            edit::overwrite(&self.place(), &with_rules(self.read()?.text(), rules)?, 0o644);
+        written.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn place(&self) -> PathBuf {
+        sys::path_of(&self.directory).join(&self.name)
     }
 
     fn read(&self) -> Result<Document> {
-        if self.0.symlink_metadata().is_err() {
+        if self.place().symlink_metadata().is_err() {
             return Ok(Document::default());
         }
-        ensure!(self.0.is_file(), "{} is not a regular file; name one", self.0.display());
-        let document = Document::read(&self.0)?;
+        let opened = open_unlinked(&self.directory, self.name.as_ref());
+        let text =
+            opened.and_then(|file| sys::read_text(&sys::path_of(&file), document::MAX_BYTES));
+        let document = Document::new(
+            self.path.clone(),
+            text.with_context(|| format!("cannot read {}", self.path.display()))?,
+        );
         // A policy file is a config with fewer keys.
         document.parse::<file::Config>().map(|_| document)
+    }
+}
+
+fn open_unlinked(start: impl AsFd, path: &Path) -> Result<OwnedFd> {
+    match rustix::fs::openat2(
+        start,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    ) {
+        Err(Errno::LOOP) => bail!("it goes through a symlink; name the path that this leads to"),
+        opened => Ok(opened?),
     }
 }
 

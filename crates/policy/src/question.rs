@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 /// A longer path would make a rule that nobody reads.
 const MAX_PATH_BYTES: usize = 200;
+const MAX_METHOD_BYTES: usize = 32;
 
 /// A request or a flow that no rule allows yet.
 #[derive(Clone, PartialEq)]
@@ -64,6 +65,12 @@ impl Policy {
             None => self.decide_approved_tunnel(host, port),
         }
         .ok()?;
+        if request
+            .as_ref()
+            .is_some_and(|request| request.action.method.as_str().len() > MAX_METHOD_BYTES)
+        {
+            return None;
+        }
         let list = request.as_ref().map_or(List::Tcp, |request| request.action.class.list());
         // Such as one for port 0.
         let destination: Rule =
@@ -169,6 +176,7 @@ mod tests {
             "GET new.example/admin/x",
             "GET new.example/x/../admin/y",
             "TCP bad.example:22",
+            &format!("{} new.example/", "M".repeat(33)),
             "TCP db.example:5432",
         ] {
             assert!(Policy::new(rules()).propose(&wanted(line)).is_none(), "{line}");

@@ -117,7 +117,7 @@ impl Rule {
         self.method.is_none() && self.has_every_path()
     }
 
-    pub(super) fn has_every_path(&self) -> bool {
+    pub fn has_every_path(&self) -> bool {
         self.path.as_ref().is_none_or(PathPattern::matches_everything)
     }
 

@@ -20,7 +20,7 @@ use egress_ipc::{
     proxy::{NodeSetup, Port, ProxyAnswer, ProxyCommand, RuleSource, SandboxSetup},
 };
 use egress_net::{Descriptors, Dialler, Held};
-use egress_policy::{HostName, Limits, Policy};
+use egress_policy::{Limits, Policy};
 use egress_scan::MemoryBudget;
 use egress_sys::{
     self as sys, Account, Channel, Ids,

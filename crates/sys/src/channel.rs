@@ -28,6 +28,7 @@ pub struct Channel<Out, In> {
     socket: UnixStream,
     /// What [`Self::try_receive`] has read of the next message.
     unfinished: Mutex<Vec<u8>>,
+    max_bytes: u32,
     messages: PhantomData<fn(Out) -> In>,
 }
 
@@ -41,6 +42,11 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
     /// The end that a helper process is started with.
     pub fn from_stdin() -> io::Result<Self> {
         Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+    }
+
+    /// Has it take only messages of up to 1 MiB, for a peer that is not root.
+    pub fn for_small_messages(self) -> Self {
+        Self { max_bytes: 1 << 20, ..self }
     }
 
     pub fn send(&self, message: &Out, descriptors: &[BorrowedFd]) -> Result<()> {
@@ -86,7 +92,7 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
                 descriptors.extend(received);
             }
         }
-        let mut body = zeroize::Zeroizing::new(vec![0; body_length(length)?]);
+        let mut body = zeroize::Zeroizing::new(vec![0; body_length(length, self.max_bytes)?]);
         (&self.socket).read_exact(&mut body)?;
         Ok(Some((serde_json::from_slice(&body)?, descriptors)))
     }
@@ -97,7 +103,7 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         let (mut unfinished, mut chunk) = (crate::lock(&self.unfinished), [0; 16 << 10]);
         loop {
             let missing = match unfinished.split_first_chunk() {
-                Some((length, body)) => body_length(*length)? - body.len(),
+                Some((length, body)) => body_length(*length, self.max_bytes)? - body.len(),
                 None => size_of::<u32>() - unfinished.len(),
             };
             if missing == 0 {
@@ -140,7 +146,12 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
 
 impl<Out, In> From<OwnedFd> for Channel<Out, In> {
     fn from(socket: OwnedFd) -> Self {
-        Self { socket: socket.into(), unfinished: Mutex::default(), messages: PhantomData }
+        Self {
+            socket: socket.into(),
+            unfinished: Mutex::default(),
+            max_bytes: MAX_BYTES,
+            messages: PhantomData,
+        }
     }
 }
 
@@ -150,9 +161,9 @@ impl<Out, In> AsFd for Channel<Out, In> {
     }
 }
 
-fn body_length(header: [u8; 4]) -> Result<usize> {
+fn body_length(header: [u8; 4], max_bytes: u32) -> Result<usize> {
     let length = u32::from_le_bytes(header);
-    ensure!(length <= MAX_BYTES, "a message of {length} bytes is too long");
+    ensure!(length <= max_bytes, "a message of {length} bytes is too long");
     Ok(length as usize)
 }
 

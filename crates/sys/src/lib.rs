@@ -40,8 +40,8 @@ pub use secret_text::SecretText;
 pub use shared_memory::SharedMemory;
 pub use size::Size;
 pub use socket::{
-    dropped_messages, listen_for_root, namespace_cookie, own_addresses, peer_has_group,
-    set_low_water,
+    dropped_messages, listen_for_root, namespace_cookie, own_addresses, peer_has_ended,
+    peer_has_group, set_low_water,
 };
 pub use wait::{EventFd, poll, wait_any_readable, wait_for, wait_readable};
 pub use wiped::WipedBuffer;

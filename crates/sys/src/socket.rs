@@ -7,15 +7,17 @@ use std::{
     io,
     net::Ipv4Addr,
     os::{
-        fd::{AsFd, AsRawFd},
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
         unix::net::UnixListener,
     },
     path::Path,
+    time::Duration,
 };
 
 const SO_MEMINFO: libc::c_int = 55;
 const SO_PEERGROUPS: libc::c_int = 59;
 const SO_NETNS_COOKIE: libc::c_int = 71;
+const SO_PEERPIDFD: libc::c_int = 77;
 
 /// The cookie of the network namespace that the socket is in.
 pub fn namespace_cookie(socket: impl AsFd) -> io::Result<u64> {
@@ -26,6 +28,19 @@ pub fn namespace_cookie(socket: impl AsFd) -> io::Result<u64> {
 pub fn peer_has_group(socket: impl AsFd, gid: u32) -> bool {
     let groups = option::<4096>(socket, SO_PEERGROUPS);
     gid != 0 && groups.is_ok_and(|groups| groups.as_chunks().0.contains(&gid.to_ne_bytes()))
+}
+
+/// Whether the process that connected has ended, so that its ID may be another's by now. A kernel before 6.5 cannot tell.
+pub fn peer_has_ended(socket: impl AsFd) -> bool {
+    match option(socket, SO_PEERPIDFD) {
+        Ok(number) => {
+            // SAFETY: the kernel has just opened this descriptor for the caller.
+            let process = unsafe { OwnedFd::from_raw_fd(RawFd::from_ne_bytes(number)) };
+            !crate::wait_readable([process.as_fd()], Some(Duration::ZERO))
+                .is_ok_and(|[has_ended]| !has_ended)
+        }
+        Err(error) => error.raw_os_error() != Some(libc::ENOPROTOOPT),
+    }
 }
 
 /// How many have ever found its queue full. The count wraps.

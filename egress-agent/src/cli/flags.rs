@@ -111,7 +111,7 @@ pub fn refuse_planted_link(path: &Path) -> Result<()> {
 
 /// Reads a time, or a duration that stands for the time that long ago.
 pub fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
-    let ago = || Timestamp::now().checked_sub(humantime::parse_duration(text).ok()?).ok();
+    let ago = || Timestamp::now().checked_sub(egress_api::parse_duration(text)?).ok();
     let day = || format!("{text}T00:00:00Z").parse().ok();
     text.parse()
         .ok()

@@ -1,10 +1,6 @@
 //! `egress allow` and `egress revoke`.
 
-use super::{
-    client::Client,
-    flags::{Output, refuse_planted_link},
-    print,
-};
+use super::{client::Client, flags::Output, print};
 use crate::report;
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
@@ -135,7 +131,7 @@ impl RuleFlags {
 
 /// Call it before the rule is granted, so that a bad file changes nothing.
 pub fn open_for_saving(path: &Path) -> Result<PolicyFile> {
-    refuse_planted_link(path).and_then(|()| PolicyFile::open(path)).context("--save")
+    PolicyFile::open(path).context("--save")
 }
 
 /// Returns a sentence on what it has done.

@@ -94,7 +94,8 @@ impl Terminal {
         termios::tcsetattr(&master, OptionalActions::Now, &inner)?;
 
         let (from, to) = (master.try_clone()?, self.output.try_clone()?);
-        let screen = is_asking.then(|| Screen::new(&to, &master)).transpose()?;
+        // In a pipeline the job's output reaches the terminal by other ways too, and could draw over a question.
+        let screen = (is_asking && !is_shared).then(|| Screen::new(&to, &master)).transpose()?;
         let output = Some(match screen.clone() {
             Some(screen) => thread::spawn(move || {
                 _ = streams::drain(from, |bytes| sys::lock(&screen).pass_on(bytes))

@@ -257,3 +257,43 @@ fn a_job_cannot_answer_for_itself_even_with_the_sockets_in_sight() {
     alice(&lab, &format!("approve {id}"));
     assert_eq!(job.line(), "200");
 }
+
+#[test]
+fn once_is_for_the_request_that_was_shown_and_not_for_one_like_it() {
+    let lab = Lab::new();
+    let job = shell(&lab, "--ask");
+    job.say("curl -s -d shown https://a.test/x & first=$!");
+    let (_, id) = question(&lab);
+    job.say("curl -s -d other https://a.test/x &");
+    eventually("both wait", || pending(&lab)[0]["waiting"] == 2);
+    job.say("kill $first");
+    eventually("one has left", || pending(&lab)[0]["waiting"] == 1);
+    alice(&lab, &format!("approve {id} --once"));
+    assert_ne!(question(&lab).1, id);
+    assert_eq!(lab.origin.connections(), 0);
+}
+
+#[test]
+fn an_owner_who_stalls_holds_nobody_up_and_no_link_leads_a_saved_rule_astray() {
+    let lab = Lab::new();
+    lab.configure("");
+    lab.sh("egress start").succeeds();
+    let job = shell(&lab, "");
+    let stall = r#"stream = socket(AF_UNIX); stream.connect("/run/egress/job.ask"); stream.send(b"\x10\0\0\0{"); print("up", flush=True); input()"#;
+    let staller = crate::python_unconfined(&lab, stall).as_alice().start();
+    assert_eq!(staller.line(), "up");
+    job.say("ln -s /etc/egress/egress.toml job.toml; ln -s /etc/egress etc; echo done");
+    assert_eq!(job.line(), "done");
+    for file in ["job.toml", "etc/egress.toml"] {
+        let refused = lab
+            .sh(&format!("egress allow job --read a.test --save /home/alice/project/{file}"))
+            .output();
+        assert!(refused.stderr.contains("goes through a symlink"), "{refused:?}");
+    }
+    assert_eq!(
+        (verdict(&job, "https://a.test/"), lab.read("/etc/egress/egress.toml")),
+        ("403 host-not-listed".into(), String::new())
+    );
+    alice(&lab, "allow job --read a.test");
+    assert_eq!(verdict(&job, "https://a.test/"), "200");
+}

@@ -94,7 +94,7 @@ fn neither_keys_typed_ahead_nor_the_workers_output_answer_a_question() {
     eventually("it waits", waits);
     tmux.press("y y C-] y");
     tmux.press("y");
-    tmux.shows("--read new.test");
+    tmux.shows("n reject");
     // A paste is no answer either.
     tmux.press("yy");
     tmux.press("Escape");
@@ -102,7 +102,7 @@ fn neither_keys_typed_ahead_nor_the_workers_output_answer_a_question() {
     assert!(waits() && lab.origin.connections() == 0);
 
     tmux.press("C-]");
-    tmux.shows("--read new.test");
+    tmux.shows("n reject");
     tmux.press("n");
     lab.write("stop", "");
     tmux.shows("left 0");

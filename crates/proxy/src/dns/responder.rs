@@ -12,7 +12,7 @@ use egress_policy::{Host, HostName, Limit, List, Mode, Reason};
 use egress_sys as sys;
 use hickory_proto::{
     op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode},
-    rr::{self, DNSClass, RData, RecordType},
+    rr::{self, DNSClass, RecordType},
     serialize::binary::{BinEncodable, BinEncoder},
 };
 use std::{cell::Cell, collections::BTreeSet, net::Ipv4Addr, sync::Arc};

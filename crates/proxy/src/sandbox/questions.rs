@@ -7,7 +7,7 @@ use super::{Sandbox, SandboxConfig};
 use crate::gauge::{Counted, Gauge};
 use egress_api::Question;
 use egress_audit::{Actor, EventSubject, Record};
-use egress_policy::{Host, List, Proposal, RuleEntry, Topic, Wanted};
+use egress_policy::{List, Proposal, RuleEntry, Topic, Wanted};
 use egress_sys as sys;
 use std::sync::{Arc, Mutex};
 use tokio::{
@@ -82,7 +82,8 @@ impl Sandbox {
         actor: Option<&Actor>,
     ) -> Result<Approved, &'static str> {
         let mut changed = self.questions.changed.subscribe();
-        let mut turn = self.take_turn(wanted, actor)?;
+        let mut opened = None;
+        let mut turn = self.take_turn(wanted, actor, &mut opened)?;
         loop {
             let deadline = match &turn {
                 Turn::Pass(approved) => return Ok(*approved),
@@ -91,14 +92,16 @@ impl Sandbox {
             if time::timeout_at(deadline, changed.changed()).await.is_err() {
                 return Err("A person was asked, and has not answered in time. ");
             }
-            turn = self.take_turn(wanted, actor)?;
+            turn = self.take_turn(wanted, actor, &mut opened)?;
         }
     }
 
+    /// `opened` is the ID of the question that shows this very request. Only that request can pass once.
     fn take_turn(
         self: &Arc<Self>,
         wanted: &Wanted,
         actor: Option<&Actor>,
+        opened: &mut Option<String>,
     ) -> Result<Turn, &'static str> {
         // The config is read under the lock, so that no question is opened that a newer one has settled.
         let mut open = sys::lock(&self.questions.open);
@@ -110,8 +113,9 @@ impl Sandbox {
         if config.rejected.contains(&proposal.topic) {
             return Err("A person has rejected this. ");
         }
-        if let Some(place) =
-            open.iter().position(|one| one.is_approved_once && one.wanted == *wanted)
+        if let Some(place) = open
+            .iter()
+            .position(|one| one.is_approved_once && opened.as_ref() == Some(&one.shown.id))
         {
             open.remove(place);
             return Ok(Turn::Pass(Approved::Once));
@@ -137,6 +141,7 @@ impl Sandbox {
         });
         // Recording may wait for the log, and the supervisor must be able to list the questions meanwhile.
         drop(open);
+        *opened = Some(shown.id.clone());
         self.record_question("asked", &shown, wanted, actor);
         tokio::task::spawn_local(self.clone().close_at(deadline, shown.id));
         Ok(turn)
@@ -209,6 +214,9 @@ fn question(
     let mut warnings = Vec::from_iter(
         writers.map(|name| format!("This lets the job write with the managed key {name}.")),
     );
+    if list == List::Write && proposal.rule.has_every_path() {
+        warnings.push("The rule covers every path of this host.".into());
+    }
     if list == List::Tcp {
         warnings.push(
             "This opens a flow that egress does not read, so anything can leave by it.".into(),

@@ -110,7 +110,7 @@ impl Sessions {
             drop(if speaks_http {
                 session.serve_http(socket)
             } else {
-                session.serve(&OwnedFd::from(socket).into())
+                session.serve(socket.into())
             })
         };
         self.open
@@ -145,10 +145,12 @@ impl Session {
         let _helper = Helper::spawn("api", theirs)?;
         channel.send(&account::user()?, &[client.as_fd()])?;
         drop(client);
-        self.serve(&channel.as_fd().try_clone_to_owned()?.into())
+        self.serve(channel.as_fd().try_clone_to_owned()?)
     }
 
-    fn serve(mut self, caller: &Caller) -> Result<()> {
+    fn serve(mut self, socket: OwnedFd) -> Result<()> {
+        let caller = Caller::from(socket);
+        let caller = &if self.rights == Rights::All { caller } else { caller.for_small_messages() };
         if self.rights == Rights::None {
             caller.set_timeout(STRANGER_TIME)?;
             // What it sends is never read.

@@ -63,7 +63,13 @@ impl Node {
         if old.is_none() {
             self.proxy.recorder.with(|writer| writer.store.ledgers.start_anew(name))?;
         }
-        let attached = self.set(name, new.clone()).and_then(|()| {
+        // Sockets can be judged only once their cgroup is confined. Until they have passed, the old policy stays.
+        let is_widened = |old: &&Attachment| old.targets.cgroups != new.targets.cgroups;
+        let interim = old
+            .as_ref()
+            .filter(is_widened)
+            .map(|old| Attachment { policy: old.policy.clone(), ..new.clone() });
+        let attached = self.set(name, interim.clone().unwrap_or(new.clone())).and_then(|()| {
             let is_new =
                 |path: &_| old.as_ref().is_none_or(|old| !old.targets.cgroups.contains(path));
             refuse(hazards::of_sockets(
@@ -78,7 +84,7 @@ impl Node {
             None => {
                 single_use::take(&self.locations.state_dir, name, self.resolved.config.single_use)
             }
-            Some(_) => Ok(()),
+            Some(_) => interim.map_or(Ok(()), |_| self.set(name, new.clone())),
         });
         match (&attached, old) {
             (Ok(()), _) => self.proxy.recorder.event(Some(name), "attach"),

@@ -45,6 +45,8 @@ impl Node {
         let owners: Vec<_> = run_ids.iter().map(|id| self.runs[id].listener.as_fd()).collect();
         let mut watched =
             [&others[..], &connections, &owners, &filters, &self.proxy.descriptors()].concat();
+        watched
+            .extend(self.runs.values().flat_map(|run| &run.calls).map(|call| call.caller.as_fd()));
         watched.push(self.watches.network.as_fd());
         watched.extend(self.watches.nftables.as_ref().map(AsFd::as_fd));
         let filter_count = filters.len();
@@ -61,10 +63,12 @@ impl Node {
         for (index, id) in run_ids.into_iter().enumerate() {
             if runs_left[index] {
                 self.leave(id)?;
-            } else if owners_called[index] {
-                // Only this caller is affected by a failure to talk to it.
-                let _ = self.answer_owner(id);
+                continue;
             }
+            if owners_called[index] {
+                drop(self.accept_owner(id));
+            }
+            self.answer_owners(id);
         }
         self.repair(false);
         self.answer_waiting()?;

@@ -220,10 +220,9 @@ impl Node {
 
     fn decisions_file(&self, id: u32) -> DecisionsFile {
         let name = &self.proxy.sandboxes()[&id].setup.name;
-        if self.runs.contains_key(&id) {
-            DecisionsFile::of_run(name)
-        } else {
-            DecisionsFile::of_attached(name, &self.locations.state_dir)
+        match self.runs.get(&id) {
+            Some(run) => DecisionsFile::of_run(name, &run.terms.salt),
+            None => DecisionsFile::of_attached(name, &self.locations.state_dir),
         }
     }
 

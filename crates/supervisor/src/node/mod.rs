@@ -9,6 +9,7 @@ mod events;
 mod grants;
 mod health;
 mod operations;
+mod owners;
 mod peer;
 mod private;
 mod reload;

@@ -2,11 +2,11 @@
 
 use super::{Node, Scope};
 use crate::{enforce::seals, state::account};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use egress_api::{ApiError, Code};
 use egress_sys as sys;
 use rustix::net::sockopt;
-use std::os::unix::net::UnixStream;
+use std::{os::unix::net::UnixStream, path::PathBuf};
 
 /// A caller that is in no sandbox.
 pub struct Peer {
@@ -24,6 +24,13 @@ impl Node {
         peer.ok_or_else(|| Code::Forbidden.because("this process is in a sandbox, or not on the host's network, and may not control egress"))
     }
 
+    pub(super) fn cgroup_of(&self, socket: &UnixStream) -> Result<PathBuf> {
+        let pid = sockopt::socket_peercred(socket)?.pid;
+        let cgroup = self.enforcer.hierarchy.directory_of(pid.as_raw_nonzero())?;
+        ensure!(!sys::peer_has_ended(socket), "the process that connected has ended");
+        Ok(cgroup)
+    }
+
     fn peer_of(&self, socket: &UnixStream) -> Result<Option<Peer>> {
         // The accepted socket is in the caller's network namespace. Each run has its own, and so has
         // whatever is behind an interface.
@@ -31,7 +38,7 @@ impl Node {
             return Ok(None);
         }
         let peer = sockopt::socket_peercred(socket)?;
-        let cgroup = self.enforcer.hierarchy.directory_of(peer.pid.as_raw_nonzero())?;
+        let cgroup = self.cgroup_of(socket)?;
         let is_confined = match self.scope {
             Scope::Host => self.enforcer.holds(&cgroup),
             Scope::Private => seals::in_force().any(|(_, targets)| targets.holds(&cgroup)),

@@ -1,9 +1,6 @@
 //! What a node does for each request of `control.rs`.
 
-use super::{
-    JoinReply, Node, Peer, Readiness, Reply, Request, Scope, control::Caller, runs::Joined,
-};
-use crate::state::account;
+use super::{JoinReply, Node, Readiness, Reply, Request, Scope, control::Caller, runs::Joined};
 use anyhow::{Context, Result, bail, ensure};
 use egress_api::{ApiError, Code, ListedRule};
 use egress_policy::SandboxName;
@@ -44,11 +41,11 @@ impl Node {
     pub fn answer_socket(&mut self, socket: UnixStream) -> Result<()> {
         let peer = sockopt::socket_peercred(&socket)?;
         ensure!(peer.uid.is_root(), "only root may ask");
-        let identity = self.identify(&socket);
+        let (identity, cgroup) = (self.identify(&socket), self.cgroup_of(&socket)?);
         let caller = Caller::from(OwnedFd::from(socket));
         caller.set_timeout(CALLER_TIME)?;
         // A worker may be root too. Nothing that it sends is read, so it cannot keep the agent waiting.
-        let cgroup = self.enforcer.hierarchy.directory_of(peer.pid.as_raw_nonzero())?;
+
         if !self.enforcer.holds(&cgroup) {
             return self.answer(caller, identity.err());
         }
@@ -63,27 +60,19 @@ impl Node {
         )
     }
 
-    /// Answers a connection to the socket of a run's owner.
-    pub(super) fn answer_owner(&mut self, run: u32) -> Result<()> {
-        let (socket, _) = self.runs[&run].listener.accept()?;
-        let identity = self.identify(&socket);
-        let caller = Caller::from(OwnedFd::from(socket));
-        caller.set_timeout(CALLER_TIME)?;
-        let reply = identity.and_then(|Peer { uid, .. }| {
-            let Request::Operate { operation, by } = caller.expect("the caller")?.0 else {
-                return Err(
-                    Code::Forbidden.because("this socket is only for a run's rules and questions")
-                );
-            };
-            Ok(self.operate(operation, &account::name_of(uid, Some(by)), Some(run))?)
-        });
-        caller.send(&reply.map(Reply::Operated), &[])
-    }
-
     /// With `objection`, the caller may be in a sandbox, and so cannot speak for a person.
     pub(super) fn answer(&mut self, caller: Caller, objection: Option<ApiError>) -> Result<()> {
         let (request, descriptors) = caller.expect("the caller")?;
-        if let Some(objection) = objection.filter(|_| matches!(request, Request::Operate { .. })) {
+        let needs_trust = match request {
+            Request::Operate { .. } => true,
+            // Only an interface confines a process that is on another network and in no sandbox's cgroup.
+            Request::Attach { .. }
+            | Request::Detach(_)
+            | Request::End(_)
+            | Request::Variables(_) => self.enforcer.has_interfaces(),
+            _ => false,
+        };
+        if let Some(objection) = objection.filter(|_| needs_trust) {
             return caller.send(&Err(objection), &[]);
         }
         let reply = match self.carry_out(request, descriptors) {

@@ -3,6 +3,7 @@
 use super::{
     Node,
     control::Caller,
+    owners::OwnerCall,
     requests::{Event, Waiting},
 };
 use crate::{pki::CaSet, proxy::SandboxParams, state::owner_socket};
@@ -22,6 +23,7 @@ pub struct Run {
     pub connection: Option<Caller>,
     /// Its owner calls here.
     pub listener: UnixListener,
+    pub calls: Vec<OwnerCall>,
     _links: Links,
 }
 
@@ -76,9 +78,10 @@ impl Node {
         let listener = sys::listen_for_root(&owner_socket(&name))?;
         chown(owner_socket(&name), Some(terms.owner), None)?;
         match self.proxy.put_alone(served, &mut self.enforcer.programs, cgroup, network) {
-            Ok(links) => {
-                self.runs.insert(id, Run { name, terms, connection: None, listener, _links: links })
-            }
+            Ok(links) => self.runs.insert(
+                id,
+                Run { name, terms, connection: None, listener, calls: Vec::new(), _links: links },
+            ),
             Err(error) => return self.leave(id).and(Err(error)),
         };
         // It has some if it had joined an earlier agent.

@@ -23,9 +23,15 @@ pub struct Decisions {
 
 /// Where they are kept for the next agent.
 pub struct DecisionsFile {
-    /// `None` for a run, whose file goes with it.
-    state_dir: Option<PathBuf>,
     name: String,
+    owner: Owner,
+}
+
+enum Owner {
+    /// The file is in this state directory.
+    Attached(PathBuf),
+    /// The file goes with the run. It starts with this mark, so that a later run of that name takes none of it.
+    Run(String),
 }
 
 impl Decisions {
@@ -46,17 +52,23 @@ impl Decisions {
 
 impl DecisionsFile {
     pub fn of_attached(name: &SandboxName, state_dir: &Path) -> Self {
-        Self { state_dir: Some(state_dir.into()), ..Self::of_run(name) }
+        Self { name: format!("{name}{DECISIONS_ENDING}"), owner: Owner::Attached(state_dir.into()) }
     }
 
-    pub fn of_run(name: &SandboxName) -> Self {
-        Self { state_dir: None, name: format!("{name}{DECISIONS_ENDING}") }
+    pub fn of_run(name: &SandboxName, salt: &str) -> Self {
+        Self {
+            name: format!("{name}{DECISIONS_ENDING}"),
+            owner: Owner::Run(egress_ipc::derive(salt, "its grants")),
+        }
     }
 
     pub fn load(&self) -> Result<Decisions> {
-        let text = match &self.state_dir {
-            Some(state_dir) => StateDir::open(state_dir)?.read_private(&self.name)?,
-            None => sys::if_found(fs::read_to_string(Path::new(RUN_DIR).join(&self.name)))?,
+        let text = match &self.owner {
+            Owner::Attached(state_dir) => StateDir::open(state_dir)?.read_private(&self.name)?,
+            Owner::Run(mark) => {
+                let text = sys::if_found(fs::read_to_string(Path::new(RUN_DIR).join(&self.name)))?;
+                text.and_then(|text| Some(text.strip_prefix(mark)?.to_owned()))
+            }
         };
         let parsed = text.as_deref().map(serde_json::from_str).transpose();
         Ok(parsed.with_context(|| format!("{} is damaged", self.name))?.unwrap_or_default())
@@ -64,11 +76,13 @@ impl DecisionsFile {
 
     pub fn store(&self, decisions: &Decisions) -> Result<()> {
         let text = serde_json::to_string_pretty(decisions)?;
-        match &self.state_dir {
-            Some(state_dir) => StateDir::open(state_dir)?.write_private(&self.name, &text),
-            None => Ok(sys::write_atomically(
+        match &self.owner {
+            Owner::Attached(state_dir) => {
+                StateDir::open(state_dir)?.write_private(&self.name, &text)
+            }
+            Owner::Run(mark) => Ok(sys::write_atomically(
                 &Path::new(RUN_DIR).join(&self.name),
-                text.as_bytes(),
+                format!("{mark}\n{text}").as_bytes(),
                 0o600,
             )?),
         }

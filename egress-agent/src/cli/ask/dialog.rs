@@ -69,7 +69,8 @@ impl Asker {
         keyboard: &Keyboard,
         overlay: &mut Overlay,
     ) -> Option<Result<String>> {
-        let mut is_armed = false;
+        // The keys come a moment after the question, so that one that is held down answers only once.
+        let (mut is_shown, mut is_armed) = (false, false);
         overlay.show(&[]);
         loop {
             match (keyboard.next(), waiting.first()) {
@@ -77,8 +78,8 @@ impl Asker {
                     return Some(Ok(String::new()));
                 }
                 (Event::Silence, _) => {
-                    overlay.show(&self.text(waiting, said));
-                    is_armed = true;
+                    (is_shown, is_armed) = (true, is_shown);
+                    overlay.show(&self.text(waiting, said, is_armed));
                 }
                 (Event::Key(key), Some(asked))
                     if is_armed && let Some(outcome) = self.answer(asked, key) =>
@@ -102,7 +103,7 @@ impl Asker {
         }))
     }
 
-    fn text(&self, waiting: &[Question], said: &str) -> Vec<String> {
+    fn text(&self, waiting: &[Question], said: &str, is_armed: bool) -> Vec<String> {
         let mut lines = vec![Escaped(said).to_string()];
         if let Some(asked) = waiting.first() {
             lines.extend([
@@ -110,6 +111,9 @@ impl Asker {
                 String::new(),
             ]);
             lines.extend(question::lines(asked, Timestamp::now()));
+            if !is_armed {
+                return lines;
+            }
             lines.extend([String::new(), pending::KEYS.into()]);
             let path = self.save_in.as_ref().map(|path| path.to_string_lossy());
             lines.extend(path.map(|path| format!("s allow, and save in {}", Escaped(&path))));

@@ -10,7 +10,9 @@ use crate::report::{Escaped, question};
 use egress_api::{Question, SandboxFilter};
 use egress_policy::SandboxName;
 use egress_sys::{self as sys, warn as say};
+use jiff::Timestamp;
 use std::{
+    collections::BTreeMap,
     path::PathBuf,
     sync::{Arc, mpsc},
     thread,
@@ -41,12 +43,14 @@ impl Asker {
     pub fn announce(&self, screen: Option<SharedScreen>) -> Announcer {
         let (asker, (announcer, stopped)) = (self.clone(), mpsc::channel());
         thread::spawn(move || {
-            let mut told = Vec::new();
+            // A job can make a question come and go, and it is announced only once.
+            let mut told = BTreeMap::new();
             while stopped.recv_timeout(POLL_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
                 let waiting = asker.waiting();
-                let new = Vec::from_iter(waiting.iter().filter(|one| !told.contains(&one.id)));
+                let new = Vec::from_iter(waiting.iter().filter(|one| !told.contains_key(&one.id)));
                 if tell(screen.as_ref(), &waiting, &new) {
-                    told = waiting.into_iter().map(|one| one.id).collect();
+                    told.retain(|_, until| *until > Timestamp::now());
+                    told.extend(waiting.into_iter().map(|one| (one.id, one.until)));
                 }
             }
         });

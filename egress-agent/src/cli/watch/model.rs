@@ -17,7 +17,7 @@ use std::{
 const MAX_HISTORY: usize = 300;
 const MAX_DENIALS: usize = 50;
 /// A key that comes sooner than this was not meant for the question.
-const READING_TIME: Duration = Duration::from_millis(400);
+const READING_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Model {
@@ -92,9 +92,16 @@ impl Model {
         self.history.truncate(MAX_HISTORY);
     }
 
-    pub fn set_questions(&mut self, questions: Vec<Question>, now: Instant) {
-        if questions.first().map(|one| &one.id) != self.questions.first().map(|one| &one.id) {
-            self.asked_at = Some(now);
+    /// A job can make questions come and go. So the one that is shown stays first, and leaves a gap when it goes.
+    pub fn set_questions(&mut self, mut questions: Vec<Question>, now: Instant) {
+        match self
+            .questions
+            .first()
+            .map(|shown| questions.iter().position(|one| one.id == shown.id))
+        {
+            Some(Some(place)) => questions.swap(0, place),
+            Some(None) => questions.clear(),
+            None => self.asked_at = Some(now),
         }
         self.questions = questions;
     }

@@ -87,6 +87,7 @@ fn root_in_a_sandbox_can_neither_grant_nor_answer_for_any() {
     for command in [
         &format!("egress approve {id}"),
         "egress allow job --read a.test",
+        "egress attach job --read a.test",
         "egress allow alone --read a.test",
         api,
     ] {
