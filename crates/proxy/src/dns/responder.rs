@@ -160,7 +160,12 @@ impl Responder {
         let is_learnt = config.policy.learns(&context.host) && listed == Err(Reason::HostNotListed);
         let kind = context.kind;
         let mut plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, config.search());
-        if config.policy.asks_about(&context.host) {
+        if listed == Err(Reason::HostNotListed)
+            && !is_learnt
+            && is_found_by_search(config, name, context).await
+        {
+            plan = Plan::NoSuchName(Reason::SearchDomain);
+        } else if config.policy.asks_about(&context.host) {
             plan = plan.while_asking(kind);
         }
         context.would_deny =
@@ -239,6 +244,34 @@ impl Responder {
         let denied = Some(Reason::BadRequest);
         self.sandbox.config.load().audit.record(&Record { denied, actor, ..Record::query() });
     }
+}
+
+/// Whether the client's search would go on from this unlisted name to one that is listed and exists.
+async fn is_found_by_search(
+    config: &SandboxConfig,
+    name: &HostName,
+    context: &QueryContext<'_>,
+) -> bool {
+    let policy = &config.policy;
+    // No resolver may hear any part of a name that a person is yet to be asked about.
+    let may_try = |full: &HostName| {
+        policy.lists(full).is_ok() && (policy.mode() != Mode::Ask || policy.names_exactly(full))
+    };
+    let is_short = !is_searched(name, config.search()) && !name.is_localhost();
+    for full in config
+        .search()
+        .iter()
+        .filter(|_| is_short)
+        .filter_map(|domain| name.within(domain))
+        .filter(may_try)
+    {
+        if let Ok(Answer::Records { .. }) =
+            config.dialler.lookup(&full, RecordType::A, || context.begin()).await
+        {
+            return true;
+        }
+    }
+    false
 }
 
 /// Recorded when dropped, so that a query is on record even if the job ends before its answer.
