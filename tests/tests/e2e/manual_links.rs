@@ -1,4 +1,4 @@
-//! The manual names only what exists.
+//! The manual names only what exists, and its tables are whole.
 
 use std::{
     fs,
@@ -50,6 +50,26 @@ fn each_link_leads_to_a_file_and_a_heading() {
             let leads =
                 target.exists() && (anchor.is_empty() || read(target).lines().any(is_meant));
             assert!(leads, "{link} in {}", page.display());
+        }
+    }
+}
+
+/// A bar in a cell, even in code, must be escaped, or the rest of its row is not shown.
+#[test]
+fn each_row_of_a_table_has_as_many_cells_as_its_header() {
+    let bars = |row: &str| row.replace("\\|", "").matches('|').count();
+    for page in [files_in("", "md"), files_in("docs", "md")].concat() {
+        let text = read(&page);
+        let prose = text.split("```").step_by(2);
+        for block in prose.flat_map(|prose| prose.split("\n\n")) {
+            let rows: Vec<_> = block.lines().skip_while(|line| !line.starts_with('|')).collect();
+            let Some(header) = rows.first() else { continue };
+            let has_delimiter = rows.get(1).is_some_and(|row| row.starts_with("| ---"));
+            assert!(has_delimiter, "a table has no header in {}: {header}", page.display());
+            for row in &rows {
+                let is_whole = row.ends_with('|') && bars(row) == bars(header);
+                assert!(is_whole, "a row does not fit its header in {}: {row}", page.display());
+            }
         }
     }
 }
