@@ -105,6 +105,12 @@ pub fn test(arguments: &[String]) -> Result<()> {
     in_lab(&egress, &tests, arguments)
 }
 
+pub fn agents(name: Option<String>) -> Result<()> {
+    let EndToEnd { egress, .. } = EndToEnd::build()?;
+    packages::install_agents(&tools_beside(&egress)?)?;
+    in_lab(&egress, &Built::everything()?.test("agents")?, &Vec::from_iter(name))
+}
+
 pub fn demo() -> Result<()> {
     packages::install(LAB)?;
     let built = Built::everything()?;

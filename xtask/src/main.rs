@@ -32,6 +32,11 @@ enum Task {
         /// Part of a test's name [default: all]
         name: Option<String>,
     },
+    /// Run Claude Code, Codex, Gemini CLI and opencode under egress, against mock providers
+    Agents {
+        /// Part of a test's name [default: all]
+        name: Option<String>,
+    },
     /// Measure egress beside other proxies
     Bench {
         /// Passed to the benchmark; see `cargo xtask bench -- --help`
@@ -92,6 +97,7 @@ fn main() -> Result<()> {
         Task::Demo => lab::demo(),
         Task::Test { arguments } => lab::test(&arguments),
         Task::Containers { name } => containers::test(name),
+        Task::Agents { name } => lab::agents(name),
         Task::Bench { arguments } => lab::bench(&arguments),
         Task::Soak { arguments } => lab::soak(&arguments),
         Task::Fuzz { seconds, targets } => fuzz::run(seconds, targets),

@@ -21,6 +21,9 @@ fi
 DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-remove --no-install-recommends "$@"
 "#;
 
+const NPM_INSTALL: &str =
+    r#"npm install --silent --no-save --ignore-scripts --prefix "$2" $(cat "$1")"#;
+
 /// The packages that bring a daemon, and its service.
 const DAEMONS: [(&str, &str); 8] = [
     ("docker-registry", "docker-registry"),
@@ -74,10 +77,21 @@ pub fn unpack(package: &str, directory: &Path) -> Result<()> {
 pub fn install_clients(tools: &Path) -> Result<()> {
     let python = r#"/usr/bin/python3 -m pip install -q --root-user-action=ignore --only-binary :all: -r "$1" --target "$2""#;
     install_listed("tests/requirements.txt", &tools.join("python"), python)?;
-    let node = r#"npm install --silent --no-save --ignore-scripts --prefix "$2" $(cat "$1")"#;
-    install_listed("tests/node-packages.txt", &tools.join("node"), node)?;
+
+    install_listed("tests/node-packages.txt", &tools.join("node"), NPM_INSTALL)?;
     // Two versions of Yarn cannot share a directory.
-    install_listed("tests/other-node-packages.txt", &tools.join("other-node"), node)
+    install_listed("tests/other-node-packages.txt", &tools.join("other-node"), NPM_INSTALL)
+}
+
+/// Two of them have a script that would put their program in place, and a link does the same.
+pub fn install_agents(tools: &Path) -> Result<()> {
+    let link = r#"cd "$2/node_modules/.bin"
+        ln -sf ../@anthropic-ai/claude-code-linux-x64/claude ../opencode-linux-x64/bin/opencode ."#;
+    install_listed(
+        "tests/agent-packages.txt",
+        &tools.join("agents"),
+        &format!("{NPM_INSTALL}\n{link}"),
+    )
 }
 
 /// Has `script` install what `list` names in `directory`, unless just that is there.

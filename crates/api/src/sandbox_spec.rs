@@ -49,6 +49,7 @@ pub struct SandboxSpec {
 impl SandboxSpec {
     pub fn policy_flags(&self) -> PolicyFlags {
         PolicyFlags {
+            added: Vec::new(),
             file: self.policy.clone().map(|text| Document::new("policy".into(), text)),
             read: self.read.clone(),
             write: self.write.clone(),

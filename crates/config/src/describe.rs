@@ -40,6 +40,7 @@ impl Config {
                 read: entries(&self.rules.read),
                 write: entries(&self.rules.write),
                 deny: entries(&self.rules.deny),
+                quiet: entries(&self.rules.quiet),
                 passthrough: entries(&self.rules.passthrough),
             },
             mcp: (self.rules.mcp.iter())
@@ -67,6 +68,7 @@ impl Config {
             metrics: file::Metrics { listen: self.metrics.map(Listen) },
             audit: self.rotation,
             limits: self.limits,
+            run: self.run.clone(),
             credentials: self
                 .credentials
                 .iter()

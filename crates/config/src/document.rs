@@ -92,7 +92,7 @@ fn with_guess(message: &str) -> Option<String> {
         message.split_once(", expected").filter(|_| message.starts_with("unknown "))?;
     let (written, expected) = (unknown.split('`').nth(1)?, expected.split('`').skip(1).step_by(2));
     let home = match written {
-        "read" | "write" | "deny" | "passthrough" => Some("under [http]"),
+        "read" | "write" | "deny" | "quiet" | "passthrough" => Some("under [http]"),
         "tcp" => Some("under [network]"),
         "private" => Some("under [network] in the config, or in `--private`"),
         "mode" | "single_use" => Some("in the config, above the first [table]"),

@@ -1,7 +1,7 @@
 //! The files as they are written. The schema and `egress config show` are derived from these types,
 //! and their comments are the schema's descriptions.
 
-use crate::{Stored, credential, job, spanned::Spanned};
+use crate::{SavedOptions, Stored, credential, job, spanned::Spanned};
 use egress_policy::{
     Authority, Cidr, Limits, McpServer, Mode, NamePattern, PresetName, PrivateName, Rotation,
     RuleEntry, VariableName, serde_as_text,
@@ -48,6 +48,7 @@ pub struct Config {
     pub metrics: Metrics,
     pub audit: Rotation,
     pub limits: Limits,
+    pub run: SavedOptions,
     /// Each credential, by the variable that holds its placeholder.
     pub credentials: BTreeMap<Spanned<VariableName>, credential::Written>,
 }
@@ -57,6 +58,16 @@ pub struct Config {
 pub struct Policy {
     pub http: Http,
     pub network: PolicyNetwork,
+    pub mcp: McpTable,
+    pub run: SavedOptions,
+}
+
+/// The lists of the config, a policy file or a profile, whose other keys are checked elsewhere.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Lists {
+    pub http: Http,
+    pub network: Network,
     pub mcp: McpTable,
 }
 
@@ -87,6 +98,8 @@ pub struct Http {
     pub write: Vec<Spanned<RuleEntry>>,
     /// These beat every other rule.
     pub deny: Vec<Spanned<RuleEntry>>,
+    /// These refuse like `deny`, and are left out of a run's summary.
+    pub quiet: Vec<Spanned<RuleEntry>>,
     /// Hosts whose TLS is checked by name and never decrypted. This is a write grant.
     pub passthrough: Vec<Spanned<RuleEntry>>,
 }

@@ -13,7 +13,9 @@ mod hosts_file;
 mod job;
 mod lists;
 mod model;
+pub mod profile;
 mod provenance;
+mod saved_options;
 mod saved_rule;
 mod source;
 mod spanned;
@@ -29,6 +31,7 @@ pub use hosts_file::{HOSTS, HostsFile};
 pub use job::GITHUB_API;
 pub use lists::{PolicyFlags, check_tunnels};
 pub use provenance::WrittenRule;
+pub use saved_options::{Processes, SavedOptions};
 pub use saved_rule::PolicyFile;
 pub use source::{
     Access, AppId, Bitwarden, ClientAuth, GithubApp, OAuth2, Service, SourceKind, Stored,
@@ -75,6 +78,7 @@ pub struct Config {
     pub credentials: Vec<Located<Credential>>,
     pub rules: Rules,
     pub presets: Presets,
+    pub run: SavedOptions,
     /// The keys and base URLs in the environment that go unused, and why.
     pub notes: Vec<String>,
     document: Document,
@@ -250,6 +254,7 @@ impl Config {
             credentials,
             rules,
             presets,
+            run: file.run,
             document: document.clone(),
         };
         config.check_applicable(&PolicyFlags::default()).map(|()| config)

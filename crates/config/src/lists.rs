@@ -26,6 +26,8 @@ const MAX_MCP_SERVERS: usize = 1_000;
 #[serde(default)]
 pub struct PolicyFlags {
     pub file: Option<Document>,
+    /// Files whose lists add to all the others: a profile, and what is saved for a project.
+    pub added: Vec<Document>,
     pub read: Vec<RuleEntry>,
     pub write: Vec<RuleEntry>,
     pub tcp: Vec<RuleEntry>,
@@ -54,6 +56,7 @@ impl PolicyFlags {
 
     pub fn is_empty(&self) -> bool {
         self.file.is_none()
+            && self.added.is_empty()
             && self.read.is_empty()
             && self.write.is_empty()
             && self.tcp.is_empty()
@@ -133,9 +136,15 @@ impl Config {
                     &self.presets,
                 )?;
                 own.deny.extend_from_slice(&self.rules.deny);
+                own.quiet.extend_from_slice(&self.rules.quiet);
                 own
             }
         };
+        for document in &flags.added {
+            let file::Lists { http, network, mcp } = document.parse()?;
+            rules.extend(expand_rules(document, &http, &network.tcp, &mcp, &self.presets)?);
+        }
+
         rules.mode = match (flags.learn, flags.ask) {
             (true, true) => bail!("a sandbox either learns or asks; choose one of the two"),
             (true, false) => Mode::Learn,
@@ -191,6 +200,7 @@ pub(super) fn expand_rules(
         read: expand(&http.read, List::Read)?,
         write: expand(&http.write, List::Other)?,
         deny: expand(&http.deny, List::Other)?,
+        quiet: expand(&http.quiet, List::Other)?,
         passthrough: expand(&http.passthrough, List::Tunnel(Tunnel::Passthrough))?,
         tcp: expand(tcp, List::Tunnel(Tunnel::Tcp))?,
         mcp: mcp

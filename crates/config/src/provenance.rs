@@ -26,16 +26,18 @@ impl Config {
     /// Returns all that a sandbox with these flags has in its lists.
     pub fn written_rules(&self, flags: &PolicyFlags) -> Vec<WrittenRule> {
         let mut all = Vec::new();
-        for document in [&self.document].into_iter().chain(&flags.file) {
-            let file::Config { http, network, mcp, .. } = document.parse().unwrap_or_default();
+        let replacing = [&self.document].into_iter().chain(&flags.file).map(|one| (one, true));
+        for (document, replaces) in replacing.chain(flags.added.iter().map(|one| (one, false))) {
+            let file::Lists { http, network, mcp } = document.parse().unwrap_or_default();
             // A policy file replaces the config's lists, and adds to its denies.
-            all.retain(|rule: &WrittenRule| rule.list == "deny");
+            all.retain(|rule: &WrittenRule| !replaces || matches!(rule.list, "deny" | "quiet"));
             let lists = [
                 ("read", http.read),
                 ("write", http.write),
                 ("passthrough", http.passthrough),
                 ("tcp", network.tcp),
                 ("deny", http.deny),
+                ("quiet", http.quiet),
             ];
             let entries = lists.into_iter().flat_map(|(list, entries)| {
                 entries.into_iter().map(move |entry| (list, entry.get_ref().to_string()))
@@ -79,6 +81,7 @@ impl Config {
             Effect::Read => ("http.read", Some(("--read", &flags.read))),
             Effect::Write => ("http.write", Some(("--write", &flags.write))),
             Effect::Deny => ("http.deny", None),
+            Effect::Quiet => ("http.quiet", None),
             Effect::Tunnel(Tunnel::Passthrough) => ("http.passthrough", None),
             Effect::Tunnel(Tunnel::Tcp) => ("network.tcp", Some(("--tcp", &flags.tcp))),
             Effect::Mint(_) | Effect::Login { .. } | Effect::Credential { .. } => return None,
@@ -94,16 +97,16 @@ impl Config {
             let (flag, entries) = flag?;
             Some((entries.iter().find(|entry| holds(entry))?.to_string(), flag.into()))
         };
-        let is_replaced = flags.file.is_some() && *effect != Effect::Deny;
-        let mut files = flags.file.iter().chain((!is_replaced).then_some(&self.document));
+        let is_replaced = flags.file.is_some() && !effect.denies();
+        let mut files =
+            flags.file.iter().chain((!is_replaced).then_some(&self.document)).chain(&flags.added);
         let (entry, place) = files.find_map(in_file).or_else(in_flags)?;
         Some(Provenance { list: list.into(), entry, place })
     }
 }
 
-/// A policy file is a config with fewer keys.
 fn entries(document: &Document, effect: Effect) -> Option<Vec<Spanned<RuleEntry>>> {
-    let file::Config { http, network, mcp, .. } = document.parse().ok()?;
+    let file::Lists { http, network, mcp } = document.parse().ok()?;
     match effect {
         Effect::Mcp(_) => {
             Some(mcp.into_keys().map(|server| server.map(|own| RuleEntry::Rule(own.0))).collect())
@@ -111,6 +114,7 @@ fn entries(document: &Document, effect: Effect) -> Option<Vec<Spanned<RuleEntry>
         Effect::Read => Some(http.read),
         Effect::Write => Some(http.write),
         Effect::Deny => Some(http.deny),
+        Effect::Quiet => Some(http.quiet),
         Effect::Tunnel(Tunnel::Passthrough) => Some(http.passthrough),
         Effect::Tunnel(Tunnel::Tcp) => Some(network.tcp),
         Effect::Mint(_) | Effect::Login { .. } | Effect::Credential { .. } => None,

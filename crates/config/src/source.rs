@@ -1,5 +1,6 @@
 //! Where a credential's value comes from.
 
+use crate::profile::LoginFile;
 use egress_policy::{HttpsUrl, ProjectId, VariableName};
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,9 @@ pub enum SourceKind {
     Bitwarden(Bitwarden),
     GithubApp(GithubApp),
     Oauth2(Box<OAuth2>),
+    /// Only a profile has this.
+    #[serde(skip)]
+    Login(Box<LoginFile>),
     #[serde(untagged)]
     Stored(Stored),
 }
@@ -221,7 +225,7 @@ impl Source {
     fn stored_mut(&mut self) -> Vec<&mut Stored> {
         match &mut self.kind {
             SourceKind::Stored(stored) => vec![stored],
-            SourceKind::Command(_) => Vec::new(),
+            SourceKind::Command(_) | SourceKind::Login(_) => Vec::new(),
             SourceKind::Service(service) => service.token.iter_mut().collect(),
             SourceKind::Bitwarden(bitwarden) => vec![&mut bitwarden.access_token],
             SourceKind::GithubApp(app) => vec![&mut app.private_key],

@@ -17,6 +17,8 @@ pub struct Fetched {
     pub lease: Option<SecretText>,
     /// The one that replaces OAuth's last.
     pub refresh_token: Option<Secret>,
+    /// What OpenID Connect says of the user.
+    pub id_token: Option<Secret>,
 }
 
 /// The other names are those of OAuth, GitHub, Google's and Azure's tools, and AWS's `credential_process`.
@@ -36,6 +38,7 @@ struct Document {
     refresh_in: Option<Number>,
     lease: Option<SecretText>,
     refresh_token: Option<SecretText>,
+    id_token: Option<SecretText>,
     #[serde(rename = "AccessKeyId")]
     key_id: Option<Secret>,
     #[serde(rename = "SessionToken")]
@@ -52,7 +55,7 @@ enum Number {
 
 impl Fetched {
     pub fn lasting(value: Value) -> Self {
-        Self { value, refresh_in: None, lease: None, refresh_token: None }
+        Self { value, refresh_in: None, lease: None, refresh_token: None, id_token: None }
     }
 
     pub fn parse(text: &str, now: SystemTime) -> Result<Self> {
@@ -88,6 +91,7 @@ impl Fetched {
             refresh_in: document.refresh_in.and_then(|time| time.duration()),
             lease: document.lease,
             refresh_token: optional(document.refresh_token),
+            id_token: optional(document.id_token),
         })
     }
 }

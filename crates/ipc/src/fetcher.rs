@@ -30,6 +30,7 @@ pub enum Task {
     MintGithubToken(Installation),
     RevokeGithubToken { api: HttpsUrl, token: Secret },
     OAuth2(Grant),
+    RenewLogin(LoginGrant),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -90,6 +91,16 @@ pub struct Grant {
     pub scopes: Vec<String>,
     pub audience: Option<String>,
     pub client: Client,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LoginGrant {
+    pub url: HttpsUrl,
+    pub client_id: String,
+    pub client_secret: Option<String>,
+    /// The request is JSON, and not a form.
+    pub is_json: bool,
+    pub refresh_token: Secret,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -23,14 +23,17 @@ pub struct Issued {
 
 impl Issued {
     /// The same `salt` gives the same placeholder, and one placeholder tells nothing of another.
+    pub fn placeholder(credential: &Credential, salt: &str) -> String {
+        [&credential.prefix, &derive(salt, credential.name.as_str())[..credential.digits]].concat()
+    }
+
     pub fn new(credential: &Credential, secret_id: SecretId, salt: &str) -> Self {
-        let digits = |name: &str, count: usize| derive(salt, name)[..count].to_owned();
-        let Credential { name, usage, prefix, model, .. } = credential.clone();
-        let mut placeholder = prefix + &digits(name.as_str(), credential.digits);
+        let Credential { name, usage, model, .. } = credential.clone();
+        let mut placeholder = Self::placeholder(credential, salt);
         let mut variables: Vec<_> = match usage.scheme {
             Scheme::Sigv4 => {
                 placeholder.make_ascii_uppercase();
-                let unused_secret = digits("signing", AWS_SECRET_DIGITS);
+                let unused_secret = derive(salt, "signing")[..AWS_SECRET_DIGITS].to_owned();
                 let pair = [(AWS_KEY_ID, placeholder.clone()), (AWS_SECRET, unused_secret)];
                 pair.map(|(name, value)| (VariableName::known(name), value)).into()
             }

@@ -35,7 +35,7 @@ impl Domains {
             };
             if matches!(effect, Effect::Mcp(_)) && list != List::Read {
                 limited.push(&rule.host);
-            } else if *effect == Effect::Deny && (covers_get || list != List::Read) {
+            } else if effect.denies() && (covers_get || list != List::Read) {
                 domains.denies_anywhere |= is_any;
                 domains.denies_address |= !is_any && name.is_none();
                 domains.denied.extend(name.cloned());

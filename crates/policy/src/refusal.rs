@@ -27,6 +27,7 @@ pub enum Reason {
     CredentialUnavailable,
     DeniedAddress,
     DeniedByRule,
+    DeniedQuietly,
     DnsOverHttps,
     DockerNotAllowed,
     EndpointNotAllowed,

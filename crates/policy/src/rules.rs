@@ -14,6 +14,8 @@ pub struct Rules {
     pub read: Vec<Rule>,
     pub write: Vec<Rule>,
     pub deny: Vec<Rule>,
+    /// These refuse like `deny`, with a reason of their own.
+    pub quiet: Vec<Rule>,
     pub passthrough: Vec<Rule>,
     pub tcp: Vec<Rule>,
     pub mcp: Vec<McpRule>,
@@ -79,6 +81,21 @@ pub enum Tunnel {
 }
 
 impl Rules {
+    /// Adds the lists of `other`.
+    pub fn extend(&mut self, other: Self) {
+        self.read.extend(other.read);
+        self.write.extend(other.write);
+        self.deny.extend(other.deny);
+        self.quiet.extend(other.quiet);
+        self.passthrough.extend(other.passthrough);
+        self.tcp.extend(other.tcp);
+        self.mcp.extend(other.mcp);
+    }
+
+    pub fn denying(&self) -> impl Iterator<Item = &Rule> {
+        self.deny.iter().chain(&self.quiet)
+    }
+
     /// Returns the ports that the kernel must send to the proxy, besides 80 and 443. Those of the host have `ON_HOST` added.
     pub fn named_ports(&self) -> Vec<u32> {
         let elsewhere =
@@ -125,7 +142,7 @@ impl Rules {
         &self,
         credentials: impl Iterator<Item = (&'a str, &'a [Rule])> + Clone,
     ) -> Result<(), String> {
-        let partial: Vec<_> = self.deny.iter().filter(|rule| !rule.is_bare()).collect();
+        let partial: Vec<_> = self.denying().filter(|rule| !rule.is_bare()).collect();
         for (kind, tunnel) in self.tunnels() {
             let port = tunnel.port.unwrap_or(443);
             let is_web = kind == Tunnel::Passthrough || matches!(port, 80 | 443);

@@ -33,6 +33,7 @@ pub enum Effect {
     Read,
     Write,
     Deny,
+    Quiet,
     Mint(CredentialId),
     /// A position in [`Rules::mcp`].
     Mcp(usize),
@@ -50,7 +51,7 @@ pub enum Effect {
 
 #[derive(PartialEq)]
 enum Denied<'p> {
-    ByRule(&'p Rule),
+    ByRule(&'p (Rule, Effect)),
     Minting,
     Unlisted,
     NeedsHttps,
@@ -60,8 +61,12 @@ enum Denied<'p> {
 type Decided<'p> = (Result<Permit, Denied<'p>>, Option<&'p (Rule, Effect)>);
 
 impl Effect {
+    pub fn denies(self) -> bool {
+        matches!(self, Self::Deny | Self::Quiet)
+    }
+
     fn forbids(self) -> bool {
-        matches!(self, Self::Deny | Self::Mint(_))
+        self.denies() || matches!(self, Self::Mint(_))
     }
 
     fn allows(self) -> bool {
@@ -84,6 +89,7 @@ impl Policy {
             (rules.read, Effect::Read),
             (rules.write, Effect::Write),
             (rules.deny, Effect::Deny),
+            (rules.quiet, Effect::Quiet),
         ];
         let servers = rules.mcp.iter().map(|rule| vec![rule.server.0.clone()]);
         lists.extend(servers.zip((0..).map(Effect::Mcp)));
@@ -154,9 +160,10 @@ impl Policy {
     /// Whether any request to `name` could pass, and so whether a resolver may hear of it.
     pub fn lists(&self, name: &HostName) -> Result<(), Reason> {
         let entries = self.matching(&Host::Name(name.clone()), "");
-        if entries.iter().any(|(rule, effect)| *effect == Effect::Deny && rule.covers_whole_host())
+        if let Some(entry) =
+            entries.iter().find(|(rule, effect)| effect.denies() && rule.covers_whole_host())
         {
-            return Err(Reason::DeniedByRule);
+            return Err(denied_by(entry).reason);
         }
         let is_listed = entries.iter().any(|(_, effect)| effect.allows());
         is_listed.then_some(()).ok_or(Reason::HostNotListed)
@@ -188,7 +195,7 @@ impl Policy {
 
     pub fn decide_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Result<Permit, Refusal> {
         match self.rule_for_tunnel(kind, host, port) {
-            Some((rule, Effect::Deny)) => Err(denied_by(rule)),
+            Some(entry) if entry.1.denies() => Err(denied_by(entry)),
             Some(_) => Ok(Permit::unconditional()),
             None => {
                 Err(Reason::HostNotListed.because(format!("No {kind} rule names {host}:{port}.")))
@@ -200,10 +207,10 @@ impl Policy {
     pub fn decide_approved_tunnel(&self, host: &Host, port: u16) -> Result<Permit, Refusal> {
         // Nothing in it is read, so not even a rule for one path of that port could be enforced.
         let denies = |(rule, effect): &&(Rule, Effect)| {
-            *effect == Effect::Deny && (rule.is_bare() || rule.port.is_some())
+            effect.denies() && (rule.is_bare() || rule.port.is_some())
         };
         let denial = self.entries(host, port, "").into_iter().find(denies);
-        denial.map_or(Ok(Permit::unconditional()), |(rule, _)| Err(denied_by(rule)))
+        denial.map_or(Ok(Permit::unconditional()), |entry| Err(denied_by(entry)))
     }
 
     /// Returns the credentials that go to this host and port, on any path.
@@ -217,8 +224,7 @@ impl Policy {
 
     pub fn rule_for_tunnel(&self, kind: Tunnel, host: &Host, port: u16) -> Option<&(Rule, Effect)> {
         let entries = self.entries(host, port, "");
-        let denial =
-            entries.iter().find(|(rule, effect)| *effect == Effect::Deny && rule.is_bare());
+        let denial = entries.iter().find(|(rule, effect)| effect.denies() && rule.is_bare());
         denial
             .or_else(|| entries.iter().find(|(_, effect)| *effect == Effect::Tunnel(kind)))
             .copied()
@@ -257,6 +263,8 @@ impl Policy {
                 effect.forbids() || rule.host.is_localhost() && rule.port.is_some()
             });
         }
+        // A quiet rule must not hide what another rule refuses.
+        entries.sort_by_key(|(_, effect)| *effect == Effect::Quiet);
         entries
     }
 
@@ -344,13 +352,13 @@ impl Policy {
             let method_matches =
                 rule.method.as_ref().map_or(Some(true), |named| request.action.is(named));
             let allows = match *effect {
-                Effect::Deny if method_matches != Some(false) => {
-                    return (Err(Denied::ByRule(rule)), Some(entry));
+                Effect::Deny | Effect::Quiet if method_matches != Some(false) => {
+                    return (Err(Denied::ByRule(entry)), Some(entry));
                 }
                 Effect::Mint(_) if method_matches != Some(false) => {
                     return (Err(Denied::Minting), Some(entry));
                 }
-                Effect::Deny | Effect::Mint(_) | Effect::Tunnel(_) => false,
+                Effect::Deny | Effect::Quiet | Effect::Mint(_) | Effect::Tunnel(_) => false,
                 Effect::Login { id, write } => {
                     permit.credentials.extend((is_read || write).then_some(id));
                     false
@@ -417,9 +425,13 @@ fn why_unlisted(entries: &[&(Rule, Effect)], request: &Request) -> Reason {
     }
 }
 
-fn denied_by(rule: &Rule) -> Refusal {
-    Reason::DeniedByRule.because(format!(
-        "The rule \"{rule}\" in `http.deny` covers this, and no other rule beats it."
+fn denied_by((rule, effect): &(Rule, Effect)) -> Refusal {
+    let (reason, list) = match effect {
+        Effect::Quiet => (Reason::DeniedQuietly, "quiet"),
+        _ => (Reason::DeniedByRule, "deny"),
+    };
+    reason.because(format!(
+        "The rule \"{rule}\" in `http.{list}` covers this, and no other rule beats it."
     ))
 }
 
@@ -429,7 +441,7 @@ fn explain(denied: Denied, entries: &[&(Rule, Effect)], request: &Request) -> Re
     let fix =
         format!("To allow it, pass `--{list} {target}` or add \"{target}\" to `http.{list}`.");
     match denied {
-        Denied::ByRule(rule) => denied_by(rule),
+        Denied::ByRule(entry) => denied_by(entry),
         Denied::Minting => Reason::TokenMinting.because(
             "This endpoint would turn the managed key into another that the worker could keep. \
              No rule allows it; call it outside the sandbox.",

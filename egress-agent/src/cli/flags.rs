@@ -81,6 +81,7 @@ impl PolicyOptions {
         let file = self.policy.map(|path| Document::read(&absolute(path)?)).transpose()?;
         Ok(PolicyFlags {
             file,
+            added: Vec::new(),
             read: self.read,
             write: self.write,
             tcp: self.tcp,

@@ -40,6 +40,7 @@ impl<'a> Summary<'a> {
                 .any(|verdict| followed.contains(&(&flow.host, *verdict)))
         };
         denials.retain(|(flow, _)| flow.protocol != Protocol::Dns || !is_followed(flow));
+        denials.retain(|(flow, _)| flow.reason != Some(Reason::DeniedQuietly));
         // So are a refused request to a provider and the URL that it was refused for.
         let is_fetch = |flow: &Flow| {
             flow.reason == Some(Reason::ProviderFetch) && flow.verdict == Verdict::Deny

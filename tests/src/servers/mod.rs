@@ -1,5 +1,7 @@
 //! Real servers on the world's spare address, and packages for real clients to fetch.
 
+mod agents;
+
 use crate::{Lab, Running, TOOLS, address, eventually};
 use serde_json::json;
 

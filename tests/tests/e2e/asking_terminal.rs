@@ -124,3 +124,35 @@ fn a_key_in_the_live_view_answers_the_question_that_it_shows() {
     assert_eq!(job.finish().stdout, "hello from new.test\n");
     assert!(lab.record(json!({"event": "approved", "rule": "new.test"}))["until"].is_string());
 }
+
+#[test]
+fn with_no_policy_an_answer_is_saved_for_the_project_where_no_job_sees_it() {
+    let lab = Lab::new();
+    let tmux = Tmux::start(
+        &lab,
+        "sudo -u alice sh -c 'cd ~/project; /usr/local/bin/egress run --ask -- curl -s https://new.test/'",
+    );
+    tmux.shows("new.test waits");
+    tmux.press("C-]");
+    tmux.shows("s allow, and save in /home/alice/.config/egress/projects/project-");
+    tmux.press("s");
+    tmux.shows("left 0");
+    lab.sh("ls -A").as_alice().prints("");
+
+    let fetch = format!("{} https://new.test/", crate::VERDICT);
+    let later = lab.run("", &fetch).as_alice().succeeds();
+    assert_eq!(later.stdout, "200 \n");
+    assert!(later.stderr.contains("adding what is saved for this project in /home/alice/.config/"));
+    lab.write_for_alice("other/policy.toml", "");
+    lab.run("", &fetch).as_alice().directory("/home/alice/other").prints("403 host-not-listed");
+    lab.run("--policy ../other/policy.toml", &fetch).as_alice().prints("403 host-not-listed");
+
+    let tamper = "cd ~/.config; cat egress/projects/*; mv egress old; mkdir -p egress/profiles; touch egress/profiles/sh.toml; true";
+    lab.run("--rw ~/.config", tamper).as_alice().prints("");
+    lab.sh("cd ~/.config; find . -type f | cut -d- -f1")
+        .as_alice()
+        .prints("./egress/projects/project");
+    lab.sh("rm -r ~/.config/egress").as_alice().succeeds();
+    lab.run("--rw ~/.config", tamper).as_alice().succeeds();
+    lab.sh("find /home/alice/.config -name '*.toml'").prints("");
+}

@@ -3,6 +3,7 @@
 
 mod github;
 mod https;
+mod login;
 mod oauth2;
 mod service;
 
@@ -35,6 +36,7 @@ fn run(FetchRequest { user, route, task }: FetchRequest) -> Outcome {
             Task::RevokeGithubToken { api, token } => {
                 github::revoke(&https, &api, &token).await.map(|()| None)
             }
+            Task::RenewLogin(grant) => login::renew(&grant, &https).await.map(Some),
             Task::OAuth2(grant) => oauth2::redeem(&grant, &https).await.map(Some),
         }
     };

@@ -139,12 +139,11 @@ impl Message {
             })
         } else if let Some(path) = USAGE.reports.iter().find(|report| *report == name) {
             self.report(reader, path)
-        } else if let Some(path) = USAGE.reports.iter().find(|report| within(report).is_some()) {
+        } else if USAGE.reports.iter().any(|report| within(report).is_some()) {
             reader.members(|reader, key| {
-                if within(path) == Some(key.as_str()) {
-                    self.report(reader, path)
-                } else {
-                    reader.skip()
+                match USAGE.reports.iter().find(|report| within(report) == Some(key.as_str())) {
+                    Some(path) => self.report(reader, path),
+                    None => reader.skip(),
                 }
             })
         } else if let Some(inner) = within(&USAGE.continues) {

@@ -15,6 +15,7 @@ fn policy() -> Policy {
 fn policy_in(mode: Mode) -> Policy {
     let rules = |texts: &[&str]| texts.iter().map(|text| text.parse().unwrap()).collect();
     Policy::new(Rules {
+        quiet: Vec::new(),
         mcp: Vec::new(),
         mode,
         read: rules(&[

@@ -167,7 +167,7 @@ impl Node {
     }
 
     fn with_grants(&self, id: u32, grants: &[Grant]) -> Result<ServedSandbox> {
-        let (mut decisions, denies) = (self.decisions(id), &self.proxy.sandboxes()[&id].rules.deny);
+        let (mut decisions, own) = (self.decisions(id), &self.proxy.sandboxes()[&id].rules);
         for grant in grants {
             let rules = self
                 .resolved
@@ -177,7 +177,7 @@ impl Node {
                 .map_err(Error::msg)
                 .or_code(Code::BadRequest)?;
             if let Some(deny) =
-                denies.iter().find(|deny| rules.iter().all(|rule| deny.shuts_out(rule)))
+                own.denying().find(|deny| rules.iter().all(|rule| deny.shuts_out(rule)))
             {
                 bail!(Code::Conflict.because(format_args!(
                     "the deny rule \"{deny}\" covers {}, and no grant beats it",

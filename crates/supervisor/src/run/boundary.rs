@@ -50,18 +50,20 @@ pub struct BoundarySpec {
     pub may_join: bool,
     /// The user who has started it.
     pub owner: u32,
+    /// Determines its placeholders.
+    pub salt: String,
 }
 
 impl Boundary {
     pub fn create(
         job: &Job,
-        BoundarySpec { name, config, context, mut limits, may_join, owner }: BoundarySpec,
+        BoundarySpec { name, config, context, mut limits, may_join, owner, salt }: BoundarySpec,
         ca: &Ca,
         state: StateDir,
         roots: &Roots,
         secrets: &Arc<SecretStore>,
     ) -> Result<Self> {
-        let (store, salt) = (state.audit_store(config.rotation)?, sys::random_hex::<16>()?);
+        let store = state.audit_store(config.rotation)?;
         let is_attached = state.read_private(&format!("{name}{SANDBOX_ENDING}"))?.is_some();
         // The agent may need its lock to answer.
         drop(state);

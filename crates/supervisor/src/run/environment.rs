@@ -9,11 +9,12 @@ use anyhow::{Result, bail};
 use egress_config as config;
 use egress_ipc::{KnownSecret, docker};
 use egress_policy::VariableName;
-use egress_sys::{DEFAULT_SEARCH_PATH, Environment};
+use egress_sys::{self as sys, DEFAULT_SEARCH_PATH, Environment};
 use serde::{Deserialize, Serialize};
 use std::{
     collections::BTreeMap,
     ffi::{OsStr, OsString},
+    fmt::Display,
     os::unix::ffi::OsStrExt,
     path::Path,
 };
@@ -46,16 +47,20 @@ const PASSED_ON: &[&str] = &[
     "RUSTUP_TOOLCHAIN",
 ];
 
-/// `--env NAME[=VALUE]`. Without a value it passes on the caller's, if there is one.
+/// `--env NAME[=VALUE]`. Without a value it passes on the caller's, or with `PREFIX*` all of those.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Variable {
     name: OsString,
     value: Option<OsString>,
+    /// The file that it stands in, or `None` for a flag.
+    file: Option<String>,
 }
 
 pub struct Sources<'a> {
     pub caller: &'a Environment,
     pub requested: &'a [Variable],
+    /// The program would be confused by these placeholders.
+    pub unset: &'a [VariableName],
     pub terms: &'a JoinReply,
     /// The variables that any of the node's credentials is read from.
     pub key_variables: Vec<String>,
@@ -75,7 +80,26 @@ impl Variable {
             .map(|part| OsStr::from_bytes(part).to_owned());
         let name =
             parts.next().filter(|name| !name.is_empty()).ok_or("expected NAME or NAME=VALUE")?;
-        Ok(Self { name, value: parts.next() })
+        let variable = Self { name, value: parts.next(), file: None };
+        let stem = variable.prefix().unwrap_or(variable.name.as_bytes());
+        if stem.is_empty() || stem.contains(&b'*') || text.as_bytes().contains(&0) {
+            return Err(
+                "expected NAME, NAME=VALUE, or the start of a name and a `*`, as in 'APP_*'",
+            );
+        }
+        Ok(variable)
+    }
+
+    pub fn set(name: OsString, value: OsString) -> Self {
+        Self { name, value: Some(value), file: None }
+    }
+
+    pub fn written_in(self, file: impl Display) -> Self {
+        Self { file: Some(file.to_string()), ..self }
+    }
+
+    fn prefix(&self) -> Option<&[u8]> {
+        self.name.as_bytes().strip_suffix(b"*").filter(|_| self.value.is_none())
     }
 }
 
@@ -150,41 +174,37 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
             .map(|(name, value)| (name.into(), value.into())),
     );
 
-    let ours = trust::variables(&terms.credentials);
-    for Variable { name, value } in sources.requested {
-        let shown = name.display();
-        let own = name.to_str().and_then(|name| ours.get(name));
-        let value_given = value.as_deref().or_else(|| caller.get(name));
-        // A provider's endpoint is passed on as it is.
-        if own.is_some_and(|own| value_given != Some(own.as_ref())) {
-            bail!(
-                "--env {shown}: egress sets this itself, to a placeholder or its CA; remove the flag"
+    let mut ours = trust::variables(&terms.credentials);
+    ours.retain(|name, _| sources.unset.iter().all(|unset| unset.as_str() != name));
+    for variable @ Variable { name, value, file } in sources.requested {
+        let Some(prefix) = variable.prefix() else {
+            match (objection(name, value.as_deref(), sources, &ours), file, name.display()) {
+                (Some((why, fix)), None, shown) => {
+                    bail!("--env {shown}: {why}; {}", fix.replace("{it}", "the flag"))
+                }
+                (Some((why, fix)), Some(file), shown) => {
+                    bail!("{file}: {shown}: {why}; {}", fix.replace("{it}", "it"))
+                }
+                (None, ..) => {}
+            }
+            variables.extend(
+                value.as_deref().or(caller.get(name)).map(|value| (name.clone(), value.into())),
             );
-        }
-        if value.is_none() && is_key_variable(name) {
-            bail!(
-                "--env {shown}: a credential is read from this variable, so it stays outside; remove the flag"
-            );
-        }
-        let Some(value) = value_given else { continue };
-        if own.is_none() && trust::is_undone_by(&name.to_string_lossy(), &value.to_string_lossy()) {
-            bail!(
-                "--env {shown}: this would keep the program from trusting egress's CA; leave the trust store out"
-            );
-        }
-        let holds = |one: &&KnownSecret| {
-            memchr::memmem::find(value.as_bytes(), one.secret.expose().as_bytes()).is_some()
+            continue;
         };
-        match terms.guarded.iter().find(holds).map(|one| &one.value_of) {
-            Some(Some(key)) => bail!(
-                "--env {shown}: this holds the real key of {key}; remove the flag, and use ${key} inside"
-            ),
-            Some(None) => bail!(
-                "--env {shown}: this holds a secret that a credential is fetched with; remove the flag"
-            ),
-            None => {}
+        let is_ours = |name: &OsStr| name.to_str().is_some_and(|name| ours.contains_key(name));
+        for (own, value) in
+            caller.0.iter().filter(|(own, _)| own.as_bytes().starts_with(prefix) && !is_ours(own))
+        {
+            match objection(own, None, sources, &ours) {
+                Some((why, _)) => sys::warn(format_args!(
+                    "{} leaves out {}: {why}",
+                    name.display(),
+                    own.display()
+                )),
+                None => drop(variables.insert(own.clone(), value.clone())),
+            }
         }
-        variables.insert(name.clone(), value.into());
     }
     let (name, ours_for_java) = JAVA_OPTIONS;
     let options = variables.entry(name.into()).or_default();
@@ -195,4 +215,38 @@ pub fn for_worker(sources: &Sources) -> Result<Environment> {
     });
     variables.extend(ours.into_iter().map(|(name, value)| (name.into(), value.into())));
     Ok(Environment(variables.into_iter().collect()))
+}
+
+/// Returns why the job cannot have this variable, and what to do. There, `{it}` is what has asked for it.
+fn objection(
+    name: &OsStr,
+    value: Option<&OsStr>,
+    sources: &Sources,
+    ours: &BTreeMap<String, String>,
+) -> Option<(String, String)> {
+    let own = name.to_str().and_then(|name| ours.get(name));
+    let value_given = value.or_else(|| sources.caller.get(name));
+    let remove = |why: &str| Some((why.into(), "remove {it}".into()));
+    // A provider's endpoint is passed on as it is.
+    if own.is_some_and(|own| value_given != Some(own.as_ref())) {
+        return remove("egress sets this itself, to a placeholder or its CA");
+    }
+    if value.is_none() && sources.key_variables.iter().any(|key| name == key.as_str()) {
+        return remove("a credential is read from this variable, so it stays outside");
+    }
+    let value = value_given?;
+    if own.is_none() && trust::is_undone_by(&name.to_string_lossy(), &value.to_string_lossy()) {
+        let why = "this would keep the program from trusting egress's CA";
+        return Some((why.into(), "leave the trust store out".into()));
+    }
+    let holds = |one: &&KnownSecret| {
+        memchr::memmem::find(value.as_bytes(), one.secret.expose().as_bytes()).is_some()
+    };
+    match &sources.terms.guarded.iter().find(holds)?.value_of {
+        Some(key) => Some((
+            format!("this holds the real key of {key}"),
+            format!("remove {{it}}, and use ${key} inside"),
+        )),
+        None => remove("this holds a secret that a credential is fetched with"),
+    }
 }

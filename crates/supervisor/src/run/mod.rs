@@ -9,7 +9,9 @@ mod keeper;
 mod limits;
 mod plan;
 mod ports;
+mod profile;
 mod sandbox;
+mod saved;
 mod view;
 
 pub use dockerd::remove_data;
@@ -17,6 +19,7 @@ pub use environment::Variable;
 pub use keeper::keep;
 pub use limits::LimitFlags;
 pub use ports::Published;
+pub use profile::NamedProfile;
 
 use self::{
     files::{End, Files},
@@ -26,7 +29,7 @@ use crate::{run_lock::WorkspaceCleanup, secrets::SecretStore, state::Locations};
 use anyhow::Result;
 use egress_api::Finding;
 use egress_audit::Rows;
-use egress_config::PolicyFlags;
+use egress_config::{Document, PolicyFlags};
 use egress_init::Launch;
 use egress_policy::{Mode, SandboxName};
 use egress_sys::{self as sys, Channel, Environment, diagnostics};
@@ -49,6 +52,11 @@ pub struct Job {
     pub workspace: PathBuf,
     pub launch: Launch,
     pub options: RunOptions,
+    pub profile: Option<NamedProfile>,
+    /// The file of the rules and options that the user has saved for this workspace.
+    pub project: Option<Document>,
+    /// The directory of the user's profiles and projects, which no job may see.
+    pub user_files: Option<PathBuf>,
 }
 
 /// What the worker gets beyond the usual.
@@ -59,7 +67,9 @@ pub struct RunOptions {
     pub ports: Vec<Published>,
     pub is_root: bool,
     pub has_docker: bool,
-    pub keeps_home: bool,
+    /// `None` if no flag or file has said.
+    pub keeps_home: Option<bool>,
+    pub is_quiet: bool,
     pub limits: LimitFlags,
 }
 

@@ -7,6 +7,8 @@ use super::{
     files::Files,
     identity,
     limits::Limits,
+    profile::{self, Applied},
+    saved,
     view::{
         Given, Withheld,
         paths::{self, Named, resolved},
@@ -21,8 +23,11 @@ use crate::{
     teardown::Hook,
 };
 use anyhow::Result;
-use egress_config::{self as config, Config, HOSTS, HostDns, HostsFile, PolicyFlags, RESOLV_CONF};
-use egress_init::Spec;
+use egress_config::{
+    self as config, Config, HOSTS, HostDns, HostsFile, PolicyFlags, RESOLV_CONF, SavedOptions,
+    profile::Profile,
+};
+use egress_init::{PRIVATE_HOME, Spec};
 use egress_ipc::docker;
 use egress_kernel::{NetNs, UserMode};
 use egress_policy::{Rules, names_a_key};
@@ -49,19 +54,48 @@ pub struct Plan {
     pub hints: Vec<String>,
 }
 
-pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) -> Result<Plan> {
+pub fn prepare(
+    mut job: Job,
+    client: (Ids, BorrowedFd),
+    secrets: &Arc<SecretStore>,
+) -> Result<Plan> {
     let user = identity::worker(job.user.as_deref(), client.0, &job.environment)?;
     let homes = paths::homes(&job, &user)?;
     paths::check_workspace(&job, &homes)?;
+    // Without a config, only the caller's own keys count.
+    let stored = || StateDir::open(&job.locations.state_dir)?.environment();
+    let stored = job.locations.has_config().then(stored).transpose()?;
+    let mut with_stored = config::with_stored(&job.environment, &stored.unwrap_or_default());
+    let mut config = job.locations.read_config(&with_stored)?;
+    let (home, home_owner) =
+        paths::home(&job, &user, client.0).unwrap_or((PRIVATE_HOME.into(), user.ids));
+    let profile = add_saved(&mut job, &config, &home)?;
     let (named, limits) = (Named::read(&job, &user)?, Limits::choose(job.options.limits)?);
-    let given = Given::find(&job, &user, client.0, named, &homes);
+    let mut given = Given::find(&job, &user, client.0, named, &homes);
     given.settings.problems.iter().for_each(sys::warn);
     let state = StateDir::open(&job.locations.state_dir)?;
     single_use::check(&state)?;
-    // Without a config, only the caller's own keys count.
-    let stored = job.locations.has_config().then(|| state.environment()).transpose()?;
-    let mut with_stored = config::with_stored(&job.environment, &stored.unwrap_or_default());
-    let mut config = job.locations.read_config(&with_stored)?;
+    // A program may note a placeholder in its home, and ask about another.
+    let salt = match job.options.keeps_home {
+        Some(true) => egress_ipc::derive(
+            &state.placeholder_key()?,
+            &format!("{} {:?}", user.ids.uid, job.workspace),
+        ),
+        _ => sys::random_hex::<16>()?,
+    };
+    let applied = match &profile {
+        Some((name, profile)) => {
+            let target = profile::Target {
+                given: &mut given,
+                config: &mut config,
+                keys: &mut with_stored,
+                salt: &salt,
+            };
+            profile::apply(&job, name, profile, home_owner, target)?
+        }
+        None => Applied::default(),
+    };
+    job.variables.splice(0..0, applied.variables);
     paths::check_commands(&job, &config, &given.named.writable)?;
     let key_variables = key_variables(&config);
     // Keys that were found in the caller's environment or files are not the agent's.
@@ -73,7 +107,7 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) 
 
     let (ca, roots) = (CaSet::load(&state)?.current, Roots::read(&config, &context.environment)?);
     let trusted = trust::files(&roots, &[&ca])?;
-    let hidden = paths::hidden(&job, &config, &context.environment);
+    let hidden = paths::hidden(&job, &config, &context.environment, &applied.hidden);
     let guarded = [hidden.clone(), paths::read_only(&job, &config, &given.named)];
     let name = match &job.name {
         Some(name) => name.clone(),
@@ -91,7 +125,8 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) 
         config,
         context,
         limits,
-        may_join: !has_callers_keys && !has_logins,
+        may_join: !has_callers_keys && !has_logins && !applied.has_own_key,
+        salt,
         owner: user.caller.uid,
     };
     let boundary = Boundary::create(&job, spec, &ca, state, &roots, secrets)?;
@@ -100,6 +135,7 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) 
     let environment = environment::for_worker(&Sources {
         caller: &job.environment,
         requested: &job.variables,
+        unset: &applied.unset,
         terms: &boundary.terms,
         key_variables,
         settings: &given.settings.variables,
@@ -108,7 +144,7 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) 
         home: &given.home,
         workspace: &job.workspace,
     })?;
-    let hints = [hints(&job, &given, &hidden, &environment), unused].concat();
+    let hints = [hints(&job, &given, &hidden, &applied.copied, &environment), unused].concat();
     let (prepared, mounts) = files.await_prepared()?;
     let worker = Spec {
         ways: given.ways(&job.workspace),
@@ -139,6 +175,26 @@ pub fn prepare(job: Job, client: (Ids, BorrowedFd), secrets: &Arc<SecretStore>) 
     })
 }
 
+/// Adds the options and rules of each file that has any for the job, and returns its profile by name.
+fn add_saved(job: &mut Job, config: &Config, home: &Path) -> Result<Option<(String, Profile)>> {
+    let project = job.project.take();
+    for document in job.policy.file.clone().iter().chain(&project) {
+        saved::apply(job, &SavedOptions::of_policy(document)?, document.path(), home)?;
+    }
+    job.policy.added.extend(project);
+    let config_path = job.locations.config_path().to_owned();
+    saved::apply(job, &config.run, &config_path, home)?;
+    let Some(profile::NamedProfile { name, document }) = job.profile.take() else {
+        return Ok(None);
+    };
+    let mut profile = Profile::parse(&document)?;
+    // One job of a CI runner must not leave anything to the next.
+    profile.run.keep_home = profile.run.keep_home.filter(|_| !job.environment.is_set("CI"));
+    saved::apply(job, &profile.run, document.path(), home)?;
+    job.policy.added.push(document);
+    Ok(Some((name, profile)))
+}
+
 /// The variables that any of the node's credentials is read from.
 fn key_variables(config: &Config) -> Vec<String> {
     let variables = config.all_credentials().flat_map(|one| {
@@ -149,9 +205,16 @@ fn key_variables(config: &Config) -> Vec<String> {
     variables.chain(login).map(|name| name.to_string()).collect()
 }
 
-fn hints(job: &Job, given: &Given, hidden: &[PathBuf], environment: &Environment) -> Vec<String> {
+fn hints(
+    job: &Job,
+    given: &Given,
+    hidden: &[PathBuf],
+    copied: &[PathBuf],
+    environment: &Environment,
+) -> Vec<String> {
     let is_settled = |path: &Path| {
         let is_own = given.settings.files.contains_key(path)
+            || copied.iter().any(|own| own.starts_with(path))
             || [&given.home, &job.workspace].iter().any(|own| own.starts_with(path));
         let is_private = path.starts_with("/dev") && !path.is_file()
             || ["/tmp", "/var/tmp"].iter().any(|own| Path::new(own).starts_with(path));

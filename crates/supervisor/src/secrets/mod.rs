@@ -3,6 +3,7 @@
 pub mod bitwarden;
 pub mod command;
 mod lease_file;
+mod login;
 mod refresh;
 mod remote;
 mod schedule;

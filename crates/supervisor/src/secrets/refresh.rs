@@ -58,15 +58,18 @@ impl RefreshHandle {
                 secrets.post(id, client.fetch(), Vec::new(), Duration::ZERO);
                 return Ok(refresh);
             }
-            SourceKind::Stored(Stored::File(path)) => {
-                let changes = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK);
-                Some((
-                    path.clone(),
-                    changes.context("cannot watch files; raise fs.inotify.max_user_instances")?,
-                ))
-            }
+            SourceKind::Stored(Stored::File(path)) => Some(path.clone()),
+            SourceKind::Login(login) => Some(login.path.clone()),
             _ => None,
         };
+        let watch = |path| {
+            Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
+                .map(|changes| (path, changes))
+        };
+        let file = file
+            .map(watch)
+            .transpose()
+            .context("cannot watch files; raise fs.inotify.max_user_instances")?;
         let (stop, running) = io::pipe()?;
         let task = RefreshTask { id, secrets: secrets.clone(), client, context, stop, file };
         std::thread::Builder::new().name("egress-feed".into()).spawn(move || task.run())?;
@@ -104,12 +107,14 @@ impl RefreshTask {
             .refresh_seconds
             .map(|seconds| Duration::from_secs(seconds.get().into()));
         let mut failures = 0;
+        let is_login = matches!(self.client.credential.source.kind, SourceKind::Login(_));
         loop {
             self.watch_file();
             let fetched = self.client.fetch();
             failures = if fetched.is_ok() { 0 } else { failures + 1 };
             let wait = match &fetched {
-                _ if self.file.is_some() => FILE_INTERVAL,
+                Ok(fetched) if is_login => fetched.refresh_in.unwrap_or(FILE_INTERVAL),
+                _ if self.file.is_some() && !is_login => FILE_INTERVAL,
                 Ok(fetched) => schedule::after_success(fetched, interval, SystemTime::now()),
                 Err(_) => schedule::after_failure(failures),
             };

@@ -3,6 +3,7 @@
 use super::{
     SourceContext, bitwarden, command,
     lease_file::{LeaseFile, Revocation},
+    login::Renewer,
     remote, stored,
 };
 use anyhow::{Context, Result, anyhow};
@@ -37,6 +38,7 @@ pub struct SourceClient {
     loans: Vec<Loan>,
     /// When the last fetch ended, or this was made.
     asked: Instant,
+    renewer: Renewer,
 }
 
 struct Loan {
@@ -46,7 +48,14 @@ struct Loan {
 
 impl SourceClient {
     pub fn new(credential: Credential, job: Option<Job>, context: Arc<SourceContext>) -> Self {
-        Self { credential, job, context, loans: Vec::new(), asked: Instant::now() }
+        Self {
+            credential,
+            job,
+            context,
+            loans: Vec::new(),
+            asked: Instant::now(),
+            renewer: Renewer::default(),
+        }
     }
 
     pub fn fetch(&mut self) -> Result<Fetched, FetchError> {
@@ -107,6 +116,7 @@ impl SourceClient {
     pub fn must_finish(&self) -> bool {
         let kind = &self.credential.source.kind;
         self.job.is_some()
+            || matches!(kind, SourceKind::Login(_))
             || matches!(kind, SourceKind::Oauth2(grant) if grant.refresh_token.is_some())
     }
 
@@ -158,10 +168,10 @@ impl SourceClient {
         self.credential.usage.scheme == Scheme::Sigv4
     }
 
-    fn ask(&self) -> Result<Fetched, FetchError> {
+    fn ask(&mut self) -> Result<Fetched, FetchError> {
         let (credential, context) = (&self.credential, &*self.context);
-        let at_hand =
-            |stored: &Stored| stored::value(stored, self.is_for_aws(), &context.environment);
+        let is_for_aws = self.is_for_aws();
+        let at_hand = |stored: &Stored| stored::value(stored, is_for_aws, &context.environment);
         match &credential.source.kind {
             SourceKind::Stored(stored) => {
                 at_hand(stored).map_err(|error| FetchError::from(error).withdrawing(true))
@@ -200,6 +210,7 @@ impl SourceClient {
                 remote::fetch(Task::MintGithubToken(self.installation(app)?), context)
             }
             SourceKind::Oauth2(source) => remote::redeem(source, context),
+            SourceKind::Login(login) => self.renewer.fetch(login, context),
         }
     }
 

@@ -29,6 +29,7 @@ pub const MESSAGES: &str = "agent.log";
 pub const OLDER_MESSAGES: &str = "agent.log.1";
 const KEYS: &str = "keys.json";
 const UNCOVERED: &str = "uncovered.json";
+const PLACEHOLDER_KEY: &str = "placeholders.key";
 const REFRESH_LOCK: &str = "oauth2.lock";
 const REFRESH_ENDING: &str = ".refresh-token";
 const PRIVATE: u32 = 0o600;
@@ -137,6 +138,15 @@ impl StateDir {
 
     pub fn store_refresh_token(&self, name: &str, token: &Secret) -> Result<()> {
         self.write_private(&format!("{name}{REFRESH_ENDING}"), token.expose())
+    }
+
+    /// Returns the secret that the placeholders of kept homes follow from.
+    pub fn placeholder_key(&self) -> Result<String> {
+        if let Some(key) = self.read_private(PLACEHOLDER_KEY)? {
+            return Ok(key);
+        }
+        let key = sys::random_hex::<16>()?;
+        self.write_private(PLACEHOLDER_KEY, &key).map(|()| key)
     }
 
     pub fn read_public(&self, name: &str) -> Result<Option<String>> {

@@ -130,7 +130,7 @@ impl Given {
             home: Home {
                 settings: settings.chain(trusted).collect(),
                 path: own_home,
-                is_kept: job.options.keeps_home,
+                is_kept: job.options.keeps_home == Some(true),
                 owner: Some(self.home_owner).filter(|owner| owner.uid != user.ids.uid),
                 tools: self.toolchains.tools.clone(),
                 empty: self.toolchains.empty.iter().cloned().chain(spare).collect(),

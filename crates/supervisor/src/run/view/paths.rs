@@ -173,9 +173,14 @@ fn make_if_missing(path: &Path, user: &Identity) -> io::Result<()> {
     })
 }
 
-/// The config, the secret files and the state. That goes for the node's own config and state too,
+/// The config, the secret files, the logins and the state. That goes for the node's own config and state too,
 /// where this run uses others.
-pub fn hidden(job: &Job, config: &Config, environment: &Environment) -> Vec<PathBuf> {
+pub fn hidden(
+    job: &Job,
+    config: &Config,
+    environment: &Environment,
+    logins: &[PathBuf],
+) -> Vec<PathBuf> {
     let default = Path::new(DEFAULT_PATH);
     let nodes = job
         .locations
@@ -188,6 +193,7 @@ pub fn hidden(job: &Job, config: &Config, environment: &Environment) -> Vec<Path
         .iter()
         .filter_map(Stored::file)
         .chain(own)
+        .chain(logins.iter().chain(&job.user_files).map(PathBuf::as_path))
         .chain(job.locations.config.as_deref())
         .chain(default.parent());
     // A device or a pipe, as in `--config /dev/null`, holds nothing to hide.
@@ -217,7 +223,7 @@ fn places_of(path: &Path) -> Vec<PathBuf> {
 pub fn read_only(job: &Job, config: &Config, named: &Named) -> Vec<PathBuf> {
     let roots = config.ca_files.iter().map(|file| file.value.as_path());
     let trusted = roots
-        .chain(job.policy.file.as_ref().map(Document::path))
+        .chain(job.policy.file.iter().chain(&job.policy.added).map(Document::path))
         .chain([Path::new("/proc/self/exe")]);
     let paths = resolved(trusted).into_iter().filter(|path| is_within(path, &named.writable));
     paths.chain(named.read_only.iter().cloned()).collect()

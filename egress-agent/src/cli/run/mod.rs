@@ -1,5 +1,9 @@
 //! `egress run`.
 
+mod env_file;
+mod user_files;
+
+use self::user_files::{UserFiles, read_if_there};
 use super::{
     ask::Asker,
     client::Client,
@@ -16,6 +20,7 @@ use clap::{
     builder::{OsStringValueParser, TypedValueParser},
 };
 use egress_audit::Verdict;
+use egress_config::Processes;
 use egress_init::{ControlChannel, Exit, Launch};
 use egress_policy::SandboxName;
 use egress_supervisor::{
@@ -41,6 +46,7 @@ A RULE is [METHOD ]HOST[:PORT][/PATH] or @preset. Nothing is reachable until a r
 names it. The exit status is the command's, or 125 if it could not be confined.
 
 Examples:
+  egress run --ask -- claude
   egress run --read '*' -- npm install
   egress run --read @github --write 'POST ci.example.com/v1/builds/**' -- ./build.sh
   egress run --docker --read @containers --publish 8080 -- docker compose up
@@ -50,6 +56,7 @@ Examples:
 const DENIED: u8 = 123;
 /// As `timeout` has it.
 const TIMED_OUT: u8 = 124;
+
 /// With less, the sandbox itself could not start.
 const MIN_MEMORY_BYTES: u64 = 16 << 20;
 /// What a shell reports for a command that was killed.
@@ -67,9 +74,15 @@ pub struct Run {
     /// Run as this user, never root [default: the caller, or nobody if that is root]
     #[arg(long, value_name = "USER[:GROUP]")]
     user: Option<String>,
-    /// Set a variable, or pass on the caller's
+    /// What a coding agent needs: claude, codex, gemini, opencode, your own, or none [default: by the command's name]
+    #[arg(long, value_name = "NAME|FILE")]
+    profile: Option<String>,
+    /// Set a variable, or pass on the caller's; 'PREFIX_*' passes on all that start so
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(Variable::parse))]
     env: Vec<Variable>,
+    /// Set the variables in this file, each a line of NAME=VALUE
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
     /// Show this path, read-only even if it is in the current directory
     #[arg(long, value_name = "PATH")]
     ro: Vec<PathBuf>,
@@ -83,8 +96,8 @@ pub struct Run {
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     memory: Option<u64>,
     /// The most processes and threads that it may have [default: 16384]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..))]
-    pids: Option<u64>,
+    #[arg(long, value_name = "N")]
+    pids: Option<Processes>,
     /// End it after this long, such as 90s or 1h30m, and exit 124
     #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
     timeout: Option<Duration>,
@@ -103,6 +116,9 @@ pub struct Run {
     /// Append a summary in Markdown to this file, such as $GITHUB_STEP_SUMMARY
     #[arg(long, value_name = "FILE")]
     summary: Option<PathBuf>,
+    /// Print only warnings and errors, and no summary
+    #[arg(long, short)]
+    quiet: bool,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -113,8 +129,8 @@ impl Run {
         let ending = Ending::new(&self, &locations)?;
         let terminal = Terminal::find()?;
         let streams = Streams::new(self.user.is_some() || process::geteuid().is_root())?;
-        let (client, save_in) = (Client::direct(&locations), self.policy.file().map(PathBuf::from));
-        let job = self.job(locations, terminal.as_ref())?;
+        let client = Client::direct(&locations);
+        let (job, save_in) = self.job(locations, terminal.as_ref())?;
         let supervisor = Supervisor::start()?;
         let (control, for_init) = ControlChannel::pair()?;
         let [stdin, stdout, stderr] = streams.for_worker();
@@ -162,7 +178,12 @@ impl Run {
         })
     }
 
-    fn job(self, locations: Locations, terminal: Option<&Terminal>) -> Result<Job> {
+    /// Also returns the file that answers to questions are saved in.
+    fn job(
+        self,
+        locations: Locations,
+        terminal: Option<&Terminal>,
+    ) -> Result<(Job, Option<PathBuf>)> {
         let workspace = env::current_dir()
             .context("the current directory is gone; change to one that exists")?;
         anyhow::ensure!(
@@ -180,25 +201,49 @@ impl Run {
             timeout: self.timeout,
             terminal: terminal.map(|terminal| terminal.streams),
         };
-        Ok(Job {
+        let user_files = UserFiles::find(&workspace);
+        // A policy file is all that its run allows.
+        let project_file = user_files.project(&workspace).filter(|_| self.policy.file().is_none());
+        let project = read_if_there(project_file.as_deref())?;
+        if let Some(project) = project.as_ref().filter(|_| !self.quiet) {
+            say(format_args!(
+                "adding what is saved for this project in {}",
+                project.path().display()
+            ));
+        }
+        let save_in = self.policy.file().map(PathBuf::from).or(project_file);
+        let (mut environment, mut variables) = (Environment::own(), Vec::new());
+        for file in &self.env_file {
+            variables.extend(env_file::read(file, &mut environment)?);
+        }
+        variables.extend(self.env);
+        let job = Job {
+            profile: user_files.profile(self.profile.as_deref(), &launch.program)?,
+            project,
+            user_files: user_files.0,
             name: self.name,
             locations,
             policy: self.policy.read()?,
             user: self.user,
-            variables: self.env,
-            environment: Environment::own(),
+            variables,
+            environment,
             options: RunOptions {
                 read_only: self.ro.iter().map(|path| workspace.join(path)).collect(),
                 writable: self.rw.iter().map(|path| workspace.join(path)).collect(),
                 ports: self.publish,
                 is_root: self.root,
                 has_docker: self.docker,
-                keeps_home: self.keep_home,
-                limits: LimitFlags { memory_bytes: self.memory, processes: self.pids },
+                keeps_home: self.keep_home.then_some(true),
+                is_quiet: self.quiet,
+                limits: LimitFlags {
+                    memory_bytes: self.memory,
+                    processes: self.pids.map(|count| count.0),
+                },
             },
             workspace,
             launch,
-        })
+        };
+        Ok((job, save_in))
     }
 }
 
@@ -220,6 +265,7 @@ fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
 /// What is said when the job is over.
 struct Ending {
     fails_on_denial: bool,
+    is_quiet: bool,
     /// Opened beforehand, since the worker could put a symlink in its place.
     markdown: Option<File>,
     /// Those that other commands need to find this run's records.
@@ -237,6 +283,7 @@ impl Ending {
             || format!(" --state-dir '{}'", state_dir.display().to_string().replace('\'', r"'\''"));
         Ok(Self {
             fails_on_denial: run.fail_on_denial,
+            is_quiet: run.quiet,
             markdown: run.summary.as_ref().map(open).transpose()?,
             options: (state_dir != DEFAULT_STATE_DIR).then(quoted).unwrap_or_default(),
         })
@@ -245,10 +292,12 @@ impl Ending {
     /// Returns whether the denials fail the run.
     fn report(self, RunReport { sandbox, rows, .. }: &RunReport) -> bool {
         let summary = Summary::new(sandbox, rows);
-        for sentence in summary.on_models() {
+        let fails = self.fails_on_denial && summary.total(Verdict::Deny) > 0;
+        for sentence in summary.on_models().iter().filter(|_| !self.is_quiet) {
             say(format_args!("{sandbox}: {sentence}"));
         }
-        if let Some(denials) = summary.for_terminal(&self.options, paint(&io::stderr())) {
+        let denials = summary.for_terminal(&self.options, paint(&io::stderr()));
+        if let Some(denials) = denials.filter(|_| fails || !self.is_quiet) {
             say(denials);
         }
         if let Some(Err(error)) =
@@ -256,6 +305,6 @@ impl Ending {
         {
             say(format_args!("--summary: {error}"));
         }
-        self.fails_on_denial && summary.total(Verdict::Deny) > 0
+        fails
     }
 }
