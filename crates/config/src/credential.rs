@@ -1,5 +1,7 @@
 //! A credential: what the config says of it, and what its provider adds.
 
+mod s3;
+
 use crate::{
     SourceKind, Stored,
     gateway::{Gateways, Terms},
@@ -10,13 +12,14 @@ use anyhow::{Context, Result, bail, ensure};
 use egress_inspect::model::{Endpoints, ModelTerms};
 use egress_policy::{
     CredentialScope, HeaderName, Host, HostPattern, HttpsUrl, List, NamePattern, Repository,
-    RepositoryLimit, Rule, Template, VariableName, deserialize_from_text, near_miss,
+    RepositoryLimit, Rule, Template, VariableName, deserialize_from_text, near_miss, serde_as_text,
 };
 use egress_sys::Environment;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fmt,
     str::FromStr,
     sync::LazyLock,
 };
@@ -55,12 +58,16 @@ pub struct Credential {
 }
 
 /// Where in a request the key goes.
+#[serde_with::serde_as]
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     pub headers: Vec<HeaderName>,
     pub query: Vec<String>,
     pub add_headers: BTreeMap<HeaderName, Template>,
     pub scheme: Scheme,
+    /// The key never goes to these. They take only the links that its hosts have given for uploads.
+    #[serde_as(as = "Vec<serde_with::DisplayFromStr>")]
+    pub upload_hosts: Vec<Host>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -85,6 +92,8 @@ pub struct Written {
     hosts: Option<Vec<KeyHost>>,
     /// Make the hosts writable with this key.
     write: Option<bool>,
+    /// With `write`, the hosts that take uploads by links from `hosts`. These become readable.
+    upload_hosts: Option<Vec<UploadHost>>,
     /// The headers in which the placeholder is swapped.
     headers: Option<Vec<HeaderName>>,
     /// The query parameters in which the placeholder is swapped.
@@ -118,6 +127,7 @@ struct Provider {
     api: Option<WrittenApis>,
     hosts: Vec<Rule>,
     hosts_from: Option<VariableName>,
+    upload_hosts: Vec<UploadHost>,
     base_urls: Vec<VariableName>,
     write: bool,
     headers: Option<Vec<HeaderName>>,
@@ -130,6 +140,9 @@ struct Provider {
 
 #[derive(Clone, Serialize)]
 pub(super) struct KeyHost(pub Rule);
+
+#[derive(Clone)]
+struct UploadHost(Host);
 
 impl Credential {
     pub(super) fn new(
@@ -180,13 +193,21 @@ impl Credential {
         };
         let gateways = Gateways::read(&known.base_urls, &terms, environment)?;
         let refuse = [known.refuse, gateways.minting(), written.refuse].concat();
-        let hosts = if gateways.hosts.is_empty() { hosts } else { gateways.hosts };
+        let mut hosts = if gateways.hosts.is_empty() { hosts } else { gateways.hosts };
         let is_for_github = matches!(source.kind, SourceKind::GithubApp(_))
             || hosts.iter().any(|rule| rule.host.is_at("github.com"));
         let scheme = match written.scheme.unwrap_or(known.scheme) {
             Scheme::Plain if is_for_github => Scheme::Github,
             scheme => scheme,
         };
+        if scheme == Scheme::Sigv4 {
+            for global in Vec::from_iter(hosts.iter().filter_map(s3::at_global_host)) {
+                if !hosts.contains(&global) {
+                    hosts.push(global);
+                }
+            }
+        }
+        let upload_hosts = upload_hosts(written.upload_hosts, &hosts)?;
         let has_other_place = !written.add_headers.is_empty()
             || written.query.as_ref().is_some_and(|query| !query.is_empty());
         let usual = || (!has_other_place).then_some(HeaderName(http::header::AUTHORIZATION));
@@ -195,6 +216,7 @@ impl Credential {
             query: written.query.unwrap_or(known.query),
             add_headers: written.add_headers,
             scheme,
+            upload_hosts,
         };
         ensure!(
             usage.has_placeholder() || !usage.add_headers.is_empty(),
@@ -279,10 +301,12 @@ impl Credential {
     /// What it allows in a job for `repository`.
     pub fn scope(&self, repository: Option<&Repository>) -> CredentialScope {
         let repository = repository.filter(|_| self.usage.scheme == Scheme::Github).cloned();
+        let upload_hosts = self.usage.upload_hosts.iter().filter(|_| self.write);
+        let upload_hosts: Vec<_> = upload_hosts.cloned().map(Rule::for_host).collect();
         let limit = repository
             .map(|repository| RepositoryLimit { repository, is_minted: self.is_minted() });
         CredentialScope {
-            hosts: self.hosts.clone(),
+            hosts: [self.hosts.clone(), upload_hosts].concat(),
             write: self.write,
             follows_rules: self.follows_rules,
             refuse: self.refuse.clone(),
@@ -343,6 +367,7 @@ impl From<&Credential> for Written {
             aliases: Some(aliases),
             hosts: Some(hosts.into_iter().map(KeyHost).collect()),
             write: Some(write),
+            upload_hosts: Some(usage.upload_hosts.into_iter().map(UploadHost).collect()),
             headers: Some(usage.headers),
             query: Some(usage.query),
             add_headers: usage.add_headers,
@@ -370,6 +395,21 @@ pub fn providers() -> impl Iterator<Item = (&'static VariableName, Vec<VariableN
 /// For each built-in provider, its names and the variables that hold its base URL.
 pub(super) fn base_urls() -> impl Iterator<Item = (Vec<VariableName>, &'static [VariableName])> {
     providers().map(|(name, names)| (names, &PROVIDERS[name].base_urls[..]))
+}
+
+/// By default they are those of any provider that the key goes to, unless it goes to them too.
+fn upload_hosts(written: Option<Vec<UploadHost>>, hosts: &[Rule]) -> Result<Vec<Host>> {
+    let takes_key = |pattern: &HostPattern| hosts.iter().any(|own| own.host.overlaps(pattern));
+    let is_own = |UploadHost(host): &UploadHost| takes_key(&HostPattern::Exact(host.clone()));
+    if let Some(both) = written.iter().flatten().find(|one| is_own(one)) {
+        bail!("{both} is in both `hosts` and `upload_hosts`; its links work with `hosts` alone");
+    }
+    let usual = || {
+        let used =
+            PROVIDERS.values().filter(|one| one.hosts.iter().any(|rule| takes_key(&rule.host)));
+        used.flat_map(|one| &one.upload_hosts).filter(|one| !is_own(one)).cloned().collect()
+    };
+    Ok(written.unwrap_or_else(usual).into_iter().map(|host| host.0).collect())
 }
 
 fn endpoint(variable: &VariableName, environment: &Environment) -> Result<HttpsUrl> {
@@ -400,4 +440,21 @@ impl FromStr for KeyHost {
     }
 }
 
+impl FromStr for UploadHost {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse()
+            .map(Self)
+            .map_err(|error| format!("{error}; name one host, with no port or path"))
+    }
+}
+
+impl fmt::Display for UploadHost {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 deserialize_from_text!(KeyHost);
+serde_as_text!(UploadHost);

@@ -139,7 +139,12 @@ fn a_key_pasted_into_the_config_stays_out_of_the_error() {
 #[test]
 fn a_base_url_narrows_a_keys_hosts_unless_it_spells_out_the_default() {
     for (text, variable, url, hosts) in [
-        ("GH_TOKEN = {}", "GITHUB_API_URL", "https://api.github.com", "api.github.com github.com"),
+        (
+            "GH_TOKEN = {}",
+            "GITHUB_API_URL",
+            "https://api.github.com",
+            "api.github.com github.com raw.githubusercontent.com uploads.github.com",
+        ),
         ("GH_TOKEN = {}", "GITHUB_API_URL", "https://git.example/api/v3", "git.example/api/**"),
         ("XAI_API_KEY = {}", "XAI_API_BASE", " https://GW.example:443/v1/ ", "gw.example"),
         (

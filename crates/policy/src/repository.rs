@@ -8,6 +8,9 @@ use crate::{
 use serde::{Deserialize, Serialize};
 use std::{fmt, str::FromStr};
 
+/// Its paths name no repository. It gets no token, and takes only links that were given for this one.
+const LFS_STORAGE: &str = "github-cloud.s3.amazonaws.com";
+
 /// `OWNER/NAME`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Repository {
@@ -61,6 +64,7 @@ impl RepositoryPaths {
         let patterns = if is_api { &self.on_api_host } else { &self.on_web_host };
         // GitHub ignores the case of owners and names.
         patterns.iter().any(|pattern| pattern.matches(path, Case::Ignore))
+            || matches!(host, Host::Name(name) if name.as_str() == LFS_STORAGE)
     }
 }
 

@@ -54,7 +54,8 @@ class Git(http.server.BaseHTTPRequestHandler):
     def answer(self) -> None:
         body, (path, _, query) = self.read_body(), self.path.partition("?")
         print(self.command, path.rsplit("/", 1)[-1], self.headers.get("content-encoding", "plain"))
-        if (path.startswith("/api/") or path.endswith("receive-pack")) and not self.is_authorised():
+        is_guarded = path.startswith(("/api/", "/private")) or query == "private" or path.endswith("receive-pack")
+        if is_guarded and not self.is_authorised():
             self.send_whole(401, b'{"message": "Bad credentials"}')
         elif path.startswith("/api/repos/"):
             status, answer = call_api(*path.split("/", 5)[3:], body=body)
@@ -65,9 +66,11 @@ class Git(http.server.BaseHTTPRequestHandler):
         elif path.startswith("/lfs/"):
             self.send_whole(200, LFS_OBJECTS[path])
         elif path.endswith("/objects/batch"):
-            batch = json.loads(body)
+            batch, mark = json.loads(body), "?private" if path.startswith("/private") else ""
             for one in batch["objects"]:
-                one["actions"] = {batch["operation"]: {"href": f"https://git.test/lfs/{one['oid']}"}}
+                # As GitLab and Gitea do, it has the client repeat its login.
+                header = {"Authorization": login} if (login := self.headers["authorization"]) else {}
+                one["actions"] = {batch["operation"]: {"href": f"https://git.test/lfs/{one['oid']}{mark}", "header": header}}
             self.send_whole(200, json.dumps({"objects": batch["objects"]}).encode())
         elif "/info/lfs/" in path:
             self.send_whole(404, b"{}")
@@ -75,7 +78,7 @@ class Git(http.server.BaseHTTPRequestHandler):
             self.run_backend(path, query, body)
 
     def is_authorised(self) -> bool:
-        """Where /srv/git/token exists, writes need what it holds."""
+        """Where /srv/git/token exists, writes, and /private with its LFS objects, need what it holds."""
         if not os.path.exists("/srv/git/token"):
             return True
         with open("/srv/git/token", "rb") as file:

@@ -1,7 +1,7 @@
 //! An unmodified boto3, against a server that verifies signatures with botocore's own signer.
 
 use crate::{python, python_server};
-use egress_lab::{CANARY, Lab, Running};
+use egress_lab::{CANARY, Lab, Running, address};
 use serde_json::json;
 
 const KEY_ID: &str = "ASIAREALKEYID0000001";
@@ -24,12 +24,29 @@ def unchunk(stream):
 class Aws(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     def log_message(self, *_): pass
+    def verifies_v2(self):
+        url = urllib.parse.urlsplit(self.path)
+        query = dict(urllib.parse.parse_qsl(url.query))
+        for name in query:
+            if name.startswith("x-amz-") and name not in self.headers:
+                self.headers[name] = query[name]
+        login = self.headers["authorization"] or f"AWS {query.get('AWSAccessKeyId')}:{query.get('Signature')}"
+        assert "Expires" in query or self.headers["date"].endswith(" GMT")
+        signer = auth.HmacV1Auth(real)
+        signer._get_date = lambda date=query.get("Expires") or self.headers["date"]: date
+        text = signer.canonical_string(self.command, url, self.headers, auth_path=self.bucket() + url.path)
+        return (login == f"AWS {real.access_key}:{signer.sign_string(text)}"
+            and self.headers["x-amz-security-token"] == "session-token-of-the-real-key")
+    def bucket(self):
+        return "/" + self.headers["host"].split(".s3.")[0] if ".s3." in self.headers["host"] else ""
     def verifies(self, body):
+        if not self.headers.get("authorization", "").startswith("AWS4"):
+            return self.verifies_v2()
         key_id, region, service, names, signature = re.fullmatch(
             r"AWS4-HMAC-SHA256 Credential=(\w+)/\d+/(.+)/(.+)/aws4_request, SignedHeaders=(.+), Signature=(\w+)",
             self.headers["authorization"]).groups()
         names = names.split(";")
-        request = awsrequest.AWSRequest(self.command, "https://aws.test" + self.path, {name: self.headers[name] for name in names}, body)
+        request = awsrequest.AWSRequest(self.command, "https://" + self.headers["host"] + self.path, {name: self.headers[name] for name in names}, body)
         request.context["timestamp"] = self.headers["x-amz-date"]
         signer = (auth.S3SigV4Auth if service == "s3" else auth.SigV4Auth)(real, service, region)
         expected = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
@@ -58,6 +75,7 @@ class Aws(http.server.BaseHTTPRequestHandler):
             text = b'{"TableNames": ["one"]}'
         else:
             text = b"".join(data for (name, _), data in sorted(objects.items()) if name == path)
+            text += query.get("response-content-type", "").encode()
         self.send_response(status)
         self.send_header("content-length", len(text))
         self.send_header("etag", '"1"')
@@ -76,7 +94,7 @@ server.serve_forever()
 const CLIENT: &str = r#"
 import boto3, botocore, io, urllib.request
 def client(service, **keys):
-    settings = botocore.config.Config(signature_version="s3v4" if service == "s3" else None, retries={"total_max_attempts": 1})
+    settings = botocore.config.Config(retries={"total_max_attempts": 1})
     return boto3.client(service, "eu-west-1", endpoint_url="https://aws.test", config=settings, **keys)
 def refused(call):
     try:
@@ -89,7 +107,17 @@ def refused(call):
 
 fn lab_with_aws(config: &str) -> (Lab, Running) {
     let lab = Lab::new();
-    lab.certify("aws.test");
+    let names = [
+        "aws.test",
+        "mine.s3.amazonaws.com",
+        "mine.s3.eu-west-1.amazonaws.com",
+        "theirs.s3.amazonaws.com",
+    ];
+    let leaf = lab.pki.issue_for_all(&names);
+    lab.write("/srv/pki/aws.test.pem", leaf.cert.pem() + &leaf.signing_key.serialize_pem());
+    for name in names {
+        lab.resolver.point(name, address::SPARE);
+    }
     lab.write("/etc/egress/secret", CANARY);
     lab.configure(&format!("{CONFIG}{config}"));
     let server = python_server(&lab, SERVER);
@@ -108,7 +136,9 @@ s3.upload_fileobj(io.BytesIO(large), "b", "large")
 print(s3.get_object(Bucket="b", Key=odd)["Body"].read() == small)
 # The proxy widens the range, which the signature covers.
 assert s3.get_object(Bucket="b", Key=odd, Range="bytes=5-9")["Body"].read() == small
-print(urllib.request.urlopen(s3.generate_presigned_url("get_object", {"Bucket": "b", "Key": "large", "ResponseContentType": "a/b; c=d"})).read() == large)
+print(urllib.request.urlopen(s3.generate_presigned_url("get_object", {"Bucket": "b", "Key": "large", "ResponseContentType": "a/b; c=d"})).read() == large + b"a/b; c=d")
+v4 = boto3.client("s3", "eu-central-1", endpoint_url="https://aws.test").generate_presigned_url("get_object", {"Bucket": "b", "Key": odd})
+assert "X-Amz-Signature" in v4 and urllib.request.urlopen(v4).read() == small
 print(client("sts").get_caller_identity()["Account"], client("dynamodb").list_tables()["TableNames"])
 print(client("lambda").invoke(FunctionName="arn:aws:lambda:eu-west-1:123456789012:function:f", Payload=b"x" * 200000)["StatusCode"])
 "#;
@@ -117,6 +147,39 @@ print(client("lambda").invoke(FunctionName="arn:aws:lambda:eu-west-1:12345678901
         .env("AWS_SESSION_TOKEN", SESSION)
         .prints("None False\nTrue\nTrue\n1234 ['one']\n200");
     lab.record(json!({"method": "PUT", "credential": "AWS_ACCESS_KEY_ID", "status": 200}));
+}
+
+#[test]
+fn boto3s_default_presigned_urls_work_at_the_global_host() {
+    let (lab, _server) = lab_with_aws("");
+    lab.configure(&CONFIG.replace("aws.test", "mine.s3.eu-west-1.amazonaws.com"));
+    let script = r#"
+s3, key = boto3.client("s3", "eu-west-1"), "a b/c+d/é%20~"
+def send(operation, method, data=None, headers={}, bucket="mine", **parameters):
+    url = s3.generate_presigned_url(operation, {"Bucket": bucket, "Key": key, **parameters})
+    assert url.startswith(f"https://{bucket}.s3.amazonaws.com/") and "AWSAccessKeyId=" in url, url
+    try:
+        print(urllib.request.urlopen(urllib.request.Request(url, data, headers, method=method)).read().decode() or "done")
+    except urllib.error.HTTPError as error:
+        print(error.status)
+text = {"Content-Type": "text/plain"}
+send("put_object", "PUT", b"one", text, ContentType="text/plain", ACL="private", Metadata={"note": "a b"})
+send("upload_part", "PUT", b"two", {"Content-Type": ""}, UploadId="1+/=", PartNumber=2)
+send("get_object", "GET", ResponseContentType="a/b; c=d", VersionId="v 1")
+send("put_object", "PUT", b"a type that was not signed", text)
+older = boto3.client("s3", "eu-west-1", config=botocore.config.Config(signature_version="s3"))
+print(older.get_object(Bucket="mine", Key=key)["Body"].read().decode())
+send("put_object", "PUT", b"one", text, bucket="theirs", ContentType="text/plain")
+"#;
+    let with_keys = |command: egress_lab::Command| {
+        (command.env("AWS_ACCESS_KEY_ID", KEY_ID).env("AWS_SECRET_ACCESS_KEY", CANARY))
+            .env("AWS_SESSION_TOKEN", SESSION)
+    };
+    let (script, expected) =
+        (format!("{CLIENT}{script}"), "done\ndone\nonetwoa/b; c=d\n403\nonetwo");
+    with_keys(python(&lab, "", &script)).prints(&format!("{expected}\n403"));
+    with_keys(crate::python_unconfined(&lab, &script)).prints(&format!("{expected}\ndone"));
+    lab.record(json!({"host": "theirs.s3.amazonaws.com", "reason": "host-not-listed"}));
 }
 
 #[test]

@@ -254,9 +254,12 @@ fn a_logged_in_pull_and_build_need_no_rule_for_writes() {
         });
     }
     let login = format!("Basic {}", BASE64_STANDARD.encode(format!("me:{CANARY}")));
-    lab.origin.on("/v2/auth", move |seen| match seen.header("authorization") == Some(&login) {
-        true => answer(200, r#"{"token": "short-lived"}"#),
-        false => answer(401, "{}"),
+    lab.origin.on("/v2/auth", move |seen| {
+        if seen.header("authorization") == Some(&login) {
+            answer(200, r#"{"token": "short-lived"}"#)
+        } else {
+            answer(401, "{}")
+        }
     });
     lab.write("build/Dockerfile", "FROM tools\nCOPY --from=private.test/app /file /");
     let script = "echo $TOKEN | docker login -u me --password-stdin private.test >&2

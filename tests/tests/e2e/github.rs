@@ -141,3 +141,101 @@ fn an_app_mints_a_token_for_the_one_repository_and_revokes_it_at_the_end() {
     assert!(without.stdout == "unset\n" && without.stderr.contains("pass --repo"), "{without:?}");
     not_run(lab.run("--credential GITHUB_TOKEN", "true"), &["pass --repo"]);
 }
+
+/// Answers a batch as GitHub does: with a signed link to its bucket, and another to verify with.
+fn serve_lfs(lab: &Lab) {
+    for host in ["github-cloud.s3.amazonaws.com", "lfs.github.com"] {
+        lab.resolver.point(host, address::ORIGIN);
+    }
+    for owner in ["acme", "other"] {
+        lab.origin.on(&format!("/{owner}/app.git/info/lfs/objects/batch"), move |seen| {
+            let mut batch: Value = serde_json::from_slice(&seen.body).unwrap();
+            for object in batch["objects"].as_array_mut().unwrap() {
+                let path = format!("{owner}/app/objects/{}", object["oid"].as_str().unwrap());
+                object["actions"] = json!({
+                    "upload": {
+                        "href": format!("https://github-cloud.s3.amazonaws.com/media/{path}?actor_id=1&key_id=0"),
+                        "header": {"Authorization": format!("AWS4-HMAC-SHA256 Signature={owner}"), "x-amz-date": "20300101T000000Z"},
+                    },
+                    "verify": {
+                        "href": format!("https://lfs.github.com/{path}/verify"),
+                        "header": {"Authorization": format!("RemoteAuth {owner}"), "Accept": "application/vnd.git-lfs+json"},
+                    },
+                });
+            }
+            let mut response = answer(200, json!({"objects": batch["objects"]}).to_string());
+            response.headers_mut().insert("content-type", "application/vnd.git-lfs+json".parse().unwrap());
+            response
+        });
+    }
+}
+
+#[test]
+fn lfs_objects_go_up_by_the_links_that_the_token_was_given_and_by_no_others() {
+    let lab = lab_with_github("{ file = 'token' }\nwrite = true");
+    serve_lfs(&lab);
+    let push = "set -e; export HOME=$(mktemp -d); cd; git config --global user.name a; git config --global user.email a@example.com
+        git config --global lfs.locksverify false; git lfs install >&2; git init -q -b main app; cd app; git lfs track large >&2
+        seq 100000 > large; git add .; git commit -qm first; git remote add origin https://github.com/acme/app.git
+        oid=$(sha256sum < large | cut -c-64); git lfs push --object-id origin $oid >&2";
+    let uploads = || {
+        let seen = lab.origin.take().into_iter().filter(|seen| seen.host != "github.com");
+        Vec::from_iter(seen.map(|seen| {
+            (seen.header("authorization").map(String::from), seen.host, seen.target, seen.body)
+        }))
+    };
+    lab.sh(push).succeeds();
+    let direct = uploads();
+    assert_eq!(direct.len(), 2);
+    let others = format!(
+        r#"put() {{ {VERDICT} -T large "$@"; }}; link="https://github-cloud.s3.amazonaws.com/media/acme/app/objects/$oid?actor_id=1&key_id=0"
+        put -H 'Authorization: AWS4-HMAC-SHA256 Signature=other' "$link"
+        put -H 'Authorization: AWS4-HMAC-SHA256 Signature=acme' "$link&X-Amz-Signature=other"
+        put -H 'Authorization: AWS4-HMAC-SHA256 Signature=acme' "$(echo $link | sed s/acme/other/)"
+        put {BEARER} "$link"; put {BEARER} https://lfs.github.com/acme/app
+        {VERDICT} -F file=@large https://github-cloud.s3.amazonaws.com/"#
+    );
+    for flags in ["--repo acme/app", ""] {
+        lab.run(flags, &format!("{push}\n{others}")).prints(&"403 credential-required\n".repeat(6));
+        assert_eq!(uploads(), direct);
+    }
+    lab.record(json!({"host": "lfs.github.com", "status": 200, "credential": "GITHUB_TOKEN"}));
+
+    // The link of an earlier job is worth nothing, and a read takes no key there.
+    let again = format!(
+        "{VERDICT} -d x -H 'Authorization: RemoteAuth acme' https://lfs.github.com{}; {VERDICT} {BEARER} https://lfs.github.com/",
+        direct[1].2
+    );
+    lab.run("", &again).prints("403 credential-required\n200");
+    assert!(matches!(&uploads()[..], [(Some(key), ..)] if key.starts_with("Bearer ghp_egress")));
+    let elsewhere = push.replace("acme/app", "other/app");
+    assert!(!lab.run("--repo acme/app", &elsewhere).output().status.success());
+    assert_eq!(uploads(), []);
+}
+
+#[test]
+fn the_token_reaches_release_uploads_and_raw_files_and_a_diff_is_followed() {
+    let lab = lab_with_github("{ file = 'token' }\nwrite = true");
+    for host in
+        ["uploads.github.com", "raw.githubusercontent.com", "patch-diff.githubusercontent.com"]
+    {
+        lab.resolver.point(host, address::ORIGIN);
+    }
+    let upload = |repository, key| {
+        format!(
+            "{key} --data-binary asset https://uploads.github.com/repos/{repository}/releases/1/assets?name=a.zip"
+        )
+    };
+    let cases = [
+        (upload("acme/app", BEARER), "200"),
+        (upload("acme/app", "-H 'Authorization: Bearer theirs'"), "403 credential-required"),
+        (upload("other/app", BEARER), "403 write-not-allowed"),
+        (format!("{BEARER} https://raw.githubusercontent.com/acme/app/main/README.md"), "200"),
+        (format!("{BEARER} https://raw.githubusercontent.com/other/app/main/README.md"), "200"),
+        ("-L https://github.com/redirect?https://patch-diff.githubusercontent.com/raw/acme/app/pull/1.diff".into(), "200"),
+    ];
+    let cases = cases.each_ref().map(|(case, verdict)| (case.as_str(), *verdict));
+    expect_verdicts(&lab, "--repo acme/app --read @github", &cases);
+    let bearer = Some(format!("Bearer {CANARY}"));
+    assert_eq!(keys(&lab.origin.take()), [bearer.clone(), bearer, None, None, None]);
+}

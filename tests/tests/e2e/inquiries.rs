@@ -23,6 +23,7 @@ fn git_clones_and_fetches_in_both_versions_and_cannot_push() {
             git config --global protocol.version $version; cd $(mktemp -d)
             git clone -q https://git.test/app whole; cat whole/file
             git clone -q --depth 1 --filter=blob:none https://git.test/app part; git -C part fetch -q --deepen 3
+            test $version = 0 || git -C whole fetch -q --server-option trace=1
             git -C part show HEAD~2:file
             git -C whole push -q origin main:new$version 2>/dev/null && echo pushed || echo refused
         done"
@@ -50,6 +51,22 @@ fn git_lfs_downloads_and_cannot_upload() {
     );
     lab.run("--read git.test", &script).prints("100000\nrefused");
     lab.record(json!({"path": "/app.git/info/lfs/objects/batch", "reason": "write-not-allowed"}));
+}
+
+#[test]
+fn git_lfs_gets_its_placeholder_back_where_the_server_repeats_the_login() {
+    let lab = crate::credentials::lab_with_token("hosts = ['git.test']\nwrite = true");
+    let _server = lab.git_server();
+    lab.write("/srv/git/token", CANARY);
+    let script = format!(
+        r#"export HOME=$(mktemp -d); cd; {GIT}; git lfs install >&2; git init -q app; cd app; git lfs track large >&2
+        git config lfs.url https://git.test/private/info/lfs; git config lfs.locksverify false
+        git config credential.helper '!echo username=x-access-token; echo password=$TOKEN; :'
+        seq 100000 > large; git add .; git commit -qm first; git remote add origin https://git.test/private
+        git lfs push --all origin >&2; rm -r large .git/lfs; git checkout -q large; tail -n 1 large"#
+    );
+    lab.sh(&script).env("TOKEN", CANARY).prints("100000");
+    lab.run("", &script).prints("100000");
 }
 
 #[test]
@@ -153,4 +170,41 @@ fn a_body_that_only_claims_to_be_a_read_goes_nowhere() {
     );
     lab.configure("http.deny = ['GET a.test/closed/**']");
     expect_verdicts(&lab, "--write a.test", &[(&post("0000", "closed"), "403 denied-by-rule")]);
+}
+
+#[test]
+fn hugging_faces_client_asks_about_files_and_cannot_commit() {
+    let lab = Lab::new();
+    lab.resolver.point("huggingface.co", address::ORIGIN);
+    let files = json!([{"type": "file", "path": "a b.txt", "size": 3, "oid": "0", "xetHash": "0"}]);
+    for path in
+        ["/api/datasets/acme/data/paths-info/refs%2Fpr%2F1", "/api/buckets/acme/data/paths-info"]
+    {
+        lab.origin.publish(path, files.to_string());
+    }
+    let script = r#"
+from huggingface_hub import HfApi
+hub = HfApi()
+print(hub.get_paths_info("acme/data", ["a b.txt"], expand=True, revision="refs/pr/1", repo_type="dataset")[0].size)
+print(next(iter(hub.get_bucket_paths_info("acme/data", ["a b.txt"]))).size)
+try:
+    hub.create_branch("acme/data", branch="new")
+    print("written")
+except Exception as error:
+    print(error.response.headers["egress-reason"])
+"#;
+    crate::python_unconfined(&lab, script).prints("3\n3\nwritten");
+    let bodies = |count| {
+        Vec::from_iter(
+            lab.origin
+                .take()
+                .into_iter()
+                .filter(|seen| seen.method == "POST")
+                .take(count)
+                .map(|seen| seen.body),
+        )
+    };
+    let direct = bodies(2);
+    crate::python(&lab, "--read @huggingface", script).prints("3\n3\nwrite-not-allowed");
+    assert_eq!(bodies(3), direct);
 }

@@ -253,3 +253,118 @@ fn a_base_url_counts_only_for_the_key_that_was_set_with_it() {
     assert_eq!(output.stdout, "hello from api.openai.com\n");
     assert!(output.stderr.contains("$OPENAI_BASE_URL is ignored"), "{output:?}");
 }
+
+#[test]
+fn geminis_sdk_uploads_a_file_and_nothing_goes_to_anothers_upload() {
+    const HOST: &str = "generativelanguage.googleapis.com";
+    let lab = Lab::new();
+    lab.resolver.point(HOST, address::ORIGIN);
+    lab.origin.on("/upload/v1/files", |seen| {
+        let (command, query) = (seen.header("x-goog-upload-command"), seen.target.split_once('?'));
+        let status = if command == Some("upload, finalize") { "final" } else { "active" };
+        // Google repeats the query in the link.
+        let query = query.map(|(_, query)| format!("{query}&")).unwrap_or_default();
+        let link = format!(
+            "https://{HOST}/upload/v1/files?{query}upload_id=mine&upload_protocol=resumable"
+        );
+        let response = http::Response::builder().header("x-goog-upload-status", status);
+        let response = if command == Some("start") {
+            response.header("x-goog-upload-url", link)
+        } else {
+            response
+        };
+        response.body(vec![r#"{"file": {"name": "files/a"}}"#.into()]).unwrap()
+    });
+    let script = r#"
+import io
+from google import genai
+gemini = genai.Client()
+try:
+    print(gemini.files.upload(file=io.BytesIO(b"x" * (9 << 20)), config={"mime_type": "text/plain"}).name)
+except genai.errors.ClientError as error:
+    print(error.response.headers["egress-reason"])
+"#;
+    let sent = || {
+        Vec::from_iter(lab.origin.take().into_iter().map(|seen| {
+            (seen.header("x-goog-api-key").map(String::from), seen.target, seen.body.len())
+        }))
+    };
+    python(&lab, "", script).env("GEMINI_API_KEY", CANARY).prints("endpoint-not-allowed");
+    crate::python_unconfined(&lab, script).env("GEMINI_API_KEY", CANARY).prints("files/a");
+    let direct = sent();
+    lab.configure("[credentials.GEMINI_API_KEY]\nendpoints = ['POST */upload/*/files']");
+    python(&lab, "", script).env("GEMINI_API_KEY", CANARY).prints("files/a");
+    assert_eq!((direct.len(), sent()), (3, direct));
+
+    let by_hand = format!(
+        r#"files=https://{HOST}/upload/v1/files
+        link=$(curl -s -o /dev/null -w '%header{{x-goog-upload-url}}' -H 'X-Goog-Upload-Command: start' -d {{}} "$files?key=$GEMINI_API_KEY")
+        {VERDICT} -d x "$link"; {VERDICT} -d x -H "x-goog-api-key: $GEMINI_API_KEY" "$link"
+        {VERDICT} -d x -H 'x-goog-api-key: theirs' "$link"; {VERDICT} -d x "$files?upload_id=theirs"
+        {VERDICT} -d x -H "x-goog-api-key: $GEMINI_API_KEY" "$files?upload_id=theirs""#
+    );
+    let expected = format!("200\n200\n{}", "403 credential-required\n".repeat(3));
+    lab.run("", &by_hand).env("GEMINI_API_KEY", CANARY).prints(&expected);
+    assert_eq!(sent().len(), 3);
+}
+
+#[test]
+fn openais_sdk_for_node_has_its_key_in_a_subprotocol_or_for_azure_in_the_query() {
+    let lab = Lab::new();
+    let names = ["api.openai.com", "mine.openai.azure.com"];
+    let leaf = lab.pki.issue_for_all(&names);
+    lab.write("/srv/pki/realtime.pem", leaf.cert.pem() + &leaf.signing_key.serialize_pem());
+    for name in names {
+        lab.resolver.point(name, address::SPARE);
+    }
+    // A real key has nothing that a subprotocol cannot hold.
+    let key = "sk-proj-0123456789abcdefghijklmnopqrstuvwxyz";
+    let _server = crate::python_server(
+        &lab,
+        &format!(
+            r#"
+import json
+from websockets.sync.server import serve
+def greet(client):
+    offers = client.request.headers["sec-websocket-protocol"].replace(" ", "").split(",")
+    is_known = "openai-insecure-api-key.{key}" in offers or "api-key={key}" in client.request.path
+    client.send(json.dumps({{"type": "session.created", "event_id": "known" if is_known else "unknown"}}))
+    for _ in client: pass
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("/srv/pki/realtime.pem")
+with serve(greet, "203.0.113.20", 443, ssl=context, subprotocols=["realtime"]) as server:
+    print("up")
+    server.serve_forever()
+"#
+        ),
+    );
+    // From version 7 on, Azure's key is in a header.
+    lab.write("realtime.js", r#"
+globalThis.WebSocket = require("ws");
+const sdk = (name) => ({ ...require(name), ...require(`${name}/realtime/websocket`) });
+const [current, older] = [sdk("openai"), sdk("openai-6")];
+const greeting = (session) => new Promise((done) => {
+    session.on("session.created", (event) => { session.close(); done(event.event_id); });
+    session.on("error", () => done("refused"));
+});
+(async () => {
+    const azure = new older.AzureOpenAI({ apiVersion: "2025-04-01-preview", deployment: "m" });
+    console.log(await greeting(await older.OpenAIRealtimeWebSocket.azure(azure)));
+    console.log(await greeting(new current.OpenAIRealtimeWebSocket({ model: "m" })));
+    console.log(await greeting(new current.OpenAIRealtimeWebSocket({ model: "m" }, new current.OpenAI({ apiKey: "sk-theirs" }))));
+})();
+"#);
+    let with_keys = |command: Command| {
+        (command.env("OPENAI_API_KEY", key).env("AZURE_OPENAI_API_KEY", key))
+            .env("AZURE_OPENAI_ENDPOINT", "https://mine.openai.azure.com")
+    };
+    let node = "NODE_PATH=/opt/tools/node/node_modules node realtime.js";
+    with_keys(lab.sh(node).env("NODE_EXTRA_CA_CERTS", "/etc/ssl/certs/ca-certificates.crt"))
+        .prints("known\nknown\nunknown");
+    let beside = format!(
+        r#"{VERDICT} --http1.1 -H 'Connection: Upgrade' -H 'Upgrade: websocket' -H "Authorization: Bearer $OPENAI_API_KEY" \
+            -H 'Sec-WebSocket-Protocol: realtime, openai-insecure-api-key.sk-theirs' https://api.openai.com/v1/realtime?model=m"#
+    );
+    with_keys(lab.run("", &format!("{node}; {beside}")))
+        .prints("known\nknown\nrefused\n403 credential-required");
+}

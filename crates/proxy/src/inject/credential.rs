@@ -1,13 +1,13 @@
 //! One credential of a sandbox: finds its placeholder in a request, and puts the key there.
 
 use super::{
-    presentation::{self, holds, swap, swap_in_query},
+    presentation::{self, holds, holds_only, swap, swap_in_query},
     secret_cache::Slot,
     sigv4::{self, Claim},
 };
 use egress_config::{Scheme, Usage};
 use egress_inspect::model::ModelTerms;
-use egress_policy::{Refusal, VariableName, query_pairs};
+use egress_policy::{Host, Refusal, VariableName, names_a_key, query_pairs};
 use http::{
     HeaderMap, HeaderName,
     header::{AUTHORIZATION, Entry},
@@ -17,6 +17,8 @@ use http::{
 pub struct Credential {
     pub name: VariableName,
     pub placeholder: String,
+    /// What the worker signs with, if it is AWS's.
+    pub aws_secret: Option<String>,
     pub usage: Usage,
     pub model: Option<ModelTerms>,
     pub slot: Slot,
@@ -29,6 +31,23 @@ impl Credential {
 
     pub fn uses_parameter(&self, name: &str) -> bool {
         self.usage.query.iter().any(|own| own == name)
+    }
+
+    /// Returns the headers that hold a key which is not this one.
+    pub fn other_keys(&self, headers: &HeaderMap) -> HeaderMap {
+        let others = headers.iter().filter(|(name, value)| {
+            if self.uses(name) {
+                !holds_only(value.as_bytes(), &self.placeholder)
+            } else {
+                names_a_key(name.as_str())
+            }
+        });
+        others.map(|(name, value)| (name.clone(), value.clone())).collect()
+    }
+
+    /// Policy counts its upload hosts among its hosts, but the key never goes there.
+    pub fn goes_to(&self, host: &Host) -> bool {
+        !self.usage.upload_hosts.contains(host)
     }
 
     pub fn describe_use(&self) -> String {
@@ -44,7 +63,7 @@ impl Credential {
     }
 
     pub fn claim(&self, head: &Parts) -> Option<Claim> {
-        (self.usage.scheme == Scheme::Sigv4).then(|| Claim::find(head, &self.placeholder))?
+        Claim::find(head, &self.placeholder, self.aws_secret.as_ref()?)
     }
 
     pub fn drop_added_headers(&self, headers: &mut HeaderMap) {

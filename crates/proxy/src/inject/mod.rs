@@ -4,10 +4,13 @@ mod credential;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod keyring;
+mod links;
 mod presentation;
 mod secret_cache;
+mod sigv2;
 mod sigv4;
 
 pub use keyring::Keyring;
+pub use links::{Link, Links};
 pub use secret_cache::SecretCache;
 pub use sigv4::Signing;

@@ -2,13 +2,15 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64};
 use bytes::Bytes;
-use egress_policy::Template;
+use egress_policy::{Template, names_a_key};
 use http::{HeaderValue, Uri};
 use memchr::memmem;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use zeroize::Zeroizing;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// Of the name that a key has in a subprotocol.
+const MAX_NAME_BYTES: usize = 128;
 
 /// `value` with `new` where `old` first stands, inside Basic credentials too.
 pub fn swap(value: &[u8], old: &str, new: &str) -> Option<HeaderValue> {
@@ -52,7 +54,34 @@ pub fn swap_in_query(
     with_query(uri, &Zeroizing::new(swapped.join("&")))
 }
 
-pub fn with_query(uri: &Uri, query: &str) -> Option<Uri> {
+pub fn without_parameters(uri: &Uri, is_chosen: impl Fn(&str) -> bool) -> Option<Uri> {
+    let is_kept = |pair: &&str| {
+        !is_chosen(&form_urlencoded::parse(pair.as_bytes()).next().unwrap_or_default().0)
+    };
+    let kept: Vec<_> = uri.query().unwrap_or_default().split('&').filter(is_kept).collect();
+    with_query(uri, &kept.join("&"))
+}
+
+/// A browser's WebSocket can set no header, so clients offer their key as a subprotocol: after a
+/// name and a dot, or as the one after that name. Returns the key of each, or else all of it, and
+/// whether it has such a name.
+pub fn subprotocols(value: &[u8]) -> impl Iterator<Item = (&[u8], bool)> {
+    let is_name = |name: &[u8]| {
+        name.eq_ignore_ascii_case(b"bearer") || names_a_key(&String::from_utf8_lossy(name))
+    };
+    let offers = value.split(|byte| *byte == b',').map(<[u8]>::trim_ascii);
+    offers.scan(false, move |follows_name, offer| {
+        let is_key = *follows_name;
+        *follows_name = !is_key && is_name(offer);
+        let mut dots = memchr::memchr_iter(b'.', offer).take_while(|dot| *dot <= MAX_NAME_BYTES);
+        Some(match dots.find(|dot| is_name(&offer[..*dot])) {
+            Some(dot) if !is_key => (&offer[dot + 1..], true),
+            _ => (offer, is_key),
+        })
+    })
+}
+
+fn with_query(uri: &Uri, query: &str) -> Option<Uri> {
     let target = [uri.path(), if query.is_empty() { "" } else { "?" }, query].concat();
     let (mut parts, target) = (uri.clone().into_parts(), Bytes::from_owner(Zeroizing::new(target)));
     parts.path_and_query = Some(http::uri::PathAndQuery::from_maybe_shared(target).ok()?);
@@ -149,6 +178,14 @@ mod tests {
                 "{value}"
             );
         }
+    }
+
+    #[test]
+    fn a_key_is_told_from_the_other_subprotocols() {
+        let offers =
+            b"realtime, openai-insecure-api-key.sk.1,openai-beta.realtime-v1, token, KEY, mqtt";
+        let keys: Vec<_> = subprotocols(offers).filter(|one| one.1).map(|one| one.0).collect();
+        assert_eq!(keys, [&b"sk.1"[..], b"KEY"]);
     }
 
     #[test]

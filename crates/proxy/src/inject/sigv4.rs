@@ -1,6 +1,6 @@
 //! AWS requests. The worker signs with placeholder keys, and is signed for anew with the real ones.
 
-use super::presentation::with_query;
+use super::{presentation::without_parameters, sigv2};
 use aws_credential_types::Credentials;
 use aws_sigv4::{
     http_request::{
@@ -56,8 +56,14 @@ const MINTING: &[&str] = &[
     "authorization-token",
 ];
 
-/// What the worker's own signature says. It is not verified: the placeholder is the proof.
-pub struct Claim {
+/// What the worker's own signature says.
+pub enum Claim {
+    V2(sigv2::Claim),
+    V4(Scope),
+}
+
+/// It is not verified: the placeholder is the proof.
+pub struct Scope {
     region: String,
     service: String,
     /// In lower case, with semicolons between them.
@@ -71,7 +77,21 @@ pub struct Signing {
 
 impl Claim {
     /// In the `Authorization` header, or in a presigned URL.
-    pub fn find(head: &Parts, key_id: &str) -> Option<Self> {
+    pub fn find(head: &Parts, key_id: &str, secret: &str) -> Option<Self> {
+        let older = || sigv2::Claim::find(head, key_id, secret).map(Self::V2);
+        Scope::find(head, key_id).map(Self::V4).or_else(older)
+    }
+
+    fn service(&self) -> &str {
+        match self {
+            Self::V2(_) => "s3",
+            Self::V4(scope) => &scope.service,
+        }
+    }
+}
+
+impl Scope {
+    fn find(head: &Parts, key_id: &str) -> Option<Self> {
         let parameter =
             |wanted| query_pairs(&head.uri).find(|(name, _)| name == wanted).map(|pair| pair.1);
         let (scope, signed_headers): (Cow<str>, Cow<str>) = match head.headers.get(AUTHORIZATION) {
@@ -99,7 +119,7 @@ impl Claim {
     }
 }
 
-/// Refuses a request that was signed with the placeholder `key_id` in another way than SigV4. The
+/// Refuses a request that was signed with the placeholder `key_id` and has no [`Claim`]. The
 /// origin would only say that it does not know the key.
 pub fn refuse_other_signatures(head: &Parts, key_id: &str) -> Result<(), Refusal> {
     let header = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
@@ -109,8 +129,9 @@ pub fn refuse_other_signatures(head: &Parts, key_id: &str) -> Result<(), Refusal
     });
     if in_header || in_query {
         return Err(Reason::ProtocolNotAllowed.because(
-            "Only a SigV4 signature can be made anew, and this is SigV2, SigV4A or not valid. Set \
-             the client's signature version to `s3v4` or `v4`, and use an endpoint of one region.",
+            "This signature cannot be made anew. It is SigV4A, or SigV2 outside S3, or it does not \
+             match the request. Send the headers that were signed, or set the client's signature \
+             version to `s3v4` or `v4` and use an endpoint of one region.",
         ));
     }
     Ok(())
@@ -123,7 +144,7 @@ impl Signing {
 
     /// If not, [`Self::sign`] takes an empty one, and the body can stream.
     pub fn needs_body(&self) -> bool {
-        !S3.contains(&self.claim.service.as_str())
+        !S3.contains(&self.claim.service())
     }
 
     pub fn sign(
@@ -149,13 +170,17 @@ impl Signing {
                  signing or chunked encoding in the client.",
             ));
         }
-        self.replace_signature(head, host, body, now).ok_or_else(|| {
+        let signed = match &self.claim {
+            Claim::V2(claim) => claim.sign(head, &self.value, now),
+            Claim::V4(scope) => self.replace_signature(scope, head, host, body, now),
+        };
+        signed.ok_or_else(|| {
             Reason::BadRequest.because("The request has a header or path that cannot be signed.")
         })
     }
 
     fn mints(&self, head: &Parts, body: &[u8]) -> bool {
-        let service = self.claim.service.as_str();
+        let service = self.claim.service();
         if !self.needs_body() {
             let path = percent_encoding::percent_decode_str(head.uri.path()).decode_utf8_lossy();
             return query_pairs(&head.uri).any(|(name, _)| name == "session")
@@ -186,24 +211,19 @@ impl Signing {
 
     fn replace_signature(
         &self,
+        Scope { region, service, signed_headers }: &Scope,
         head: &mut Parts,
         host: &HeaderValue,
         body: &[u8],
         now: SystemTime,
     ) -> Option<()> {
-        let (Claim { region, service, signed_headers }, aws) =
-            (&self.claim, self.value.aws.as_ref()?);
+        let aws = self.value.aws.as_ref()?;
         for own in ["authorization", "x-amz-date", "x-amz-security-token"] {
             head.headers.remove(own);
         }
-        let is_signature = |pair: &str| {
-            let name = form_urlencoded::parse(pair.as_bytes()).next().unwrap_or_default().0;
-            SIGNATURE_PARAMETERS.iter().any(|known| known.eq_ignore_ascii_case(&name))
-        };
-        if let Some(query) = head.uri.query() {
-            let kept: Vec<_> = query.split('&').filter(|pair| !is_signature(pair)).collect();
-            head.uri = with_query(&head.uri, &kept.join("&"))?;
-        }
+        head.uri = without_parameters(&head.uri, |name| {
+            SIGNATURE_PARAMETERS.iter().any(|known| known.eq_ignore_ascii_case(name))
+        })?;
         let mut settings = SigningSettings::default();
         if !self.needs_body() {
             settings.percent_encoding_mode = PercentEncodingMode::Single;

@@ -4,6 +4,7 @@ use super::{
     ResponseBody, Searches,
     admission::{self, Admitted},
     deep_range::DeepRange,
+    links::LinkFinder,
     local_response,
     response::{self, Watch},
     signing, websocket,
@@ -125,8 +126,10 @@ impl<U: Upstream + 'static> Handler<U> {
             .map(Box::new);
         }
 
-        let injected = context.config.keyring.inject(&outbound.permit, &mut head).await?;
+        let (keyring, links) = (&context.config.keyring, &context.downstream.shard.sandbox.links);
+        let injected = keyring.inject(&outbound.permit, &outbound.target, links, &mut head).await?;
         context.credential.set(injected.credential);
+        let link_finder = LinkFinder::new(&head, &outbound, context);
         // A reload while its body was awaited has judged it only as a read, and with no key.
         if read_only_post.is_some() {
             context.check_again()?;
@@ -181,7 +184,12 @@ impl<U: Upstream + 'static> Handler<U> {
             }
             _ => self.upstream.send(&outbound, head, body, context).await?,
         };
-        let response = response::pass_on(response, watch, context).await?;
+        let response = match link_finder {
+            Some(finder) => {
+                Box::pin(finder.pass_on(response, &outbound.target, watch, context)).await?
+            }
+            None => response::pass_on(response, watch, context).await?,
+        };
         Ok(response::tapped(response, |head| list_filter?.tap(head, context)))
     }
 }

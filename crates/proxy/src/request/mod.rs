@@ -3,6 +3,7 @@
 mod admission;
 mod deep_range;
 mod exchange;
+mod links;
 pub mod local_response;
 mod model;
 mod response;

@@ -12,7 +12,10 @@ pub use config::{SandboxConfig, unrecorded};
 pub use questions::{Approved, Questions};
 pub use tokens::{Budget, TokenCounter};
 
-use crate::gauge::{Counted, Gauge};
+use crate::{
+    gauge::{Counted, Gauge},
+    inject::Links,
+};
 use anyhow::Result;
 use arc_swap::ArcSwap;
 use egress_audit::{Protocol, Record};
@@ -36,6 +39,7 @@ pub struct Sandbox {
     pub requests: Gauge,
     pub tokens: TokenCounter,
     pub questions: Questions,
+    pub links: Links,
     connections: Gauge,
 }
 
@@ -64,6 +68,7 @@ impl Sandbox {
             requests: Gauge::default(),
             tokens,
             questions: Questions::default(),
+            links: Links::default(),
             connections: Gauge::default(),
         })
     }

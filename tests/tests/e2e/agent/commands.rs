@@ -162,7 +162,7 @@ fn config_shows_what_is_in_force_checks_it_and_has_a_schema_for_it() {
         (&json!(["a.test"]), &json!(["203.0.113.53:53"]))
     );
     let token = json!({"hosts": ["api.test"], "write": true, "headers": ["authorization"], "source": {"env": "TOKEN"},
-        "aliases": [], "query": [], "add_headers": {}, "scheme": "plain", "refuse": [], "prefix": "egress-"});
+        "aliases": [], "query": [], "add_headers": {}, "scheme": "plain", "upload_hosts": [], "refuse": [], "prefix": "egress-"});
     assert_eq!(shown["credentials"]["TOKEN"], token);
     for (preset, host) in
         [("github", "github.com"), ("containers", "ghcr.io"), ("huggingface", "hf.co")]
