@@ -369,9 +369,11 @@ fn a_path_that_is_swapped_after_its_check_reaches_nothing_that_the_worker_could_
 #[test]
 fn a_container_leaves_no_set_id_file_and_no_strangers_file_in_a_workspace_of_roots() {
     let lab = docker_lab();
-    let script = r#"docker run --rm -v "$PWD:/w" tools sh -c 'cp /bin/busybox /w/shell; chmod 6755 /w/shell; mkdir /w/own; chown 999:999 /w/own'
+    let script = r#"docker run --rm -v "$PWD:/w" tools sh -c 'chmod 6755 /w/shell; mkdir /w/own; chown 999:999 /w/own'
         echo up; read line"#;
     for is_killed in [false, true] {
+        // From a new file, the gate may take the bits before the job ends.
+        lab.sh("cp /bin/busybox shell").succeeds();
         let running = job(&lab, "", script).start();
         assert_eq!(running.line(), "up");
         lab.sh("stat -c %a shell; findmnt -no OPTIONS -T $PWD/shell | tail -1 | grep -c nosuid")
