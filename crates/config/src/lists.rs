@@ -220,7 +220,11 @@ fn add(
     list: List,
     presets: &Presets,
 ) -> Result<(), String> {
-    let added = presets.expand(entry)?;
+    let mut added = presets.expand(entry)?.to_vec();
+    // A built-in preset has a path only to keep to one tenant of a host, which no tunnel can.
+    if list == List::Tunnel(Tunnel::Passthrough) && Presets::is_built_in(entry) {
+        added.retain(|rule| Tunnel::Passthrough.objection(rule).is_none());
+    }
     if let Some(rule) = added.iter().find(|rule| list == List::Read && !rule.can_be_read()) {
         return Err(format!("\"{rule}\" is a write; list it under `write`"));
     }
@@ -236,6 +240,6 @@ fn add(
     if rules.len() + added.len() > limit {
         return Err(format!("this list holds at most {limit} rules; use wildcards"));
     }
-    rules.extend_from_slice(added);
+    rules.extend(added);
     Ok(())
 }

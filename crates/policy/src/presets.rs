@@ -20,6 +20,10 @@ impl Presets {
         Self(toml::from_str(include_str!("presets.toml")).expect("the built-in presets parse"))
     }
 
+    pub fn is_built_in(entry: &RuleEntry) -> bool {
+        matches!(entry, RuleEntry::Preset(name) if Self::built_in().0.contains_key(name))
+    }
+
     pub fn define(&mut self, name: PresetName, rules: Vec<Rule>) -> Result<(), String> {
         if self.0.contains_key(&name) {
             return Err(format!("@{name} is built in; give this preset another name"));

@@ -420,3 +420,22 @@ fn runs_in_nested_workspaces_keep_each_others_mounts_and_take_away_only_their_ow
     inner.finish();
     lab.sh("findmnt -lno TARGET | grep ^/srv/job").prints("/srv/job/inner");
 }
+
+#[test]
+fn the_preset_covers_the_registries_buckets_and_no_other() {
+    let lab = Lab::new();
+    let (shared, hub) =
+        ("s3.us-east-1.amazonaws.com", "docker-images-prod.s3.dualstack.us-east-1.amazonaws.com");
+    for host in [shared, hub] {
+        lab.resolver.point(host, address::ORIGIN);
+    }
+    let urls = [
+        format!("https://{hub}/a"),
+        format!("https://{shared}/quayio-production-s3/a"),
+        format!("https://{shared}/theirs/a"),
+    ];
+    let cases = [(&*urls[0], "200"), (&urls[1], "200"), (&urls[2], "403 path-not-listed")];
+    crate::expect_verdicts(&lab, "--read @containers", &cases);
+    lab.configure("[http]\npassthrough = ['@containers']");
+    crate::expect_verdicts(&lab, "", &[cases[0], (&urls[2], "403 host-not-listed")]);
+}
