@@ -73,6 +73,11 @@ impl Config {
                 .credentials
                 .iter()
                 .map(|one| (one.value.name.clone().into(), (&one.value).into()))
+                .chain(
+                    self.subscriptions
+                        .iter()
+                        .map(|(name, limits)| (name.clone().into(), limits.clone())),
+                )
                 .collect(),
         };
         Ok(serde_json::to_value(written)?)

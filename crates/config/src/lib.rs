@@ -48,7 +48,7 @@ use egress_policy::{
 };
 use egress_sys::Environment;
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     path::{Path, PathBuf},
 };
@@ -81,6 +81,8 @@ pub struct Config {
     pub run: SavedOptions,
     /// The keys and base URLs in the environment that go unused, and why.
     pub notes: Vec<String>,
+    /// The limits on the subscriptions that profiles find, by their credential's name.
+    subscriptions: BTreeMap<VariableName, Written>,
     document: Document,
 }
 
@@ -165,10 +167,16 @@ impl Config {
         }
         let directory = document.path().parent().unwrap_or(Path::new("."));
         let mut credentials: Vec<Located<Credential>> = Vec::new();
+        let mut subscriptions = BTreeMap::new();
         for (name, written) in file.credentials {
             let fail = |error| {
                 document.error(&name, format_args!("credential {}: {error}", name.get_ref()))
             };
+            if let Some(login) = profile::Login::limited_by(name.get_ref(), &written) {
+                login.credential_with(Some(&written), None, environment).map_err(fail)?;
+                subscriptions.insert(name.into_inner(), written);
+                continue;
+            }
             let mut value =
                 Credential::new(name.get_ref().clone(), written, environment).map_err(fail)?;
             let shares_a_name = |other: &&Located<Credential>| {
@@ -255,6 +263,7 @@ impl Config {
             rules,
             presets,
             run: file.run,
+            subscriptions,
             document: document.clone(),
         };
         config.check_applicable(&PolicyFlags::default()).map(|()| config)

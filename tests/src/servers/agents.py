@@ -2,7 +2,7 @@
 
 A conversation whose last request names `step-N` gets a call of its shell tool, to run `sh step.sh N`.
 Once that has printed `step-N-done`, it gets the words "finished step-N". A subscription's tokens work
-until they are renewed, and a refresh token only once.
+until they are renewed, and a refresh token only once, except Google's.
 """
 
 import base64
@@ -158,12 +158,17 @@ class Provider(http.server.BaseHTTPRequestHandler):
         global generation
         client, is_json = CLIENTS[self.place]
         fields = json.loads(body) if is_json else dict(urllib.parse.parse_qsl(body.decode()))
-        is_valid = fields["refresh_token"] == f"refresh-{generation}-{KEY}" and fields["client_id"].startswith(client)
-        note(place=self.place, proof="refresh" if is_valid else "wrong", marks=[])
+        rotates = "google" not in self.place
+        is_valid = fields["refresh_token"] == f"refresh-{generation if rotates else 0}-{KEY}" and fields["client_id"].startswith(client)
+        note(place=self.place, proof="refresh" if is_valid else "wrong", marks=[], by_egress="egress/" in self.headers["user-agent"])
         if not is_valid:
             return self.send(400, {"error": "invalid_grant"})
         generation += 1
         answer: Json = {"access_token": f"access-{generation}-{KEY}", "refresh_token": f"refresh-{generation}-{KEY}", "expires_in": 3600}
+        if not rotates:
+            del answer["refresh_token"]
+        if "claude" in self.place:
+            answer["scope"] = "user:inference user:profile"
         if "openai" in self.place:
             answer["access_token"] = jwt({"exp": int(time.time()) + answer.pop("expires_in")}, answer["access_token"])
         self.send(200, answer)

@@ -49,8 +49,15 @@ impl Lab {
     /// Gives Alice the first tokens of a subscription, as `program` stores them, and returns their file.
     /// The access token has `seconds` left.
     pub fn log_in(&self, program: &str, seconds: i64) -> String {
+        self.log_in_after(0, program, seconds)
+    }
+
+    /// The same, with the tokens that so many `renewals` have led to.
+    pub fn log_in_after(&self, renewals: u32, program: &str, seconds: i64) -> String {
         let end = UNIX_EPOCH.elapsed().unwrap().as_secs() as i64 + seconds;
-        let [access, refresh] = ["access", "refresh"].map(|kind| format!("{kind}-0-{CANARY}"));
+        let access = format!("access-{renewals}-{CANARY}");
+        let refresh =
+            format!("refresh-{}-{CANARY}", if program == "gemini" { 0 } else { renewals });
         let (path, mut login) = match program {
             "claude" => (
                 ".claude/.credentials.json",

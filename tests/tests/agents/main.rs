@@ -215,29 +215,34 @@ impl Drop for Screen<'_> {
     }
 }
 
-/// The token is about to run out in the middle of the first session.
+/// In the middle of the first session, the user's own program renews the login, and then egress does.
 fn works_by_subscription(agent: Agent) {
-    let (name, desk) = (agent.name, Desk::new(agent, None));
+    let (name, start, desk) = (agent.name, agent.start, Desk::new(agent, None));
     let file = desk.lab.log_in(name, 3600);
+    let answers_unconfined = || {
+        let command = desk
+            .sh(&format!("{name} {start} 'Say hello' < /dev/null"))
+            .env("GOOGLE_GENAI_USE_GCA", "true");
+        let output =
+            command.env("NODE_EXTRA_CA_CERTS", "/etc/ssl/certs/ca-certificates.crt").succeeds();
+        assert!(output.stdout.contains("hello"), "{output:?}");
+    };
+    let renewers = || {
+        let requests = desk.lab.agent_requests().into_iter();
+        Vec::from_iter(
+            requests.filter(|one| one["proof"] == "refresh").map(|one| one["by_egress"] == true),
+        )
+    };
     desk.works(|lab| {
-        lab.log_in(name, 60);
-        eventually("it is renewed", || {
-            !lab.records(json!({"event": "credential-refreshed"})).is_empty()
-                && lab.read(&file).contains("refresh-1-")
-        });
+        lab.log_in(name, 290);
+        answers_unconfined();
+        assert!(lab.read(&file).contains("access-1-") && renewers() == [false]);
+        lab.log_in_after(1, name, 60);
+        eventually("egress has renewed it", || lab.read(&file).contains("access-2-"));
     });
-    let proofs =
-        Vec::from_iter(desk.lab.agent_requests().into_iter().map(|one| one["proof"].clone()));
-    assert!(["token 0", "refresh", "token 1"].iter().all(|proof| proofs.contains(&json!(proof))));
-
-    // The user's own program is still logged in.
-    let start = desk.agent.start;
-    let unconfined = desk.sh(&format!("{name} {start} 'Say hello' < /dev/null"));
-    let output = unconfined
-        .env("GOOGLE_GENAI_USE_GCA", "true")
-        .env("NODE_EXTRA_CA_CERTS", "/etc/ssl/certs/ca-certificates.crt")
-        .succeeds();
-    assert!(output.stdout.contains("hello"), "{output:?}");
+    answers_unconfined();
+    assert_eq!(renewers(), [false, true]);
+    assert!(desk.lab.read(&file).contains("refresh-"));
     assert!(desk.lab.agent_requests().iter().all(|one| one["proof"] != "wrong"));
 }
 

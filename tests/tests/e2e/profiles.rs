@@ -133,6 +133,20 @@ fn a_subscription_buys_only_inference_and_neither_token_gets_in_or_out() {
 }
 
 #[test]
+fn the_config_sets_what_a_subscription_buys() {
+    let lab = Lab::new();
+    let _server = lab.agent_server();
+    lab.log_in("claude", 3600);
+    lab.configure("[credentials.CLAUDE_LOGIN]\nmodels = ['other']\nendpoints = ['GET */v1/files']");
+    assert!(
+        lab.sh("egress start && egress config show").succeeds().stdout.contains("CLAUDE_LOGIN")
+    );
+    let script =
+        "ask; for path in v1/files api/oauth/usage; do call https://api.anthropic.com/$path; done";
+    as_claude(&lab, "", script).prints("403\n{}{}");
+}
+
+#[test]
 fn runs_renew_a_login_once_under_the_programs_lock_and_keep_the_rest_of_its_file() {
     let lab = Lab::new();
     let _server = lab.agent_server();
@@ -187,8 +201,6 @@ fn a_login_that_has_run_out_is_renewed_at_the_start_or_the_run_says_what_to_do()
     let lab = Lab::new();
     let _server = lab.agent_server();
     lab.log_in("claude", -60);
-    lab.configure("");
-    lab.sh("egress start").succeeds();
     as_claude(&lab, "", "ask").prints("200");
     assert_eq!(proofs(&lab), ["refresh", "token 1"]);
     let file = lab.log_in("claude", -60);

@@ -9,13 +9,15 @@ mod setting;
 pub use setting::Setting;
 
 use crate::{
-    Credential, Document, SavedOptions, SourceKind, credential::Written, file, source::Source,
+    Config, Credential, Document, SavedOptions, SourceKind, credential::Written, file, providers,
+    source::Source,
 };
 use anyhow::Result;
 use egress_policy::{HttpsUrl, NamePattern, VariableName};
 use egress_sys::{Environment, Ids};
 use serde::Deserialize;
 use std::{collections::BTreeMap, path::PathBuf};
+use toml::{Table, Value};
 
 const BUILT_IN: [(&str, &str); 4] = [
     ("claude", include_str!("claude.toml")),
@@ -162,14 +164,44 @@ impl Profile {
 }
 
 impl Login {
+    /// Returns the built-in subscription that the config sets limits for with `written`, if that is what it does.
+    pub(super) fn limited_by(name: &VariableName, written: &Written) -> Option<Self> {
+        let is_providers = providers().any(|(_, names)| names.contains(name));
+        if is_providers
+            || Table::try_from(written).ok()?.keys().any(|key| key == "hosts" || key == "source")
+        {
+            return None;
+        }
+        let profiles = BUILT_IN.iter().filter_map(|(_, text)| toml::from_str::<Profile>(text).ok());
+        profiles.flat_map(|profile| profile.login).find(|login| login.name == *name)
+    }
+
     /// Without a `file`, its key is in the variable of its name.
     pub fn credential(
         &self,
         file: Option<LoginFile>,
+        config: &Config,
         environment: &Environment,
     ) -> Result<Credential> {
-        let mut credential =
-            Credential::new(self.name.clone(), self.credential.clone(), environment)?;
+        self.credential_with(config.subscriptions.get(&self.name), file, environment)
+    }
+
+    /// The lists of `added` add to the login's own, and its other keys replace them.
+    pub(super) fn credential_with(
+        &self,
+        added: Option<&Written>,
+        file: Option<LoginFile>,
+        environment: &Environment,
+    ) -> Result<Credential> {
+        let mut written = Table::try_from(&self.credential)?;
+        for (key, value) in added.map(Table::try_from).transpose()?.unwrap_or_default() {
+            match (written.get_mut(&key), value) {
+                (Some(Value::Array(own)), Value::Array(more)) => own.extend(more),
+                (Some(Value::Table(own)), Value::Table(more)) => own.extend(more),
+                (_, value) => drop(written.insert(key, value)),
+            }
+        }
+        let mut credential = Credential::new(self.name.clone(), written.try_into()?, environment)?;
         credential.source = Source::env(self.name.clone());
         if let Some(file) = file {
             credential.source.kind = SourceKind::Login(file.into());
@@ -181,7 +213,7 @@ impl Login {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Config, PolicyFlags};
+    use crate::PolicyFlags;
 
     #[test]
     fn each_built_in_login_buys_only_inference_and_each_rule_is_valid() {
@@ -189,7 +221,7 @@ mod tests {
         for name in Profile::built_in_names() {
             let document = Profile::built_in(name).unwrap();
             for login in Profile::parse(&document).unwrap().login {
-                let model = login.credential(None, &none).unwrap().model.unwrap();
+                let model = login.credential_with(None, None, &none).unwrap().model.unwrap();
                 assert!(model.endpoints != egress_inspect::model::Endpoints::All, "{name}");
             }
             let flags = PolicyFlags { added: vec![document], ..PolicyFlags::default() };

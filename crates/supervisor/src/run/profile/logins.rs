@@ -75,7 +75,7 @@ pub fn choose<'p>(
         if file.is_none() {
             keys.0.insert(0, (login.name.as_str().into(), key.as_str().into()));
         }
-        let credential = match login.credential(file, keys) {
+        let credential = match login.credential(file, config, keys) {
             Ok(credential) => credential,
             Err(error) => {
                 sys::warn(format_args!("{source} is not used: {error}"));
