@@ -12,6 +12,7 @@ mod host;
 mod hosts_file;
 mod job;
 mod lists;
+mod login_file;
 mod model;
 pub mod profile;
 mod provenance;

@@ -1,6 +1,6 @@
 //! Where a credential's value comes from.
 
-use crate::profile::LoginFile;
+use crate::login_file::LoginFile;
 use egress_policy::{HttpsUrl, ProjectId, VariableName};
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};

@@ -6,6 +6,7 @@
 mod scrub;
 mod setting;
 
+pub use crate::login_file::{LoginFile, Renewal};
 pub use setting::Setting;
 
 use crate::{
@@ -13,10 +14,10 @@ use crate::{
     source::Source,
 };
 use anyhow::Result;
-use egress_policy::{HttpsUrl, NamePattern, VariableName};
-use egress_sys::{Environment, Ids};
+use egress_policy::{NamePattern, VariableName};
+use egress_sys::Environment;
 use serde::Deserialize;
-use std::{collections::BTreeMap, path::PathBuf};
+use std::collections::BTreeMap;
 use toml::{Table, Value};
 
 const BUILT_IN: [(&str, &str); 4] = [
@@ -113,39 +114,6 @@ pub struct Condition {
     pub file: String,
     pub field: String,
     pub holds: Vec<String>,
-}
-
-/// How the program renews an access token, and where in the token's file it keeps the rest.
-#[derive(Clone, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Renewal {
-    pub token_url: HttpsUrl,
-    pub client_id: String,
-    pub client_secret: Option<String>,
-    /// The request is JSON, and not a form.
-    #[serde(default)]
-    pub json: bool,
-    pub refresh_token: String,
-    pub id_token: Option<String>,
-    /// It holds milliseconds since 1970. Without it, the access token must be a JWT.
-    pub expires_at: Option<String>,
-    /// It holds a time in RFC 3339.
-    pub renewed_at: Option<String>,
-    /// The directories that the program makes as locks. `{directory}` is the name of the file's own.
-    #[serde(default)]
-    pub locks: Vec<String>,
-}
-
-/// A user's login, which the program shares with egress.
-#[derive(Clone, PartialEq)]
-pub struct LoginFile {
-    /// It has no symlink.
-    pub path: PathBuf,
-    pub owner: Ids,
-    /// That of the access token.
-    pub field: String,
-    pub renewal: Renewal,
-    pub how_to_log_in: Option<String>,
 }
 
 impl Profile {
