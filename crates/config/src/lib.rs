@@ -32,7 +32,7 @@ pub use hosts_file::{HOSTS, HostsFile};
 pub use job::GITHUB_API;
 pub use lists::{PolicyFlags, check_tunnels};
 pub use provenance::WrittenRule;
-pub use saved_options::{Processes, SavedOptions};
+pub use saved_options::{Memory, Processes, SavedOptions, Timeout};
 pub use saved_rule::PolicyFile;
 pub use source::{
     Access, AppId, Bitwarden, ClientAuth, GithubApp, OAuth2, Service, SourceKind, Stored,

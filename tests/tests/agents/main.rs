@@ -67,7 +67,7 @@ const GEMINI: Agent = Agent {
         (".gemini/trustedFolders.json", r#"{"/home/alice/project": "TRUST_FOLDER"}"#),
         (
             ".gemini/settings.json",
-            r#"{"model": {"name": "gemini-2.5-pro"},
+            r#"{"model": {"name": "gemini-2.5-pro"}, // Mine
                 "mcp": {"excluded": ["mine"]}, "mcpServers": {"mine": {"command": "true", "env": {"TOKEN": "CANARY"}}}}"#,
         ),
     ],

@@ -8,9 +8,7 @@ use serde_json::json;
 fn flags_beat_a_policy_file_which_beats_the_config_and_the_workspace_is_never_asked() {
     let lab = Lab::new();
     lab.write_for_alice("data/set", "data\n");
-    lab.configure(
-        "[run]\nro = ['~/data']\nenv = ['A=config', 'B=config', 'C=config']\nkeep_home = true",
-    );
+    lab.configure("[run]\nro = ['~/data']\nenv = ['A=config', 'B=config', 'C=config']\nkeep_home = true\ntimeout = '1h'");
     let policy =
         "[run]\nrw = ['../out']\nenv = ['B=policy', 'C=policy', 'MINE']\nkeep_home = false";
     for name in ["job.toml", "egress.toml", ".egress.toml"] {
@@ -28,7 +26,11 @@ fn flags_beat_a_policy_file_which_beats_the_config_and_the_workspace_is_never_as
         .succeeds();
     assert_eq!(lab.read("/home/alice/out/file"), "work\n");
 
+    lab.write("/srv/short.toml", "[run]\ntimeout = '1s'\nmemory = '64M'\npids = 50");
+    let ended = lab.run("--policy /srv/short.toml", "sleep 100").as_alice().output();
+    assert_eq!(ended.status.code(), Some(124), "{ended:?}");
     for (text, error) in [
+        ("memory = '1M'", "bad.toml:2:10: expected a size of 16M or more"),
         ("pids = 1", "expected a number of 2 or more"),
         ("keephome = true", "did you mean `keep_home`?"),
         ("ro = ['missing']", "bad.toml: `ro`: cannot use /home/alice/project/missing"),

@@ -220,7 +220,7 @@ mod tests {
     #[test]
     fn other_settings_pass_as_they_are_and_in_their_order() {
         let hosts = r#"{"z":"claude-sonnet-4-5-20250929","env":{"A":"1","B":"${TOKEN}","C":"Bearer {env:T}"},"deny":["Read(./.env)","Bash(git push:*)"],"url":"https://a.example/mcp?b=c","a":[1.5,null,true,{}]}"#;
-        assert_eq!(scrubbed("", hosts), (hosts.into(), Vec::new()));
+        assert_eq!(scrubbed("", &format!("// Mine\n{hosts}")), (hosts.into(), Vec::new()));
     }
 
     #[test]

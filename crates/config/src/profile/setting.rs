@@ -23,12 +23,12 @@ impl Default for Setting {
 }
 
 impl Setting {
-    /// A parser's own message could quote a secret, so none is passed on.
+    /// JSON may have comments. A parser's own message could quote a secret, so none is passed on.
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
         if is_toml(path) {
             return toml::from_str(text).ok().context("it is not valid TOML; mend it");
         }
-        let parsed = serde_json::from_str(text).ok();
+        let parsed = serde_json::from_str(text).ok().or_else(|| json5::from_str(text).ok());
         parsed.context("it is not valid JSON; mend it")
     }
 

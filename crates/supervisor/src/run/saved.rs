@@ -19,9 +19,9 @@ pub fn apply(job: &mut Job, saved: &SavedOptions, file: &Path, home: &Path) -> R
     }
     options.writable.extend(saved.rw.iter().map(expand));
     options.keeps_home = options.keeps_home.or(saved.keep_home);
-
+    options.limits.memory_bytes = options.limits.memory_bytes.or(saved.memory.map(|own| own.0));
     options.limits.processes = options.limits.processes.or(saved.pids.map(|own| own.0));
-
+    job.launch.timeout = job.launch.timeout.or(saved.timeout.map(|own| own.0));
     let parse = |text: &String| {
         let variable = Variable::parse(text.into()).map_err(|why| anyhow!("{file}: `env`: {why}"));
         variable.map(|variable| variable.written_in(&file))

@@ -20,7 +20,7 @@ use clap::{
     builder::{OsStringValueParser, TypedValueParser},
 };
 use egress_audit::Verdict;
-use egress_config::Processes;
+use egress_config::{Memory, Processes, Timeout};
 use egress_init::{ControlChannel, Exit, Launch};
 use egress_policy::SandboxName;
 use egress_supervisor::{
@@ -38,7 +38,6 @@ use std::{
     os::fd::AsFd,
     path::PathBuf,
     process::ExitCode,
-    time::Duration,
 };
 
 const EXAMPLES: &str = "\
@@ -57,8 +56,6 @@ const DENIED: u8 = 123;
 /// As `timeout` has it.
 const TIMED_OUT: u8 = 124;
 
-/// With less, the sandbox itself could not start.
-const MIN_MEMORY_BYTES: u64 = 16 << 20;
 /// What a shell reports for a command that was killed.
 const TORN_DOWN: u8 = 137;
 
@@ -93,14 +90,14 @@ pub struct Run {
     #[arg(long)]
     keep_home: bool,
     /// The most memory that the job may take, such as 4G [default: nine tenths of what there is]
-    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
-    memory: Option<u64>,
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Memory>,
     /// The most processes and threads that it may have [default: 16384]
     #[arg(long, value_name = "N")]
     pids: Option<Processes>,
     /// End it after this long, such as 90s or 1h30m, and exit 124
-    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
-    timeout: Option<Duration>,
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<Timeout>,
     /// Open a port of the command's on the host's 127.0.0.1
     #[arg(long, short, value_name = "[HOST_PORT:]PORT")]
     publish: Vec<Published>,
@@ -198,7 +195,7 @@ impl Run {
             program: command.next().unwrap_or_default(),
             arguments: command.collect(),
             umask: umask.as_raw_mode(),
-            timeout: self.timeout,
+            timeout: self.timeout.map(|time| time.0),
             terminal: terminal.map(|terminal| terminal.streams),
         };
         let user_files = UserFiles::find(&workspace);
@@ -236,7 +233,7 @@ impl Run {
                 keeps_home: self.keep_home.then_some(true),
                 is_quiet: self.quiet,
                 limits: LimitFlags {
-                    memory_bytes: self.memory,
+                    memory_bytes: self.memory.map(|size| size.0),
                     processes: self.pids.map(|count| count.0),
                 },
             },
@@ -245,21 +242,6 @@ impl Run {
         };
         Ok((job, save_in))
     }
-}
-
-fn parse_memory(text: &str) -> Result<u64, &'static str> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text).ok();
-    bytes
-        .filter(|bytes| *bytes >= MIN_MEMORY_BYTES)
-        .ok_or("expected a size of 16M or more, such as 512M or 4G")
-}
-
-/// A bare number is seconds.
-fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
-    let time = humantime::parse_duration(text)
-        .or_else(|_| humantime::parse_duration(&format!("{text}s")))
-        .ok();
-    time.filter(|time| !time.is_zero()).ok_or("expected a duration such as 90s, 10m or 1h30m")
 }
 
 /// What is said when the job is over.
