@@ -5,6 +5,8 @@
 mod dial;
 mod error;
 mod io;
+mod listed;
+pub mod mend;
 mod rate;
 mod resolver;
 mod tls;
@@ -15,4 +17,4 @@ pub use dial::{Dialler, ForwardError, Target, keep_alive};
 pub use error::{UpstreamError, UpstreamErrorKind};
 pub use rate::RateLimit;
 pub use resolver::{Answer, Resolver};
-pub use tls::{Alpn, crypto, parse_roots};
+pub use tls::{Alpn, Handshake, crypto, parse_roots};

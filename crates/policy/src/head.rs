@@ -44,7 +44,8 @@ pub fn host(head: &Parts) -> Result<(Authority, HeaderValue), Refusal> {
         (Some(_), Some(_), _) => {
             Err(Reason::HostMismatch.because("The request has more than one Host header."))
         }
-        (None, _, None) => Err(Reason::BadRequest.because("The request has no Host header.")),
+        (None, _, None) => check_wellformed(head)
+            .and(Err(Reason::BadRequest.because("The request has no Host header."))),
         (Some(header), _, Some(target))
             if parse(header.as_bytes())? != parse(target.as_bytes())? =>
         {
@@ -58,6 +59,7 @@ pub fn host(head: &Parts) -> Result<(Authority, HeaderValue), Refusal> {
 
 /// Refuses what no rule can allow.
 pub fn validate(head: &Parts, named: &Authority, info: &ConnectionInfo) -> Result<(), Refusal> {
+    check_wellformed(head)?;
     // TRACE and TRACK would show the worker the request as the origin got it, key and all.
     if ["CONNECT", "TRACE", "TRACK"]
         .iter()
@@ -101,10 +103,6 @@ pub fn validate(head: &Parts, named: &Authority, info: &ConnectionInfo) -> Resul
     }
     if !path.starts_with('/') && (path != "*" || head.method != Method::OPTIONS) {
         return Err(Reason::BadRequest.because("The request's target is not a path."));
-    }
-    if head.extensions.get::<AmbiguousFraming>().is_some() {
-        return Err(Reason::BadRequest
-            .because("The request has both Content-Length and Transfer-Encoding; send one."));
     }
     if !has_plain_framing(&head.headers) {
         return Err(
@@ -155,13 +153,17 @@ fn names_dns(types: &[u8]) -> bool {
 }
 
 /// Any other transfer coding would be lost when the body is framed anew.
-pub fn has_plain_framing(headers: &HeaderMap) -> bool {
+fn has_plain_framing(headers: &HeaderMap) -> bool {
     let mut codings = headers.get_all(header::TRANSFER_ENCODING).iter();
     codings.next().is_none_or(|only| {
         only.as_bytes().eq_ignore_ascii_case(b"chunked") && codings.next().is_none()
     })
 }
 
-/// An extension of a request that states its length in two ways.
+/// An extension of a request that stands in for one which could not be read.
 #[derive(Clone)]
-pub struct AmbiguousFraming;
+pub struct Malformed(pub Refusal);
+
+fn check_wellformed(head: &Parts) -> Result<(), Refusal> {
+    head.extensions.get().map_or(Ok(()), |Malformed(refusal)| Err(refusal.clone()))
+}

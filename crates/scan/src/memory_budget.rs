@@ -16,7 +16,10 @@ const MAX_LAYERS: u8 = 3;
 
 /// Memory that many streams share. A few bytes can fill a decoder's window of 16 MiB.
 #[derive(Clone)]
-pub struct MemoryBudget(Arc<AtomicUsize>);
+pub struct MemoryBudget {
+    free: Arc<AtomicUsize>,
+    total: usize,
+}
 
 /// A part of the room, which is given back when this is dropped.
 pub struct Reservation {
@@ -36,7 +39,11 @@ pub(crate) struct InflationLimit {
 
 impl MemoryBudget {
     pub fn new(bytes: usize) -> Self {
-        Self(Arc::new(bytes.into()))
+        Self { free: Arc::new(bytes.into()), total: bytes }
+    }
+
+    pub fn total(&self) -> usize {
+        self.total
     }
 
     pub fn reserve(&self) -> Reservation {
@@ -46,17 +53,26 @@ impl MemoryBudget {
 
 impl Reservation {
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), Stop> {
+        self.grow_leaving(bytes, 0).then_some(()).ok_or(Stop::NoRoom)
+    }
+
+    /// For what can be done without. It leaves half of the budget to what cannot.
+    pub fn grow_if_ample(&mut self, bytes: usize) -> bool {
+        self.grow_leaving(bytes, self.room.total / 2)
+    }
+
+    fn grow_leaving(&mut self, bytes: usize, left: usize) -> bool {
         let more = bytes.saturating_sub(self.bytes);
-        let taken = self.room.0.try_update(Relaxed, Relaxed, |free| free.checked_sub(more));
-        taken.or(Err(Stop::NoRoom))?;
-        self.bytes += more;
-        Ok(())
+        let take = |free: usize| free.checked_sub(more).filter(|rest| *rest >= left);
+        let has_grown = self.room.free.try_update(Relaxed, Relaxed, take).is_ok();
+        self.bytes += if has_grown { more } else { 0 };
+        has_grown
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.room.0.fetch_add(self.bytes, Relaxed);
+        self.room.free.fetch_add(self.bytes, Relaxed);
     }
 }
 

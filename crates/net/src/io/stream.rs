@@ -1,10 +1,11 @@
 //! A connection with or without TLS, on either side of the proxy.
 
 use super::BufferedTcp;
+use crate::Handshake;
 use std::{
     io::{self, IoSlice},
     os::fd::{AsFd, BorrowedFd},
-    pin::Pin,
+    pin::{Pin, pin},
     task::{Context, Poll},
 };
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
@@ -16,7 +17,7 @@ const MAX_WRITE_BYTES: usize = 126 << 10;
 
 pub enum Stream {
     Plain(BufferedTcp),
-    Tls(Box<TlsStream<BufferedTcp>>),
+    Tls(Box<TlsStream<BufferedTcp>>, Handshake),
 }
 
 /// Calls a method of `AsyncRead` or `AsyncWrite` on whichever stream this is.
@@ -24,7 +25,7 @@ macro_rules! delegate {
     ($self:ident.$method:ident($($argument:expr),*)) => {
         match $self.get_mut() {
             Stream::Plain(socket) => Pin::new(socket).$method($($argument),*),
-            Stream::Tls(tls) => Pin::new(tls).$method($($argument),*),
+            Stream::Tls(tls, _) => Pin::new(tls).$method($($argument),*),
         }
     };
 }
@@ -36,14 +37,32 @@ impl Stream {
             TlsStream::Client(tls) => tls.get_mut().1.set_buffer_limit(Some(MAX_WRITE_BYTES)),
             TlsStream::Server(tls) => tls.get_mut().1.set_buffer_limit(Some(MAX_WRITE_BYTES)),
         }
-        Self::Tls(stream)
+        Self::Tls(stream, Handshake::default())
     }
 
-    /// Ready when there is something to read, or the stream has ended.
-    pub fn poll_input(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+    pub(crate) fn after(self, handshake: Handshake) -> Self {
         match self {
-            Self::Plain(socket) => socket.poll_fill(cx),
-            Self::Tls(tls) => Pin::new(tls).poll_fill_buf(cx).map_ok(drop),
+            Self::Tls(tls, _) => Self::Tls(tls, handshake),
+            plain => plain,
+        }
+    }
+
+    /// It tells nothing unless this is TLS to an origin.
+    pub fn handshake(&self) -> Handshake {
+        match self {
+            Self::Tls(_, handshake) => *handshake,
+            Self::Plain(_) => Handshake::default(),
+        }
+    }
+
+    /// Ready with true when there is something to read, and with false when the stream has ended.
+    pub fn poll_input(&mut self, cx: &mut Context) -> Poll<io::Result<bool>> {
+        match self {
+            Self::Plain(socket) => pin!(socket.peek()).poll(cx).map_ok(|next| next.is_some()),
+            Self::Tls(tls, _) => Pin::new(tls).poll_fill_buf(cx).map(|filled| match filled {
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(false),
+                filled => filled.map(|bytes| !bytes.is_empty()),
+            }),
         }
     }
 
@@ -59,12 +78,12 @@ impl Stream {
     pub fn socket(&self) -> &BufferedTcp {
         match self {
             Self::Plain(socket) => socket,
-            Self::Tls(tls) => tls.get_ref().0,
+            Self::Tls(tls, _) => tls.get_ref().0,
         }
     }
 
     pub fn speaks_http2(&self) -> bool {
-        matches!(self, Self::Tls(tls) if tls.get_ref().1.alpn_protocol() == Some(b"h2"))
+        matches!(self, Self::Tls(tls, _) if tls.get_ref().1.alpn_protocol() == Some(b"h2"))
     }
 }
 

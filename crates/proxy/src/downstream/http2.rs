@@ -2,7 +2,10 @@
 
 use super::oversize;
 use crate::{ThisThread, context::Downstream, request::Handler};
-use egress_net::Stream;
+use egress_net::{
+    Stream,
+    mend::{Http2Requests, Mended},
+};
 use egress_policy::head;
 use hyper::{server::conn::http2::Builder, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -30,7 +33,11 @@ pub async fn serve(
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_header_list_size(MAX_DECODED_HEAD_BYTES);
-    let service = service_fn(|request| handler.handle(downstream, request));
+    let service = service_fn(|mut request| {
+        Http2Requests::deliver(&mut request);
+        handler.handle(downstream, request)
+    });
+    let stream = Mended::new(stream, Http2Requests::default());
     let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
     poll_fn(|cx| {
         let (polled, refused) = oversize::count_during(|| connection.as_mut().poll(cx));

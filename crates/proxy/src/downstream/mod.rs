@@ -2,7 +2,7 @@
 
 mod connection;
 pub mod explicit;
-mod h1_framing;
+mod h1_stream;
 mod hello;
 mod http1;
 mod http2;

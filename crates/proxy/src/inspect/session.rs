@@ -5,7 +5,7 @@ use crate::{leak, relay::Stage};
 use bytes::{Buf, Bytes, BytesMut};
 use egress_inspect::model::{Message, Progress, Tokens};
 use egress_policy::{Reason, Refusal};
-use egress_scan::Reservation;
+use egress_scan::{Reservation, Stop};
 use std::{cell::Cell, io, time::Duration};
 use tungstenite::protocol::frame::{
     Frame, FrameHeader,
@@ -120,8 +120,13 @@ impl Session {
     }
 
     fn refuse(&self, refusal: Refusal) -> io::Error {
+        let is_malformed = refusal == out_of_order();
         self.call.meter.context.revoke(refusal);
-        io::ErrorKind::PermissionDenied.into()
+        if is_malformed {
+            io::Error::other(Stop::Framing)
+        } else {
+            io::ErrorKind::PermissionDenied.into()
+        }
     }
 }
 
@@ -166,10 +171,10 @@ impl Stage for Counted<'_> {
 impl Messages {
     /// Returns the next whole message or control frame, unmasked.
     fn next(&mut self) -> Result<Option<(FrameHeader, Vec<u8>)>, Refusal> {
-        let broken = || Reason::BadRequest.because("The frames of a message are out of order.");
         loop {
             let mut cursor = io::Cursor::new(&self.input[..]);
-            let Some((header, length)) = FrameHeader::parse(&mut cursor).map_err(|_| broken())?
+            let Some((header, length)) =
+                FrameHeader::parse(&mut cursor).map_err(|_| out_of_order())?
             else {
                 return Ok(None);
             };
@@ -196,11 +201,15 @@ impl Messages {
                 (OpCode::Data(Data::Text | Data::Binary), None) => {
                     self.partial = Some((header.clone(), payload));
                 }
-                _ => return Err(broken()),
+                _ => return Err(out_of_order()),
             }
             if header.is_final {
                 return Ok(self.partial.take());
             }
         }
     }
+}
+
+fn out_of_order() -> Refusal {
+    Reason::BadRequest.because("The frames of a message are out of order.")
 }

@@ -11,7 +11,7 @@ use crate::{
     upstream::{UpstreamBody, remove_hop_headers},
 };
 use egress_net::{ForwardError, UpstreamErrorKind};
-use egress_policy::{head, media_type};
+use egress_policy::media_type;
 use egress_scan::{Content, Filter, Format, OnMatch, Stop};
 use http::{Response, StatusCode, Version, header, response::Parts};
 use hyper::body::Body;
@@ -40,18 +40,17 @@ pub async fn pass_on(
     if context.open_bodies.get() > 0 {
         download.run_by_itself();
     }
-    if head.status == StatusCode::SWITCHING_PROTOCOLS || !head::has_plain_framing(&head.headers) {
+    if head.status == StatusCode::SWITCHING_PROTOCOLS {
         return Err(UpstreamErrorKind::Http
-            .because("it used an upgrade or transfer coding that was not offered")
+            .because("it used an upgrade that was not offered")
             .into());
     }
     clean_head(&mut head, watch, context);
-    // hyper reads `5, 5` as a length, but will not write it.
-    if let Some(length) = download.length()
-        && let Some(stated) = head.headers.get_mut(header::CONTENT_LENGTH)
-        && stated.as_bytes().contains(&b',')
+    // It has no body whatever it says, and HTTP/2 clients refuse one that says otherwise.
+    if head.status == StatusCode::NO_CONTENT
+        && head.headers.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0")
     {
-        *stated = length.into();
+        head.headers.remove(header::CONTENT_LENGTH);
     }
     let mut screen = None;
     if let Some(watch) = watch.filter(|_| !download.is_end_stream()) {

@@ -11,13 +11,15 @@ use crate::{
     upstream::{Outbound, RequestBody, Upstream, UpstreamBody, connection, for_http1},
 };
 use egress_net::ForwardError;
-use egress_scan::{Content, Filter, Format, Framing, OnMatch};
+use egress_scan::{Content, Filter, Format, Framing, OnMatch, Stop};
+use futures_util::TryFutureExt;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header, request::Parts};
 use hyper::upgrade::{self, OnUpgrade};
 use hyper_util::rt::TokioIo;
-use std::{cell::Cell, rc::Rc, time::Duration};
+use std::{cell::Cell, io, rc::Rc, time::Duration};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
+const PROTOCOL_ERROR: u16 = 1002;
 const POLICY_VIOLATION: u16 = 1008;
 /// For the worker to read why it was closed. Closing on one that still sends resets the connection.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
@@ -36,8 +38,7 @@ pub async fn open(
     head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
     state_upgrade(&mut head.headers);
     let stream = upstream.dial_apart(&outbound.permit, &outbound.target, context).await?;
-    let (mut sender, connection) =
-        connection::http1_client().handshake(TokioIo::new(stream)).await?;
+    let (mut sender, connection) = connection::speak_http1(stream, Default::default()).await?;
     tokio::task::spawn_local(connection.with_upgrades());
     let mut response =
         sender.send_request(Request::from_parts(head, RequestBody::default())).await?;
@@ -97,21 +98,28 @@ async fn converse(
     };
     let back = filter(OnMatch::Mask);
     let back = Pump { context, side: Side::Response, filter: back, is_between_frames: &can_close };
+    let status = Cell::new(POLICY_VIOLATION);
+    let note = |error: &io::Error| {
+        if error.get_ref().and_then(|cause| cause.downcast_ref()) == Some(&Stop::Framing) {
+            status.set(PROTOCOL_ERROR);
+        }
+    };
     match session.as_ref().map(Session::stages) {
         Some((checked, counted)) => {
-            let out = out.run_through(checked, &mut from_worker, to_origin);
-            relay::both_ways(context, out, back.run_through(counted, from_origin, &mut to_worker))
-                .await
+            let out = out.run_through(checked, &mut from_worker, to_origin).inspect_err(note);
+            let back = back.run_through(counted, from_origin, &mut to_worker).inspect_err(note);
+            relay::both_ways(context, out, back).await
         }
         None => {
-            let out = out.run(&mut from_worker, to_origin);
-            relay::both_ways(context, out, back.run(from_origin, &mut to_worker)).await
+            let out = out.run(&mut from_worker, to_origin).inspect_err(note);
+            relay::both_ways(context, out, back.run(from_origin, &mut to_worker).inspect_err(note))
+                .await
         }
     };
     drop(session);
     if let Some(refusal) = context.revocation().filter(|_| can_close.get()) {
         let code = refusal.reason.code().as_bytes();
-        let frame = [&[0x88, 2 + code.len() as u8], &POLICY_VIOLATION.to_be_bytes(), code].concat();
+        let frame = [&[0x88, 2 + code.len() as u8], &status.get().to_be_bytes(), code].concat();
         let close = async {
             to_worker.write_all(&frame).await?;
             to_worker.shutdown().await?;

@@ -1,13 +1,16 @@
 //! An HTTP connection to an origin.
 
-use super::RequestBody;
+use super::{RequestBody, window::Window};
 use crate::{
     ThisThread,
     gauge::{Counted, Gauge},
 };
 use egress_ipc::UpstreamProxy;
-use egress_net::{Stream, UpstreamError};
-use egress_policy::head;
+use egress_net::{
+    Handshake, Stream, UpstreamError,
+    mend::{MAX_HEADERS, MAX_RESPONSE_HEAD_BYTES, Mended, NextResponse, Responses},
+};
+use egress_scan::{MemoryBudget, Reservation};
 use http::{Request, Response, header};
 use hyper::{
     body::Incoming,
@@ -27,10 +30,7 @@ use std::{
 /// Fewer than any server allows, and few enough that the connection's window covers them all, so
 /// a stream that the worker does not read cannot stall its neighbours.
 const MAX_STREAMS: usize = 32;
-/// Carries 40 MB/s over a round trip of 50 ms.
-const STREAM_WINDOW: u32 = 2 << 20;
 
-const MAX_HEADERS: usize = 200;
 const DEAD_AFTER_MILLISECONDS: u32 = 30_000;
 
 pub type Sent = Result<Response<Incoming>, TrySendError<Request<RequestBody>>>;
@@ -41,35 +41,49 @@ pub enum UpstreamConnection {
     Http2 {
         shared: Rc<Http2>,
         _stream: Counted,
+        _window: Reservation,
     },
 }
 
 pub struct Http2 {
     address: SocketAddr,
+    handshake: Handshake,
     sender: http2::SendRequest<RequestBody>,
     streams: Gauge,
+    window: Window,
 }
 
 /// Has no task of its own: whoever waits for it drives it. A response's head and first bytes are
 /// then ready in the same poll, and reach the worker in one write and one TLS record.
 pub struct Http1 {
     address: SocketAddr,
+    handshake: Handshake,
     proxy: Option<UpstreamProxy>,
     sender: http1::SendRequest<RequestBody>,
+    next_response: NextResponse,
     /// Until it closes.
-    connection: Option<http1::Connection<TokioIo<Stream>, RequestBody>>,
+    connection: Option<Http1Connection>,
 }
+
+type Http1Connection = http1::Connection<TokioIo<Mended<Stream, Responses>>, RequestBody>;
 
 impl UpstreamConnection {
     /// `proxy` is an upstream one that takes each request and passes it on.
-    pub async fn new(stream: Stream, proxy: Option<&UpstreamProxy>) -> Result<Self, UpstreamError> {
-        let address = stream.peer()?;
+    pub async fn new(
+        stream: Stream,
+        proxy: Option<&UpstreamProxy>,
+        budget: &MemoryBudget,
+    ) -> Result<Self, UpstreamError> {
+        let (address, handshake) = (stream.peer()?, stream.handshake());
         if !stream.speaks_http2() {
-            let (sender, connection) = http1_client().handshake(TokioIo::new(stream)).await?;
+            let next_response = NextResponse::default();
+            let (sender, connection) = speak_http1(stream, next_response.clone()).await?;
             return Ok(Self::Http1(Box::new(Http1 {
                 address,
+                handshake,
                 proxy: proxy.cloned(),
                 sender,
+                next_response,
                 connection: Some(connection),
             })));
         }
@@ -77,20 +91,30 @@ impl UpstreamConnection {
         // always reads, so data that goes unacknowledged for this long means that it is gone.
         rustix::net::sockopt::set_tcp_user_timeout(&stream, DEAD_AFTER_MILLISECONDS)
             .map_err(io::Error::from)?;
+        let (window, room) = Window::for_link(handshake.time, budget);
         let (sender, connection) = http2::Builder::new(ThisThread)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS as u32)
-            .max_header_list_size(head::MAX_BYTES as u32)
+            .initial_stream_window_size(window.bytes())
+            .initial_connection_window_size(window.bytes() * MAX_STREAMS as u32)
+            .max_header_list_size(MAX_RESPONSE_HEAD_BYTES as u32)
             .handshake(TokioIo::new(stream))
-            .await?;
+            .await
+            .map_err(|error| handshake.explain(error.into()))?;
         tokio::task::spawn_local(connection);
-        Ok(Rc::new(Http2 { address, sender, streams: Gauge::default() }).open_stream())
+        Ok(Rc::new(Http2 { address, handshake, sender, streams: Gauge::default(), window })
+            .stream(room))
     }
 
     pub fn address(&self) -> SocketAddr {
         match self {
             Self::Http1(upstream) => upstream.address,
             Self::Http2 { shared, .. } => shared.address,
+        }
+    }
+
+    pub fn handshake(&self) -> Handshake {
+        match self {
+            Self::Http1(upstream) => upstream.handshake,
+            Self::Http2 { shared, .. } => shared.handshake,
         }
     }
 
@@ -101,6 +125,7 @@ impl UpstreamConnection {
                 if let Some(proxy) = &upstream.proxy {
                     address_to(proxy, &mut request);
                 }
+                upstream.next_response.expect();
                 RequestBody::await_continue(&mut request);
                 // If tokio's budget ran out here, it would wake only the waker that does nothing.
                 let mut response =
@@ -128,12 +153,16 @@ fn address_to(proxy: &UpstreamProxy, request: &mut Request<RequestBody>) {
     }
 }
 
-pub fn http1_client() -> http1::Builder {
-    let mut builder = http1::Builder::new();
-    // As lenient as curl. The response is framed anew, so nothing ambiguous is passed on.
-    builder.max_headers(MAX_HEADERS).allow_spaces_after_header_name_in_responses(true);
-    builder.allow_obsolete_multiline_headers_in_responses(true).preserve_header_case(true);
-    builder
+pub async fn speak_http1(
+    stream: Stream,
+    next_response: NextResponse,
+) -> hyper::Result<(http1::SendRequest<RequestBody>, Http1Connection)> {
+    let stream = TokioIo::new(Mended::new(stream, Responses::new(next_response)));
+    http1::Builder::new()
+        .max_headers(MAX_HEADERS)
+        .preserve_header_case(true)
+        .handshake(stream)
+        .await
 }
 
 /// Whether an HTTP/2 origin has said that it did not process the request (RFC 9113, section 8.7).
@@ -146,12 +175,14 @@ pub fn was_turned_away(error: &hyper::Error) -> bool {
 }
 
 impl Http2 {
-    pub fn has_room(&self) -> bool {
-        self.streams.count() < MAX_STREAMS
+    /// Returns `None` if it has no room for another.
+    pub fn open_stream(self: &Rc<Self>, budget: &MemoryBudget) -> Option<UpstreamConnection> {
+        let room = (self.streams.count() < MAX_STREAMS).then(|| self.window.reserve(budget))??;
+        Some(self.clone().stream(room))
     }
 
-    pub fn open_stream(self: Rc<Self>) -> UpstreamConnection {
-        UpstreamConnection::Http2 { _stream: self.streams.add_one(), shared: self }
+    fn stream(self: Rc<Self>, room: Reservation) -> UpstreamConnection {
+        UpstreamConnection::Http2 { _stream: self.streams.add_one(), _window: room, shared: self }
     }
 
     pub fn is_open(&self) -> bool {

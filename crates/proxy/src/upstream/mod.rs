@@ -2,9 +2,11 @@
 
 pub mod connection;
 mod pool;
+mod replay;
 mod request_body;
 mod response_body;
 mod rewrite;
+mod window;
 
 pub use pool::Pools;
 pub use request_body::RequestBody;

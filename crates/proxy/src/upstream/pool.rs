@@ -7,19 +7,20 @@ use super::{
     for_http1, for_http2,
 };
 use crate::{
-    context::RequestContext,
+    context::{Downstream, RequestContext},
     gauge::{Counted, Gauge},
     sandbox::SandboxConfig,
 };
 use egress_net::{Alpn, Dialler, ForwardError, Stream, Target, UpstreamError, UpstreamErrorKind};
 use egress_policy::Permit;
+use egress_scan::MemoryBudget;
 use foldhash::HashMap;
-use http::{Request, Response, request::Parts};
+use http::{HeaderMap, Request, Response, header, request::Parts};
 use hyper::body::Body;
 use std::{
     cell::{Cell, RefCell},
     future::poll_fn,
-    rc::Rc,
+    rc::{Rc, Weak},
     sync::Arc,
     task::Poll,
     time::Duration,
@@ -30,6 +31,8 @@ use tokio::{sync::Mutex, task::spawn_local};
 const DIAL_TIME: Duration = Duration::from_secs(20);
 
 const MAX_ATTEMPTS: u32 = 3;
+/// A server that ends each connection after a few requests may turn one of a burst away many times.
+const MAX_ATTEMPTS_TURNED_AWAY: u32 = 20;
 
 /// A connection that goes unused between two sweeps is closed. Most servers wait 60 s or longer.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(20);
@@ -58,6 +61,14 @@ struct Origin {
     /// Counts the requests that are using it.
     requests: Gauge,
     all_idle: Gauge,
+    /// The connections that carry a login, by the worker's connection that they serve.
+    private: RefCell<HashMap<*const Downstream, Private>>,
+}
+
+struct Private {
+    /// It also keeps any other connection from getting the same address.
+    owner: Weak<Downstream>,
+    origin: Rc<Origin>,
 }
 
 struct Idle {
@@ -111,7 +122,8 @@ impl Upstream for Pools {
         body: &mut RequestBody,
         context: &RequestContext,
     ) -> Result<Response<UpstreamBody>, ForwardError> {
-        self.pool_for(context).send(outbound, head, body, context).await
+        let sent = self.pool_for(context).send(outbound, head, body, context).await;
+        sent.map_err(|failure| with_fix(failure, &outbound.target))
     }
 
     async fn dial_apart(
@@ -122,7 +134,9 @@ impl Upstream for Pools {
     ) -> Result<Stream, ForwardError> {
         context.begin()?;
         let approve = |address| context.approach(address);
-        let stream = in_time(context.config.dialler.dial_approved(target, &approve)).await?;
+        let stream = in_time(context.config.dialler.dial_approved(target, &approve))
+            .await
+            .map_err(|failure| with_fix(failure, target))?;
         context.connected(stream.peer()?)?;
         Ok(stream)
     }
@@ -137,10 +151,7 @@ impl Pool {
             loop {
                 tokio::time::sleep(SWEEP_INTERVAL).await;
                 let Some(swept) = swept.upgrade() else { return };
-                swept
-                    .origins
-                    .borrow_mut()
-                    .retain(|_, origin| origin.sweep() || origin.requests.count() > 0);
+                swept.origins.borrow_mut().retain(|_, origin| origin.sweep());
             }
         });
         pool
@@ -154,9 +165,9 @@ impl Pool {
         context: &RequestContext,
     ) -> Result<Response<UpstreamBody>, ForwardError> {
         context.begin()?;
-        let origin = self.origin(&outbound.target);
+        let origin = self.origin(&outbound.target).serving(&context.downstream, &head.headers);
         let _request = origin.requests.add_one();
-        let (mut pooled, mut attempts) = (origin.take(), 0);
+        let (mut pooled, mut attempts) = (origin.take(context.memory_budget()), 0);
         loop {
             // An origin may close an idle connection just as a request sets out on it.
             let is_safe_to_repeat = pooled.is_some() && outbound.is_read;
@@ -176,8 +187,7 @@ impl Pool {
             }
             let may_repeat =
                 is_safe_to_repeat || matches!(upstream, UpstreamConnection::Http2 { .. });
-            let spare =
-                may_repeat.then(|| upload.spare()).flatten().map(|body| (head.clone(), body));
+            let loan = may_repeat.then(|| (head.clone(), upload.lend()));
             let mut failed =
                 match upstream.send(Request::from_parts(head, std::mem::take(upload))).await {
                     Ok(response) => {
@@ -188,15 +198,25 @@ impl Pool {
                     Err(failed) => failed,
                 };
             attempts += 1;
-            let was_lost = is_safe_to_repeat && !failed.error().is_parse()
-                || connection::was_turned_away(failed.error());
+            let was_turned_away = connection::was_turned_away(failed.error());
+            let was_lost = was_turned_away || is_safe_to_repeat && !failed.error().is_parse();
+            let most = if was_turned_away { MAX_ATTEMPTS_TURNED_AWAY } else { MAX_ATTEMPTS };
+            let handshake = upstream.handshake();
             // A write is sent again only if the origin cannot have acted on it.
-            (head, *upload) = match (failed.take_message(), spare) {
-                (Some(unsent), _) if attempts < MAX_ATTEMPTS => unsent.into_parts(),
-                (None, Some(spare)) if attempts < MAX_ATTEMPTS && was_lost => spare,
-                _ => return Err(failed.into_error().into()),
+            let again = match (failed.take_message(), loan) {
+                (Some(unsent), _) if attempts < most => {
+                    origin.forget(&upstream);
+                    Some(unsent.into_parts())
+                }
+                (None, Some((head, loan))) if attempts < most && was_lost => {
+                    origin.forget(&upstream);
+                    drop(upstream);
+                    loan.take_back().await.map(|body| (head, body))
+                }
+                _ => None,
             };
-            origin.forget(&upstream);
+            let failure = || handshake.explain(failed.into_error().into());
+            (head, *upload) = again.ok_or_else(failure)?;
         }
     }
 
@@ -206,15 +226,7 @@ impl Pool {
             origin.used_since_sweep.set(true);
             return origin.clone();
         }
-        let origin = Rc::new(Origin {
-            idle: RefCell::default(),
-            multiplexed: RefCell::default(),
-            turn: Mutex::default(),
-            may_multiplex: Cell::new(target.tls == Some(Alpn::Either)),
-            used_since_sweep: Cell::new(true),
-            requests: Gauge::default(),
-            all_idle: self.all_idle.clone(),
-        });
+        let origin = Origin::new(target.tls == Some(Alpn::Either), self.all_idle.clone());
         if origins.len() < MAX_ORIGINS {
             origins.insert(target.clone(), origin.clone());
         }
@@ -230,7 +242,7 @@ impl Pool {
         let approve = |address| context.approach(address);
         let dial = async {
             let turn = origin.turn.lock().await;
-            if let Some(upstream) = origin.share() {
+            if let Some(upstream) = origin.share(context.memory_budget()) {
                 return Ok(upstream);
             }
             let _turn = origin.may_multiplex.get().then_some(turn);
@@ -245,7 +257,7 @@ impl Pool {
                 dialled => dialled,
             };
             let (stream, proxy) = dialled?;
-            let upstream = UpstreamConnection::new(stream, proxy).await?;
+            let upstream = UpstreamConnection::new(stream, proxy, context.memory_budget()).await?;
             origin.may_multiplex.set(matches!(upstream, UpstreamConnection::Http2 { .. }));
             if let UpstreamConnection::Http2 { shared: sender, .. } = &upstream {
                 origin.multiplexed.borrow_mut().push(sender.clone());
@@ -264,16 +276,73 @@ async fn in_time<T>(
     tokio::time::timeout(DIAL_TIME, dial).await.unwrap_or_else(too_slow)
 }
 
+/// Says how to reach an origin whose TLS egress does not accept.
+fn with_fix(mut failure: ForwardError, Target { host, port, .. }: &Target) -> ForwardError {
+    if let ForwardError::Upstream(UpstreamError { kind, cause }) = &mut failure {
+        let first = match kind {
+            UpstreamErrorKind::Certificate => {
+                "To trust it, list it or its CA in `upstream.ca_files`. "
+            }
+            UpstreamErrorKind::Tls | UpstreamErrorKind::Alpn => "",
+            _ => return failure,
+        };
+        let port = if *port == 443 { String::new() } else { format!(":{port}") };
+        *cause += &format!(
+            ". {first}To leave TLS to the client, with its traffic unread, add `--passthrough {host}{port}`."
+        );
+    }
+    failure
+}
+
+/// With these schemes a server takes all later requests on the connection for the same user's.
+fn logs_in_connection(headers: &HeaderMap) -> bool {
+    headers.get_all(header::AUTHORIZATION).iter().any(|value| {
+        let scheme = value.as_bytes().split(u8::is_ascii_whitespace).next().unwrap_or_default();
+        ["kerberos", "negotiate", "nego2", "ntlm"]
+            .iter()
+            .any(|one| scheme.eq_ignore_ascii_case(one.as_bytes()))
+    })
+}
+
 impl Origin {
-    fn take(&self) -> Option<UpstreamConnection> {
-        let idle = self.idle.borrow_mut().pop();
-        idle.map(|idle| UpstreamConnection::Http1(idle.upstream)).or_else(|| self.share())
+    fn new(may_multiplex: bool, all_idle: Gauge) -> Rc<Self> {
+        Rc::new(Self {
+            idle: RefCell::default(),
+            multiplexed: RefCell::default(),
+            turn: Mutex::default(),
+            may_multiplex: Cell::new(may_multiplex),
+            used_since_sweep: Cell::new(true),
+            requests: Gauge::default(),
+            all_idle,
+            private: RefCell::default(),
+        })
     }
 
-    fn share(&self) -> Option<UpstreamConnection> {
+    /// From its first login on, a worker's connection has connections of its own to the origin.
+    fn serving(self: Rc<Self>, downstream: &Rc<Downstream>, headers: &HeaderMap) -> Rc<Self> {
+        let mut private = self.private.borrow_mut();
+        if let Some(own) = private.get(&Rc::as_ptr(downstream)) {
+            return own.origin.clone();
+        }
+        if !logs_in_connection(headers) {
+            return self.clone();
+        }
+        private.retain(|_, one| one.owner.strong_count() > 0);
+        let origin = Self::new(self.may_multiplex.get(), self.all_idle.clone());
+        let own = Private { owner: Rc::downgrade(downstream), origin: origin.clone() };
+        private.insert(Rc::as_ptr(downstream), own);
+        origin
+    }
+
+    fn take(&self, budget: &MemoryBudget) -> Option<UpstreamConnection> {
+        let idle = self.idle.borrow_mut().pop();
+        idle.map(|idle| UpstreamConnection::Http1(idle.upstream)).or_else(|| self.share(budget))
+    }
+
+    fn share(&self, budget: &MemoryBudget) -> Option<UpstreamConnection> {
         let mut multiplexed = self.multiplexed.borrow_mut();
         multiplexed.retain(|sender| sender.is_open());
-        multiplexed.iter().find(|sender| sender.has_room()).cloned().map(Http2::open_stream)
+        multiplexed.iter().find_map(|sender| sender.open_stream(budget))
     }
 
     fn forget(&self, upstream: &UpstreamConnection) {
@@ -292,12 +361,17 @@ impl Origin {
         }
     }
 
-    /// Closes what has gone unused, and tells whether this origin has been used.
+    /// Closes what has gone unused, and tells whether this origin is still needed.
     fn sweep(&self) -> bool {
         self.idle.borrow_mut().retain_mut(|idle| {
             !std::mem::replace(&mut idle.seen_by_sweep, true) && idle.upstream.is_ready()
         });
-        self.used_since_sweep.replace(false)
+        let mut private = self.private.borrow_mut();
+        private.retain(|_, one| {
+            one.origin.sweep();
+            one.owner.strong_count() > 0
+        });
+        self.used_since_sweep.replace(false) || self.requests.count() > 0 || !private.is_empty()
     }
 }
 

@@ -1,6 +1,9 @@
 //! A request's body on its way to the origin.
 
-use super::response_body::{Error, Polled, data_length, while_allowed};
+use super::{
+    replay::Replay,
+    response_body::{Error, Polled, data_length, while_allowed},
+};
 use crate::{
     context::{RequestContext, Side},
     leak::{self, BodyScanner, Broken},
@@ -12,6 +15,7 @@ use http::{HeaderMap, Request, StatusCode, header};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use std::{
+    collections::VecDeque,
     future::poll_fn,
     pin::Pin,
     rc::Rc,
@@ -19,7 +23,7 @@ use std::{
     task::{Context, Poll, ready},
     time::Duration,
 };
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
 /// How long a refused request's body is read and thrown away. Closing on a client that is still
 /// sending resets the connection, and it would never see why.
@@ -36,6 +40,9 @@ const SMALL_BODY_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub struct RequestBody(Option<Box<Source>>);
 
+/// Gets a body back from hyper, to be sent again.
+pub struct Loan(Option<oneshot::Receiver<RequestBody>>);
+
 struct Source {
     /// Until it has ended.
     body: Option<Incoming>,
@@ -45,6 +52,10 @@ struct Source {
     hold: Option<Pin<Box<dyn Future<Output = ()>>>>,
     length: Option<u64>,
     sent: u64,
+    /// While it is lent, and can be sent again.
+    replay: Option<Replay<RequestBody>>,
+    /// What was sent on a connection that turned it away.
+    again: VecDeque<Frame<Bytes>>,
     /// What was read ahead.
     data: Bytes,
     trailers: Option<HeaderMap>,
@@ -115,7 +126,16 @@ impl RequestBody {
         Ok(())
     }
 
-    /// One to send if this is lost, if all of it is at hand.
+    /// Keeps what is sent of it from here on, for as long as the loan lasts and there is room.
+    pub fn lend(&mut self) -> Loan {
+        Loan(self.0.as_mut().map(|source| {
+            let (replay, returned) = Replay::new(source.context.memory_budget().reserve());
+            source.replay = Some(replay);
+            returned
+        }))
+    }
+
+    /// A copy, if all of it is at hand.
     pub fn spare(&self) -> Option<Self> {
         let Some(source) = &self.0 else { return Some(Self(None)) };
         let Source { body: None, context, length, data, trailers, passes_trailers, .. } = &**source
@@ -179,6 +199,29 @@ impl RequestBody {
     }
 }
 
+impl Loan {
+    /// Returns the body from its start, once hyper has let go of it.
+    pub async fn take_back(self) -> Option<RequestBody> {
+        match self.0 {
+            Some(returned) => returned.await.ok(),
+            None => Some(RequestBody::default()),
+        }
+    }
+}
+
+impl Drop for RequestBody {
+    fn drop(&mut self) {
+        let Some(mut source) = self.0.take() else { return };
+        if let Some(replay) = source.replay.take() {
+            replay.give_back(|mut sent| {
+                sent.append(&mut source.again);
+                (source.again, source.sent) = (sent, 0);
+                Self(Some(source))
+            });
+        }
+    }
+}
+
 impl Source {
     fn new(body: Option<Incoming>, length: Option<u64>, context: &Rc<RequestContext>) -> Box<Self> {
         context.open_bodies.update(|open| open + 1);
@@ -189,6 +232,8 @@ impl Source {
             hold: None,
             length,
             sent: 0,
+            replay: None,
+            again: VecDeque::new(),
             data: Bytes::new(),
             trailers: None,
             memory: context.memory_budget().reserve(),
@@ -249,11 +294,20 @@ impl Body for RequestBody {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
         let Some(source) = &mut self.0 else { return Poll::Ready(None) };
-        let frame = match std::mem::take(&mut source.data) {
-            data if !data.is_empty() => Some(Ok(Frame::data(data))),
-            _ if source.body.is_none() => source.trailers.take().map(Frame::trailers).map(Ok),
-            _ => ready!(source.poll_source(cx)),
+        let is_held = !source.data.is_empty() || !source.again.is_empty() && source.body.is_none();
+        let frame = match source.again.pop_front() {
+            Some(frame) => Some(Ok(frame)),
+            None if !source.data.is_empty() => {
+                Some(Ok(Frame::data(std::mem::take(&mut source.data))))
+            }
+            None if source.body.is_none() => source.trailers.take().map(Frame::trailers).map(Ok),
+            None => ready!(source.poll_source(cx)),
         };
+        if let Some(frame) = &frame {
+            source
+                .replay
+                .take_if(|replay| !frame.as_ref().is_ok_and(|frame| replay.keep(frame, is_held)));
+        }
         source.sent += data_length(&frame);
         source.context.bytes_out.set(source.sent);
         Poll::Ready(frame.filter(|frame| {
@@ -263,7 +317,10 @@ impl Body for RequestBody {
 
     fn is_end_stream(&self) -> bool {
         self.0.as_ref().is_none_or(|source| {
-            source.body.is_none() && source.data.is_empty() && source.trailers.is_none()
+            source.body.is_none()
+                && source.again.is_empty()
+                && source.data.is_empty()
+                && source.trailers.is_none()
         })
     }
 

@@ -1,6 +1,6 @@
 //! The body of a response as the origin sends it, a frame at a time.
 
-use super::pool::Lease;
+use super::{pool::Lease, replay};
 use crate::context::{RequestContext, Side};
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming};
@@ -113,8 +113,7 @@ impl Body for Rewindable<'_> {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled<hyper::Error> {
         let frame = ready!(self.download.poll_origin(cx));
         if let Some(Ok(frame)) = &frame {
-            let data = frame.data_ref().cloned().map(Frame::data);
-            self.read.extend(data.or_else(|| frame.trailers_ref().cloned().map(Frame::trailers)));
+            self.read.extend(replay::copy(frame));
         }
         Poll::Ready(frame)
     }
