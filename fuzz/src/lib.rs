@@ -11,6 +11,7 @@ mod scanner;
 pub use egress_files::git::fuzzing::git_directory;
 pub use egress_helpers::docker::fuzzing::docker;
 pub use egress_helpers::publish::fuzzing::git_object;
+pub use egress_net::mend::fuzzing::mend;
 pub use egress_proxy::fuzzing::head;
 pub use inspect::{mcp, model_request};
 pub use policy::{host, path, rule};

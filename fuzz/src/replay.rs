@@ -20,6 +20,7 @@ replay!(
     head,
     host,
     mcp,
+    mend,
     model_request,
     read_only_post,
     path,

@@ -66,7 +66,7 @@ pub(crate) fn create(site: &Site, egress: &Path, pki: &Pki) -> (Host, Host) {
         files::furnish(&site.scratch, egress, pki);
         ["node", "world"].map(|role| Host::new(site, role)).into()
     });
-    let peer = format!("/proc/{}/fd/{}", std::process::id(), world.namespaces.network.as_raw_fd());
+    let peer = world.network_path();
     node.ip(&format!("link add wire type veth peer name wire netns {peer}"));
     for host in [&node, &world] {
         host.assert_sealed();
@@ -131,6 +131,11 @@ impl Host {
             .filter(|(file, _)| file.exists())
             .map(|(file, amount)| fs::write(file, amount.to_string()).unwrap());
         assert_eq!(written.count(), 2, "the lab has no cgroup that could cap it");
+    }
+
+    /// A path by which `ip` can name this host's network namespace.
+    pub(crate) fn network_path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.namespaces.network.as_raw_fd())
     }
 
     pub fn sh(&self, script: &str) -> Command {

@@ -5,6 +5,7 @@
 
 mod canary;
 mod command;
+mod delay;
 mod files;
 mod hosts;
 mod origin;

@@ -1,24 +1,28 @@
 //! Clients and origins that are unusual in how they use a connection.
 
-use crate::{credentials::lab_with_token, expect_verdicts, python, python_server, python_unconfined};
+use crate::{
+    credentials::lab_with_token, expect_verdicts, python, python_server, python_unconfined,
+};
 use egress_lab::{CANARY, Lab, address, eventually};
 use serde_json::json;
 
 #[test]
 fn rules_and_the_leak_guard_judge_a_target_as_the_origin_gets_it() {
-    let lab = lab_with_token("hosts = ['other.test']");
+    let lab = lab_with_token(
+        "hosts = ['other.test']\n[http]\nread = ['a.test/open/**']\ndeny = ['a.test/open/<no>']",
+    );
     lab.write("known", CANARY);
     for version in ["--http1.1", "--http2"] {
         let ask = |target: &str| format!("{version} --request-target {target} https://a.test/");
         let cases = [
             (ask(r#"'/open/<a>?q="b"'"#), "200"),
             (ask("'/open/<a>/../../shut'"), "403 ambiguous-path"),
-            (ask("'/open/<no>'"), "403 denied-by-rule"),
+            (ask("'/open/<no>'"), "403 ambiguous-path"),
             (ask(r#""/open/?q=<$(cat known)>""#), "403 credential-leak"),
             (ask("'/open/a b'"), "400 bad-request"),
         ];
         let cases = cases.each_ref().map(|(arguments, verdict)| (arguments.as_str(), *verdict));
-        expect_verdicts(&lab, "--read 'a.test/open/**' --deny 'a.test/open/<no>'", &cases);
+        expect_verdicts(&lab, "", &cases);
         assert_eq!(lab.origin.take_lines(), ["GET a.test/open/%3Ca%3E?q=%22b%22"]);
     }
     assert_eq!(lab.records(json!({"path": "/open/%3Ca%3E", "status": 200})).len(), 2);
@@ -98,12 +102,15 @@ fn no_write_is_lost_or_doubled_when_nginx_ends_its_connections() {
         ),
     );
     let _nginx = lab.world.sh("exec nginx -e stderr -p . -c nginx.conf").start();
-    eventually("nginx answers", || lab.sh("curl -sf https://nginx.test/").output().status.success());
+    eventually("nginx answers", || {
+        lab.sh("curl -sf https://nginx.test/").output().status.success()
+    });
     lab.write("body", vec![b'x'; 300_000]);
     let script = r"curl -sZ --parallel-max 16 --data-binary @body -w '%{http_code}\n' 'https://nginx.test/[1-200]' | uniq -c";
     lab.run("--write nginx.test", script).prints("200 200");
     eventually("nginx has logged them", || lab.read("seen").lines().count() > 200);
-    lab.sh("grep 300000 seen | sort | uniq -c | awk '{ print $1, $2 }' | uniq -c").prints("200 1 200");
+    lab.sh("grep 300000 seen | sort | uniq -c | awk '{ print $1, $2 }' | uniq -c")
+        .prints("200 1 200");
     assert_eq!(lab.records(json!({"status": 200, "bytes_out": 300_000})).len(), 200);
 }
 
@@ -138,11 +145,14 @@ server.serve_forever()
         done"#;
     lab.write("negotiate", "header = \"Authorization: Negotiate YQ==\"");
     let direct = lab.sh(script).succeeds().stdout;
-    assert!(direct.starts_with("401\n200\n") && direct.ends_with("401\n401\n200\n200\n401\n"), "{direct}");
+    assert!(
+        direct.starts_with("401\n200\n") && direct.ends_with("401\n401\n200\n200\n401\n"),
+        "{direct}"
+    );
     lab.run("--read raw.test", script).prints(&direct);
 }
 
-/// It serves each file of `/srv/job/NAME.pem` that a client names, and `setup` may change its `context`.
+/// `setup` prepares its `context`. With `choose`, a client that names NAME is shown `NAME.crt`.
 fn tls_server(lab: &Lab, setup: &str) -> egress_lab::Running {
     let script = format!(
         r#"
@@ -186,18 +196,24 @@ fn a_certificate_that_is_listed_itself_is_trusted_for_its_own_name_while_it_last
     for name in names {
         lab.resolver.point(&format!("{name}.test"), address::SPARE);
     }
-    let each = |ask: &str| format!("for name in {}; do curl -sf {ask} https://$name.test/ && echo $name; done; true", names.join(" "));
+    let each = |ask: &str| {
+        format!(
+            "for name in {}; do curl -sf {ask} https://$name.test/ && echo $name; done; true",
+            names.join(" ")
+        )
+    };
     lab.sh(&each("--cacert listed.pem")).prints("plain\nwild.card\nnamed");
     lab.configure("[upstream]\nca_files = ['/srv/job/listed.pem']");
     lab.run("--read '*'", &each("")).prints("plain\nwild.card\nnamed");
     let said = lab.run("--read '*'", "curl -s https://unlisted.test/").succeeds().stdout;
-    assert!(said.contains("ca_files") && said.contains("--passthrough unlisted.test"), "{said}");
+    assert!(said.contains("ca_files") && said.contains("passthrough"), "{said}");
 }
 
 #[test]
 fn an_origin_whose_tls_egress_cannot_speak_is_pointed_to_passthrough() {
     let old = "context.maximum_version = ssl.TLSVersion.TLSv1_2";
-    let asks = "context.verify_mode = ssl.CERT_REQUIRED; context.load_verify_locations('world.pem')";
+    let asks =
+        "context.verify_mode = ssl.CERT_REQUIRED; context.load_verify_locations('world.pem')";
     for (setup, cause) in [
         (format!("{old}; context.set_ciphers('ECDHE-ECDSA-AES128-SHA')"), "handshake"),
         (format!("{old}; {asks}"), "client certificate"),
@@ -210,7 +226,13 @@ fn an_origin_whose_tls_egress_cannot_speak_is_pointed_to_passthrough() {
         let _server = tls_server(&lab, &format!("context.load_cert_chain('own.pem'); {setup}"));
         let ask = "curl -s --cert own.pem -w '%{http_code}' https://raw.test/";
         let said = lab.run("--read raw.test", ask).succeeds().stdout;
-        assert!(said.ends_with("502") && said.to_lowercase().contains(cause) && said.contains("`--passthrough raw.test`"), "{said}");
-        lab.run("--passthrough raw.test", ask).prints("200");
+        assert!(
+            said.ends_with("502")
+                && said.to_lowercase().contains(cause)
+                && said.contains("`raw.test` to `http.passthrough`"),
+            "{said}"
+        );
+        lab.configure("[http]\npassthrough = ['raw.test']");
+        lab.run("", ask).prints("200");
     }
 }

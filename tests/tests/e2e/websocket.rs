@@ -95,19 +95,18 @@ fn a_socket_needs_leave_to_write() {
 
 #[test]
 fn a_malformed_frame_closes_the_socket_as_a_protocol_error() {
-    let lab = lab_with_token("hosts = ['ws.test']\nwrite = true");
+    let lab = Lab::new();
     let _server = server(&lab);
     let script = r#"
-reserved_bit, reserved_opcode, split_ping = b"\xc1\x80abcd", b"\x83\x80abcd", b"\x09\x80abcd"
+reserved_bit, reserved_opcode, split_ping = b"\xa1\x80abcd", b"\x83\x80abcd", b"\x09\x80abcd"
 for frame in [reserved_bit, reserved_opcode, split_ping, b"\x88\xfe\x00\x7eabcd" + bytes(126)]:
-    try:
-        with open_socket() as socket:
-            socket.socket.sendall(frame)
-            socket.recv()
-    except ConnectionClosed as closed:
-        print(closed.rcvd.code)
+    stream = tls("ws.test")
+    ask(stream, "GET / HTTP/1.1\r\nHost: ws.test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+        "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n")
+    stream.sendall(frame)
+    print(*struct.unpack(">BxH", stream.recv(4096)[:4]))
 "#;
-    let (script, expected) = (format!("{CLIENT}{script}"), "1002\n".repeat(4));
-    crate::python_unconfined(&lab, &script).env("TOKEN", "any").prints(&expected);
-    python(&lab, "", &script).prints(&expected);
+    let expected = "101\n136 1002\n".repeat(4);
+    crate::python_unconfined(&lab, script).prints(&expected);
+    python(&lab, "--write ws.test", script).prints(&expected);
 }

@@ -5,6 +5,8 @@
 //! anew, so a mistake here cannot get anything past them.
 
 mod chunks;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod hpack;
 mod http2;
 mod lines;
@@ -18,7 +20,7 @@ mod tests;
 pub use http2::Http2Requests;
 pub use lines::MAX_HEADERS;
 pub use requests::Requests;
-pub use responses::{MAX_RESPONSE_HEAD_BYTES, NextResponse, Responses};
+pub use responses::{MAX_RESPONSE_HEAD_BYTES, NextResponse, Responses, TRANSFER_CODING};
 pub use stream::Mended;
 
 /// Follows the messages that come in on one connection, with no I/O.

@@ -15,6 +15,8 @@ use std::{
 
 /// More than curl takes.
 pub const MAX_RESPONSE_HEAD_BYTES: usize = 384 << 10;
+/// The header that names a compression which a response had as a transfer coding, and still has.
+pub const TRANSFER_CODING: &str = "egress-transfer-coding";
 const PROTOCOL: &[u8] = b"HTTP/";
 
 #[derive(Default)]
@@ -155,8 +157,7 @@ fn reframe<'h>(stated: &[Field<'h>], fields: &mut Vec<Field<'h>>) -> Option<Fram
         match &coding.trim_ascii().to_ascii_lowercase()[..] {
             b"chunked" => is_chunked = true,
             b"" | b"identity" => {}
-            // The bytes go on as they are, and this tells the client and the guard what they are.
-            other => fields.push(Field { name: b"Content-Encoding", value: other.into() }),
+            other => fields.push(Field { name: TRANSFER_CODING.as_bytes(), value: other.into() }),
         }
     }
     if is_chunked {

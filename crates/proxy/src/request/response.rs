@@ -10,9 +10,9 @@ use crate::{
     },
     upstream::{UpstreamBody, remove_hop_headers},
 };
-use egress_net::{ForwardError, UpstreamErrorKind};
+use egress_net::{ForwardError, UpstreamErrorKind, mend::TRANSFER_CODING};
 use egress_policy::media_type;
-use egress_scan::{Content, Filter, Format, OnMatch, Stop};
+use egress_scan::{Coding, Content, Filter, Format, OnMatch, Stop};
 use http::{Response, StatusCode, Version, header, response::Parts};
 use hyper::body::Body;
 use std::{rc::Rc, time::Duration};
@@ -45,6 +45,7 @@ pub async fn pass_on(
             .because("it used an upgrade that was not offered")
             .into());
     }
+    let coding = transfer_coding(&head)?;
     clean_head(&mut head, watch, context);
     // It has no body whatever it says, and HTTP/2 clients refuse one that says otherwise.
     if head.status == StatusCode::NO_CONTENT
@@ -53,14 +54,22 @@ pub async fn pass_on(
         head.headers.remove(header::CONTENT_LENGTH);
     }
     let mut screen = None;
+    if let Some(coding) = coding.filter(|_| !download.is_end_stream()) {
+        let lets_go = download.length().is_none() && !leak::marks_its_events(&head.headers);
+        screen = Some(unpacking(coding, &mut head, lets_go, context)?);
+    }
     if let Some(watch) = watch.filter(|_| !download.is_end_stream()) {
         let is_from_start = range::is_from_start(&head);
-        let cut = watch.range.narrow(&mut head, download.length())?;
+        let cut = watch.range.narrow(&mut head, download.length().filter(|_| coding.is_none()))?;
         if cut == Cut::Drop {
             return Ok(Response::from_parts(head, ResponseBody::Own(Default::default())));
         }
-        let made =
-            screen.insert(screen_for(&mut head, &mut download, is_from_start, context).await?);
+        let made = match &mut screen {
+            Some(made) => made,
+            None => {
+                screen.insert(screen_for(&mut head, &mut download, is_from_start, context).await?)
+            }
+        };
         if let Cut::Trim(part) = cut {
             made.trim(part);
         }
@@ -86,7 +95,7 @@ pub fn tapped(
 pub fn clean_head(head: &mut Parts, watch: Option<Watch>, context: &RequestContext) {
     // `Alt-Svc` would send clients to try QUIC.
     remove_hop_headers(&mut head.headers, |name| {
-        name == header::ALT_SVC || name == local_response::EGRESS_REASON
+        name == header::ALT_SVC || name == TRANSFER_CODING || name == local_response::EGRESS_REASON
     });
     head.version = Version::default();
     context.masked.set(watch.is_some() && leak::mask_head(&context.scanner(), head));
@@ -125,15 +134,35 @@ async fn screen_for(
             context.masked.set(true);
             body.rewind();
             head.headers.remove(header::CONTENT_ENCODING);
-            head.headers.remove(header::CONTENT_LENGTH);
-            let plain = leak::format(&head.headers, Content::Unstated).unwrap_or(format);
-            Ok(BodyScanner::new(
-                masking(plain).unpacking(coding, context.memory_budget()),
-                OnMatch::Mask,
-                lets_go,
-            ))
+            unpacking(coding, head, lets_go, context)
         }
         _ => Err(explain(stop, context)),
+    }
+}
+
+/// Takes off `coding`, and masks any secret in what that leaves.
+fn unpacking(
+    coding: Coding,
+    head: &mut Parts,
+    lets_go: bool,
+    context: &RequestContext,
+) -> Result<Box<BodyScanner>, ForwardError> {
+    head.headers.remove(header::CONTENT_LENGTH);
+    let filter = Filter::new(format_of(head)?, OnMatch::Mask, context.memory_budget());
+    Ok(BodyScanner::new(filter.unpacking(coding, context.memory_budget()), OnMatch::Mask, lets_go))
+}
+
+/// Returns the compression that the origin has used for this hop alone.
+fn transfer_coding(head: &Parts) -> Result<Option<Coding>, ForwardError> {
+    let mut names = head.headers.get_all(TRANSFER_CODING).iter();
+    let Some(name) = names.next() else { return Ok(None) };
+    // A part of a body is searched together with other parts, as they are sent.
+    let is_readable = names.next().is_none() && head.status != StatusCode::PARTIAL_CONTENT;
+    match name.to_str().ok().and_then(Coding::named) {
+        Some(coding) if is_readable => Ok(Some(coding)),
+        _ => Err(UpstreamErrorKind::Http
+            .because("it used a transfer coding that was not offered")
+            .into()),
     }
 }
 

@@ -93,8 +93,8 @@ impl UpstreamConnection {
             .map_err(io::Error::from)?;
         let (window, room) = Window::for_link(handshake.time, budget);
         let (sender, connection) = http2::Builder::new(ThisThread)
-            .initial_stream_window_size(window.bytes())
-            .initial_connection_window_size(window.bytes() * MAX_STREAMS as u32)
+            .initial_stream_window_size(window.bytes)
+            .initial_connection_window_size(window.bytes * MAX_STREAMS as u32)
             .max_header_list_size(MAX_RESPONSE_HEAD_BYTES as u32)
             .handshake(TokioIo::new(stream))
             .await

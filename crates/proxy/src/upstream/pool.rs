@@ -288,7 +288,7 @@ fn with_fix(mut failure: ForwardError, Target { host, port, .. }: &Target) -> Fo
         };
         let port = if *port == 443 { String::new() } else { format!(":{port}") };
         *cause += &format!(
-            ". {first}To leave TLS to the client, with its traffic unread, add `--passthrough {host}{port}`."
+            ". {first}To leave TLS to the client, with its traffic unread, add `{host}{port}` to `http.passthrough`."
         );
     }
     failure

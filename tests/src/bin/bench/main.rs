@@ -10,6 +10,7 @@ mod dns;
 mod files;
 mod flows;
 mod job;
+mod link;
 mod models;
 mod node;
 mod origin;
@@ -34,7 +35,7 @@ struct Options {
     /// Do a fiftieth of the work with a debug build, to see that everything runs
     #[arg(long)]
     quick: bool,
-    /// Only the workloads with this in their name, or one of `proxies`, `flows`, `models`, `dns`, `scale`,
+    /// Only the workloads with this in their name, or one of `proxies`, `link`, `flows`, `models`, `dns`, `scale`,
     /// `tools`, `files`, `sandboxes`, `reports`, `job` and `scanner`
     #[arg(long)]
     only: Option<String>,
@@ -68,7 +69,8 @@ impl Options {
 fn main() {
     let options = Options::parse();
     compare::report(&options);
-    let parts: [(_, fn(&Options)); 9] = [
+    let parts: [(_, fn(&Options)); 10] = [
+        ("link", link::report),
         ("flows", flows::report),
         ("models", models::report),
         ("dns", dns::report),

@@ -12,20 +12,23 @@ const NGINX: &str = "daemon off; pid /tmp/nginx.pid; error_log stderr notice; ev
         server { listen 203.0.113.21:443 ssl; root /srv/www; ssl_protocols TLSv1.3;
             ssl_certificate /srv/pki/registry.test.pem; ssl_certificate_key /srv/pki/registry.test.pem; } }";
 
+pub const NPM: &str =
+    "npm install --no-audit --no-update-notifier --cache cache --registry https://registry.test";
+pub const PIP: &str =
+    "python3 -m pip --isolated install -q --no-cache-dir -i https://registry.test/simple -t out";
+
 pub fn report(rounds: u8, is_quick: bool) {
     let (lab, packages) = (Lab::new(), if is_quick { 2 } else { 60 });
-    let _servers = (serve_registry(&lab, packages), serve_repository(&lab, packages));
+    let names = publish_packages(&lab, packages);
+    let _servers = (serve_registry(&lab), serve_repository(&lab, packages));
     lab.configure(CONFIG);
-    let names = (0..packages).map(|n| format!("package{n}")).collect::<Vec<_>>().join(" ");
-    let npm = "npm install --no-audit --no-update-notifier --cache cache --registry https://registry.test";
-    let pip = "python3 -m pip --isolated install -q --no-cache-dir -i https://registry.test/simple -t out";
     println!(
         "| Command | Unconfined, s | Under `egress run`, s | Ratio |\n| --- | --- | --- | --- |"
     );
     for (name, command) in [
         ("git clone", "git clone -q https://git.test/app".to_owned()),
-        ("pip install", format!("{pip} {names}")),
-        ("npm install", format!("{npm} {names}")),
+        ("pip install", format!("{PIP} {names}")),
+        ("npm install", format!("{NPM} {names}")),
     ] {
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..rounds {
@@ -47,10 +50,8 @@ pub fn report(rounds: u8, is_quick: bool) {
     }
 }
 
-/// Most packages are small, and one in ten has 5 MB.
-fn serve_registry(lab: &Lab, packages: usize) -> Running {
-    lab.certify("registry.test");
-    lab.resolver.point("registry.test", egress_lab::address::SECOND_SPARE);
+/// Returns their names. Most packages are small, and one in ten has 5 MB.
+pub fn publish_packages(lab: &Lab, packages: usize) -> String {
     for n in 0..packages {
         let (name, bytes) = (format!("package{n}"), if n % 10 == 0 { 5_000_000 } else { 50_000 });
         for (path, contents) in [lab.wheel(&name, bytes), lab.npm_package(&name, bytes)].concat() {
@@ -60,6 +61,12 @@ fn serve_registry(lab: &Lab, packages: usize) -> Running {
             );
         }
     }
+    (0..packages).map(|n| format!("package{n}")).collect::<Vec<_>>().join(" ")
+}
+
+fn serve_registry(lab: &Lab) -> Running {
+    lab.certify("registry.test");
+    lab.resolver.point("registry.test", egress_lab::address::SECOND_SPARE);
     lab.write("/tmp/nginx.conf", NGINX);
     let server = lab.world.sh("exec nginx -e stderr -c /tmp/nginx.conf 2>&1").start();
     while !server.line().contains("start worker process ") {}

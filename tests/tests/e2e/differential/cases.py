@@ -69,7 +69,7 @@ def answer(pick, status_line=None, interim="", odd=(), framing=None, size_line=S
     if "gzip" in (framing or ""):
         body = gzip.compress(body.encode("latin-1"), mtime=0).decode("latin-1")
     lines = [(status_line or "HTTP/1.1 {} OK").format(status), *odd, "X-Kept: " + words(pick, VISIBLE, 20)]
-    head = "\r\n".join(lines + [framing.format(len(body))] * bool(framing) + ["", ""]).replace("\r\n", end)
+    head = "\r\n".join(lines + [(framing or "Other: a").format(len(body))] + ["", ""]).replace("\r\n", end)
     if framing in CHUNKED:
         step = len(body) // 3 + 1
         pieces = [body[at:at + step] for at in range(0, len(body), step)]

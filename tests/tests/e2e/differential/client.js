@@ -27,10 +27,14 @@ function send({ method, target, headers, body, chunked }, done) {
   if (!request.writableEnded) request.end(Buffer.from(body, "latin1"));
 }
 
+// A request that Node's HTTP/2 library rejects may leave nothing to wait for.
+let giveUp;
+process.on("beforeExit", () => setImmediate(() => giveUp(null)));
+
 (async () => {
   const results = [];
   for (const request of JSON.parse(require("fs").readFileSync(0))) {
-    results.push(await new Promise((done) => send(request, done)).catch(() => null));
+    results.push(await new Promise((done) => send(request, (giveUp = done))).catch(() => null));
   }
   process.stdout.write(JSON.stringify(results), () => process.exit());
 })();

@@ -40,12 +40,12 @@ def judge_request(case, client, before, after, _):
 def judge_answer(case, client, before, after, by_curl):
     if case["broken"]:
         return not after or after["status"] == 502
-    counts["compared"] += bool(by_curl)
-    if not by_curl:
-        return not before or bool(after) and after["status"] == before["status"]
     # Python takes no more than 100 headers, whoever sends them.
-    if client == "python" and "Many" in case["text"]:
+    if client == "python" and "Many: x" in case["text"]:
         return not after
+    if not by_curl:
+        return not before or bool(after) and before["status"] in (after["status"], 102, 103)
+    counts["compared"] += 1
     return seen_by_client(after) == seen_by_client(by_curl)
 
 

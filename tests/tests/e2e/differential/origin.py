@@ -34,7 +34,8 @@ def serve(stream):
             cuts = sorted(random.Random(target).choices(range(len(text)), k=3))
             for start, end in zip([0, *cuts], [*cuts, len(text)]):
                 stream.sendall(text[start:end])
-            if answer["closes"]:
+            # Other clients wait for the end of the connection where they do not understand the framing.
+            if answer["closes"] or "curl" not in head:
                 stream.settimeout(0.01)
                 stream.unwrap()
                 return
