@@ -1,5 +1,8 @@
 //! HTTP on both sides of the proxy.
 
+mod compatibility;
+mod differential;
+
 use crate::{PRELUDE, VERDICT, expect_verdicts, python};
 use egress_lab::{Lab, Pki, Zone, address};
 use http::Version;

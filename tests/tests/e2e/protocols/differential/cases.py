@@ -74,7 +74,7 @@ def answer(pick, status_line=None, interim="", odd=(), framing=None, size_line=S
         step = len(body) // 3 + 1
         pieces = [body[at:at + step] for at in range(0, len(body), step)]
         body = "".join(size_line.format(len(piece)) + piece + end for piece in pieces) + size_line.format(0) + trailer + end
-    return {"text": interim + head + body * (status not in (204, 304)), "closes": not framing or "/1.0" in lines[0], "broken": False}
+    return {"text": interim + head + body * (status not in (204, 304)), "closes": not framing or "identity\r" in framing or "/1.0" in lines[0], "broken": False}
 
 
 def answers():
