@@ -21,7 +21,7 @@ mod sandbox;
 mod shards;
 mod upstream;
 
-pub use downstream::oversize::listener;
+pub use downstream::h2_refusals::listener;
 pub use process::main;
 
 /// Runs hyper's background work on the calling thread, so that nothing need be `Send`.

@@ -123,10 +123,10 @@ impl Server {
 
     async fn serve_http(&self, downstream: &Rc<Downstream>, to: &Destination, stream: Stream) {
         let _clear = ClearSuccessor(downstream);
-        let on_oversize = || record_refusal(downstream, to, ConnectionRefusal::Over(Limit::Head));
+        let on_refusal = |refusal| record_refusal(downstream, to, refusal);
         let serve = async {
             if stream.speaks_http2() {
-                http2::serve(&self.handler, downstream, stream, on_oversize).await
+                http2::serve(&self.handler, downstream, stream, on_refusal).await
             } else {
                 http1::serve(&self.handler, downstream, stream).await
             }

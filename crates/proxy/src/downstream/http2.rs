@@ -1,6 +1,6 @@
 //! Serves HTTP/2 to the worker.
 
-use super::oversize;
+use super::{h2_refusals, hello::ConnectionRefusal};
 use crate::{ThisThread, context::Downstream, request::Handler};
 use egress_net::{
     Stream,
@@ -19,12 +19,12 @@ const MAX_STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 512 << 10;
 const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
 
-/// Calls `on_oversize` for each head that the library refuses by itself for its size.
+/// Calls `on_refusal` for each request that the library refuses by itself.
 pub async fn serve(
     handler: &Rc<Handler>,
     downstream: &Rc<Downstream>,
     stream: Stream,
-    on_oversize: impl Fn(),
+    on_refusal: impl Fn(ConnectionRefusal),
 ) -> hyper::Result<()> {
     let mut builder = Builder::new(ThisThread);
     builder
@@ -40,10 +40,8 @@ pub async fn serve(
     let stream = Mended::new(stream, Http2Requests::default());
     let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
     poll_fn(|cx| {
-        let (polled, refused) = oversize::count_during(|| connection.as_mut().poll(cx));
-        for _ in 0..refused {
-            on_oversize();
-        }
+        let (polled, refused) = h2_refusals::during(|| connection.as_mut().poll(cx));
+        refused.into_iter().for_each(&on_refusal);
         polled
     })
     .await

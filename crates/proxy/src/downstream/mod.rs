@@ -3,10 +3,10 @@
 mod connection;
 pub mod explicit;
 mod h1_stream;
+pub mod h2_refusals;
 mod hello;
 mod http1;
 mod http2;
-pub mod oversize;
 mod tunnel;
 
 pub use connection::{Arrival, Server};

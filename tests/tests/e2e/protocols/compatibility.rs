@@ -47,6 +47,25 @@ for fields in ["Content-Length: 5\r\nTransfer-Encoding: chunked", "Content-Lengt
 }
 
 #[test]
+fn a_stream_that_http2_itself_forbids_is_recorded() {
+    let lab = Lab::new();
+    let script = r#"
+context = ssl.create_default_context()
+context.set_alpn_protocols(["h2"])
+stream = tls("a.test", context)
+stream.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0")
+field = lambda name, value: bytes([0, len(name), *name, len(value), *value])
+for number, (host, more) in enumerate([(b"a.test", field(b"connection", b"close")), (b"a.test", field(b"content-length", b"x")), (b"a test", b""), (b"a.test", b"")]):
+    block = b"\x82\x87\x84" + field(b":authority", host) + more
+    stream.sendall(struct.pack(">xHBBI", len(block), 1, 5, 2 * number + 1) + block)
+while b"hello from" not in (got := stream.recv(4096)):
+    assert got"#;
+    python(&lab, "--read a.test", script).succeeds();
+    assert_eq!(lab.origin.take_lines(), ["GET a.test/"]);
+    assert_eq!(lab.decisions(json!({"host": "a.test", "reason": "protocol-not-allowed"})), 3);
+}
+
+#[test]
 fn a_client_that_half_closes_gets_its_answer_however_late() {
     let lab = Lab::new();
     lab.certify("raw.test");
