@@ -29,7 +29,7 @@ use std::{
 
 /// Fewer than any server allows, and few enough that the connection's window covers them all, so
 /// a stream that the worker does not read cannot stall its neighbours.
-const MAX_STREAMS: usize = 32;
+pub const MAX_STREAMS: usize = 32;
 
 const DEAD_AFTER_MILLISECONDS: u32 = 30_000;
 

@@ -3,7 +3,7 @@
 
 use super::{
     Outbound, RequestBody, Upstream, UpstreamBody,
-    connection::{self, Http1, Http2, UpstreamConnection},
+    connection::{self, Http1, Http2, MAX_STREAMS, UpstreamConnection},
     for_http1, for_http2,
 };
 use crate::{
@@ -55,7 +55,8 @@ struct Origin {
     idle: RefCell<Vec<Idle>>,
     multiplexed: RefCell<Vec<Rc<Http2>>>,
     /// While the next connection may be HTTP/2, requests dial in turn, so that they can share it.
-    turn: Mutex<()>,
+    /// Each connection's worth of them has a turn of its own, so a burst dials side by side.
+    turns: [Mutex<()>; 8],
     may_multiplex: Cell<bool>,
     used_since_sweep: Cell<bool>,
     /// Counts the requests that are using it.
@@ -241,7 +242,8 @@ impl Pool {
     ) -> Result<UpstreamConnection, ForwardError> {
         let approve = |address| context.approach(address);
         let dial = async {
-            let turn = origin.turn.lock().await;
+            let lane = origin.requests.count().saturating_sub(1) / MAX_STREAMS;
+            let turn = origin.turns[lane % origin.turns.len()].lock().await;
             if let Some(upstream) = origin.share(context.memory_budget()) {
                 return Ok(upstream);
             }
@@ -309,7 +311,7 @@ impl Origin {
         Rc::new(Self {
             idle: RefCell::default(),
             multiplexed: RefCell::default(),
-            turn: Mutex::default(),
+            turns: Default::default(),
             may_multiplex: Cell::new(may_multiplex),
             used_since_sweep: Cell::new(true),
             requests: Gauge::default(),

@@ -255,3 +255,21 @@ fn an_origin_whose_tls_egress_cannot_speak_is_pointed_to_passthrough() {
         lab.run("", ask).prints("200");
     }
 }
+
+#[test]
+fn a_distant_origin_gets_wide_windows_for_as_many_streams_as_the_memory_limit_allows() {
+    let lab = Lab::new();
+    lab.certify("far.test");
+    let _link = lab.delay(40);
+    let server = r#"
+const pem = require("fs").readFileSync("/srv/pki/far.test.pem"), open = [];
+require("http2").createSecureServer({ key: pem, cert: pem }, (request, response) => {
+    open.push(() => response.end(`${request.stream.session.remoteSettings.initialWindowSize >> 20}\n`));
+    if (open.length == 10) open.splice(0).forEach((answer) => answer());
+}).listen(443, "203.0.113.20", () => console.log("up"))"#;
+    let server = lab.world.sh(r#"exec node -e "$1""#).argument(server).start();
+    assert_eq!(server.line(), "up");
+    lab.configure("[limits]\nmemory_mib = 256");
+    lab.run("--read far.test", "curl -sZ 'https://far.test/[1-10]' | sort -n | uniq -c")
+        .prints("6 2\n4 16");
+}
