@@ -120,7 +120,7 @@ impl Filter {
         }
     }
 
-    /// Whether the pieces so far end with a whole frame.
+    /// Whether the pieces so far end with a whole frame, and another may follow.
     pub fn is_between_frames(&self) -> bool {
         matches!(&self.stage, Stage::Framed(framed) if framed.is_between_frames())
     }

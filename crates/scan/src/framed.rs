@@ -20,6 +20,7 @@ pub struct Framed {
     input: Bytes,
     is_last: bool,
     is_busy: bool,
+    has_closed: bool,
     header: Vec<u8>,
     /// The frame that is being read, with what is left of its length.
     frame: Option<Frame>,
@@ -54,6 +55,7 @@ impl Framed {
             input: Bytes::new(),
             is_last: false,
             is_busy: false,
+            has_closed: false,
             header: Vec::new(),
             frame: None,
             message_filter: None,
@@ -64,8 +66,9 @@ impl Framed {
         }
     }
 
+    /// Whether another frame could follow what has been passed on.
     pub fn is_between_frames(&self) -> bool {
-        self.waiting.is_empty()
+        self.waiting.is_empty() && !self.has_closed
     }
 
     /// Whether it ran out of its turn, and must be resumed before it is given more.
@@ -125,6 +128,7 @@ impl Framed {
         if self.waiting.len() >= MAX_WAITING_FRAMES {
             return Err(Stop::Framing);
         }
+        self.has_closed |= frame.closes;
         if frame.is_trailer {
             self.search(scanner, None, Bytes::new(), true)?;
         }

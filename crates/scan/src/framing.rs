@@ -24,6 +24,8 @@ pub struct Frame {
     pub header_is_text: bool,
     /// A WebSocket control frame, which may come between the frames of a message.
     pub stands_apart: bool,
+    /// No frame may follow it.
+    pub closes: bool,
     pub ends_message: bool,
     /// It and all that follows are a message of their own.
     pub is_trailer: bool,
@@ -36,6 +38,7 @@ const WHOLE_MESSAGE: Frame = Frame {
     length: u64::MAX,
     header_is_text: false,
     stands_apart: false,
+    closes: false,
     ends_message: true,
     is_trailer: false,
     content: None,
@@ -105,6 +108,7 @@ fn websocket(first: u8, second: u8, rest: &[u8]) -> Result<Option<Frame>, Stop> 
     Ok(Some(Frame {
         length,
         stands_apart: is_control,
+        closes: first & 0x0f == 0x08,
         ends_message: is_final && !is_control,
         key: key.try_into().unwrap_or_default(),
         ..WHOLE_MESSAGE

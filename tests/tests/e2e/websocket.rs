@@ -110,3 +110,26 @@ for frame in [reserved_bit, reserved_opcode, split_ping, b"\x88\xfe\x00\x7eabcd"
     crate::python_unconfined(&lab, script).prints(&expected);
     python(&lab, "--write ws.test", script).prints(&expected);
 }
+
+#[test]
+fn no_close_frame_follows_the_origins_own() {
+    let lab = Lab::new();
+    lab.certify("ws.test");
+    let server = r#"
+listener = create_server(("203.0.113.20", 80))
+print("up")
+stream = listener.accept()[0]
+stream.recv(4096)
+stream.sendall(b"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n\x88\x02\x03\xef")
+input()"#;
+    let _server = python_server(&lab, server);
+    let script = r#"
+stream = tcp("ws.test", 80)
+stream.sendall(b"GET / HTTP/1.1\r\nHost: ws.test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+reader = stream.makefile("rb")
+while reader.readline().strip(): pass
+print(reader.read(4).hex())
+stream.sendall(b"\x83\x80abcd")
+print(len(reader.read()))"#;
+    python(&lab, "--write ws.test", script).prints("880203ef\n0");
+}

@@ -93,3 +93,15 @@ fn remembered_paths_are_mended_until_the_clients_table_forgets_them() {
         }
     });
 }
+
+#[test]
+fn no_block_of_headers_is_mended_in_two_ways() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..20_000 {
+        let (length, flags) = (random.u8(..12), random.u8(..) | 4);
+        let mut input =
+            [&[0; 24][..], &[0, 0, 12, 1, flags, 0, 0, 0, 1, 0x44, 0x80 | length]].concat();
+        input.extend((0..10).map(|_| [0xff, random.u8(..)][random.usize(..2)]));
+        mend(&input);
+    }
+}
