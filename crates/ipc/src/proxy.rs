@@ -33,7 +33,7 @@ pub enum ProxyCommand {
     /// The second, and whenever a value changes.
     Keys(Keys),
     /// The third, and each reload. It applies to each sandbox from its next `Put`.
-    Configure(NodeSetup),
+    Configure(Box<NodeSetup>),
     /// Adds a sandbox, or changes its terms.
     Put(Box<SandboxSetup>, RuleSource),
     /// A new proxy has been told of all the sandboxes that there are.

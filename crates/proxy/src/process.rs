@@ -179,7 +179,7 @@ impl Proxy {
                 self.secret_cache.update(keys);
                 Ok(())
             }
-            ProxyCommand::Configure(node) => Node::new(node).map(|node| self.node = Some(node)),
+            ProxyCommand::Configure(node) => Node::new(*node).map(|node| self.node = Some(node)),
             ProxyCommand::Put(setup, rules) => self.put(*setup, rules),
             ProxyCommand::Begin => {
                 let (_, synthetic) = self.maps.for_sandbox()?;

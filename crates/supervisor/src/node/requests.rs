@@ -31,6 +31,7 @@ pub enum Event {
     Left,
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is returned once, and never stored")]
 enum Answer {
     Now(Reply),
     Later(SandboxName, Event),

@@ -406,7 +406,7 @@ fn config_commands<'a>(
 ) -> impl Iterator<Item = (ProxyCommand, Vec<BorrowedFd<'a>>)> + use<'a> {
     let each =
         sandboxes.iter().map(|(id, one)| put(one, sandboxes.range(..id).map(|(_, told)| told)));
-    [ProxyCommand::Configure(node.clone())]
+    [ProxyCommand::Configure(node.clone().into())]
         .into_iter()
         .chain(each)
         .map(|command| (command, Vec::new()))

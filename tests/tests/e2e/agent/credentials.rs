@@ -220,5 +220,5 @@ agent.sendall(struct.pack("<I", len(request)) + request)
 print(agent.makefile("rb").read()[4:].decode())"#;
     let attach = attach.replace("sys.argv[1]", &format!("{:?}", super::cgroup(&lab, "job")));
     crate::python_unconfined(&lab, &attach)
-        .prints(r#"{"Ok":{"Attached":{"notes":[],"troubles":[]}}}"#);
+        .prints(r#"{"Ok":{"Attached":{"readiness":{"notes":[],"troubles":[]},"dropped":[]}}}"#);
 }

@@ -66,7 +66,7 @@ attempt(lambda: tcp("203.0.113.11", 8444))
     assert!(lab.records(json!({"event": "firewall-restored"})).is_empty());
     lab.record(json!({"sandbox": "vms", "host": "b.test", "kind": "http", "port": 443}));
     python_machine(&lab, "br0-2", probes).prints(&"ok\n".repeat(6));
-    lab.sh("nft list tables; ip rule | wc -l; ip route show table local | grep -c 198.19; ls /run/egress").prints("table ip host\n3\n0\nagent.lock\ncontrol.sock\nlock\ntrust");
+    lab.sh("nft list tables; ip rule | wc -l; ip route show table local | grep -c 198.19; ls /run/egress").prints("table ip host\n3\n0\nagent.lock\napi.sock\ncontrol.sock\nlock\nreaders.sock\ntrust");
 }
 
 #[test]
