@@ -123,6 +123,16 @@ fn both_builders_fetch_over_https_and_leave_nothing_of_egress_in_the_image() {
 }
 
 #[test]
+fn a_run_that_fails_is_never_told_to_take_the_hosts_socket() {
+    let lab = docker_lab();
+    crate::python_unconfined(&lab, "socket(AF_UNIX).bind('/run/docker.sock')").succeeds();
+    let said = |flags| lab.run(flags, "ls /var/run/docker.sock; false").output().stderr;
+    let (without, with) = (said(""), said("--docker"));
+    assert!(without.contains("pass `--docker`") && !without.contains("--ro"), "{without}");
+    assert!(!with.contains("pass `"), "{with}");
+}
+
+#[test]
 fn the_usual_commands_work_through_the_filter() {
     let lab = docker_lab();
     lab.write("www/index.html", "served\n");

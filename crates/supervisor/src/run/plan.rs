@@ -217,6 +217,7 @@ fn hints(
             || copied.iter().any(|own| own.starts_with(path))
             || [&given.home, &job.workspace].iter().any(|own| own.starts_with(path));
         let is_private = path.starts_with("/dev") && !path.is_file()
+            || job.options.has_docker && path == Path::new(docker::SOCKET)
             || ["/tmp", "/var/tmp"].iter().any(|own| Path::new(own).starts_with(path));
         given.has(path)
             || is_within(path, hidden)

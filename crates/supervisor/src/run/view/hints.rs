@@ -2,6 +2,7 @@
 
 use super::toolchains::Places;
 use egress_init::Launch;
+use egress_ipc::docker;
 use egress_sys::Environment;
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -100,6 +101,12 @@ impl Withheld<'_> {
 
     fn about_path(&self, path: &Path) -> Option<String> {
         let real = path.canonicalize().ok().filter(|real| !(self.is_settled)(real))?;
+        // Whoever can use the host's daemon is root on the host.
+        if real == Path::new(docker::SOCKET) {
+            return Some(
+                "the job has no Docker daemon; to give it its own, pass `--docker`".into(),
+            );
+        }
         Some(format!(
             "the job was not given {real:?}; to show it, pass `--ro {real:?}`, or `--rw` to write it"
         ))
