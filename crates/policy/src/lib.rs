@@ -16,6 +16,7 @@ mod mcp;
 mod names;
 mod path;
 mod pattern;
+mod ports;
 mod presets;
 mod private;
 mod question;

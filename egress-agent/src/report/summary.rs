@@ -225,6 +225,10 @@ fn flag(flow: &Flow) -> Option<String> {
     let (list, port) =
         (flow.list?, flow.port.filter(|_| flow.protocol != Protocol::Dns).unwrap_or(443));
     let host = flow.parsed_host().filter(|host| !matches!(host, Host::Ip(ip) if ip.is_ipv6()))?;
-
-    Some(format!("--{} {}", <&str>::from(list), Rule::for_target(host, port, list)))
+    let flag = |list: List| format!("--{list} {}", Rule::for_target(host.clone(), port, list));
+    // A tunnel is a grant to write, so it is not the first thing to try.
+    if flow.reason == Some(Reason::PortNotAllowed) && List::usual_for(port).is_none() {
+        return Some(format!("{} for HTTP, or else {}", flag(List::Read), flag(List::Tcp)));
+    }
+    Some(flag(list))
 }

@@ -1,6 +1,6 @@
 //! What `egress run` says at its end.
 
-use crate::python;
+use crate::{expect_verdicts, python};
 use egress_lab::{Lab, address};
 
 const JOB: &str =
@@ -15,7 +15,7 @@ fn denials_are_listed_with_the_flags_that_lift_them() {
     let expected = "egress: job: 6 denials
   2x  https b.test:443     host-not-listed   allow with --read b.test
   1x  tcp 169.254.77.1:80  denied-address
-  1x  tcp a.test:8000      port-not-allowed  allow with --tcp a.test:8000
+  1x  tcp a.test:8000      port-not-allowed  allow with --read a.test:8000
   1x  https c.test:443     host-not-listed   allow with --write c.test
   1x  dns d.test           host-not-listed   allow with --read d.test
   details: sudo egress logs --denied --sandbox job
@@ -37,6 +37,22 @@ fn denials_are_listed_with_the_flags_that_lift_them() {
         again.stderr.starts_with("egress: job: 1 denial\n  1x  tcp 169.254.77.1:80"),
         "{again:?}"
     );
+}
+
+#[test]
+fn a_refused_port_gets_the_narrowest_flag_that_its_usual_protocol_needs() {
+    let lab = Lab::new();
+    let script = "for port in 8443 5432 22 7777; do curl -s https://a.test:$port/; done; true";
+    let said = lab.run("--name job --read a.test", script).succeeds().stderr;
+    let flags = Vec::from_iter(said.lines().filter_map(|line| Some(line.split_once("with ")?.1)));
+    let unknown = "--read a.test:7777 for HTTP, or else --tcp a.test:7777";
+    assert_eq!(flags, ["--tcp a.test:22", "--tcp a.test:5432", unknown, "--read a.test:8443"]);
+    lab.sh("egress suggest --sandbox job > job.toml").succeeds();
+    let cases =
+        [("https://a.test:8443/", "200"), ("-d x https://a.test:8443/", "403 write-not-allowed")];
+    for flags in ["--read a.test:8443", "--policy job.toml"] {
+        expect_verdicts(&lab, flags, &cases);
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use super::{Callers, Rejections, rejections::Rejected};
 use crate::sandbox::Sandbox;
 use egress_audit::{Actor, Protocol, Record};
 use egress_common::Denial;
-use egress_policy::{Host, Reason};
+use egress_policy::{Host, List, Reason};
 use std::{
     net::{IpAddr, SocketAddr},
     sync::Arc,
@@ -87,6 +87,7 @@ impl Sandbox {
             address,
             port: Some(to.port()).filter(|port| *port != 0),
             actor: actor.as_ref(),
+            list: refused.list.map(|any| List::usual_for(to.port()).unwrap_or(any)),
             ..refused
         });
     }
