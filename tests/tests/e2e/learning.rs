@@ -53,6 +53,22 @@ fn one_learning_run_gives_a_small_policy_under_which_the_job_has_no_denial() {
 }
 
 #[test]
+fn only_the_last_run_of_a_name_counts_unless_more_are_asked_for() {
+    let lab = Lab::new();
+    let learn =
+        |host| lab.run("--name job --learn", &format!("curl -s https://{host}/")).succeeds();
+    let reads = |flags: &str| suggested(&lab, &format!("job {flags}"))["http"]["read"].clone();
+    learn("a.test");
+    let between = lab.sh("date -u +%FT%T.%NZ").succeeds().stdout;
+    learn("b.test");
+    lab.sh("egress start").succeeds();
+    learn("c.test");
+    assert_eq!(reads(""), json!(["c.test"]));
+    assert_eq!(reads("--all-runs"), json!(["a.test", "b.test", "c.test"]));
+    assert_eq!(reads(&format!("--all-runs --since {between}")), json!(["b.test", "c.test"]));
+}
+
+#[test]
 fn learning_opens_no_deny_rule_range_credential_or_guard() {
     let lab = Lab::new();
     lab.configure(

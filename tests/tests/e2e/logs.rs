@@ -19,6 +19,29 @@ fn each_kind_of_denial_is_one_line_that_names_its_process() {
 }
 
 #[test]
+fn since_takes_a_time_a_day_or_a_duration() {
+    let lab = Lab::new();
+    lab.run("", "curl -s http://203.0.113.10/").succeeds();
+    let backdate =
+        r#"sed -i 's/"time":"[^"]*"/"time":"2020-02-02T12:00:00.000Z"/' /var/lib/egress/audit.log"#;
+    lab.sh(backdate).succeeds();
+    lab.run("", "curl -s http://203.0.113.11/").succeeds();
+    let (both, last) = ("203.0.113.10\n203.0.113.11", "203.0.113.11");
+    for (since, expected) in [
+        ("1h", last),
+        ("2020-02-02", both),
+        ("2020-02-03", last),
+        ("2020-02-02T13:00:00+01:00", both),
+        ("2020-02-02T12:00:00.001Z", last),
+    ] {
+        lab.sh(&format!("egress logs --denied --since {since} | grep -o '203[.0-9]*'"))
+            .prints(expected);
+    }
+    let refused = lab.sh("egress logs --since yesterday").output();
+    assert!(refused.stderr.contains("expected a duration such as 10m"), "{refused:?}");
+}
+
+#[test]
 fn repeats_of_a_denial_are_merged_and_what_was_allowed_is_not() {
     let lab = Lab::new();
     let script = r#"
