@@ -67,6 +67,37 @@ print(errno.errorcode[ctypes.get_errno()])
 }
 
 #[test]
+fn a_program_of_roots_loses_its_privileges_when_a_job_maps_it_for_writing() {
+    let lab = Lab::new();
+    let install = r#"
+for name in "user", "group", "able", "read", "fixed":
+    open(name, "w").write("content")
+    os.chmod(name, {"group": 0o2755, "able": 0o755}.get(name, 0o4755))
+os.setxattr("able", "security.capability", struct.pack("<5I", 0x2000001, 1 << 7, 0, 0, 0))"#;
+    python_unconfined(&lab, install).succeeds();
+    let rewrite = r#"
+import mmap
+def rewrite(name):
+    mmap.mmap(os.open(name, os.O_RDWR), 0)[:] = b"planted"
+for name in "user", "group", "able", "fixed":
+    attempt(lambda: rewrite(name))
+open("read").read()"#;
+    python(&lab, "--ro fixed", rewrite).prints("ok\nok\nok\nEROFS");
+    lab.sh("grep -l planted *; find * -perm /6000 | sort").prints("able\ngroup\nuser\nfixed\nread");
+    python_unconfined(&lab, "print(os.listxattr('able'))").prints("[]");
+
+    // So does one that it opens behind egress's back, whether it then keeps it, closes it or moves it.
+    let overwrite = r#"int file = open(path, O_RDWR); char *mapped = mmap(0, 8, PROT_WRITE, MAP_SHARED, file, 0);
+        if (mapped != MAP_FAILED) { memcpy(mapped, "planted", 7); if (n % 3) { munmap(mapped, 8); close(file); } }
+        sprintf(made, "%03d/.tool", n); char moved[32]; sprintf(moved, "%03d/moved", n); if (n % 3 == 2) rename(made, moved)"#;
+    crate::held::build_racer(&lab, &format!(r#"memcpy(path + 5, "tool", 5); {overwrite}"#));
+    lab.sh("rm *; mkdir $(seq -w 0 999); echo content | tee $(seq -f %03g/.tool 0 999); chmod 4755 */.tool")
+        .succeeds();
+    lab.run("", "/opt/racer").succeeds();
+    lab.sh("grep -rq planted . && find . -perm /6000 -exec grep -l planted {} + | head").prints("");
+}
+
+#[test]
 fn a_workspace_that_would_expose_the_host_is_refused() {
     let lab = Lab::new();
     lab.sh("mkdir /home/alice/.ssh; ln -s / /srv/link").succeeds();

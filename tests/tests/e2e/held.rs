@@ -108,7 +108,7 @@ fn a_file_that_the_host_replaces_is_held_again_and_a_kill_leaves_only_empty_name
 }
 
 /// Makes `call` on `path` in each of many directories, while another thread swaps the name in it.
-fn build_racer(lab: &Lab, call: &str) {
+pub fn build_racer(lab: &Lab, call: &str) {
     let source = format!(
         r#"#define _GNU_SOURCE
         #include <fcntl.h>

@@ -73,6 +73,8 @@ impl Gate {
                     return Err(Errno::PERM.into());
                 }
                 self.has_unseen_modes = self.writes_as_another;
+                // Its flags can be swapped too.
+                self.mapping_threads.extend(self.writes_as_another.then_some(caller.0));
                 let mut named = caller.read(path)?;
                 named.is_rooted =
                     ResolveFlags::from_bits_retain(rules).contains(ResolveFlags::IN_ROOT);
@@ -132,6 +134,9 @@ impl Gate {
         }
         let follows =
             !flags.contains(OFlags::NOFOLLOW) && !flags.contains(OFlags::CREATE | OFlags::EXCL);
+        if self.writes_as_another && flags & OFlags::RWMODE == OFlags::RDWR {
+            self.prepare_for_mapping(caller, named, follows)?;
+        }
         self.change(caller, named, follows, |gate, site, kind| {
             gate.open(caller, site, kind, flags, mode)
         })

@@ -79,6 +79,8 @@ pub struct Gate {
     charged: u64,
     /// Those that have made a call, or acted for the job, and that [`Watch`] has not yet seen end.
     jobs_threads: HashSet<u32>,
+    /// Those of them that have opened a file in a way that lets them write it through a mapping.
+    mapping_threads: HashSet<u32>,
     /// A tree's files are stored under another ID than the worker's.
     pub writes_as_another: bool,
     /// The job has made a call whose mode seccomp cannot see.
@@ -126,6 +128,7 @@ impl Gate {
             secrets,
             read_only: VecDeque::new(),
             jobs_threads: HashSet::new(),
+            mapping_threads: HashSet::new(),
             writes_as_another: false,
             has_unseen_modes: false,
             named: [&setup.given[..], &setup.read_only].concat(),

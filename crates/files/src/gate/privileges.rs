@@ -3,20 +3,24 @@
 //! Seccomp refuses the modes that it can see. These are the other ways, most of which are open only to
 //! root of a user namespace. So a job may have one, as programs that sandbox themselves need.
 
-use super::{Bound, Gate, deputy::Deputy};
+use super::{
+    Bound, Gate,
+    caller::{Caller, Named},
+    deputy::Deputy,
+};
 use egress_kernel::{
     MountInNamespace,
     notifications::{Answer, FileArgument, NewMount, SetAttribute},
 };
 use egress_sys as sys;
 use rustix::{
-    fs::{XattrFlags, setxattr},
+    fs::{Access, AtFlags, XattrFlags, accessat, getxattr, removexattr, setxattr},
     io::Errno,
     mount::MountFlags,
 };
 use std::{
     ffi::CString,
-    fs::{self, Metadata, Permissions},
+    fs::{self, File, Metadata, Permissions},
     io,
     os::unix::{
         ffi::OsStringExt,
@@ -32,6 +36,7 @@ const MOUNTED_WITH_OPTIONS: [&str; 3] = ["devpts", "ramfs", "tmpfs"];
 const MOUNT_BYTES: u64 = 8 << 10;
 /// The kernel's own limit.
 const MAX_VALUE_BYTES: u64 = 64 << 10;
+const CAPABILITIES: &str = "security.capability";
 const ACL_PREFIX: &[u8] = b"system.posix_acl_";
 
 impl Gate {
@@ -93,6 +98,31 @@ impl Gate {
         Ok(Answer::Done)
     }
 
+    /// The kernel takes a file's privileges when it is written, except through a mapping. So they
+    /// go before the job has it open to read and write.
+    pub(super) fn prepare_for_mapping(
+        &mut self,
+        caller: Caller,
+        named: &Named,
+        follows: bool,
+    ) -> io::Result<()> {
+        self.mapping_threads.insert(caller.0);
+        let Some(entry) = self.resolve(caller, named, follows)? else { return Ok(()) };
+        let may_write =
+            || accessat(&entry.directory, &entry.name, Access::WRITE_OK, AtFlags::EACCESS).is_ok();
+        if !is_privileged(&entry.reachable()) || !sys::as_user(self.user, may_write) {
+            return Ok(());
+        }
+        let file = self.site_of(&entry)?.and_then(|site| self.privileged_file(&site.path));
+        file.map_or(Ok(()), |file| take_privileges(&file))
+    }
+
+    /// Returns the host's file at `path`, if it is in a writable tree and running it gives privileges.
+    pub(super) fn privileged_file(&self, path: &Path) -> Option<File> {
+        Bound::holding(&self.trees, path).filter(|(tree, _)| tree.is_writable)?;
+        Bound::open_raw(&self.trees, path).ok().filter(|file| is_privileged(&sys::path_of(file)))
+    }
+
     /// A job that swaps the mode of an `openat2` can make a set-ID file. The kernel takes the bits
     /// that count from it when the job fills it, but would not if root did.
     pub(super) fn clear_set_id(&self, path: &Path) -> Option<()> {
@@ -103,6 +133,20 @@ impl Gate {
         let mode = Permissions::from_mode(found.mode() & !SET_ID);
         is_new.then(|| fs::set_permissions(sys::path_of(&file), mode).ok())?
     }
+}
+
+pub fn take_privileges(file: &File) -> io::Result<()> {
+    let path = sys::path_of(file);
+    fs::set_permissions(&path, Permissions::from_mode(file.metadata()?.mode() & !SET_ID))?;
+    match removexattr(&path, CAPABILITIES) {
+        Ok(()) | Err(Errno::NODATA | Errno::NOTSUP) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+fn is_privileged(path: &Path) -> bool {
+    let has_capabilities = || getxattr(path, CAPABILITIES, &mut [0u8; 0]).is_ok();
+    path.metadata().is_ok_and(|found| is_set_id(&found) || found.is_file() && has_capabilities())
 }
 
 fn is_set_id(found: &Metadata) -> bool {

@@ -4,7 +4,7 @@
 //! that swaps it in between shows up here: it is killed, and its file is disabled. A socket that the
 //! host makes in a shared tree shows up here too, and is covered.
 
-use super::{Bound, Gate, aliases::Place, caller::identity, rules::Kind};
+use super::{Bound, Gate, aliases::Place, caller::identity, privileges, rules::Kind};
 use crate::masks;
 use anyhow::{Context, Result, bail};
 use egress_kernel::{
@@ -41,7 +41,7 @@ pub struct Watch {
     is_frozen: bool,
     /// The host's path of each, if it is in a tree.
     directories: LruCache<FileHandle, Option<PathBuf>>,
-    /// The guarded files that the job has just opened, which it may have closed in a thread that has ended.
+    /// The guarded and set-ID files that the job has just opened, which it may have closed in a thread that has ended.
     /// Each has the number of the read that told of it.
     opened: LruCache<PathBuf, u64>,
     reads: u64,
@@ -136,6 +136,7 @@ impl Watch {
             .collect();
         if self.look(gate) {
             gate.jobs_threads.retain(|id| !ended.contains(id));
+            gate.mapping_threads.retain(|id| !ended.contains(id));
         }
         if self.files.is_some() {
             // No new name is reported there.
@@ -178,6 +179,9 @@ impl Watch {
         if change.is_new_name && gate.has_unseen_modes && (is_caller || is_gates(change)) {
             gate.clear_set_id(&path);
         }
+        if gate.writes_as_another {
+            self.guard_privileges(change, &path, gate);
+        }
         if !gate.rules.may_apply(&path) {
             return None;
         }
@@ -216,6 +220,19 @@ impl Watch {
             self.disabled.push(path);
         }
         Some(())
+    }
+
+    /// By swapping a path, the job can map a set-ID file that the gate has not seen, and then move it.
+    fn guard_privileges(&mut self, change: &Change, path: &Path, gate: &Gate) -> Option<()> {
+        let is_opened = change.is_opened && gate.mapping_threads.contains(&change.thread);
+        let is_changed = change.is_new_name && is_gates(change)
+            || change.is_written && (is_opened || self.opened.contains(path));
+        let file = (is_opened || is_changed).then(|| gate.privileged_file(path))??;
+        if is_opened {
+            self.opened.put(path.into(), self.reads);
+        }
+        (is_changed || self.is_being_written(path, gate)?)
+            .then(|| privileges::take_privileges(&file).ok())?
     }
 
     /// The host's path, if the change is in a tree.
