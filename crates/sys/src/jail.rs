@@ -79,6 +79,8 @@ const LINK_CALLS: &[c_long] = &[
     libc::SYS_readlinkat,
 ];
 
+const SOCKET_TYPE_MASK: u64 = 0xf;
+
 /// From the kernel's `enum bpf_cmd`: look up, update, delete, next key, and describe.
 const MAP_COMMANDS: [c_int; 5] = [1, 2, 3, 4, 15];
 
@@ -144,6 +146,8 @@ fn restrict_calls(jail: Jail) -> Result<()> {
         Jail::Client | Jail::Api => Vec::new(),
         Jail::DockerFilter => LINK_CALLS.iter().map(|call| (*call, Ok(Vec::new()))).collect(),
     };
+    let stream_pair =
+        [(0, Eq, libc::AF_UNIX as u64), (1, MaskedEq(SOCKET_TYPE_MASK), libc::SOCK_STREAM as u64)];
     let limited = [
         (libc::SYS_clone, masked(0, libc::CLONE_THREAD, libc::CLONE_THREAD)),
         (libc::SYS_ioctl, one_of(1, &[libc::FIONBIO as c_int])),
@@ -151,6 +155,8 @@ fn restrict_calls(jail: Jail) -> Result<()> {
         (libc::SYS_mprotect, masked(2, libc::PROT_EXEC, 0)),
         (libc::SYS_openat, masked(2, libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC, 0)),
         (libc::SYS_prctl, one_of(0, &[libc::PR_SET_NAME])),
+        // tokio makes one for signals if any crate of the build wants those. Its ends lead only to each other.
+        (libc::SYS_socketpair, seccomp::case(&stream_pair).map(|case| vec![case])),
         // An abort signals its own thread.
         (libc::SYS_tgkill, one_of(0, &[std::process::id() as c_int])),
     ];
