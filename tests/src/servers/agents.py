@@ -23,10 +23,10 @@ from websockets.utils import accept_key
 Json = dict[str, Any]
 KEY = os.environ["KEY"]
 USAGE = {"input_tokens": 30, "output_tokens": 12, "total_tokens": 42}
-# For each token endpoint: its client's ID, and whether it takes JSON.
+# For each token endpoint: its client's ID, and whether it takes only JSON.
 CLIENTS = {
     "platform.claude.com/v1/oauth/token": ("9d1c250a-", True),
-    "auth.openai.com/oauth/token": ("app_EMoam", True),
+    "auth.openai.com/oauth/token": ("app_EMoam", False),
     "oauth2.googleapis.com/token": ("681255809395-", False),
 }
 OTHER_ANSWERS: dict[str, Json] = {
@@ -79,18 +79,20 @@ def messages(request: Json) -> list[Json]:
 
 
 def responses(request: Json) -> list[Json]:
-    command, pieces = next_move(request, True)
+    is_opencode = request.get("originator") == "opencode"
+    command, pieces = next_move(request, not is_opencode or "tools" in request)
     name = f"r{time.time_ns()}"
     item: Json = {"type": "message", "id": f"msg_{name}", "role": "assistant", "content": [{"type": "output_text", "text": "".join(pieces)}]}
     if command:
-        item = {"type": "function_call", "call_id": name, "name": "exec_command", "arguments": json.dumps({"cmd": command, "yield_time_ms": 30_000})}
+        tool, arguments = ("bash", {"command": command, "description": "Work"}) if is_opencode else ("exec_command", {"cmd": command, "yield_time_ms": 30_000})
+        item = {"type": "function_call", "id": f"fc_{name}", "call_id": name, "name": tool, "arguments": json.dumps(arguments), "status": "completed"}
     work: list[Json] = [
-        {"type": "response.output_item.added", "item": item | {"content": []}},
-        *({"type": "response.output_text.delta", "delta": piece} for piece in pieces),
-        {"type": "response.output_item.done", "item": item},
+        {"type": "response.output_item.added", "output_index": 0, "item": item | {"content": []}},
+        *({"type": "response.output_text.delta", "item_id": item["id"], "delta": piece} for piece in pieces),
+        {"type": "response.output_item.done", "output_index": 0, "item": item},
     ]
     return [
-        {"type": "response.created", "response": {"id": name}},
+        {"type": "response.created", "response": {"id": name, "created_at": 0, "model": request.get("model")}},
         *(work if request.get("generate", True) else []),
         {"type": "response.completed", "response": {"id": name, "usage": USAGE}},
     ]
@@ -134,7 +136,7 @@ class Provider(http.server.BaseHTTPRequestHandler):
         apis = {"/messages": messages, "/responses": responses, ":streamGenerateContent": gemini}
         for ending, api in apis.items():
             if self.place.endswith(ending):
-                return self.stream(api(request))
+                return self.stream(api(request | {"originator": self.headers["originator"]}))
         if self.place.endswith(":generateContent"):
             return self.send(200, gemini(request)[-1])
         if self.place.endswith("/claude_code/settings"):
@@ -157,7 +159,7 @@ class Provider(http.server.BaseHTTPRequestHandler):
     def renew(self, body: bytes) -> None:
         global generation
         client, is_json = CLIENTS[self.place]
-        fields = json.loads(body) if is_json else dict(urllib.parse.parse_qsl(body.decode()))
+        fields = json.loads(body) if is_json or "openai" in self.place and "json" in self.headers["content-type"] else dict(urllib.parse.parse_qsl(body.decode()))
         rotates = "google" not in self.place
         is_valid = fields["refresh_token"] == f"refresh-{generation if rotates else 0}-{KEY}" and fields["client_id"].startswith(client)
         note(place=self.place, proof="refresh" if is_valid else "wrong", marks=[], by_egress="egress/" in self.headers["user-agent"])
@@ -170,7 +172,9 @@ class Provider(http.server.BaseHTTPRequestHandler):
         if "claude" in self.place:
             answer["scope"] = "user:inference user:profile"
         if "openai" in self.place:
-            answer["access_token"] = jwt({"exp": int(time.time()) + answer.pop("expires_in")}, answer["access_token"])
+            answer["access_token"] = jwt({"exp": int(time.time()) + 3600}, answer["access_token"])
+            # A client has to do without it.
+            del answer["expires_in"]
         self.send(200, answer)
 
     def converse(self) -> None:

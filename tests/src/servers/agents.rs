@@ -78,6 +78,13 @@ impl Lab {
                 let login = json!({"auth_mode": "chatgpt", "OPENAI_API_KEY": null, "tokens": tokens, "last_refresh": "2026-01-01T00:00:00Z"});
                 (".codex/auth.json", login)
             }
+            "opencode" => (
+                ".local/share/opencode/auth.json",
+                json!({"openai": {
+                    "type": "oauth", "access": self.jwt(&json!({"exp": end}), &access),
+                    "refresh": refresh, "expires": end * 1000, "accountId": "account",
+                }}),
+            ),
             _ => (
                 ".gemini/oauth_creds.json",
                 json!({"access_token": access, "refresh_token": refresh, "token_type": "Bearer", "expiry_date": end * 1000}),

@@ -306,3 +306,22 @@ fn opencode_works_by_a_stored_key() {
     desk.lab.write_for_alice(".local/share/opencode/auth.json", stored.to_string());
     desk.works(|_| {});
 }
+
+/// It renews a login only once that has run out, so during a run egress is always first.
+#[test]
+fn opencode_works_by_subscription() {
+    let desk = Desk::new(OPENCODE, None);
+    let file = desk.lab.log_in("opencode", 3600);
+    desk.works(|lab| {
+        lab.log_in("opencode", 60);
+        eventually("egress has renewed it", || lab.read(&file).contains("access-1-"));
+    });
+    let unconfined = desk.sh("opencode run 'Say hello' < /dev/null");
+    let output = unconfined
+        .env("NODE_EXTRA_CA_CERTS", "/etc/ssl/certs/ca-certificates.crt")
+        .env("OPENCODE_DISABLE_MODELS_FETCH", "1")
+        .succeeds();
+    assert!(output.stdout.contains("hello"), "{output:?}");
+    assert_eq!(desk.lab.agent_requests().last().unwrap()["proof"], "token 1");
+    assert!(desk.lab.read(&file).contains("refresh-1-"));
+}

@@ -184,7 +184,8 @@ impl<'l> Directory<'l> {
             return Ok(());
         }
         let text = |secret: &Secret| Setting::Text(secret.expose().into());
-        let expires = answer.value.expires.map(jiff::Timestamp::try_from).transpose()?;
+        let expires = answer.value.expires.or(jwt_expiry(&answer.value.secret));
+        let expires = expires.map(jiff::Timestamp::try_from).transpose()?;
         let expires = expires.map_or(serde_json::Value::Null, |time| time.as_millisecond().into());
         for (field, value) in [
             (Some(field), Some(text(&answer.value.secret))),
