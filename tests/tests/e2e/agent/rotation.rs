@@ -54,7 +54,8 @@ fn running_workers_survive_it_and_new_ones_survive_the_end_of_the_old_ca() {
     assert_eq!(after.each_ref().map(signer), [&*old, &new, &new]);
     egress(&lab, "reload && egress stop && egress start");
     eventually("the runs have joined again", || {
-        status(&lab)["sandboxes"].as_array().unwrap().len() == 4
+        let is_served = |one: &&serde_json::Value| one["mode"].is_string();
+        status(&lab)["sandboxes"].as_array().unwrap().iter().filter(is_served).count() == 5
     });
     assert_eq!(before.each_ref().map(signer), [old.as_str(); 3]);
     egress(&lab, "verify job");
