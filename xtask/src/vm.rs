@@ -31,7 +31,9 @@ const MODULES: &str = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_gene
 const PASSED: &str = "xtask: the tests passed in the guest";
 const REBOOTING: &str = "xtask: the guest reboots";
 /// Those that depend on what the kernel can do, and that are quick enough under emulation.
-const KERNEL_TESTS: [&str; 12] = [
+const KERNEL_TESTS: [&str; 14] = [
+    "--include-ignored",
+    "a_socket_that_egress_has_not_seen",
     "kernel::",
     // The guest lacks the modules for a Docker daemon, which the test of its filter needs.
     "can_only_connect_to_the_network",

@@ -37,8 +37,8 @@ pub type FilesChannel = Channel<Order, Report>;
 pub enum Order {
     /// Comes with the client's socket, which stays open until all is cleared away.
     Prepare(Box<Setup>),
-    /// Comes with the seccomp listener of a process 1 in this cgroup.
-    Serve { cgroup: PathBuf },
+    /// Comes with the seccomp listener of a process 1 in this cgroup, which has mounts of `sources`.
+    Serve { cgroup: PathBuf, sources: Vec<PathBuf> },
     /// Only finish what killed runs have left in this state directory.
     Recover(PathBuf),
 }

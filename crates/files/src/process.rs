@@ -2,7 +2,7 @@
 
 use crate::{
     Order, Prepared, Report, Setup,
-    gate::{self, Gate, Watch},
+    gate::{self, Gate, Loading, Watch},
     git::{HeldFile, Layer, Synchronizer},
     home::Home,
     masks,
@@ -128,6 +128,7 @@ fn run(
     )?;
     let (mut carriers, mut held_files) = (Vec::new(), Vec::new());
     let mut attend = || {
+        let loading = Loading::start();
         let View { mut mounts, bound, layers, writes_as_another } =
             View::prepare(setup, &job.path, &id, stage)?;
         let home = Home::prepare(setup, &job.path, stage, &mut mounts)?;
@@ -141,7 +142,7 @@ fn run(
         std::fs::create_dir(&scratch)?;
         let served = supervisor
             .send(&Report::Prepared(Prepared { mounts, scratch, writes_as_another }), &[])
-            .and_then(|()| serve(supervisor, &mut gate));
+            .and_then(|()| serve(supervisor, &mut gate, loading));
         held_files = gate.held_files();
         hints.extend(gate.hints());
         let held = gate.finish(notes);
@@ -155,7 +156,8 @@ fn run(
 }
 
 /// Returns once the supervisor has hung up and the job has no process left.
-fn serve(supervisor: &Supervisor, gate: &mut Gate) -> Result<()> {
+fn serve(supervisor: &Supervisor, gate: &mut Gate, loading: Loading) -> Result<()> {
+    let mut loading = Some(loading);
     let (mut listeners, mut watch) = (Vec::<Notifications>::new(), None::<Watch>);
     let (mut next_tick, mut next_look) = (Instant::now() + TICK, Instant::now());
     loop {
@@ -178,11 +180,14 @@ fn serve(supervisor: &Supervisor, gate: &mut Gate) -> Result<()> {
             .retain(|_| of_listeners.next().is_some_and(|events| !events.contains(PollFlags::HUP)));
         if events.next().is_some_and(|events| !events.is_empty()) {
             match supervisor.receive() {
-                Ok(Some((Order::Serve { cgroup }, descriptors))) => {
-                    if watch.is_none() {
+                Ok(Some((Order::Serve { cgroup, sources }, descriptors))) => {
+                    // No worker starts before its first call is answered.
+                    if let Some(loading) = loading.take() {
+                        gate.confine_sockets(loading, &cgroup);
                         gate.secrets.clone().guard(cgroup.clone())?;
                         watch = Some(Watch::new(gate.trees(), cgroup)?);
                     }
+                    gate.allow_mounted_sockets(&sources)?;
                     listeners.extend(descriptors.into_iter().map(Notifications::new));
                 }
                 _ => return watch.map_or(Ok(()), |watch| watch.finish(gate)),

@@ -14,7 +14,7 @@ pub mod seccomp;
 mod user_namespace;
 
 pub use self::nftables::{firewall, log_group};
-pub use bpf::{Links, Names, Pins, Programs};
+pub use bpf::{Links, Names, Pins, Programs, UnixSockets};
 pub use cgroup::Cgroup;
 pub use controllers::{Controller, Resource};
 pub use network::{NetNs, Shortcuts, VethPair, VethSpec, netlink, routing};

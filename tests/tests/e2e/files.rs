@@ -360,6 +360,45 @@ os.rename('a', '../thirteen.sock'); os.rename('b', '../log'); print('up', flush=
 }
 
 #[test]
+#[ignore = "it needs a kernel that loads programs for the BPF security module; `cargo xtask vm` runs it"]
+fn a_socket_that_egress_has_not_seen_is_out_of_reach_by_any_call_and_a_named_one_is_not() {
+    let lab = Lab::new();
+    let mount = "cd /srv; mkdir lower upper work merged; chmod 777 upper; mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay merged";
+    lab.sh(mount).succeeds();
+    // No name is reported on an overlay, and none of these is where it was bound.
+    let serve = "os.umask(0); servers = []
+while True:
+    for name, kind in [(name, SOCK_STREAM if name == 'x' else SOCK_DGRAM) for name in input().split()]:
+        servers.append(socket(AF_UNIX, kind)); servers[-1].bind('new'); os.rename('new', name)
+        kind == SOCK_STREAM and servers[-1].listen(4096)
+    print('made', flush=True)";
+    let server = python_unconfined(&lab, serve).directory("/srv/merged").start();
+    server.say("named");
+    assert_eq!(server.line(), "made");
+    let racer = r#"#include <pthread.h>
+        #include <sys/socket.h>
+        #include <sys/un.h>
+        volatile struct sockaddr_un to = {AF_UNIX, "x"};
+        void *swap(void *_) { for (;;) { to.sun_path[0] = 'x'; to.sun_path[0] = 0; } }
+        int main() { pthread_t thread; pthread_create(&thread, 0, swap, 0);
+            for (int n = 0; n < 3000; n++) { int s = socket(AF_UNIX, SOCK_STREAM, 0); if (!connect(s, &to, sizeof to)) return 0; close(s); }
+            return 1; }"#;
+    lab.sh("cc -w -pthread -x c - -o /opt/racer").input(racer).succeeds();
+    let probe = "send = lambda name: attempt(lambda: socket(AF_UNIX, SOCK_DGRAM).sendmsg([b'x'], [], 0, name))
+own = socket(AF_UNIX, SOCK_DGRAM); own.bind(f'own{os.getuid()}')
+send('named'); input(); send('log'); send(own.getsockname())
+attempt(lambda: socket(AF_UNIX, SOCK_DGRAM).connect('named')); print(os.system('/opt/racer') == 0)";
+    let probes = [python(&lab, "--rw named", probe), python_unconfined(&lab, probe)]
+        .map(|probe| probe.directory("/srv/merged").start());
+    assert_eq!(probes.each_ref().map(|probe| probe.line()), ["ok", "ok"]);
+    server.say("log x named");
+    assert_eq!(server.line(), "made");
+    probes.iter().for_each(|probe| probe.say(""));
+    let expected = ["EPERM\nok\nok\nFalse\n", "ok\nok\nok\nTrue\n"];
+    assert_eq!(probes.map(|probe| probe.finish().stdout), expected);
+}
+
+#[test]
 fn a_caller_cannot_reach_her_own_config_and_keys_or_the_nodes_from_inside() {
     let lab = Lab::new();
     lab.configure("[credentials.NODE]\nhosts = ['a.test']\nsource.file = '/srv/node.token'");

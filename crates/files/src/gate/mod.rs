@@ -16,6 +16,7 @@ mod held;
 mod holds;
 mod moves;
 mod privileges;
+mod reachable;
 mod repositories;
 mod rules;
 mod sharing;
@@ -25,6 +26,7 @@ mod writes;
 
 pub use aside::recover;
 pub use bound::Bound;
+pub use reachable::Loading;
 pub use rules::Names;
 pub use watch::Watch;
 
@@ -33,6 +35,7 @@ use self::{
     deputy::Domains,
     held::{Held, MAX_BYTES},
     holds::Holds,
+    reachable::Reachable,
     repositories::{Carried, Reach},
     rules::{Kind, Rules},
     sockets::OwnSockets,
@@ -50,6 +53,7 @@ use std::{
     collections::{BTreeSet, HashSet, VecDeque},
     fs::{self, File},
     io,
+    os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::SystemTime,
@@ -71,6 +75,9 @@ pub struct Gate {
     layer_mounts: Vec<(PathBuf, PathBuf)>,
     aliases: Aliases,
     sockets: OwnSockets,
+    reachable: Option<Reachable>,
+    /// The host's sockets in the trees that a flag names.
+    named_sockets: Vec<PathBuf>,
     domains: Domains,
     pub secrets: Arc<Secrets>,
     /// The last paths that the job tried to change on a read-only mount.
@@ -103,10 +110,18 @@ impl Gate {
         stage: &mut Stage,
     ) -> Result<Self> {
         let user = setup.worker.ids;
+        let named = [&setup.given[..], &setup.read_only].concat();
+        let is_socket = |path: &&PathBuf| {
+            let found = Bound::open_raw(&trees, path).and_then(|file| file.metadata());
+            found.is_ok_and(|found| found.file_type().is_socket())
+        };
+        let named_sockets: Vec<_> = named.iter().filter(is_socket).cloned().collect();
         let protected = setup
             .hidden
             .iter()
             .chain(&setup.read_only)
+            // The job could otherwise move another socket there.
+            .chain(&named_sockets)
             .filter(|path| Bound::holding(&trees, path).is_some());
         let mut gate = Self {
             rules: Rules::new(
@@ -131,7 +146,9 @@ impl Gate {
             mapping_threads: HashSet::new(),
             writes_as_another: false,
             has_unseen_modes: false,
-            named: [&setup.given[..], &setup.read_only].concat(),
+            named,
+            named_sockets,
+            reachable: None,
             user,
             started: SystemTime::now(),
             notes: BTreeSet::new(),
@@ -173,6 +190,7 @@ impl Gate {
     /// and gives it the host's changes to the others.
     pub fn tick(&mut self) {
         self.sockets.settle(&self.trees);
+        self.allow_named_sockets();
         sys::as_user(self.user, || {
             for index in 0..self.holds.all.len() {
                 // What fails here is reported as held back at the end.

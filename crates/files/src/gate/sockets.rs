@@ -1,6 +1,6 @@
 //! Tells the job's own sockets in a shared tree from the host's, which it may not connect to.
 
-use super::{Bound, Gate, caller::Caller};
+use super::{Bound, Gate, Loading, caller::Caller};
 use egress_kernel::{mount, notifications::Answer};
 use egress_sys as sys;
 use lru::LruCache;
@@ -48,6 +48,23 @@ impl OwnSockets {
 }
 
 impl Gate {
+    /// Call it before the job's first call is answered.
+    pub fn confine_sockets(&mut self, loading: Loading, cgroup: &Path) {
+        self.reachable = loading.attach(cgroup);
+        self.allow_named_sockets();
+    }
+
+    /// `sources` are those of the mounts of a process 1.
+    pub fn allow_mounted_sockets(&mut self, sources: &[PathBuf]) -> anyhow::Result<()> {
+        self.reachable.iter_mut().try_for_each(|reachable| reachable.allow_mounted(sources))
+    }
+
+    pub(super) fn allow_named_sockets(&mut self) {
+        if let Some(reachable) = &mut self.reachable {
+            reachable.allow_named(&self.trees, &self.named_sockets);
+        }
+    }
+
     pub(super) fn bind(&mut self, caller: Caller, address: u64, length: u32) -> io::Result<Answer> {
         let entry = caller
             .read_socket_path(address, length)
@@ -77,7 +94,11 @@ impl Gate {
                 self.note(format!("kept the job from the host's socket {path:?}; to let it connect, pass `--rw {path:?}`"));
                 Err(Errno::ACCESS.into())
             }
-            _ => Ok(Answer::Continue),
+            Some(_) => {
+                self.allow_named_sockets();
+                Ok(Answer::Continue)
+            }
+            None => Ok(Answer::Continue),
         }
     }
 
@@ -86,7 +107,7 @@ impl Gate {
         self.sockets.settle(&self.trees);
         found.file_type().is_socket()
             && !self.sockets.contains(found)
-            && !self.named.iter().any(|named| named == path)
+            && !self.named_sockets.iter().any(|named| named == path)
     }
 
     /// If the address is a path in a shared tree: the host's path, and what is there.

@@ -15,9 +15,11 @@ use std::{
 /// From the kernel's `linux/bpf.h`.
 const PROG_LOAD: libc::c_int = 5;
 const OBJ_PIN: libc::c_int = 6;
+const PROG_ATTACH: libc::c_int = 8;
 const LINK_CREATE: libc::c_int = 28;
 const MAP_LOOKUP_ELEM: u32 = 1;
 const PROBE_READ_KERNEL: u32 = 113;
+const ALLOW_MULTI: u32 = 2;
 const IS_MAP: u8 = 1;
 
 /// The first holds a helper's result, the next three its arguments, and the last the top of the stack.
@@ -42,7 +44,9 @@ enum Operation {
     Add = 0x07,
     IfZero = 0x15,
     SetWide = 0x18,
+    IfSame = 0x1d,
     IfAnyBit = 0x45,
+    UnlessZero = 0x55,
     StoreHalf = 0x62,
     Load = 0x79,
     Clear = 0x7a,
@@ -74,6 +78,8 @@ struct LoadAttributes {
     license: u64,
     unused: [u32; 11],
     attach_type: u32,
+    more_unused: [u32; 9],
+    hook: u32,
 }
 
 impl Code {
@@ -112,12 +118,20 @@ impl Code {
         self.pass_if(Operation::IfZero, register, RESULT, 0);
     }
 
+    pub fn pass_unless_zero(&mut self, register: Register) {
+        self.pass_if(Operation::UnlessZero, register, RESULT, 0);
+    }
+
+    pub fn pass_if_same(&mut self, left: Register, right: Register) {
+        self.pass_if(Operation::IfSame, left, right, 0);
+    }
+
     pub fn pass_if_any(&mut self, register: Register, bits: u32) {
         self.pass_if(Operation::IfAnyBit, register, RESULT, bits);
     }
 
-    /// What has not passed by now is refused.
-    pub fn load(mut self, kind: u32, attach_type: u32) -> io::Result<OwnedFd> {
+    /// What has not passed by now is refused. `hook` is the ID of a kernel's function, or 0.
+    pub fn load(mut self, kind: u32, attach_type: u32, hook: u32) -> io::Result<OwnedFd> {
         self.end(false);
         let attributes = LoadAttributes {
             kind,
@@ -125,6 +139,7 @@ impl Code {
             instructions: self.0.as_ptr() as u64,
             license: c"Dual MIT/GPL".as_ptr() as u64,
             attach_type,
+            hook,
             ..LoadAttributes::default()
         };
         // SAFETY: both addresses are of memory that outlives the call, which returns a new descriptor.
@@ -171,6 +186,13 @@ pub fn link(program: impl AsFd, attach_type: u32, details: [u32; 4]) -> io::Resu
     let attributes = [[program.as_fd().as_raw_fd() as u32, 0, attach_type, 0], details];
     // SAFETY: the attributes are integers only, and the call returns a new descriptor.
     Ok(unsafe { OwnedFd::from_raw_fd(bpf(LINK_CREATE, &attributes)?) })
+}
+
+/// It stays until the cgroup goes.
+pub fn attach(program: impl AsFd, cgroup: impl AsFd, attach_type: u32) -> io::Result<()> {
+    let [cgroup, program] = [cgroup.as_fd(), program.as_fd()].map(|fd| fd.as_raw_fd() as u32);
+    // SAFETY: the attributes are integers only.
+    unsafe { bpf(PROG_ATTACH, &[cgroup, program, attach_type, ALLOW_MULTI]) }.map(drop)
 }
 
 pub fn pin(link: impl AsFd, path: &Path) -> io::Result<()> {

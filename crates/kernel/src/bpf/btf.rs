@@ -11,6 +11,7 @@ const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const TYPEDEF: u32 = 8;
+const FUNCTION: u32 = 12;
 
 pub struct Btf<'a> {
     /// By ID, less one.
@@ -57,6 +58,13 @@ impl<'a> Btf<'a> {
     /// Its offset in bytes.
     pub fn field(&self, structure: &str, path: &str) -> Result<u32> {
         self.offset(structure, path).with_context(|| format!("{PATH} has no {structure}.{path}"))
+    }
+
+    /// Its ID.
+    pub fn function(&self, name: &str) -> Result<u32> {
+        let is_wanted = |one: &Type| one.kind == FUNCTION && self.is_called(one.name, name);
+        let index = self.types.iter().rposition(is_wanted);
+        Ok(index.with_context(|| format!("{PATH} has no {name}"))? as u32 + 1)
     }
 
     fn parse(bytes: &'a [u8]) -> Option<Self> {

@@ -35,7 +35,7 @@ pub fn guard(patterns: impl AsFd) -> Result<Vec<OwnedFd>> {
     code.read_key(4, found, btf.field("net_device", "name")?, name_bytes);
     let pattern = code.look_up(patterns);
     code.pass_if_zero(pattern);
-    let program = code.load(PROGRAM_TYPE, ATTACH_TYPE)?;
+    let program = code.load(PROGRAM_TYPE, ATTACH_TYPE, 0)?;
     let attach = |family: libc::c_int| {
         let at = |priority: i32| {
             let details = [family, libc::NF_INET_PRE_ROUTING, priority, 0].map(|word| word as u32);

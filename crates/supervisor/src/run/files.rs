@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Error, Result, bail};
 use egress_files::{FilesChannel, Order, Prepared, Report, Setup};
+use egress_init::Mount;
 use egress_kernel::notifications::RefusedSocket;
 use egress_sys::{self as sys, Helper};
 use std::{
@@ -56,8 +57,9 @@ impl Files {
         }
     }
 
-    pub fn serve(&self, listener: OwnedFd, cgroup: &Path) -> Result<()> {
-        self.channel.send(&Order::Serve { cgroup: cgroup.into() }, &[listener.as_fd()])
+    pub fn serve(&self, listener: OwnedFd, cgroup: &Path, mounts: &[Mount]) -> Result<()> {
+        let sources = mounts.iter().map(|one| one.source.clone()).collect();
+        self.channel.send(&Order::Serve { cgroup: cgroup.into(), sources }, &[listener.as_fd()])
     }
 
     /// Takes one report, and returns whether there can be more.

@@ -58,7 +58,7 @@ impl Setting<'_> {
         let (confined, descriptors) = lifeline.expect("the sandbox's first process")?;
         confined.map_err(Error::msg)?;
         let [listener] = sys::take(descriptors)?;
-        files.serve(listener, &boundary.lock.cgroup)?;
+        files.serve(listener, &boundary.lock.cgroup, &spec.mounts)?;
         Ok((init, lifeline))
     }
 }
