@@ -56,7 +56,12 @@ impl Reservation {
         self.grow_leaving(bytes, 0).then_some(()).ok_or(Stop::NoRoom)
     }
 
-    /// For what can be done without. It leaves half of the budget to what cannot.
+    /// For what a request needs only if something goes wrong. It leaves a quarter of the budget.
+    pub fn grow_unless_scarce(&mut self, bytes: usize) -> bool {
+        self.grow_leaving(bytes, self.room.total / 4)
+    }
+
+    /// For what only brings speed. It leaves half of the budget to the rest.
     pub fn grow_if_ample(&mut self, bytes: usize) -> bool {
         self.grow_leaving(bytes, self.room.total / 2)
     }

@@ -34,7 +34,7 @@ impl<T> Replay<T> {
         self.frames.extend(copy(frame));
         !self.lender.is_closed()
             && self.bytes <= MAX_BYTES
-            && (is_held || self.memory.grow_if_ample(self.bytes))
+            && (is_held || self.memory.grow_unless_scarce(self.bytes))
     }
 
     /// `rewind` gets the frames that are to be sent again.

@@ -131,6 +131,11 @@ fn no_write_is_lost_or_doubled_when_nginx_ends_its_connections() {
     lab.sh("grep 300000 seen | sort | uniq -c | awk '{ print $1, $2 }' | uniq -c")
         .prints("200 1 200");
     assert_eq!(lab.records(json!({"status": 200, "bytes_out": 300_000})).len(), 200);
+
+    // A distant origin's wide windows take all the room that they can, and still leave some for this.
+    let _link = lab.delay(40);
+    lab.configure("[limits]\nmemory_mib = 256");
+    lab.run("--write nginx.test", &script.replace("200]", "60]")).prints("60 200");
 }
 
 #[test]
