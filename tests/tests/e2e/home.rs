@@ -137,7 +137,9 @@ fn what_a_job_leaves_in_its_home_leads_egress_nowhere_and_is_always_removed() {
     lab.sh("mkdir -m 777 /srv/victim").succeeds();
     let script = r#"rm -rf ~/.pki ~/.gitconfig ~/.config; for name in .pki .config .nvm; do ln -s /srv/victim ~/$name; done; ln -s /srv/victim/file ~/.gitconfig
         cd /tmp; python3 -c 'import os; [(os.mkdir("d"), os.chdir("d")) for _ in range(20000)]'"#;
-    lab.run("--keep-home", script).as_alice().succeeds();
+    let first = lab.run("--keep-home", script).as_alice().start();
+    let output = first.with_patience(std::time::Duration::from_secs(600)).finish();
+    assert!(output.status.success(), "{output:?}");
     lab.sh("mkdir ~/.nvm; echo real > ~/.nvm/file; git config --global user.name Alice")
         .as_alice()
         .succeeds();

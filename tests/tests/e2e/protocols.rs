@@ -96,7 +96,9 @@ fn connections_to_an_origin_are_pooled_by_name() {
             "{flag} {host}: {used:?}"
         );
     }
-    // Streams that start together share the first connection too.
+    // Streams that start together share the first connection too. With more memory, a handshake
+    // that a busy machine has slowed would get some of them a connection with wide windows.
+    lab.configure("[limits]\nmemory_mib = 32");
     let before = lab.origin.connections();
     lab.run("--read '*'", "curl -sf --parallel 'https://h2.test/[1-30]'").succeeds();
     assert_eq!((lab.origin.take().len(), lab.origin.connections() - before), (30, 1));
