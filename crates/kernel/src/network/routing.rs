@@ -83,13 +83,15 @@ pub fn guard(guarded: &BTreeSet<String>, others: Option<&BTreeSet<String>>) -> R
 
 async fn set_rules(netlink: &Handle, version: IpVersion, wanted: &BTreeSet<Rule>) -> Result<()> {
     let family = if version == IpVersion::V4 { Family::Inet } else { Family::Inet6 };
-    let present = list(netlink, &version).await?.into_iter();
+    let mut rules = list(netlink, &version).await?;
     let present: BTreeMap<_, _> =
-        present.filter_map(|message| Some((Rule::read(&message)?, message))).collect();
+        rules.iter().filter_map(|message| Some((Rule::read(message)?, message.clone()))).collect();
     for rule in wanted.iter().filter(|rule| !present.contains_key(rule)) {
         add(netlink, rule.message(family)).await?;
+        // That is its place among those of its priority, and only their order matters below.
+        rules.push(rule.message(family));
     }
-    go_ahead_of_local_rule(netlink, &version).await?;
+    go_ahead_of_local_rule(netlink, &rules).await?;
     for (_, message) in present.into_iter().rev().filter(|(rule, _)| !wanted.contains(rule)) {
         netlink.rule().del(message).execute().await?;
     }
@@ -98,8 +100,7 @@ async fn set_rules(netlink: &Handle, version: IpVersion, wanted: &BTreeSet<Rule>
 
 /// A new rule goes behind the others of its priority, and none is more urgent than that of the rule
 /// for local addresses. So that one is added again behind ours, and then removed from its old place.
-async fn go_ahead_of_local_rule(netlink: &Handle, version: &IpVersion) -> Result<()> {
-    let rules = list(netlink, version).await?;
+async fn go_ahead_of_local_rule(netlink: &Handle, rules: &[RuleMessage]) -> Result<()> {
     let is_guard =
         |rule: &RuleMessage| matches!(Rule::read(rule), Some(Rule::SandboxInterfaces(_)));
     let is_local = |rule: &&RuleMessage| {

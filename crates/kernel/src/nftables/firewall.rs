@@ -1,5 +1,7 @@
 //! Our nftables table, as the kernel has it. It has a twin of one rule for ARP, which goes with it.
 
+pub use super::table::Table;
+
 use super::{log_group::subscribe, ruleset};
 use anyhow::{Context, Result, anyhow};
 use egress_sys as sys;
@@ -25,6 +27,12 @@ pub struct SandboxInterfaces<'a> {
     pub rejected: u64,
 }
 
+impl SandboxInterfaces<'_> {
+    pub(super) fn has_pattern(&self) -> bool {
+        self.interfaces.iter().any(|name| name.ends_with('*'))
+    }
+}
+
 /// The interfaces that the routing rules have by name, with their indexes. It is empty unless a
 /// pattern ends in `*`, since only then do those rules hold back what comes from any other.
 pub type Known = BTreeMap<String, u32>;
@@ -32,11 +40,6 @@ pub type Known = BTreeMap<String, u32>;
 /// Replaces the table in one transaction, or removes it if nothing is guarded.
 pub fn apply(guarded: &[SandboxInterfaces], denied: &[Ipv4Net], known: &Known) -> Result<()> {
     submit(replacement(guarded, denied, known), &[])
-}
-
-/// Changes only that part of the table.
-pub fn set_known(known: &Known) -> Result<()> {
-    submit(ruleset::fill_known(known), &[])
 }
 
 /// Whether `nft` and the kernel have all that the table needs. Nothing changes.
@@ -64,7 +67,7 @@ fn replacement(guarded: &[SandboxInterfaces], denied: &[Ipv4Net], known: &Known)
     commands
 }
 
-fn submit(commands: Vec<Value>, arguments: &[&str]) -> Result<()> {
+pub(super) fn submit(commands: Vec<Value>, arguments: &[&str]) -> Result<()> {
     let ruleset = json!({"nftables": commands}).to_string();
     helper::apply_ruleset_raw(&ruleset, program(), arguments).map(drop).map_err(explain)
 }
@@ -93,8 +96,24 @@ pub fn rejected() -> Result<BTreeMap<u32, u64>> {
 /// A drop in another table's input chain is final. This returns the problem and its fix for each chain that drops
 /// by default and whose table has no rule that could be meant for us.
 pub fn openings_needed() -> Result<Vec<String>> {
-    let (chains, rules) =
-        (objects(&["list", "chains"], "chain")?, objects(&["--terse", "list", "ruleset"], "rule")?);
+    let (mut chains, mut rules) = (Vec::new(), Vec::new());
+    // Ours drops nothing by default, and is long.
+    for table in objects(&["list", "tables"], "table")? {
+        let [family, name] = ["family", "name"].map(|key| table[key].as_str().unwrap_or_default());
+        if ["ip", "inet"].contains(&family) && (family, name) != ("inet", TABLE) {
+            let listed = match list(&["--terse", "list", "table", family, name]) {
+                Ok(listed) => listed,
+                // It has just gone, or nft's commands cannot spell its name.
+                Err(_) => list(&["--terse", "list", "ruleset", family])?,
+            };
+            let own = |kind| {
+                let objects = listed.iter().filter_map(move |object| object.get(kind));
+                objects.filter(|object| object["table"] == name).cloned()
+            };
+            chains.extend(own("chain"));
+            rules.extend(own("rule"));
+        }
+    }
     let is_for_us = |rule: &Value| {
         let text = rule["expr"].to_string();
         text.contains("accept")
@@ -108,8 +127,7 @@ pub fn openings_needed() -> Result<Vec<String>> {
             let in_table = |rule: &&Value| {
                 rule["family"] == chain["family"] && rule["table"] == chain["table"]
             };
-            (chain["family"] == "ip" || chain["family"] == "inet")
-                && !rules.iter().filter(in_table).any(is_for_us)
+            !rules.iter().filter(in_table).any(is_for_us)
         });
     let command = |chain: &Value| match ["family", "table", "name"]
         .map(|key| chain[key].as_str().unwrap_or_default())

@@ -3,3 +3,4 @@
 pub mod firewall;
 pub mod log_group;
 mod ruleset;
+mod table;

@@ -63,10 +63,19 @@ pub fn contents(guarded: &[SandboxInterfaces], denied: &[Ipv4Net]) -> Vec<Value>
     objects.extend(guarded.iter().flat_map(sandbox));
     // Only its own sandbox's chain, above, lets a packet reach a gateway.
     objects.push(rule("guard", [is(destination(), prefix(GATEWAYS)), verdict("drop")]));
-    if guarded.iter().flat_map(|one| &one.interfaces).any(|name| name.ends_with('*')) {
+    if guarded.iter().any(SandboxInterfaces::has_pattern) {
         objects.extend(for_unknown_interfaces());
     }
     objects
+}
+
+/// The commands that add one sandbox to a table that has others.
+pub fn addition(guarded: &SandboxInterfaces) -> Vec<Value> {
+    // The last rules of this chain are for what belongs to no sandbox.
+    let (first, rest): (Vec<_>, Vec<_>) =
+        sandbox(guarded).into_iter().partition(|object| object["rule"]["chain"] == "guard");
+    let inserted = first.into_iter().rev().map(|rule| json!({"insert": rule}));
+    rest.into_iter().map(|object| json!({"add": object})).chain(inserted).collect()
 }
 
 /// The kernel answers an ARP request only if the routing rules pass it, and no `inet` chain sees one.

@@ -5,7 +5,7 @@ use crate::state::directory::StateDir;
 use anyhow::{Context, Result, bail, ensure};
 use egress_kernel::{
     Cgroup, Pins, Programs,
-    firewall::{self, Known, SandboxInterfaces},
+    firewall::{self, Known, SandboxInterfaces, Table},
     netlink::{self, Link},
     routing,
 };
@@ -32,8 +32,7 @@ pub struct Enforcer {
     known: Known,
     denied: Vec<Ipv4Net>,
     ports: BTreeMap<u32, Vec<u32>>,
-    /// The nftables table as it was applied, if there is one.
-    table: Option<Vec<serde_json::Value>>,
+    table: Table,
     guards_host_sockets: bool,
     namespace: u64,
     /// A private node has none, since it pins nothing and attaches nothing.
@@ -94,7 +93,7 @@ impl Enforcer {
             known: Known::new(),
             denied: Vec::new(),
             ports: BTreeMap::new(),
-            table: None,
+            table: Table::default(),
             guards_host_sockets: false,
             namespace,
             _lock: None,
@@ -180,9 +179,10 @@ impl Enforcer {
 
     /// Returns whether it had to.
     pub fn restore_table(&mut self) -> Result<bool> {
-        let is_damaged =
-            self.has_interfaces() && (self.table.is_none() || firewall::snapshot() != self.table);
-        is_damaged.then(|| self.enforce_table()).transpose().map(|_| is_damaged)
+        let suspect = self.has_interfaces().then(|| self.table.check()).flatten();
+        let Some(suspect) = suspect else { return Ok(false) };
+        self.enforce_table()?;
+        Ok(self.table.differs_from(suspect))
     }
 
     /// Returns the sandboxes that have had a cgroup made anew.
@@ -205,9 +205,9 @@ impl Enforcer {
         let others = known.keys().filter(|name| !guarded.contains(*name)).cloned().collect();
         routing::guard(&guarded, has_wildcard.then_some(&others))
             .context("cannot set the routing rules")?;
-        if known != self.known && self.table.is_some() {
+        if known != self.known {
             // It fails if the table has just been flushed, and the next one is made with these.
-            let _ = firewall::set_known(&known);
+            let _ = self.table.set_known(&known);
         }
         self.known = known;
         Ok(())
@@ -264,17 +264,11 @@ impl Enforcer {
     }
 
     fn enforce_table(&mut self) -> Result<()> {
-        let (rejected, mut guarded) = (self.rejected(), Vec::new());
+        let mut guarded = Vec::new();
         for (sandbox, targets) in sealed(&self.attachments, &self.lost) {
             let interfaces: Vec<_> = targets.all_interfaces().map(|one| one.as_str()).collect();
             if interfaces.is_empty() {
                 continue;
-            }
-            // The count goes on in the new table. After a flush, it starts from what is on record.
-            let counted = rejected.get(&sandbox).copied().unwrap_or(0);
-            let recorded = self.programs.recorded_rejections(sandbox);
-            if recorded.is_none() {
-                self.programs.set_recorded_rejections(sandbox, counted)?;
             }
             // Behind an interface, loopback is the worker's own, and the host's ports are left out.
             let ports = self
@@ -284,13 +278,22 @@ impl Enforcer {
                 .flatten()
                 .filter_map(|port| (*port).try_into().ok())
                 .collect();
-            let rejected = counted.max(recorded.unwrap_or(0));
+            let rejected = self.programs.recorded_rejections(sandbox).unwrap_or(0);
             guarded.push(SandboxInterfaces { sandbox, interfaces, ports, rejected });
         }
-        self.table = None;
-        firewall::apply(&guarded, &self.denied, &self.known)?;
-        self.table = firewall::snapshot();
-        Ok(())
+        if self.table.extend(&guarded, &self.denied) {
+            return Ok(());
+        }
+        // The count goes on in the new table. After a flush, it starts from what is on record.
+        let rejected = self.rejected();
+        for one in &mut guarded {
+            let counted = rejected.get(&one.sandbox).copied().unwrap_or(0);
+            if self.programs.recorded_rejections(one.sandbox).is_none() {
+                self.programs.set_recorded_rejections(one.sandbox, counted)?;
+            }
+            one.rejected = one.rejected.max(counted);
+        }
+        self.table.replace(&guarded, &self.denied, &self.known)
     }
 
     pub fn namespace(&self) -> u64 {

@@ -190,6 +190,25 @@ for host, port in [("172.30.0.1", 22), ("172.30.0.1", 53), ("198.19.252.1", 22),
     machine(&lab, "br-one-3", "curl -s https://a.test/").prints("hello from a.test");
 }
 
+#[test]
+fn one_more_sandbox_leaves_the_table_in_place_unless_someone_has_changed_it() {
+    let lab = node("");
+    let handle = || lab.sh("nft -a list table inet egress | head -1").succeeds().stdout;
+    let restored = || lab.records(json!({"event": "firewall-restored"})).len();
+    add_bridge(&lab, "br0", 0);
+    egress(&lab, "attach first --interface 'tap*'");
+    let before = handle();
+    egress(&lab, "attach vms --interface br0 --read a.test");
+    assert_eq!(handle(), before);
+    let probe = format!("curl -s http://169.254.77.1/; {VERDICT} https://a.test/; true");
+    machine(&lab, "br0-2", &probe).prints("200");
+    lab.sh("nft add table ip other; egress status").succeeds();
+    assert_eq!(restored(), 0);
+    egress(&lab, "attach third --interface other0; nft flush chain inet egress steer");
+    eventually("the table is back", || restored() == 1);
+    machine(&lab, "br0-2", &probe).prints("200");
+}
+
 /// The last, honest packet is answered after all the others have been dealt with, if at all.
 const FORGE: &str = r#"
 for source, hosts in [("203.0.113.11", ["172.30.0.1", "203.0.113.10", "172.30.0.3"]), ("2001:db8::10", ["2001:db8:b0::1", "2001:db8::10"])]:
