@@ -42,6 +42,8 @@ pub struct Spec {
     /// Files that the worker sees in place of the host's, with their contents.
     #[serde_as(as = "Vec<(_, serde_with::base64::Base64)>")]
     pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// A directory in the supervisor's own namespace, and where the worker sees it, read-only.
+    pub shown: Option<(PathBuf, PathBuf)>,
     /// The files of a writable tree are stored under another ID than the worker's.
     pub writes_as_another: bool,
     pub shared_memory_bytes: u64,

@@ -66,11 +66,12 @@ fn confine(
 ) -> Result<(Option<Pty>, PrivilegeDrop, OwnedFd)> {
     SigSet::all().thread_block()?;
     process::setsid()?;
+    let shown = view::take_shown(spec)?;
     sched::setns(mounts, CloneFlags::CLONE_NEWNS)?;
     sched::unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)
         .context("cannot make the mount and IPC namespaces (egress needs CONFIG_IPC_NS)")?;
     sched::setns(network, CloneFlags::CLONE_NEWNET)?;
-    view::build(spec)?;
+    view::build(spec, shown)?;
     let (pty, master) = spec.launch.terminal.map(|_| Pty::open(spec.user)).transpose()?.unzip();
     let privilege_drop = PrivilegeDrop::prepare(spec.user, spec.user_mode, cgroups)?;
     let listener = match spec.user_mode {

@@ -41,8 +41,17 @@ enum Source {
     Redirection(Ids),
 }
 
+/// Takes [`Spec::shown`]. Call it while still in the supervisor's mount namespace.
+pub fn take_shown(spec: &Spec) -> Result<Option<OwnedFd>> {
+    let Some((source, _)) = &spec.shown else { return Ok(None) };
+    let tree = File::open(source).and_then(mount::copy);
+    let tree = tree.with_context(|| format!("cannot open {}", source.display()))?;
+    mount::make_read_only(&tree)?;
+    Ok(Some(tree))
+}
+
 /// Call it in a new copy of the mount namespace of `egress-files`.
-pub fn build(spec: &Spec) -> Result<()> {
+pub fn build(spec: &Spec, shown: Option<OwnedFd>) -> Result<()> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
     // What is mounted over the shared trees later on arrives here, and nothing goes back.
     rustix::mount::mount_change(
@@ -50,6 +59,9 @@ pub fn build(spec: &Spec) -> Result<()> {
         MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
     )?;
     let mut sources = sources(spec)?;
+    if let Some(((_, target), tree)) = spec.shown.clone().zip(shown) {
+        sources.push((target, Source::Tree(tree, Access::ReadOnly)));
+    }
     sources.sort_by(|a, b| a.0.cmp(&b.0));
     mount::empty_directory(ASSEMBLY.as_ref(), 0o755)?;
     let mut root =

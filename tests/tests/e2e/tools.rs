@@ -92,6 +92,28 @@ fn options_are_added_to_and_trust_cannot_be_overridden() {
 }
 
 #[test]
+fn a_runs_bundle_gets_the_systems_roots_once_it_may_have_an_unread_flow() {
+    let lab = Lab::new();
+    let added = "/usr/local/share/ca-certificates";
+    lab.sh(&format!("mount -t tmpfs none {added}")).succeeds();
+    let count = "grep -c 'BEGIN CERTIFICATE' $SSL_CERT_FILE";
+    let fetch = "curl -s --capath /nowhere https://a.test/";
+    let job = lab.run("--name job", &format!("{count}; read go; {fetch}")).start();
+    assert_eq!(job.line(), "1");
+    lab.sh("egress allow job --tcp a.test:443").succeeds();
+    job.say("");
+    assert_eq!(job.line(), "hello from a.test");
+    assert!(job.finish().status.success() && !lab.path("/run/egress/job.trust").exists());
+    lab.run("--tcp a.test:443", fetch).prints("hello from a.test");
+    lab.run("--ask", &format!("test $({count}) -gt 100")).succeeds();
+
+    // Of what an administrator has added, only what the system trusts counts.
+    lab.write(&format!("{added}/lab.crt"), lab.pki.root_pem());
+    lab.write(&format!("{added}/other.crt"), egress_lab::Pki::new().root_pem());
+    lab.run("", count).prints("2");
+}
+
+#[test]
 fn a_client_that_rejects_the_ca_is_recorded_as_just_that() {
     let lab = Lab::new();
     lab.write("pinned.pem", lab.pki.root_pem());

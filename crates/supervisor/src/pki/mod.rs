@@ -4,6 +4,7 @@ mod ca_set;
 mod java;
 mod nss;
 mod roots;
+pub mod run_trust;
 pub mod trust;
 
 pub use ca_set::CaSet;

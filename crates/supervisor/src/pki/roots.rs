@@ -4,9 +4,20 @@ use anyhow::{Context, Result, ensure};
 use egress_config::{Config, SystemRoots};
 use egress_sys::{self as sys, Environment};
 use rustls_pki_types::{CertificateDer, pem::PemObject};
-use std::path::{Path, PathBuf};
+use std::{
+    cell::LazyCell,
+    path::{Path, PathBuf},
+};
 
 const MAX_BYTES: u64 = 4 << 20;
+
+/// Where an administrator adds roots to the system's bundle, on Debian, Fedora, Arch and SUSE.
+const ADDED_ROOTS: [&str; 4] = [
+    "/usr/local/share/ca-certificates",
+    "/etc/pki/ca-trust/source/anchors",
+    "/etc/ca-certificates/trust-source/anchors",
+    "/etc/pki/trust/anchors",
+];
 
 #[derive(Clone, Default)]
 pub struct Roots {
@@ -34,6 +45,22 @@ impl Roots {
         let files = own.chain(added.chain(stated.map(|path| ("$SSL_CERT_FILE", path))).map(read));
         Ok(Self { files: files.collect::<Result<_>>()?, system_path: system.path })
     }
+
+    /// Returns those that did not come with the system, in PEM. A job's own server may have a certificate of theirs.
+    pub fn private(&self) -> String {
+        let (system, named) = self.files.split_at(self.system_path.iter().count());
+        let trusted = LazyCell::new(|| Vec::from_iter(system.iter().flat_map(|pem| parse(pem))));
+        let entries = ADDED_ROOTS.iter().flat_map(walkdir::WalkDir::new).flatten();
+        let added = entries
+            .filter_map(|entry| sys::read_text(entry.path(), MAX_BYTES).ok())
+            .map(|pem| certificates_in(&pem))
+            .filter(|pem| parse(pem).all(|one| trusted.contains(&one)));
+        added.chain(named.iter().cloned()).collect()
+    }
+}
+
+fn parse(pem: &str) -> impl Iterator<Item = CertificateDer<'static>> {
+    CertificateDer::pem_slice_iter(pem.as_bytes()).flatten()
 }
 
 /// Workers get these files, and one may hold a private key beside its certificates.

@@ -2,6 +2,7 @@
 
 use super::{ResolvedConfig, ServedSandbox, bind_listeners, child::ProxyChild, listen_on};
 use crate::{
+    pki::run_trust,
     records::{Recorder, Vitals},
     secrets::{self, Event, SecretStore},
     state::account,
@@ -129,6 +130,9 @@ impl ProxyManager {
     /// `sandboxes` are all that there are. If it fails, the old config is in force.
     pub fn configure(&mut self, node: NodeSetup, sandboxes: Vec<ServedSandbox>) -> Result<()> {
         self.pass_on_news()?;
+        for served in &sandboxes {
+            run_trust::follow(&served.setup.name, &served.rules);
+        }
         let sandboxes = sandboxes.into_iter().map(|one| (one.setup.id, one)).collect();
         let before =
             (mem::replace(&mut self.node, node), mem::replace(&mut self.sandboxes, sandboxes));
@@ -143,6 +147,7 @@ impl ProxyManager {
     pub fn put(&mut self, mut served: ServedSandbox) -> Result<()> {
         self.pass_on_news()?;
         served.read_spent_tokens(&self.recorder)?;
+        run_trust::follow(&served.setup.name, &served.rules);
         debug!(sandbox = %served.setup.name, id = served.setup.id, "giving the proxy its config");
         self.command(&put(&served, self.sandboxes.values()), &[])?;
         self.sandboxes.insert(served.setup.id, served);

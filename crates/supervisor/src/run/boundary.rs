@@ -3,7 +3,7 @@
 use super::{Job, limits::Limits};
 use crate::{
     node::{Connection, JoinReply, PrivateNode, Reply, Request},
-    pki::Roots,
+    pki::{Roots, run_trust},
     proxy::ResolvedConfig,
     records::Recorder,
     run_lock::RunLock,
@@ -18,6 +18,7 @@ use egress_kernel::{Cgroup, NetNs};
 use egress_policy::SandboxName;
 use egress_sys as sys;
 use std::{
+    collections::BTreeMap,
     os::fd::{AsFd, BorrowedFd},
     path::PathBuf,
     sync::Arc,
@@ -52,12 +53,14 @@ pub struct BoundarySpec {
     pub owner: u32,
     /// Determines its placeholders.
     pub salt: String,
+    /// The files of its own trust directory, if it has one.
+    pub trusted: Option<BTreeMap<&'static str, Vec<u8>>>,
 }
 
 impl Boundary {
     pub fn create(
         job: &Job,
-        BoundarySpec { name, config, context, mut limits, may_join, owner, salt }: BoundarySpec,
+        BoundarySpec { name, config, context, mut limits, may_join, owner, salt, trusted }: BoundarySpec,
         ca: &Ca,
         state: StateDir,
         roots: &Roots,
@@ -74,6 +77,10 @@ impl Boundary {
         store.ledgers.start_anew(&name).context("cannot reset the counters")?;
         let (cgroup, network) = (Cgroup::create(&lock.cgroup)?, NetNs::create()?);
         limits.apply(&mut lock)?;
+        if let Some(files) = trusted {
+            lock.add(&run_trust::directory_of(&name))?;
+            run_trust::write(&name, &files, &(roots.private() + &ca.certificate))?;
+        }
         let join = Request::Join {
             name: name.clone(),
             policy: job.policy.clone(),

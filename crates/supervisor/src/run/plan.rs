@@ -17,7 +17,7 @@ use super::{
     },
 };
 use crate::{
-    pki::{CaSet, Roots, trust},
+    pki::{CaSet, Roots, run_trust, trust},
     secrets::{SecretStore, SourceContext},
     state::{directory::StateDir, single_use},
     teardown::Hook,
@@ -120,6 +120,12 @@ pub fn prepare(
     )?;
     let hosts = hosts_for_worker(&config, &job.policy)?;
     let (is_single_use, hook) = (config.single_use, Hook::of(&config, &context));
+    let replaced = replaced_files(&trusted[trust::BUNDLE_FILE], &roots)?;
+    // Containers get copies of these files, which no grant could add to.
+    let (fixed, trusted) =
+        if job.options.has_docker { (trusted, None) } else { (BTreeMap::new(), Some(trusted)) };
+    let fixed = fixed.into_iter().map(|(path, bytes)| (path.into(), bytes));
+    let shown = trusted.as_ref().map(|_| (run_trust::directory_of(&name), trust::DIRECTORY.into()));
     let spec = BoundarySpec {
         name,
         config,
@@ -128,6 +134,7 @@ pub fn prepare(
         may_join: !has_callers_keys && !has_logins && !applied.has_own_key,
         salt,
         owner: user.caller.uid,
+        trusted,
     };
     let boundary = Boundary::create(&job, spec, &ca, state, &roots, secrets)?;
     environment::unused_keys(&job, &boundary.terms).into_iter().for_each(sys::warn);
@@ -156,7 +163,8 @@ pub fn prepare(
         mounts: prepared.mounts,
         links: given.toolchains.links.into_iter().collect(),
         scratch: prepared.scratch,
-        files: replaced_files(trusted, &roots)?.into_iter().chain(hosts).collect(),
+        files: fixed.chain(replaced).chain(hosts).collect(),
+        shown,
         writes_as_another: prepared.writes_as_another,
         shared_memory_bytes: boundary.limits.memory_bytes / 2,
     };
@@ -251,13 +259,10 @@ fn hosts_for_worker(config: &Config, flags: &PolicyFlags) -> Result<Option<(Path
 }
 
 /// The system's bundle is replaced too, for the clients that read no variable.
-fn replaced_files(own: BTreeMap<&str, Vec<u8>>, roots: &Roots) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+fn replaced_files(bundle: &[u8], roots: &Roots) -> Result<Vec<(PathBuf, Vec<u8>)>> {
     let dns = HostDns::read()?;
-    let bundle = resolved(&roots.system_path)
-        .into_iter()
-        .map(|path| (path, own[trust::BUNDLE_FILE].clone()));
+    let bundle = resolved(&roots.system_path).into_iter().map(|path| (path, bundle.to_vec()));
     let resolv_conf =
         resolved([RESOLV_CONF]).into_iter().map(|path| (path, dns.for_worker.clone().into()));
-    let replaced: Vec<_> = bundle.chain(resolv_conf).collect();
-    Ok(own.into_iter().map(|(path, bytes)| (path.into(), bytes)).chain(replaced).collect())
+    Ok(bundle.chain(resolv_conf).collect())
 }
