@@ -175,7 +175,7 @@ impl Dialler {
             return Err(Limit::LookupsPerSecond.into());
         }
         if Account::of_this_thread().is_nearly_spent() {
-            return Err(Limit::MemoryMib.into());
+            return Err(crate::memory_limit(Account::of_this_thread()).into());
         }
         // A query that goes unanswered is sent up to twice more, each time from a new socket.
         let _sockets = [self.descriptor()?, self.descriptor()?, self.descriptor()?];

@@ -7,6 +7,7 @@ use std::{num::NonZeroU32, time::Duration};
 use strum::IntoStaticStr;
 
 const MAX_AMOUNT: u32 = 1_000_000;
+const DEFAULT_NODE_MEMORY_MIB: usize = 4096;
 
 /// What each sandbox may take of the proxy.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -18,6 +19,9 @@ pub struct Limits {
     pub requests: Amount,
     /// What the proxy buffers for the sandbox.
     pub memory_mib: Amount,
+    /// What it buffers for all sandboxes together. The default is 4096, or twice `memory_mib` if that is more.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_memory_mib: Option<Amount>,
     /// Queries that reach the resolvers.
     pub lookups_per_second: Amount,
     /// Certificates for new hosts.
@@ -45,6 +49,7 @@ pub enum Limit {
     Connections,
     Requests,
     MemoryMib,
+    NodeMemoryMib,
     LookupsPerSecond,
     CertificatesPerSecond,
     HandshakeSeconds,
@@ -65,6 +70,7 @@ impl Default for Limits {
             requests: amount(16_384),
             // A transfer that has backed up holds 1 to 3 MiB.
             memory_mib: amount(1024),
+            node_memory_mib: None,
             // Half of what AWS's resolver takes from a whole machine.
             lookups_per_second: amount(500),
             certificates_per_second: amount(200),
@@ -79,6 +85,12 @@ impl Default for Limits {
 impl Limits {
     pub fn memory_bytes(&self) -> usize {
         self.memory_mib.count() << 20
+    }
+
+    /// A sandbox gets half of what the others leave, so by default one alone can reach its own limit.
+    pub fn node_memory_bytes(&self) -> usize {
+        let default = (2 * self.memory_mib.count()).max(DEFAULT_NODE_MEMORY_MIB);
+        self.node_memory_mib.map_or(default, Amount::count) << 20
     }
 }
 
@@ -103,6 +115,9 @@ impl Limit {
         let explanation = match self {
             Self::Requests => or_raise("Too many requests are open. Finish some"),
             Self::MemoryMib => or_raise("Too much is waiting to be read. Finish some transfers"),
+            Self::NodeMemoryMib => {
+                or_raise("Too much is waiting to be read on this node. Finish some transfers")
+            }
             Self::LookupsPerSecond => or_raise("Too many queries went to the resolvers. Slow down"),
             Self::Descriptors => {
                 "The proxy is short of file descriptors. Close some connections, or raise the \

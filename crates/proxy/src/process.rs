@@ -152,6 +152,8 @@ impl Proxy {
                     for served in self.sandboxes.values() {
                         served.shards.shared().searches.drop_idle();
                     }
+                    // The allocator gives memory back only as it is called, which an idle proxy does not do.
+                    mimalloc::collect(true);
                 }
             }
         };
@@ -336,6 +338,7 @@ impl Proxy {
 impl Node {
     fn new(setup: NodeSetup) -> Result<Self> {
         let mut dialler = Dialler::new(setup.route, setup.ranges)?;
+        Account::set_node_limit(setup.limits.node_memory_bytes());
         dialler.hosts = setup.hosts.into();
         Ok(Self { dialler, limits: setup.limits })
     }

@@ -9,7 +9,7 @@
 use std::{
     alloc::{GlobalAlloc, Layout},
     cell::Cell,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed},
 };
 
 /// Smaller blocks are the most frequent, and the limits on connections and requests bound them.
@@ -17,6 +17,12 @@ const MIN_COUNTED_BYTES: usize = 512;
 /// Each TLS connection has one of these, which the note would put in a size class a quarter larger.
 const TLS_BUFFER_BYTES: usize = 4096;
 const ACCOUNT_COUNT: usize = 1024;
+/// What a sandbox may hold however much the others do, so that they cannot shut it out.
+const LEAST_SHARE: usize = 8 << 20;
+
+/// The whole mebibytes of each sandbox, summed. So few blocks change it that threads do not contend for it.
+static NODE_MEBIBYTES: AtomicIsize = AtomicIsize::new(0);
+static NODE_LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// An allocator, with its blocks counted.
 pub struct Metered<A>(pub A);
@@ -61,16 +67,24 @@ impl Account {
         self.limit.store(bytes, Relaxed);
     }
 
+    /// For all sandboxes together.
+    pub fn set_node_limit(bytes: usize) {
+        NODE_LIMIT.store(bytes, Relaxed);
+    }
+
+    /// Whether it is what the other sandboxes hold, and not its own limit, that bounds it.
+    pub fn is_bound_by_node(&self) -> bool {
+        self.allowance() < self.limit.load(Relaxed)
+    }
+
     /// The last quarter is left for what is under way, and for telling the rest why it is refused.
     pub fn is_nearly_spent(&self) -> bool {
-        let limit = self.limit.load(Relaxed);
-        limit != 0 && self.bytes.load(Relaxed) > limit / 4 * 3
+        self.bytes.load(Relaxed) > self.allowance() / 4 * 3
     }
 
     /// Whether it may take in more. If not, that is counted.
     pub fn admits_input(&self) -> bool {
-        let limit = self.limit.load(Relaxed);
-        let admits = limit == 0 || self.bytes.load(Relaxed) <= limit;
+        let admits = self.bytes.load(Relaxed) <= self.allowance();
         if !admits {
             self.refusals.fetch_add(1, Relaxed);
         }
@@ -80,6 +94,25 @@ impl Account {
     pub fn take_refusals(&self) -> u64 {
         self.refusals.swap(0, Relaxed) as u64
     }
+
+    fn allowance(&self) -> usize {
+        let limit @ 1.. = self.limit.load(Relaxed) else { return usize::MAX };
+        let others = NODE_MEBIBYTES.load(Relaxed) - (self.bytes.load(Relaxed) >> 20) as isize;
+        limit.min(share(NODE_LIMIT.load(Relaxed), (others.max(0) as usize) << 20))
+    }
+
+    fn add(&self, bytes: isize) {
+        let before = self.bytes.fetch_add(bytes as usize, Relaxed) as isize;
+        let change = ((before + bytes) >> 20) - (before >> 20);
+        if change != 0 && !std::ptr::eq(self, Self::of(0)) {
+            NODE_MEBIBYTES.fetch_add(change, Relaxed);
+        }
+    }
+}
+
+/// Half of what the others leave, so that each sandbox which floods leaves some for the next.
+fn share(node_limit: usize, others: usize) -> usize {
+    (node_limit.saturating_sub(others) / 2).max(LEAST_SHARE)
 }
 
 /// With room for the note. `None` if that is too large.
@@ -101,7 +134,7 @@ unsafe fn charge(block: *mut u8, size: usize) -> *mut u8 {
     if is_counted(size) && !block.is_null() {
         // SAFETY: the padding is there.
         unsafe { block.add(size).cast::<u16>().write_unaligned(OWN.get()) };
-        Account::of_this_thread().bytes.fetch_add(size, Relaxed);
+        Account::of_this_thread().add(size as isize);
     }
     block
 }
@@ -132,7 +165,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Metered<A> {
         // SAFETY: the block was made here with this layout, so it could be padded.
         unsafe {
             if let Some(account) = account_of(block, layout.size()) {
-                account.bytes.fetch_sub(layout.size(), Relaxed);
+                account.add(-(layout.size() as isize));
             }
             self.0.dealloc(block, padded(layout).unwrap_unchecked());
         }
@@ -146,7 +179,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Metered<A> {
             let before = account_of(block, layout.size());
             let moved = self.0.realloc(block, padded(layout).unwrap_unchecked(), whole.size());
             if let Some(account) = before.filter(|_| !moved.is_null()) {
-                account.bytes.fetch_sub(layout.size(), Relaxed);
+                account.add(-(layout.size() as isize));
             }
             charge(moved, size)
         }
@@ -156,6 +189,12 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Metered<A> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_that_floods_leaves_half_of_the_rest_and_none_gets_nothing() {
+        let shares = [0, 512, 768, 1020, 2000].map(|others| share(1 << 30, others << 20) >> 20);
+        assert_eq!(shares, [512, 256, 128, 8, 8]);
+    }
 
     #[test]
     fn a_block_stays_with_its_account_whichever_thread_resizes_or_frees_it() {

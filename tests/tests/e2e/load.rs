@@ -6,17 +6,20 @@ use std::time::Duration;
 
 /// The most that the proxy has ever had besides its code, in MiB.
 pub fn peak_memory(lab: &Lab) -> u64 {
-    let status = std::fs::read_to_string(format!(
-        "/proc/{}/status",
-        process(lab, "egress-proxy").as_raw_nonzero()
-    ))
-    .unwrap();
-    let kib = |field: &str| {
-        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
-    };
     // The pages of its code come in as they are first used.
-    (kib("VmHWM") - kib("RssFile")) >> 10
+    (kibibytes(lab, "VmHWM") - kibibytes(lab, "RssFile")) >> 10
+}
+
+/// What the proxy has now, in MiB.
+pub fn heap(lab: &Lab) -> u64 {
+    kibibytes(lab, "RssAnon") >> 10
+}
+
+fn kibibytes(lab: &Lab, field: &str) -> u64 {
+    let proxy = process(lab, "egress-proxy").as_raw_nonzero();
+    let status = std::fs::read_to_string(format!("/proc/{proxy}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
 #[test]

@@ -115,7 +115,7 @@ impl BufferedTcp {
         if !Account::of_this_thread().admits_input() {
             return Poll::Ready(Err(io::Error::new(
                 io::ErrorKind::OutOfMemory,
-                "the sandbox is over `limits.memory_mib`",
+                "the sandbox is over `limits.memory_mib`, or its share of `limits.node_memory_mib`",
             )));
         }
         let mut buffer =

@@ -120,7 +120,9 @@ impl Sandbox {
     pub fn check_load(&self, limits: &Limits) -> Result<(), Limit> {
         match self.requests.count() {
             open if open > limits.requests.count() => Err(Limit::Requests),
-            _ if Account::of(self.id).is_nearly_spent() => Err(Limit::MemoryMib),
+            _ if Account::of(self.id).is_nearly_spent() => {
+                Err(net::memory_limit(Account::of(self.id)))
+            }
             _ => Ok(()),
         }
     }
@@ -128,7 +130,7 @@ impl Sandbox {
     /// Records the connections that were broken off for lack of memory since the last call.
     pub fn record_lack_of_memory(&self) {
         if let count @ 1.. = Account::of(self.id).take_refusals() {
-            self.record_over(Limit::MemoryMib, count);
+            self.record_over(net::memory_limit(Account::of(self.id)), count);
         }
     }
 

@@ -1,7 +1,11 @@
 //! A sandbox that floods or stalls is refused, and its neighbour is not.
 
 use super::*;
-use crate::{VERDICT, load::peak_memory, process};
+use crate::{
+    VERDICT,
+    load::{heap, peak_memory},
+    process,
+};
 use egress_lab::{Running, eventually};
 use rustix::process::{Signal, kill_process};
 use serde_json::json;
@@ -19,6 +23,12 @@ def http2(name, settings=b""):
     stream.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, settings))
     return stream
 "#;
+
+const UNREAD_DOWNLOADS: &str = r#"
+held = []
+for _ in range(400):
+    held.append(tcp("a.test", 80))
+    held[-1].sendall(b"GET /zeros?100000000 HTTP/1.1\r\nHost: a.test\r\n\r\n")"#;
 
 fn two_sandboxes(limits: &str) -> Lab {
     let lab = node(&format!("[http]\nread = ['*.test']\n[limits]\n{limits}"));
@@ -83,17 +93,12 @@ print(answer.split()[1], "limits.requests" in answer)"#;
 
 #[test]
 fn downloads_that_are_never_read_cannot_grow_the_proxy_past_the_limit() {
-    let over_http1 = r#"
-held = []
-for _ in range(400):
-    held.append(tcp("a.test", 80))
-    held[-1].sendall(b"GET /zeros?100000000 HTTP/1.1\r\nHost: a.test\r\n\r\n")"#;
     // With a window of nothing, each stream would hold 2 MiB.
     let over_http2 = r#"
 held = [http2("h2.test", struct.pack(">HI", 4, 0)) for _ in range(2)]
 for stream in held:
     stream.sendall(b"".join(get(2 * n + 1, "h2.test", "/zeros?100000000") for n in range(250)))"#;
-    for script in [over_http1, over_http2] {
+    for script in [UNREAD_DOWNLOADS, over_http2] {
         let lab = two_sandboxes("memory_mib = 16");
         let before = peak_memory(&lab);
         let flood = hostile(&lab, script);
@@ -101,6 +106,18 @@ for stream in held:
         // The smallest blocks are not counted, and the allocator rounds the others up.
         assert!(peak_memory(&lab) < before + 16 + 12, "from {before} to {} MiB", peak_memory(&lab));
     }
+}
+
+#[test]
+fn a_flood_gets_only_its_share_of_the_nodes_memory_and_that_is_given_back() {
+    let lab = two_sandboxes("node_memory_mib = 64");
+    let (before, idle) = (peak_memory(&lab), heap(&lab));
+    let flood = hostile(&lab, UNREAD_DOWNLOADS);
+    expect_only_it_is_refused(&lab, flood, "node_memory_mib");
+    let grown = peak_memory(&lab) - before;
+    assert!((16..32 + 16).contains(&grown), "it grew by {grown} MiB");
+    egress(&lab, "detach hostile");
+    eventually("the proxy has shrunk", || heap(&lab) < idle + 8);
 }
 
 #[test]
