@@ -6,6 +6,7 @@
 mod canary;
 mod command;
 mod delay;
+mod dockerd;
 mod files;
 mod hosts;
 mod origin;
@@ -18,6 +19,7 @@ mod wire;
 
 pub use canary::CANARY;
 pub use command::{Command, Output, Running};
+pub use dockerd::{await_daemon, start_daemon, start_fenced};
 pub use hosts::{Host, address};
 pub use origin::{Answer, Origin, Seen, answer};
 pub use pki::Pki;

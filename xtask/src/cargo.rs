@@ -44,6 +44,18 @@ impl Profile {
         }?
         .program("egress")
     }
+
+    /// The relay is the benchmark's floor. Built together, the two share their libraries.
+    pub fn build_egress_and_relay(self) -> Result<(PathBuf, PathBuf)> {
+        let targets = ["-pegress-agent", "-pegress-net", "--bin=egress", "--example=relay"];
+        let built = match self {
+            Self::Debug => Built::everything(),
+            Self::Release => {
+                Built::by(command().args(["build", "--locked", "--release"]).args(targets))
+            }
+        }?;
+        Ok((built.program("egress")?, built.program("relay")?))
+    }
 }
 
 /// The executables that one cargo command built.

@@ -119,30 +119,27 @@ pub fn demo() -> Result<()> {
 
 pub fn bench(arguments: &[String]) -> Result<()> {
     packages::install(&[LAB, TESTS, BENCH].concat())?;
-    if arguments.iter().all(|argument| argument != "--only")
-        || arguments.iter().any(|argument| argument == "scanner")
-    {
-        let quick = arguments.iter().filter(|argument| *argument == "--quick");
-        shell::run(
-            cargo::command()
-                .args(["bench", "--quiet", "--package", "egress-scan", "--bench", "speed", "--"])
-                .args(quick),
-        )?;
+    let has = |word| arguments.iter().any(|argument| argument == word);
+    let (egress, relay) = Profile::debug_if(has("--quick")).build_egress_and_relay()?;
+    let mut arguments = [arguments, &[format!("--relay={}", relay.display())]].concat();
+    if !has("--only") || has("scanner") {
+        let flags = ["bench", "--no-run", "--package", "egress-scan", "--bench", "speed"];
+        let scanner = Built::by(cargo::command().args(flags))?.test("speed")?;
+        arguments.push(format!("--scanner={}", scanner.display()));
     }
-    measure("bench", arguments)
+    measure(&egress, "bench", &arguments)
 }
 
 pub fn soak(arguments: &[String]) -> Result<()> {
     packages::install(&[LAB, TESTS, BENCH].concat())?;
-    measure("soak", arguments)
+    let is_quick = arguments.iter().any(|argument| argument == "--quick");
+    measure(&Profile::debug_if(is_quick).build_egress()?, "soak", arguments)
 }
 
 /// The driver only starts other programs and reads their clocks, so it needs no optimising.
-fn measure(driver: &str, arguments: &[String]) -> Result<()> {
-    let egress =
-        Profile::debug_if(arguments.iter().any(|argument| argument == "--quick")).build_egress()?;
-    packages::install_clients(&tools_beside(&egress)?)?;
-    in_lab(&egress, &Built::everything()?.program(driver)?, arguments)
+fn measure(egress: &Path, driver: &str, arguments: &[String]) -> Result<()> {
+    packages::install_clients(&tools_beside(egress)?)?;
+    in_lab(egress, &Built::everything()?.program(driver)?, arguments)
 }
 
 pub fn prepare() -> Result<()> {

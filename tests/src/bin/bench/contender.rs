@@ -6,14 +6,16 @@ use crate::{
     usage,
     workload::Workload,
 };
-use egress_lab::{Command, Lab, Running, TOOLS, WORKSPACE, eventually};
-use std::time::Duration;
+use egress_lab::{Command, Lab, Running, TOOLS, WORKSPACE, address, eventually};
+use std::{path::Path, time::Duration};
 
 pub const CONFIG: &str = "[credentials.KEY]\nhosts = ['api.test']\nwrite = true\n";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Kind {
     Egress,
+    /// No proxy: it shows the least that one could take.
+    Relay,
     Nginx,
     NewerNginx,
     Haproxy,
@@ -33,17 +35,23 @@ pub struct Contender {
 
 impl Kind {
     pub fn title(self) -> &'static str {
-        ["egress", "nginx", "Newer nginx", "HAProxy", "Squid", "mitmproxy"][self as usize]
+        ["egress", "Bare relay", "nginx", "Newer nginx", "HAProxy", "Squid", "mitmproxy"]
+            [self as usize]
     }
 }
 
 impl Contender {
     /// `None` if that proxy is not at hand.
-    pub fn start(kind: Kind) -> Option<Self> {
+    pub fn start(kind: Kind, relay: &Path) -> Option<Self> {
         let (lab, newer) = (Lab::new(), format!("{TOOLS}/nginx/sbin/nginx"));
         write_config(&lab, "proxy.conf", include_str!("nginx-proxy.conf"));
         let server = match kind {
             Kind::Egress => return Some(Self::egress(lab, CONFIG, ON_PROXY_CORE)),
+            Kind::Relay => {
+                std::fs::copy(relay, lab.path("relay")).unwrap();
+                let roots = "/etc/ssl/certs/ca-certificates.crt";
+                format!("./relay 127.0.0.1:8443 api.pem {}:443 api.test {roots}", address::SPARE)
+            }
             Kind::Nginx => "nginx -e stderr -p . -c proxy.conf".into(),
             Kind::NewerNginx if !lab.path(&newer).exists() => return None,
             Kind::NewerNginx => {
@@ -71,6 +79,7 @@ impl Contender {
         let client = lab.sh(&format!("exec {ON_OTHER_CORE} sh")).env("KEY", "placeholder");
         let client = match kind {
             Kind::Squid => client.as_bob().directory(WORKSPACE),
+            Kind::Relay => client.env("VIA", "127.0.0.1:8443").env("KEY", KEY),
             _ => client.env("VIA", "127.0.0.1:8443"),
         };
         Some(Self::new(lab, kind, client, servers))
@@ -95,7 +104,9 @@ impl Contender {
 
     /// Its CPU, in the workload's unit. `None` if this proxy cannot do it.
     pub fn cpu(&self, workload: &Workload, requests: u64) -> Option<f64> {
-        if workload.is_http2 && self.kind == Kind::Squid {
+        // The relay speaks no HTTP, so it can neither change the version nor pool its connections.
+        let needs_http = workload.is_http2 || workload.connections.is_none();
+        if workload.is_http2 && self.kind == Kind::Squid || needs_http && self.kind == Kind::Relay {
             return None;
         }
         let least = workload.connections.unwrap_or(8);
@@ -132,9 +143,9 @@ impl Contender {
         through - direct
     }
 
-    /// In MiB, with that many connections that have each made a request. `None` if it would take minutes.
+    /// In MiB, with that many connections that have each made a request. `None` if that would take minutes, or tell nothing.
     pub fn idle_memory(&self, connections: u64) -> Option<f64> {
-        if self.kind == Kind::Mitmproxy {
+        if matches!(self.kind, Kind::Mitmproxy | Kind::Relay) {
             return None;
         }
         self.client.say(&format!("python3 idle.py {connections}"));

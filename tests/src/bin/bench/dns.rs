@@ -1,6 +1,6 @@
 //! Cached answers, beside dnsmasq's.
 
-use crate::{ON_OTHER_CORE, ON_PROXY_CORE, Options, cell, print_head, usage};
+use crate::{ON_OTHER_CORE, ON_PROXY_CORE, Options, cell, usage};
 use egress_lab::{Lab, Running, address, eventually};
 
 const NAMES: u64 = 100;
@@ -30,9 +30,9 @@ pub fn report(options: &Options) {
     let cpu = options.medians(&sides, |(lab, shell)| {
         Some(usage::cpu_time_of(lab, || _ = dnsperf(shell, passes)) * 1e6 / (passes * NAMES) as f64)
     });
-    print_head(&["Cached DNS", "egress", "dnsmasq"]);
+    let mut table = options.table("dns", &["Cached DNS", "egress", "dnsmasq"]);
     for (name, figures) in [("Answers a second", rates), ("CPU µs an answer", cpu)] {
-        println!("| {name} | {} | {} |", cell(figures[0]), cell(figures[1]));
+        table.row(format!("{name} | {} | {}", cell(figures[0]), cell(figures[1])));
     }
 }
 

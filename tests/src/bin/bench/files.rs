@@ -1,6 +1,6 @@
 //! How much longer work on files takes in a job, where egress looks at each call that changes one.
 
-use crate::{Options, job::REPOSITORY, print_head, rounded};
+use crate::{Options, job::REPOSITORY, rounded};
 use egress_lab::Lab;
 
 /// Each with what prepares it. Only the command is timed, and not the start of its run.
@@ -20,7 +20,8 @@ pub fn report(options: &Options) {
         .as_alice()
         .succeeds();
     let title = format!("In a repository of {files} files");
-    print_head(&[&title, "Unconfined, ms", "Under `egress run`, ms", "Ratio"]);
+    let mut table =
+        options.table("files", &[&title, "Unconfined, ms", "Under `egress run`, ms", "Ratio"]);
     for (name, prepare, command) in WORK {
         let timed = format!(
             "set -e; ({prepare}) >&2; sync; start=$(date +%s%N); ({command}) >&2; echo $(($(date +%s%N) - start))"
@@ -31,11 +32,11 @@ pub fn report(options: &Options) {
             run.as_alice().directory(repository).succeeds().stdout.trim().parse::<f64>().ok()
         });
         let [alone, confined] = [0, 1].map(|side| figures[side].unwrap() / 1e6);
-        println!(
-            "| {name} | {} | {} | {:.2} |",
+        table.row(format!(
+            "{name} | {} | {} | {:.2}",
             rounded(alone),
             rounded(confined),
             confined / alone
-        );
+        ));
     }
 }

@@ -1,6 +1,6 @@
 //! What h2load cannot send: other protocols, new names, and a worker's own loopback.
 
-use crate::{ON_OTHER_CORE, ON_PROXY_CORE, Options, cell, origin::KEY, print_head, usage};
+use crate::{ON_OTHER_CORE, ON_PROXY_CORE, Options, cell, origin::KEY, usage};
 use egress_lab::{Lab, Running, TOOLS, address};
 use std::{net::Ipv4Addr, time::Duration};
 
@@ -67,7 +67,7 @@ pub fn report(options: &Options) {
         start(&format!("{ON_PROXY_CORE} egress start >&2; exec {ON_PROXY_CORE} egress run --"));
     let explicit =
         start("egress attach remote --explicit >&2; eval \"$(egress env remote)\"; exec");
-    print_head(&["Flow", "egress's CPU µs each"]);
+    let mut table = options.table("flows", &["Flow", "egress's CPU µs each"]);
     for (title, name, count, size) in CPU {
         let (count, client) =
             (options.share_of(count), if name == "tunnel" { &explicit } else { &confined });
@@ -77,16 +77,19 @@ pub fn report(options: &Options) {
                     / count as f64,
             )
         });
-        println!("| {title} | {} |", cell(cpu[0]));
+        table.row(format!("{title} | {}", cell(cpu[0])));
     }
     let free = start("exec");
-    print_head(&["As the client sees it, µs", "Under `egress run`", "Unconfined", "Ratio"]);
+    let mut table = options.table(
+        "clients",
+        &["As the client sees it, µs", "Under `egress run`", "Unconfined", "Ratio"],
+    );
     for (title, name, count, size) in TIME {
         let times = options.medians(&[&confined, &free], |client| {
             Some(ask(client, name, options.share_of(count), size))
         });
         let ratio = times[0].zip(times[1]).map(|(confined, free)| confined / free);
-        println!("| {title} | {} | {} | {} |", cell(times[0]), cell(times[1]), cell(ratio));
+        table.row(format!("{title} | {} | {} | {}", cell(times[0]), cell(times[1]), cell(ratio)));
     }
 }
 

@@ -61,4 +61,4 @@ for size in sizes:
     by_api = time_grants(name, lambda rule: call("POST", f"{name}/grants", {"read": [rule]}))
     command = ["egress", "allow", name, "--read"]
     by_command = time_grants(name, lambda rule: subprocess.run([*command, rule], check=True, capture_output=True))
-    print(f"| {size} | {by_api} | {by_command} | {statistics.median(puts[-9:]):.2f} |")
+    print(f"{size} | {by_api} | {by_command} | {statistics.median(puts[-9:]):.2f}")

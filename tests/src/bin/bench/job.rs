@@ -1,6 +1,6 @@
 //! What the Docker filter and the publication gate cost.
 
-use crate::{median, node::Shell, rounded};
+use crate::{Options, median, node::Shell, rounded};
 use egress_lab::Lab;
 
 /// Takes the `runc` wrapper away from the daemon of the run `direct`, and prints its own socket.
@@ -16,11 +16,10 @@ seq $1 | awk '{ print int($1 / 400) "/" int($1 / 20) }' | sort -u | xargs mkdir 
 seq $1 | awk '{ file = int($1 / 400) "/" int($1 / 20) "/" $1; print $1 > file; close(file) }'
 git add .; git commit -qm base; git tag base; git ls-files | awk 'NR % 100 == 0' | xargs sed -i s/$/changed/; git commit -qam change"#;
 
-pub fn report(is_quick: bool) {
-    let (lab, runs) = (Lab::new(), if is_quick { 1 } else { 41 });
+pub fn report(options: &Options) {
+    let (lab, runs) = (Lab::new(), options.runs(41));
     lab.prepare_for_docker();
     let shell = Shell::new(lab.sh("exec sh"));
-    let start = shell.median("egress run --docker -- true", runs.min(5));
     let _jobs = ["direct", "filtered"].map(|name| {
         let job = lab
             .run(&format!("--docker --name {name}"), "docker import image.tar tools; read line")
@@ -32,7 +31,8 @@ pub fn report(is_quick: bool) {
         lab.sh(STRIP).succeeds().stdout.trim().to_owned(),
         "/var/lib/egress/filtered.docker/socket".into(),
     ];
-    println!("\n| Docker, ms | Direct | Through the filter | Ratio |\n| --- | --- | --- | --- |");
+    let mut table =
+        options.table("docker", &["Docker, ms", "Direct", "Through the filter", "Ratio"]);
     for command in ["run --rm tools true", "ps", "save tools"] {
         let turns: Vec<_> = (0..runs)
             .map(|_| {
@@ -43,25 +43,17 @@ pub fn report(is_quick: bool) {
             .collect();
         let [direct, filtered] =
             [0, 1].map(|side| median(turns.iter().map(|turn| turn[side]).collect()).unwrap());
-        println!(
-            "| `docker {command}` | {} | {} | {:.2} |",
+        table.row(format!(
+            "`docker {command}` | {} | {} | {:.2}",
             rounded(direct),
             rounded(filtered),
             filtered / direct
-        );
+        ));
     }
-    println!("\n`egress run --docker -- true`: {start} ms");
-
-    println!(
-        "\n| Files in the workspace's repository | `publish check`, ms | `run -- true`, ms |\n| --- | --- | --- |"
-    );
-    for files in if is_quick { &[200][..] } else { &[200, 50_000] } {
+    let mut table = options.table("publish", &["Files in the repository", "`publish check`, ms"]);
+    for files in if options.quick { &[200][..] } else { &[200, 50_000] } {
         lab.sh(REPOSITORY).argument(&files.to_string()).succeeds();
-        let [check, run] = [
-            "egress publish check --repo repo --base base --head HEAD",
-            "(cd repo; egress run -- true)",
-        ]
-        .map(|command| shell.median(command, runs.min(5)));
-        println!("| {files} | {check} | {run} |");
+        let check = "egress publish check --repo repo --base base --head HEAD";
+        table.row(format!("{files} | {}", shell.median(check, runs.min(5))));
     }
 }

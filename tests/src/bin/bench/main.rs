@@ -11,11 +11,15 @@ mod files;
 mod flows;
 mod job;
 mod link;
+mod memory;
 mod models;
 mod node;
 mod origin;
 mod reports;
 mod scale;
+mod scanner;
+mod start;
+mod table;
 mod tools;
 mod usage;
 mod workload;
@@ -26,6 +30,25 @@ use std::path::PathBuf;
 const ON_PROXY_CORE: &str = "taskset -c 0";
 const ON_OTHER_CORE: &str = "taskset -c 1";
 
+type Part = (&'static str, fn(&Options));
+
+/// Besides `link` and `proxies`, of which `--only` can pick rows.
+const PARTS: [Part; 13] = [
+    ("flows", flows::report),
+    ("models", models::report),
+    ("dns", dns::report),
+    ("scale", scale::report),
+    ("memory", memory::report),
+    ("start", start::report),
+    ("tools", tools::report),
+    ("files", files::report),
+    ("reports", reports::report),
+    ("job", job::report),
+    ("sandboxes", node::report),
+    ("grants", node::report_grants),
+    ("scanner", scanner::report),
+];
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench --")]
 struct Options {
@@ -35,16 +58,22 @@ struct Options {
     /// Do a fiftieth of the work with a debug build, to see that everything runs
     #[arg(long)]
     quick: bool,
-    /// Only the workloads with this in their name, or one of `proxies`, `link`, `flows`, `models`, `dns`, `scale`,
-    /// `tools`, `files`, `sandboxes`, `reports`, `job` and `scanner`
+    /// Only the workloads with this in their name, or one of `link` (`link-40`, `link-150`), `proxies`, `flows`,
+    /// `models`, `dns`, `scale`, `memory`, `start`, `tools`, `files`, `sandboxes`, `grants`, `reports`, `job` and `scanner`
     #[arg(long)]
     only: Option<String>,
     /// Only these proxies, as when profiling
     #[arg(long, value_delimiter = ',')]
     with: Vec<contender::Kind>,
-    /// Draw the comparison in this SVG file
-    #[arg(long)]
-    chart: Option<PathBuf>,
+    /// Put each whole table in docs/benchmarks.md, and draw its charts
+    #[arg(long, conflicts_with_all = ["quick", "with"])]
+    write: bool,
+    /// The bare relay, which xtask builds
+    #[arg(long, hide = true)]
+    relay: PathBuf,
+    /// The scanner's own benchmark, which xtask builds if it is wanted
+    #[arg(long, hide = true)]
+    scanner: Option<PathBuf>,
 }
 
 impl Options {
@@ -52,8 +81,17 @@ impl Options {
         self.only.as_ref().is_none_or(|only| only == part)
     }
 
+    fn runs(&self, usual: usize) -> usize {
+        if self.quick { 1 } else { usual }
+    }
+
     fn share_of(&self, work: u64) -> u64 {
         work.div_ceil(if self.quick { 50 } else { 1 })
+    }
+
+    /// Whether `--only` picks this row of the table `part`.
+    fn wants_row(&self, part: &str, row: &str) -> bool {
+        self.wants(part) || self.only.iter().any(|only| row.contains(only))
     }
 
     /// They take turns, so that a drift of the machine's speed falls on all alike.
@@ -68,20 +106,13 @@ impl Options {
 
 fn main() {
     let options = Options::parse();
+    link::report(&options);
     compare::report(&options);
-    let parts: [(_, fn(&Options)); 10] = [
-        ("link", link::report),
-        ("flows", flows::report),
-        ("models", models::report),
-        ("dns", dns::report),
-        ("scale", scale::report),
-        ("tools", |options| tools::report(options.rounds, options.quick)),
-        ("files", files::report),
-        ("reports", |options| reports::report(options.quick)),
-        ("job", |options| job::report(options.quick)),
-        ("sandboxes", |options| node::report(options.quick)),
-    ];
-    parts.iter().filter(|(name, _)| options.wants(name)).for_each(|(_, report)| report(&options));
+    PARTS.iter().filter(|(name, _)| options.wants(name)).for_each(|(_, report)| report(&options));
+}
+
+fn is_part(name: &str) -> bool {
+    name == "proxies" || name.starts_with("link") || PARTS.iter().any(|(part, _)| *part == name)
 }
 
 fn median(mut samples: Vec<f64>) -> Option<f64> {
@@ -96,8 +127,4 @@ fn rounded(figure: f64) -> String {
 
 fn cell(figure: Option<f64>) -> String {
     figure.map_or("–".into(), rounded)
-}
-
-fn print_head(titles: &[&str]) {
-    println!("\n| {} |\n|{}", titles.join(" | "), " --- |".repeat(titles.len()));
 }

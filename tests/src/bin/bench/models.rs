@@ -1,6 +1,6 @@
 //! What it costs to inspect a request to a model or an MCP server, beside the same one uninspected.
 
-use crate::{ON_OTHER_CORE, ON_PROXY_CORE, Options, cell, origin, print_head, usage};
+use crate::{ON_OTHER_CORE, ON_PROXY_CORE, Options, cell, origin, usage};
 use egress_lab::Lab;
 
 const KEY: &str = "[credentials.KEY]\nhosts = ['api.test']\nwrite = true\n";
@@ -49,7 +49,8 @@ pub fn report(options: &Options) {
     lab.sh(r#"python3 -c "$1""#).argument(BODIES).succeeds();
     lab.configure(KEY);
     lab.sh(&format!("{ON_PROXY_CORE} egress start")).env("KEY", origin::KEY).succeeds();
-    print_head(&["Request", "CPU µs, uninspected", "Inspected", "Ratio"]);
+    let mut table =
+        options.table("models", &["Request", "CPU µs, uninspected", "Inspected", "Ratio"]);
     for (title, file, count, terms) in CASES {
         let count = options.share_of(count).max(8);
         let cpu = options.medians(&["", terms], |terms| {
@@ -69,6 +70,6 @@ pub fn report(options: &Options) {
             Some(seconds * 1e6 / count as f64)
         });
         let ratio = cpu[1].zip(cpu[0]).map(|(inspected, plain)| inspected / plain);
-        println!("| {title} | {} | {} | {} |", cell(cpu[0]), cell(cpu[1]), cell(ratio));
+        table.row(format!("{title} | {} | {} | {}", cell(cpu[0]), cell(cpu[1]), cell(ratio)));
     }
 }

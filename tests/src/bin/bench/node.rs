@@ -1,6 +1,6 @@
 //! What sandboxes cost the node's agent, and how long commands take.
 
-use crate::{median, rounded, usage};
+use crate::{Options, median, rounded, usage};
 use egress_lab::{Command, Lab, Running};
 use std::time::Instant;
 
@@ -19,25 +19,26 @@ impl Shell {
         started.elapsed().as_secs_f64() * 1e3
     }
 
+    pub fn median_of(&self, command: &str, runs: usize) -> f64 {
+        median((0..runs).map(|_| self.milliseconds(command)).collect()).unwrap()
+    }
+
     pub fn median(&self, command: &str, runs: usize) -> String {
-        rounded(median((0..runs).map(|_| self.milliseconds(command)).collect()).unwrap())
+        rounded(self.median_of(command, runs))
     }
 }
 
-pub fn report(is_quick: bool) {
-    let (sizes, runs) = if is_quick { (&[1, 4][..], 1) } else { (&[1, 20, 200][..], 9) };
-    println!(
-        "\n| Sandboxes | `attach`, ms | `status`, ms | `reload`, ms | `start`, ms | Memory, MiB |"
-    );
-    println!("| --- | --- | --- | --- | --- | --- |");
-    let mut run_times = String::new();
+pub fn report(options: &Options) {
+    let (sizes, runs) =
+        (if options.quick { &[1, 4][..] } else { &[1, 200, 1000] }, options.runs(5));
+    let titles =
+        ["Sandboxes", "`attach`, ms", "`status`, ms", "`reload`, ms", "`start`, ms", "Memory, MiB"];
+    let mut table = options.table("sandboxes", &titles);
     for kind in ["cgroup", "interface"] {
         let lab = Lab::new();
         lab.configure("[http]\nread = ['@github']\n[credentials.KEY]\nhosts = ['api.test']");
         let shell = Shell::new(lab.sh("exec sh").env("KEY", "key"));
-        let alone = (kind == "cgroup").then(|| shell.median("egress run -- true", runs));
         shell.milliseconds("egress start");
-        let joined = alone.as_ref().map(|_| shell.median("egress run -- true", runs));
         let attach = |n: usize| match kind {
             "cgroup" => format!("egress attach s{n} --cgroup {}/s{n}", lab.node.cgroup.display()),
             _ => format!("egress attach s{n} --interface tap{n}"),
@@ -59,34 +60,29 @@ pub fn report(is_quick: bool) {
                 ["egress status", "egress reload"].map(|command| shell.median(command, runs));
             shell.milliseconds("egress stop");
             let start = shell.median("egress start", 1);
-            println!(
-                "| {size} by `--{kind}` | {last} | {status} | {reload} | {start} | {memory} |"
-            );
-        }
-        if let Some((alone, joined)) = alone.zip(joined) {
-            run_times =
-                format!("`egress run -- true`: {alone} ms alone, {joined} ms with an agent");
+            table.row(format!(
+                "{size} by `--{kind}` | {last} | {status} | {reload} | {start} | {memory}"
+            ));
         }
     }
-    println!("\n{run_times}");
-    report_grants(sizes, runs * 5);
 }
 
 /// Times each from the start of the call until a request that needs the grant has had its answer.
-fn report_grants(sizes: &[usize], runs: usize) {
+pub fn report_grants(options: &Options) {
     let lab = Lab::new();
     lab.sh("egress start").succeeds();
-    crate::print_head(&[
+    let titles = [
         "Sandboxes",
         "A grant by the API, ms",
         "The slowest",
         "By `egress allow`, ms",
         "The slowest",
         "`PUT`, ms",
-    ]);
-    let mut arguments = vec![lab.node.cgroup.display().to_string(), runs.to_string()];
-    arguments.extend(sizes.iter().map(ToString::to_string));
-    let script =
-        lab.sh(&format!("exec python3 - {}", arguments.join(" "))).input(include_str!("grants.py"));
-    print!("{}", script.succeeds().stdout);
+    ];
+    let mut table = options.table("grants", &titles);
+    let (runs, sizes) = (options.runs(45), if options.quick { "1 4" } else { "1 20 200" });
+    let script = lab.sh(&format!("exec python3 - {} {runs} {sizes}", lab.node.cgroup.display()));
+    for row in script.input(include_str!("grants.py")).succeeds().stdout.lines() {
+        table.row(row);
+    }
 }

@@ -1,6 +1,6 @@
 //! How long the commands that read counters and records take, on a large state.
 
-use crate::{node::Shell, rounded};
+use crate::{Options, node::Shell, rounded};
 use egress_lab::Lab;
 
 /// Ten sandboxes ask for 1,000 names each, which leaves 10,000 rows. Then one makes 5,000 requests.
@@ -16,15 +16,14 @@ egress run --name web --read '*.test' -- sh -c "
 const MULTIPLY: &str = r#"cd /var/lib/egress; grep '"kind":"http"' audit.log > /tmp/some
 for n in $(seq 200); do cat /tmp/some; done | head -n $1 > audit.log; test $(wc -l < audit.log) = $1"#;
 
-pub fn report(is_quick: bool) {
-    let (names, records, runs) = if is_quick { (22, 1000, 1) } else { (1000, 1_000_000, 5) };
+pub fn report(options: &Options) {
+    let (names, records, runs) = if options.quick { (22, 1000, 1) } else { (1000, 1_000_000, 5) };
     let lab = Lab::new();
     lab.sh(WORKLOAD).argument(&names.to_string()).succeeds();
     lab.sh(MULTIPLY).argument(&records.to_string()).succeeds();
     let (rows, shell) = (lab.flows(serde_json::json!({})).len(), Shell::new(lab.sh("exec sh")));
-    println!(
-        "\n| With {rows} rows and {records} records | ms | Peak memory, MiB |\n| --- | --- | --- |"
-    );
+    let title = format!("With {rows} rows and {records} records");
+    let mut table = options.table("reports", &[&title, "ms", "Peak memory, MiB"]);
     for command in [
         "flows",
         "flows --json",
@@ -37,6 +36,9 @@ pub fn report(is_quick: bool) {
         let peak =
             lab.sh(&format!("/usr/bin/time -f %M egress {command} >/dev/null")).succeeds().stderr;
         let peak = rounded(peak.trim().parse::<f64>().unwrap() / 1024.0);
-        println!("| `{command}` | {} | {peak} |", shell.median(&format!("egress {command}"), runs));
+        table.row(format!(
+            "`{command}` | {} | {peak}",
+            shell.median(&format!("egress {command}"), runs)
+        ));
     }
 }

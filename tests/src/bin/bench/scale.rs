@@ -4,7 +4,7 @@ use crate::{
     ON_PROXY_CORE, Options, cell,
     contender::{CONFIG, Contender},
     node::Shell,
-    print_head, rounded, usage,
+    rounded, usage,
     workload::SMALL,
 };
 use egress_lab::Lab;
@@ -38,23 +38,26 @@ pub fn report(options: &Options) {
     let sizes = SIZES.map(|size| size.map(|amount| options.share_of(amount)));
     let (all, requests) = (sizes.map(node), options.share_of(SMALL.requests));
     let memory = all.each_ref().map(|one| rounded(usage::mebibytes(&one.lab)));
-    print_head(&[
-        "Rules",
-        "Secrets",
-        "Sandboxes",
-        "CPU µs a keep-alive request",
-        "Memory, MiB",
-        "`reload`, ms",
-    ]);
+    let mut table = options.table(
+        "scale",
+        &[
+            "Rules",
+            "Secrets",
+            "Sandboxes",
+            "CPU µs a keep-alive request",
+            "Memory, MiB",
+            "`reload`, ms",
+        ],
+    );
     let cpu = options.medians(&all, |one| one.cpu(&SMALL, requests));
     for (index, [rules, secrets, sandboxes]) in sizes.into_iter().enumerate() {
         let reload =
             Shell::new(all[index].lab.sh("exec sh")).median("egress reload", options.rounds.into());
-        println!(
-            "| {rules} | {secrets} | {sandboxes} | {} | {} | {reload} |",
+        table.row(format!(
+            "{rules} | {secrets} | {sandboxes} | {} | {} | {reload}",
             cell(cpu[index]),
             memory[index]
-        );
+        ));
     }
     drop(all);
 
@@ -65,5 +68,8 @@ pub fn report(options: &Options) {
     times.sort_by(|a, b| b.total_cmp(a));
     let [first, second] =
         [0, 1].map(|rank| rounded(100.0 * times[rank] / times.iter().sum::<f64>()));
-    println!("\nGiven two cores, the two busiest threads have {first}% and {second}% of its CPU.");
+    options
+        .table("cores", &["Given two cores", "Share of egress's CPU, %"])
+        .row(format!("The busiest thread | {first}"))
+        .row(format!("The next | {second}"));
 }

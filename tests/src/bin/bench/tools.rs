@@ -1,6 +1,6 @@
 //! How much longer everyday commands take under `egress run`, its own start included.
 
-use crate::{median, rounded};
+use crate::{Options, median, rounded};
 use egress_lab::{CANARY, Lab, Running};
 use std::time::Instant;
 
@@ -17,21 +17,20 @@ pub const NPM: &str =
 pub const PIP: &str =
     "python3 -m pip --isolated install -q --no-cache-dir -i https://registry.test/simple -t out";
 
-pub fn report(rounds: u8, is_quick: bool) {
-    let (lab, packages) = (Lab::new(), if is_quick { 2 } else { 60 });
+pub fn report(options: &Options) {
+    let (lab, packages) = (Lab::new(), if options.quick { 2 } else { 60 });
     let names = publish_packages(&lab, packages);
     let _servers = (serve_registry(&lab), serve_repository(&lab, packages));
     lab.configure(CONFIG);
-    println!(
-        "| Command | Unconfined, s | Under `egress run`, s | Ratio |\n| --- | --- | --- | --- |"
-    );
+    let mut table =
+        options.table("tools", &["Command", "Unconfined, s", "Under `egress run`, s", "Ratio"]);
     for (name, command) in [
         ("git clone", "git clone -q https://git.test/app".to_owned()),
         ("pip install", format!("{PIP} {names}")),
         ("npm install", format!("{NPM} {names}")),
     ] {
         let mut samples = [Vec::new(), Vec::new()];
-        for _ in 0..rounds {
+        for _ in 0..options.rounds {
             for (wrapper, samples) in ["", "egress run --"].iter().zip(&mut samples) {
                 lab.sh("rm -rf /home/alice/project/*").succeeds();
                 let run = lab.sh(&format!("{wrapper} {command}")).as_alice().env("TOKEN", CANARY);
@@ -41,12 +40,12 @@ pub fn report(rounds: u8, is_quick: bool) {
             }
         }
         let [alone, confined] = samples.map(|samples| median(samples).unwrap());
-        println!(
-            "| {name} | {} | {} | {:.2} |",
+        table.row(format!(
+            "{name} | {} | {} | {:.2}",
             rounded(alone),
             rounded(confined),
             confined / alone
-        );
+        ));
     }
 }
 

@@ -25,12 +25,18 @@ pub fn cpu_time_of(lab: &Lab, work: impl FnOnce()) -> f64 {
 
 /// Their proportional set size.
 pub fn mebibytes(lab: &Lab) -> f64 {
-    let kibibytes = processes(lab).map(|pid| {
-        let summary = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
-        let mut words = summary.split_whitespace().skip_while(|word| *word != "Pss:");
-        words.nth(1).unwrap().parse::<f64>().unwrap()
-    });
-    kibibytes.sum::<f64>() / 1024.0
+    processes(lab).map(mebibytes_of).sum()
+}
+
+pub fn mebibytes_of_proxy(lab: &Lab) -> f64 {
+    let proxy = lab.node.processes().into_iter().find(|(_, name)| name == "egress-proxy");
+    mebibytes_of(proxy.unwrap().0)
+}
+
+fn mebibytes_of(pid: u32) -> f64 {
+    let summary = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+    let mut words = summary.split_whitespace().skip_while(|word| *word != "Pss:");
+    words.nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
 fn processes(lab: &Lab) -> impl Iterator<Item = u32> {

@@ -26,7 +26,7 @@ pub const SMALL: Workload = Workload {
     is_http2: false,
     arguments: "",
     path: "/small",
-    target: Some(0.67),
+    target: Some(0.85),
 };
 
 const POST: Workload = Workload {
@@ -46,7 +46,7 @@ pub const WORKLOADS: [Workload; 8] = [
         connections: Some(8),
         is_http2: true,
         arguments: "-m 16",
-        target: Some(0.5),
+        target: Some(0.6),
         ..SMALL
     },
     Workload {
@@ -54,7 +54,7 @@ pub const WORKLOADS: [Workload; 8] = [
         requests: 1600,
         connections: None,
         arguments: "-r 8 --rate-period 8ms -H 'connection: close'",
-        target: Some(0.5),
+        target: Some(0.45),
         ..SMALL
     },
     Workload {
@@ -64,7 +64,7 @@ pub const WORKLOADS: [Workload; 8] = [
         requests: 8,
         connections: Some(1),
         path: "/large",
-        target: Some(0.43),
+        target: Some(0.5),
         ..SMALL
     },
     POST,
