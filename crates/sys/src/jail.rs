@@ -79,8 +79,6 @@ const LINK_CALLS: &[c_long] = &[
     libc::SYS_readlinkat,
 ];
 
-const SOCKET_TYPE_MASK: u64 = 0xf;
-
 /// From the kernel's `enum bpf_cmd`: look up, update, delete, next key, and describe.
 const MAP_COMMANDS: [c_int; 5] = [1, 2, 3, 4, 15];
 
@@ -99,6 +97,9 @@ pub enum Jail {
 
 /// It binds the calling thread and those that it starts, so call it before there is another.
 pub fn enter(jail: Jail) -> Result<()> {
+    // Where any crate of the build wants tokio's signals, the first runtime makes a socket pair.
+    #[cfg(feature = "tokio")]
+    drop(crate::runtime()?);
     rustix::thread::set_no_new_privs(true)?;
     restrict_files(jail).context("cannot apply a helper's Landlock rules")?;
     restrict_calls(jail)
@@ -146,8 +147,6 @@ fn restrict_calls(jail: Jail) -> Result<()> {
         Jail::Client | Jail::Api => Vec::new(),
         Jail::DockerFilter => LINK_CALLS.iter().map(|call| (*call, Ok(Vec::new()))).collect(),
     };
-    let stream_pair =
-        [(0, Eq, libc::AF_UNIX as u64), (1, MaskedEq(SOCKET_TYPE_MASK), libc::SOCK_STREAM as u64)];
     let limited = [
         (libc::SYS_clone, masked(0, libc::CLONE_THREAD, libc::CLONE_THREAD)),
         (libc::SYS_ioctl, one_of(1, &[libc::FIONBIO as c_int])),
@@ -155,8 +154,6 @@ fn restrict_calls(jail: Jail) -> Result<()> {
         (libc::SYS_mprotect, masked(2, libc::PROT_EXEC, 0)),
         (libc::SYS_openat, masked(2, libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC, 0)),
         (libc::SYS_prctl, one_of(0, &[libc::PR_SET_NAME])),
-        // tokio makes one for signals if any crate of the build wants those. Its ends lead only to each other.
-        (libc::SYS_socketpair, seccomp::case(&stream_pair).map(|case| vec![case])),
         // An abort signals its own thread.
         (libc::SYS_tgkill, one_of(0, &[std::process::id() as c_int])),
     ];
