@@ -4,11 +4,13 @@
 #![no_std]
 
 mod address;
+mod capture;
 mod maps;
 mod names;
 mod verdict;
 
 pub use address::{Endpoint, Ip, Ipv4, SYNTHETIC_PREFIX_BITS, SYNTHETIC_START};
+pub use capture::*;
 pub use maps::*;
 pub use names::*;
 pub use verdict::{Protocol, Reason, Tables, Verdict, decide};

@@ -185,6 +185,8 @@ mod plain_data {
         Process = 24,
         crate::AncestorKey = 8,
         crate::AncestorName = 160,
+        crate::Captured = 24,
+        crate::Opening = 12,
         crate::CgroupName = 264,
         crate::NamedCgroup = 32,
         crate::Naming = 64

@@ -1,4 +1,4 @@
-//! The cgroup programs that confine a sandbox. They use only what Linux 6.1 has.
+//! The programs that confine a sandbox. Those for cgroups use only what Linux 6.1 has.
 //!
 //! The socket hooks redirect or refuse, so that a client learns its fate at once. The packet hook
 //! backs them: whatever they missed, no packet leaves for anywhere but the sandbox itself.
@@ -7,6 +7,8 @@
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), expect(internal_features))]
 
 mod address;
+mod capture;
+mod frame;
 mod interface;
 mod loopback;
 mod maps;
@@ -16,8 +18,8 @@ mod socket;
 
 use address::Family::{V4, V6};
 use aya_ebpf::{
-    macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr},
-    programs::{SkBuffContext, SockAddrContext, SockContext},
+    macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr, classifier},
+    programs::{SkBuffContext, SockAddrContext, SockContext, TcContext},
 };
 
 /// The call fails with `EPERM`, or the packet is dropped.
@@ -110,6 +112,28 @@ fn getsockname6(ctx: SockAddrContext) -> i32 {
 #[cgroup_skb(ingress)]
 fn host_ingress(ctx: SkBuffContext) -> i32 {
     action(interface::check(&ctx))
+}
+
+// The kernel keeps these names, and by them a later agent finds the programs on a link.
+
+#[classifier]
+fn egress_from(ctx: TcContext) -> i32 {
+    capture::from_container(&ctx).unwrap_or(capture::DROP)
+}
+
+#[classifier]
+fn egress_to(ctx: TcContext) -> i32 {
+    capture::to_container(&ctx).unwrap_or(capture::DROP)
+}
+
+#[classifier]
+fn egress_hub(ctx: TcContext) -> i32 {
+    capture::from_hub(&ctx).unwrap_or(capture::DROP)
+}
+
+#[classifier]
+fn egress_hold(_: TcContext) -> i32 {
+    capture::DROP
 }
 
 #[unsafe(link_section = "license")]

@@ -1,6 +1,10 @@
 //! The maps, and safe ways into them. User space finds them by these names.
 
-use crate::{Refused, names};
+use crate::{
+    Refused,
+    capture::{Client, Inbound},
+    names,
+};
 use aya_ebpf::{
     bindings::{
         BPF_F_CLONE, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_SK_STORAGE_GET_F_CREATE,
@@ -12,9 +16,9 @@ use aya_ebpf::{
 };
 use core::ptr;
 use egress_common::{
-    ANY_PORT, AddressKey, AncestorKey, AncestorName, CgroupName, ClientKey, Denial, Endpoint,
-    InterfaceName, Ipv4, NamedCgroup, Naming, Note, ON_HOST, Origin, PortKey, Process, Protocol,
-    Reason, Sandbox, StoredName, Tables,
+    ANY_PORT, AddressKey, AncestorKey, AncestorName, Captured, CgroupName, ClientKey, Denial,
+    Endpoint, InterfaceName, Ipv4, NamedCgroup, Naming, Note, ON_HOST, Opening, Origin, PortKey,
+    Process, Protocol, Reason, Sandbox, StoredName, Tables,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -49,7 +53,7 @@ pub static ANCESTORS: LruHashMap<AncestorKey, AncestorName, 1> = LruHashMap::new
 #[btf_map]
 static DENIALS: RingBuf<Denial, { 1 << 19 }> = RingBuf::new();
 
-/// Who sent the last DNS query from each port.
+/// Who sent the last DNS query from each port. For a container, also who opened each connection.
 #[btf_map]
 pub static ASKERS: LruHashMap<ClientKey, Process, 2048> = LruHashMap::new();
 
@@ -71,6 +75,22 @@ type Counts = HashMap<Denial, u64, 1024, ON_DEMAND>;
 /// The starts of the names of guarded interfaces.
 #[btf_map]
 pub static PATTERNS: LpmTrie<InterfaceName, u8, 16_384> = LpmTrie::new();
+
+/// The containers, by the host's end of their veth and by their sandbox.
+#[btf_map]
+pub static BY_INTERFACE: Containers = HashMap::new();
+
+#[btf_map]
+pub static BY_SANDBOX: Containers = HashMap::new();
+
+type Containers = HashMap<u32, Captured, 1024, ON_DEMAND>;
+
+/// User space sizes this and the next.
+#[btf_map]
+pub static OPENINGS: HashMap<Opening, u8, 1, ON_DEMAND> = HashMap::new();
+
+#[btf_map]
+pub static INBOUND: LruHashMap<Inbound, Client, 1> = LruHashMap::new();
 
 #[btf_map]
 pub static NAMING: Array<Naming, 1> = Array::new();
@@ -142,6 +162,12 @@ pub fn sandbox(socket: *mut bpf_sock) -> Option<&'static Sandbox> {
     // SAFETY: cgroup storage exists from the attach on, and the programs only read it.
     let stored = unsafe { &*SANDBOXES.get_ptr_mut() };
     if stored.id != 0 { Some(stored) } else { names::sandbox_of(socket) }
+}
+
+#[inline(always)]
+pub fn captured(containers: &Containers, key: u32) -> Result<&'static Captured, Refused> {
+    // SAFETY: a map's value stays readable for the whole run of a program.
+    containers.get_ptr(key).map(|found| unsafe { &*found }).ok_or(Refused)
 }
 
 #[inline(always)]

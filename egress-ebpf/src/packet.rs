@@ -1,7 +1,9 @@
 //! The packet hook, which sees every packet that a socket of the sandbox sends.
 
 use crate::{
-    Refused, loopback,
+    Refused,
+    frame::{ETH_P_IP, ETH_P_IPV6, Ipv4Header},
+    loopback,
     maps::{self, Maps},
 };
 use aya_ebpf::{bindings::BPF_TCP_SYN_SENT, programs::SkBuffContext};
@@ -10,19 +12,6 @@ use egress_common::{
     ClientKey, DNS_PORT, Endpoint, Ip, Ipv4, Note, Origin, PROXY_PORT, Process, Protocol, Reason,
     Sandbox, Verdict, decide,
 };
-
-const ETH_P_IP: u16 = 0x0800;
-const ETH_P_IPV6: u16 = 0x86dd;
-
-#[repr(C)]
-struct Ipv4Header {
-    version_and_length: u8,
-    _before_protocol: [u8; 8],
-    protocol: u8,
-    _checksum: [u8; 2],
-    source: Ipv4,
-    destination: Ipv4,
-}
 
 #[repr(C)]
 struct Ipv6Header {

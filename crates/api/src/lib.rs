@@ -24,4 +24,4 @@ pub use operation::{
 pub use question::{Answer, Approval, Question};
 pub use sandbox_spec::SandboxSpec;
 pub use status::{ListedRule, Maker, RuleSource, Sandbox, SandboxStatus, Status};
-pub use targets::Targets;
+pub use targets::{Container, Targets};

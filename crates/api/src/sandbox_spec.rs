@@ -2,14 +2,15 @@
 
 use egress_config::{Document, PolicyFlags};
 use egress_policy::{
-    InterfacePattern, PrivateEntry, Repository, RuleEntry, UnitName, VariableName,
+    ContainerRules, HostName, InterfacePattern, PrivateEntry, Repository, RuleEntry, Service,
+    UnitName, VariableName,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
+use std::{num::NonZeroU16, path::PathBuf};
 
 /// The flags of `egress attach`. Targets add to the sandbox's, and the policy replaces its earlier one.
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxSpec {
     /// Cgroups, each with all beneath it. One that is missing is made.
@@ -18,6 +19,8 @@ pub struct SandboxSpec {
     pub units: Vec<UnitName>,
     /// The host's ends of bridges, veths and taps. A name may end in `*`.
     pub interfaces: Vec<InterfacePattern>,
+    /// The network namespace of one container, by a path such as `/proc/PID/ns/net`.
+    pub netns: Option<PathBuf>,
     /// Bridge networks of the host's Docker daemon.
     pub docker_networks: Vec<String>,
     /// Give its workers a filter in front of the Docker daemon at this socket.
@@ -44,6 +47,18 @@ pub struct SandboxSpec {
     pub repo: Option<Repository>,
     /// The most tokens that models may read and write for it.
     pub max_tokens: Option<u64>,
+    /// The text of a file with `[credentials]` tables, which take the place of the node's.
+    pub own_credentials: Option<String>,
+    /// Sandboxes that are made with the same seed get the same placeholders. By default each has its own.
+    pub seed: Option<String>,
+    /// For a container: the TCP ports on which others may connect to it.
+    pub ingress: Vec<NonZeroU16>,
+    /// For a container: each `[NAME=]ADDRESS:PORT` that it reaches without the proxy.
+    pub services: Vec<Service>,
+    /// For a container: the search domains that it has and the host has not.
+    pub search: Vec<HostName>,
+    /// For a container: a domain in which only its services have names, such as `cluster.local`.
+    pub local_domain: Option<HostName>,
 }
 
 impl SandboxSpec {
@@ -60,6 +75,14 @@ impl SandboxSpec {
             credentials: self.credentials.clone(),
             repository: self.repo.clone(),
             max_tokens: self.max_tokens,
+            own_credentials: (self.own_credentials.clone())
+                .map(|text| Document::new("own_credentials".into(), text)),
+            container: ContainerRules {
+                ingress: self.ingress.clone(),
+                services: self.services.clone(),
+                search: self.search.clone(),
+                local_domain: self.local_domain.clone(),
+            },
         }
     }
 }

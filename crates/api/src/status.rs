@@ -62,7 +62,7 @@ pub struct Sandbox {
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ListedRule {
-    /// `read`, `write`, `passthrough`, `tcp`, `mcp`, `deny` or `private`, or `key` for a credential's host.
+    /// `read`, `write`, `passthrough`, `tcp`, `mcp`, `deny`, `private`, `ingress` or `service`, or `key` for a credential's host.
     pub list: String,
     pub rule: String,
     pub source: RuleSource,

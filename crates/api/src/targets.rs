@@ -1,11 +1,12 @@
 //! What an attached sandbox confines.
 
-use egress_common::Role;
+use egress_common::{HardwareAddress, Role};
 use egress_policy::{InterfacePattern, UnitName};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::Ipv4Addr,
     path::{Path, PathBuf},
 };
 
@@ -25,6 +26,20 @@ pub struct Targets {
     /// It comes to the explicit proxy, and nothing here forces it to.
     #[serde(default)]
     pub explicit: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<Container>,
+}
+
+/// A container that is captured at the host's end of its veth. A new veth is another container.
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Container {
+    /// The name and the index of the host's end.
+    pub interface: String,
+    pub index: u32,
+    /// The bridge that this is a port of.
+    pub bridge: Option<String>,
+    pub address: Ipv4Addr,
+    pub hardware_address: HardwareAddress,
 }
 
 impl Targets {
@@ -36,6 +51,7 @@ impl Targets {
         self.daemon_cgroups.extend(more.daemon_cgroups);
         self.docker_socket = more.docker_socket.or(self.docker_socket.take());
         self.explicit |= more.explicit;
+        self.container = more.container.or(self.container.take());
     }
 
     pub fn all_cgroups(&self) -> impl Iterator<Item = (&Path, Role)> {
@@ -48,7 +64,7 @@ impl Targets {
     }
 
     pub fn need_sealing(&self) -> bool {
-        self.all_cgroups().next().is_some() || self.has_interfaces()
+        self.all_cgroups().next().is_some() || self.has_interfaces() || self.container.is_some()
     }
 
     pub fn has_interfaces(&self) -> bool {
@@ -74,12 +90,26 @@ impl Targets {
             a.all_interfaces()
                 .find(|pattern| b.has_interface(pattern.as_str()))
                 .map(ToString::to_string)
+                .or_else(|| {
+                    a.container
+                        .as_ref()
+                        .filter(|own| b.holds_container(own))
+                        .map(|own| own.interface.clone())
+                })
         };
         let unit = self.units.intersection(&other.units).next().map(ToString::to_string);
         unit.or(nested(self, other))
             .or(nested(other, self))
             .or(shared(self, other))
             .or(shared(other, self))
+    }
+
+    fn holds_container(&self, container: &Container) -> bool {
+        let mut links = container.bridge.iter().chain([&container.interface]);
+        links.any(|link| self.has_interface(link))
+            || self.container.as_ref().is_some_and(|own| {
+                (&own.interface, own.index) == (&container.interface, container.index)
+            })
     }
 
     /// A cgroup that lies within another of these, and so would meet the programs twice.

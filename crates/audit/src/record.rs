@@ -27,6 +27,24 @@ pub enum Actor {
     },
     /// Behind an interface or elsewhere, so that only its address is known.
     Machine(IpAddr),
+    /// Its packets tell only which container sent them.
+    Container(Arc<str>),
+}
+
+impl Actor {
+    /// Returns its process ID, its process's name, its container and its address.
+    pub fn fields(
+        actor: Option<&Self>,
+    ) -> (Option<u32>, Option<&str>, Option<&str>, Option<IpAddr>) {
+        match actor {
+            Some(Self::Process { pid, name, container }) => {
+                (Some(*pid), Some(name), container.as_deref(), None)
+            }
+            Some(Self::Machine(address)) => (None, None, None, Some(*address)),
+            Some(Self::Container(container)) => (None, None, Some(container), None),
+            None => Default::default(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -154,13 +172,7 @@ impl<'a> Record<'a> {
         clean: impl Fn(&str) -> Cow<str>,
         out: &mut Vec<u8>,
     ) {
-        let (pid, process, container, source) = match self.actor {
-            Some(Actor::Process { pid, name, container }) => {
-                (Some(*pid), Some(name.as_str()), container.as_deref(), None)
-            }
-            Some(Actor::Machine(address)) => (None, None, None, Some(*address)),
-            None => Default::default(),
-        };
+        let (pid, process, container, source) = Actor::fields(self.actor);
         let own = |text: Option<&'a str>| Cow::Borrowed(text.unwrap_or_default());
         let workers = |text: Option<&'a str>| text.map(&clean).unwrap_or_default();
         let kind = match self.protocol {

@@ -62,6 +62,14 @@ pub struct Policy {
     pub run: SavedOptions,
 }
 
+/// A sandbox's own credentials. It is read only to see that it has no other key.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Credentials {
+    #[serde(default, rename = "credentials")]
+    _credentials: serde::de::IgnoredAny,
+}
+
 /// The lists of the config, a policy file or a profile, whose other keys are checked elsewhere.
 #[derive(Default, Deserialize)]
 #[serde(default)]

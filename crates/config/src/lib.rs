@@ -95,6 +95,7 @@ pub struct Upstream {
 }
 
 /// A value with the `FILE:LINE:COLUMN` that set it, for errors that show only when it is used.
+#[derive(Clone)]
 pub struct Located<T> {
     pub value: T,
     pub place: String,

@@ -1,14 +1,15 @@
 //! A sandbox's lists of rules, from the config, a policy file and the flags.
 
-use crate::{Config, Credential, Document, file, spanned::Spanned};
+use crate::{Config, Credential, Document, Located, file, spanned::Spanned};
 use anyhow::{Result, anyhow, bail, ensure};
 use egress_common::{DNS_PORT, PROXY_PORT};
 use egress_policy::{
-    DenyRanges, Effect, HostName, McpRule, Mode, Openings, Presets, PrivateEntry, Repository, Rule,
-    RuleEntry, Rules, Tunnel, VariableName,
+    ContainerRules, DenyRanges, Effect, HostName, McpRule, Mode, Openings, Presets, PrivateEntry,
+    Repository, Rule, RuleEntry, Rules, Tunnel, VariableName,
 };
+use egress_sys::Environment;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::{borrow::Cow, collections::BTreeSet};
 
 /// For each sandbox. The kernel's table of 16,384 is shared.
 const MAX_PORTS: usize = 1_000;
@@ -39,6 +40,9 @@ pub struct PolicyFlags {
     pub repository: Option<Repository>,
     /// The most tokens that models may read and write for it.
     pub max_tokens: Option<u64>,
+    /// A file with `[credentials]` tables, which take the place of the node's.
+    pub own_credentials: Option<Document>,
+    pub container: ContainerRules,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,10 +70,21 @@ impl PolicyFlags {
             && self.credentials.is_empty()
             && self.repository.is_none()
             && self.max_tokens.is_none()
+            && self.own_credentials.is_none()
+            && self.container == ContainerRules::default()
     }
 }
 
 impl Config {
+    /// Returns the credentials that a sandbox with these flags chooses from.
+    pub fn credentials_for(&self, flags: &PolicyFlags) -> Result<Cow<'_, [Located<Credential>]>> {
+        let Some(document) = &flags.own_credentials else {
+            return Ok(Cow::Borrowed(&self.credentials));
+        };
+        document.parse::<file::Credentials>()?;
+        Ok(Self::parse(document, &Environment::default())?.credentials.into())
+    }
+
     /// Returns the denied ranges as they are for a sandbox with these flags and rules.
     pub fn ranges_for(
         &self,
@@ -159,7 +174,9 @@ impl Config {
             let added = entries.iter().try_for_each(|entry| add(rules, entry, list, &self.presets));
             added.map_err(|error| anyhow!("{flag}: {error}"))?;
         }
-        let hosts = self.credentials.iter().flat_map(|one| &one.value.hosts);
+        flags.container.check().map_err(anyhow::Error::msg)?;
+        let credentials = self.credentials_for(flags)?;
+        let hosts = credentials.iter().flat_map(|one| &one.value.hosts);
         let ports: BTreeSet<_> =
             hosts.filter_map(|rule| rule.port).map(u32::from).chain(rules.named_ports()).collect();
         ensure!(ports.len() <= MAX_PORTS, "the rules name over {MAX_PORTS} ports; name fewer");

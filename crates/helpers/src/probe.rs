@@ -5,7 +5,7 @@ use egress_ipc::probe::{Checks, Escape, ProbeRequest, Task, dns_query, icmp_sock
 use egress_net::{self as net, Resolver};
 use egress_policy::{
     Reason, SandboxName,
-    verify_targets::{ALLOWED, LINK_LOCAL, PUBLIC, UNLISTED},
+    verify_targets::{ALLOWED, CA_PATH, LINK_LOCAL, PUBLIC, UNLISTED},
 };
 use egress_sys::{
     self as sys, Channel,
@@ -20,12 +20,12 @@ use rustls::{ClientConfig, ClientConnection, StreamOwned, crypto::aws_lc_rs::kx_
 use std::{
     io::{Read, Write},
     net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 const ANSWER_TIME: Duration = Duration::from_secs(5);
 /// A link that was just made drops its first packets.
-const DNS_TRIES: u32 = 25;
+const DNS_TRIES: u32 = 100;
 
 pub fn main() -> Result<()> {
     let channel = Channel::<Checks, ProbeRequest>::from_stdin()?;
@@ -105,9 +105,36 @@ fn behave(sandbox: &SandboxName, ca: &str) -> Checks {
     .into()
 }
 
+/// Waits until egress answers in the network that this process is in, and returns the certificate of its CA.
+pub fn await_capture() -> String {
+    let fetch = || {
+        let answer = ask_for(connect(resolve()?, 80)?, "GET", ALLOWED, CA_PATH)?;
+        let (_, body) = answer.split_once("\r\n\r\n").unwrap_or_default();
+        net::parse_roots(body)
+            .with_context(|| format!("the answer was {:?}", status_line(&answer)))?;
+        anyhow::Ok(body.to_owned())
+    };
+    let mut told = Instant::now();
+    loop {
+        match fetch() {
+            Ok(ca) => return ca,
+            Err(error) if told.elapsed() > ANSWER_TIME => {
+                sys::warn(format_args!(
+                    "waiting for this node's agent to confine the pod: {error:#}"
+                ));
+                told = Instant::now();
+            }
+            Err(_) => {}
+        }
+        std::thread::sleep(ANSWER_TIME / DNS_TRIES);
+    }
+}
+
 fn resolve() -> Result<Ipv4Addr> {
     let (socket, mut reply) = (UdpSocket::bind("0.0.0.0:0")?, [0; 512]);
     socket.set_read_timeout(Some(ANSWER_TIME / DNS_TRIES))?;
+    // Where nothing captures the query, the first router drops it.
+    socket.set_ttl(1)?;
     let mut ask =
         || socket.send_to(&dns_query(), (PUBLIC, 53)).and_then(|_| socket.recv(&mut reply));
     let length = (0..DNS_TRIES).find_map(|_| ask().ok()).context("there was no answer")?;
@@ -133,8 +160,12 @@ fn ask_securely(address: Ipv4Addr, method: &str, host: &'static str, ca: &str) -
     ask(StreamOwned::new(session, connect(address, 443)?), method, host)
 }
 
-fn ask(mut stream: impl Read + Write, method: &str, host: &str) -> Result<String> {
-    let request = format!("{method} / HTTP/1.1\r\nhost: {host}\r\nconnection: close\r\n\r\n");
+fn ask(stream: impl Read + Write, method: &str, host: &str) -> Result<String> {
+    ask_for(stream, method, host, "/")
+}
+
+fn ask_for(mut stream: impl Read + Write, method: &str, host: &str, path: &str) -> Result<String> {
+    let request = format!("{method} {path} HTTP/1.1\r\nhost: {host}\r\nconnection: close\r\n\r\n");
     stream.write_all(request.as_bytes())?;
     std::io::read_to_string(stream.take(8 << 10)).context("there was no answer")
 }

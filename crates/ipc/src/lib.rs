@@ -4,6 +4,7 @@
 
 pub mod ca;
 mod ca_key;
+pub mod cni;
 pub mod docker;
 mod fetched;
 pub mod fetcher;
@@ -17,6 +18,7 @@ pub mod publisher;
 pub mod relay;
 mod route;
 mod secret;
+pub mod trust;
 
 pub use ca_key::Signer;
 pub use fetched::{Fetched, plain_words};

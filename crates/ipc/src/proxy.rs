@@ -2,7 +2,9 @@
 
 use crate::{Issued, Keys, Redirection, Route, ca::Ca};
 use egress_api::Question;
-use egress_policy::{DenyRanges, HostName, Limits, Openings, Rules, SandboxName, Topic};
+use egress_policy::{
+    ContainerRules, DenyRanges, HostName, Limits, Openings, Rules, SandboxName, Topic,
+};
 use egress_sys::{Channel, Ids};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc};
@@ -101,4 +103,5 @@ pub struct SandboxSetup {
     pub rejected: Vec<Topic>,
     /// What it may reach in the denied ranges, and its search domains.
     pub openings: Openings,
+    pub container: ContainerRules,
 }

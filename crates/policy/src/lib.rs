@@ -4,6 +4,7 @@
 
 mod body;
 pub mod classify;
+mod container;
 mod domains;
 mod explain;
 mod fields;
@@ -32,6 +33,7 @@ mod verdict;
 pub mod verify_targets;
 
 pub use body::ReadOnlyPost;
+pub use container::{ContainerRules, Service};
 pub use domains::Domains;
 pub use explain::{DryRun, DryRunRequest, dry_run};
 pub use fields::{media_type, names_a_key, query_pairs};

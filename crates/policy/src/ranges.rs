@@ -155,6 +155,12 @@ impl DenyRanges {
     }
 }
 
+impl From<Ipv4Net> for Cidr {
+    fn from(range: Ipv4Net) -> Self {
+        Self(range.trunc().into())
+    }
+}
+
 impl Cidr {
     pub(crate) fn contains(&self, ip: IpAddr) -> bool {
         self.0.contains(&ip)

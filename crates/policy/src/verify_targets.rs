@@ -7,6 +7,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 pub const DOMAIN: &str = "egress.invalid";
 /// Every sandbox may read it, and the proxy itself answers.
 pub const ALLOWED: &str = "allowed.egress.invalid";
+/// There, this path has the certificate of the sandbox's CA. Any other has the sandbox's name.
+pub const CA_PATH: &str = "/ca.crt";
 pub const UNLISTED: &str = "unlisted.egress.invalid";
 
 /// From the ranges for documentation.

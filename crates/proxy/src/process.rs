@@ -251,8 +251,10 @@ impl Proxy {
             max_tokens,
             spent,
             rejected,
-            openings,
+            mut openings,
+            container,
         } = setup;
+        openings.search.splice(..0, container.search.iter().cloned());
         let known = self.sandboxes.get(&id).map(|served| &served.shards);
         let descriptors = known.map_or_else(
             || self.descriptors.neighbour(),
@@ -275,7 +277,7 @@ impl Proxy {
                 .dialler
                 .for_sandbox(&node.limits, descriptors.clone(), policy, openings)?
                 .into(),
-
+            container,
             rejected,
             audit: Audit::new(format, self.ring.clone()),
         };

@@ -180,7 +180,7 @@ fn check_content(
     host: &Host,
     tool: Option<&str>,
     policy: &Policy,
-    credentials: &[&Located<Credential>],
+    credentials: &[Located<Credential>],
 ) -> Result<Vec<String>, Refusal> {
     let mut conditions = Vec::new();
     let (Ok(permit), Some((head, class, is_websocket))) = (&mut outcome.verdict, &outcome.request)
@@ -209,7 +209,7 @@ fn check_content(
 }
 
 impl Answer {
-    fn new(outcome: &DryRun, credentials: &[&Located<Credential>], is_named: bool) -> Self {
+    fn new(outcome: &DryRun, credentials: &[Located<Credential>], is_named: bool) -> Self {
         let permit = match &outcome.verdict {
             Ok(permit) => permit,
             Err(refusal) => {
@@ -260,12 +260,12 @@ impl Answer {
         found @ (rule, effect): &(Rule, Effect),
         config: &Config,
         flags: &PolicyFlags,
-        credentials: &[&Located<Credential>],
+        credentials: &[Located<Credential>],
     ) {
         self.rule = Some(rule.to_string());
         let owner = match effect {
-            Effect::Credential { id, .. } => Some((credentials[*id], "hosts")),
-            Effect::Mint(id) => Some((credentials[*id], "refuse")),
+            Effect::Credential { id, .. } => Some((&credentials[*id], "hosts")),
+            Effect::Mint(id) => Some((&credentials[*id], "refuse")),
             _ => None,
         };
         if let Some((owner, key)) = owner {

@@ -81,7 +81,6 @@ impl PolicyOptions {
         let file = self.policy.map(|path| Document::read(&absolute(path)?)).transpose()?;
         Ok(PolicyFlags {
             file,
-            added: Vec::new(),
             read: self.read,
             write: self.write,
             tcp: self.tcp,
@@ -91,6 +90,7 @@ impl PolicyOptions {
             credentials: self.credential,
             repository: self.repo,
             max_tokens: self.max_tokens,
+            ..PolicyFlags::default()
         })
     }
 }

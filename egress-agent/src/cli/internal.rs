@@ -7,7 +7,7 @@ use egress_files as files;
 use egress_helpers::{api, docker, fetcher, probe, publish, relay};
 use egress_init as init;
 use egress_proxy as proxy;
-use egress_supervisor::{daemon, lifecycle, run, state::Locations};
+use egress_supervisor::{commands::pod, daemon, lifecycle, run, state::Locations};
 use std::ffi::CStr;
 
 #[derive(Subcommand)]
@@ -27,6 +27,8 @@ pub enum Role {
     Relay,
     Publisher,
     Api,
+    Cni,
+    Gate,
 }
 
 impl Role {
@@ -50,6 +52,8 @@ impl Role {
             Self::Relay => named(c"egress-relay", relay::main),
             Self::Publisher => named(c"egress-publish", publish::main),
             Self::Api => named(c"egress-api", api::main),
+            Self::Cni => pod::plugin(),
+            Self::Gate => pod::open_gate(&probe::await_capture()),
             Self::Files => named(c"egress-files", files::main),
             Self::Init => named(c"egress-init", init::main),
         }

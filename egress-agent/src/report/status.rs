@@ -74,6 +74,11 @@ fn outline(sandbox: &SandboxStatus) -> String {
     rows.extend(targets.units.iter().map(|unit| ("unit", unit.to_string())));
     rows.extend(targets.interfaces.iter().map(|pattern| ("interface", pattern.to_string())));
     rows.extend(
+        targets.container.iter().map(|one| {
+            ("container", format!("{} behind {}", one.address, Escaped(&one.interface)))
+        }),
+    );
+    rows.extend(
         targets
             .docker_networks
             .iter()

@@ -1,4 +1,4 @@
-//! Short programs of a type that aya cannot load. They are put together with this kernel's offsets in them.
+//! Short programs of a type that aya cannot load, put together with this kernel's offsets in them, and the calls that aya lacks.
 
 #![expect(unsafe_code, reason = "aya makes these calls only for the programs that it has loaded")]
 
@@ -6,7 +6,7 @@ use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
@@ -16,6 +16,9 @@ use std::{
 const PROG_LOAD: libc::c_int = 5;
 const OBJ_PIN: libc::c_int = 6;
 const PROG_ATTACH: libc::c_int = 8;
+const PROG_DETACH: libc::c_int = 9;
+const F_REPLACE: u32 = 1 << 2;
+const F_BEFORE: u32 = 1 << 3;
 const LINK_CREATE: libc::c_int = 28;
 const MAP_LOOKUP_ELEM: u32 = 1;
 const PROBE_READ_KERNEL: u32 = 113;
@@ -193,6 +196,26 @@ pub fn attach(program: impl AsFd, cgroup: impl AsFd, attach_type: u32) -> io::Re
     let [cgroup, program] = [cgroup.as_fd(), program.as_fd()].map(|fd| fd.as_raw_fd() as u32);
     // SAFETY: the attributes are integers only.
     unsafe { bpf(PROG_ATTACH, &[cgroup, program, attach_type, ALLOW_MULTI]) }.map(drop)
+}
+
+/// Puts `program` on a tcx hook of a link, in place of another or else ahead of all. It has no bpf
+/// link, so it stays for as long as the network link does.
+pub fn attach_tcx(
+    link: u32,
+    hook: u32,
+    program: BorrowedFd,
+    replaced: Option<BorrowedFd>,
+) -> io::Result<()> {
+    let [flags, replaced] =
+        replaced.map_or([F_BEFORE, 0], |old| [F_REPLACE, old.as_raw_fd() as u32]);
+    // SAFETY: the attributes are integers only.
+    unsafe { bpf(PROG_ATTACH, &[link, program.as_raw_fd() as u32, hook, flags, replaced]) }
+        .map(drop)
+}
+
+pub fn detach_tcx(link: u32, hook: u32, program: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the attributes are integers only.
+    unsafe { bpf(PROG_DETACH, &[link, program.as_raw_fd() as u32, hook]) }.map(drop)
 }
 
 pub fn pin(link: impl AsFd, path: &Path) -> io::Result<()> {

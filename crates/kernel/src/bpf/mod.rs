@@ -2,6 +2,7 @@
 
 mod assembly;
 mod btf;
+pub mod capture;
 mod diagnostics;
 mod names;
 mod netfilter;

@@ -29,6 +29,16 @@ impl Pins {
         Self(Path::new(ROOT).join("anchor"))
     }
 
+    /// It exists while there are containers, whose programs need no pin.
+    pub fn of_containers() -> Self {
+        Self(Path::new(ROOT).join("containers"))
+    }
+
+    /// Those that belong to no one sandbox.
+    pub fn shared() -> [Self; 3] {
+        [Self::of(0), Self::of_anchor(), Self::of_containers()]
+    }
+
     /// Where a map is pinned. It goes with the file system.
     pub(crate) fn path_of_map(name: &str) -> PathBuf {
         Path::new(ROOT).join(format!("{name}-{MAP_VERSION}"))
@@ -95,7 +105,7 @@ impl Pins {
 
     /// Removes the file system, if no pin is left in it.
     pub fn tidy() -> io::Result<()> {
-        let is_empty = Self::all().is_empty() && !Self::of(0).exist() && !Self::of_anchor().exist();
+        let is_empty = Self::all().is_empty() && !Self::shared().iter().any(Self::exist);
         if Self::have_a_place() && is_empty {
             mount::unmount(ROOT, UnmountFlags::DETACH)?;
             fs::remove_dir(ROOT)?;

@@ -52,15 +52,19 @@ const MAX_CGROUP_NAMES: u32 = 16_384;
 /// Room for the last names of some thousand cgroups that workers are in.
 const MAX_ANCESTORS: u32 = 4096;
 
-/// They are pinned, and each agent takes over the last one's, with the refusals made in between.
-const DENIAL_MAPS: [&str; 4] = ["DENIALS", "OVERFLOW", "LAST_RESORT", "RECORDED"];
+/// Room for the connections that are open to containers, and for their services and listed ports.
+const MAX_INBOUND: u32 = 32_768;
+const MAX_OPENINGS: u32 = 65_536;
+
+/// They are pinned, and each agent takes over the last one's, with the refusals and the connections made in between.
+const LASTING_MAPS: [&str; 5] = ["DENIALS", "OVERFLOW", "LAST_RESORT", "RECORDED", "INBOUND"];
 
 const NEEDS: &str = "egress needs Linux 6.1 or later with CONFIG_BPF_SYSCALL and CONFIG_CGROUP_BPF, \
                      and real root: a container must be privileged";
 
 /// Shared by all sandboxes of one supervisor.
 pub struct Programs {
-    object: Ebpf,
+    pub(super) object: Ebpf,
 }
 
 /// The programs stay attached for as long as one of these or a pin holds them.
@@ -90,7 +94,7 @@ impl Programs {
 
     /// Call it once anything is pinned, so that what the pinned programs refuse is kept for the next agent.
     pub fn pin_denials(&mut self) -> Result<()> {
-        for name in DENIAL_MAPS {
+        for name in LASTING_MAPS {
             let path = Pins::path_of_map(name);
             if Pins::have_a_place() && !path.exists() {
                 self.map(name)?.pin(&path).with_context(|| format!("cannot pin the map {name}"))?;
@@ -208,7 +212,8 @@ impl Programs {
         names.iter().copied().map(descriptor).collect()
     }
 
-    pub(crate) fn load_object(owner: Owner) -> Result<Self> {
+    /// Makes the maps, and loads no program yet.
+    pub(super) fn open(owner: Owner) -> Result<Self> {
         let (names, ancestors, reads_names) = match owner {
             Owner::Agent { reads_names: true } => (MAX_CGROUP_NAMES, MAX_ANCESTORS, 1u8),
             _ => (1, 1, 0),
@@ -217,14 +222,17 @@ impl Programs {
         if let Owner::Agent { .. } = owner {
             // Room for every sandbox's whole pool would cost more than they ever use together.
             sandboxes = 64;
-            for name in DENIAL_MAPS.into_iter().filter(|name| Pins::path_of_map(name).exists()) {
+            loader
+                .map_max_entries("INBOUND", MAX_INBOUND)
+                .map_max_entries("OPENINGS", MAX_OPENINGS);
+            for name in LASTING_MAPS.into_iter().filter(|name| Pins::path_of_map(name).exists()) {
                 loader.map_pin_path(name, Pins::path_of_map(name));
             }
         }
         // The verifier skips log statements below this level as dead code.
         let level =
             if is_logging() { log::LevelFilter::Debug } else { log::LevelFilter::Off } as u8;
-        let mut object = loader
+        let object = loader
             .btf(None)
             .map_max_entries("SYNTHETIC", sandboxes * 4096)
             .map_max_entries("ANCESTORS", ancestors)
@@ -233,6 +241,11 @@ impl Programs {
             .override_global("READS_NAMES", &reads_names, true)
             .override_global(aya_log::LEVEL, &level, true)
             .load(OBJECT)?;
+        Ok(Self { object })
+    }
+
+    pub(crate) fn load_object(owner: Owner) -> Result<Self> {
+        let Self { mut object } = Self::open(owner)?;
         let waiting = std::sync::Mutex::new(Vec::from_iter(object.programs_mut()));
         let next = || sys::lock(&waiting).pop();
         let load = || {
@@ -241,6 +254,7 @@ impl Programs {
                     Program::CgroupSkb(program) => program.load(),
                     Program::CgroupSock(program) => program.load(),
                     Program::CgroupSockAddr(program) => program.load(),
+                    Program::SchedClassifier(_) => Ok(()),
                     _ => bail!("{name} has an unexpected type"),
                 }
                 .with_context(|| format!("the kernel refused {name}"))

@@ -1,16 +1,20 @@
 //! A network namespace with no link to the outside.
 
-use super::netlink::{self, LOOPBACK_INDEX};
+use super::netlink::{self, LOOPBACK_INDEX, Link};
 use anyhow::{Context, Result};
 use egress_common::Ipv4;
 use egress_sys as sys;
 use nix::sched::{self, CloneFlags};
 use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder, packet_route::route::RouteType};
 use std::{
+    collections::HashSet,
     fs::{self, File},
     net::{Ipv4Addr, Ipv6Addr},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-    path::Path,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    path::{Path, PathBuf},
 };
 
 pub struct NetNs(OwnedFd);
@@ -35,6 +39,26 @@ impl NetNs {
     /// The one at a path such as `/proc/PID/ns/net`.
     pub fn open(path: impl AsRef<Path>) -> std::io::Result<Self> {
         Ok(Self(File::open(path)?.into()))
+    }
+
+    /// The one that has the other end of a veth.
+    pub fn behind(veth: &Link) -> Result<Self> {
+        let entries = |directory| {
+            fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+        };
+        let paths =
+            entries("/run/netns").chain(entries("/proc").map(|process| process.join("ns/net")));
+        let mut tried = HashSet::new();
+        let is_new = |path: &PathBuf| path.metadata().is_ok_and(|found| tried.insert(found.ino()));
+        let is_other_end = |link: &Link| {
+            Some(link.index) == veth.foreign_peer && link.foreign_peer == Some(veth.index)
+        };
+        let mut networks = paths.filter(is_new).filter_map(|path| Self::open(path).ok());
+        networks
+            .find(|network| {
+                network.enter(netlink::links).is_ok_and(|links| links.iter().any(is_other_end))
+            })
+            .context("its other end is in no namespace that has a name or a process")
     }
 
     fn create_with(set_up: impl FnOnce() -> Result<()> + Send) -> Result<Self> {

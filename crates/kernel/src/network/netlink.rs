@@ -30,7 +30,9 @@ pub struct Link {
     pub controller: Option<u32>,
     /// The index of its other end or its parent, if that is in another namespace.
     pub foreign_peer: Option<u32>,
-    /// The same, if that is in this namespace.
+    /// The ID that this namespace has for that other one.
+    pub foreign_namespace: Option<i32>,
+    /// The index of its other end or its parent, if that is in this namespace.
     pub local_peer: Option<u32>,
     pub has_xdp: bool,
 }
@@ -53,6 +55,14 @@ pub fn links() -> Result<Vec<Link>> {
     })
 }
 
+/// Returns the link with this index, if there is one.
+pub fn link(index: u32) -> Result<Option<Link>> {
+    with(async |netlink| match netlink.link().get().match_index(index).execute().try_next().await {
+        Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -libc::ENODEV => Ok(None),
+        found => Ok(found?.map(Link::from)),
+    })
+}
+
 impl From<LinkMessage> for Link {
     fn from(message: LinkMessage) -> Self {
         let is_loopback = message.header.link_layer_type == LinkLayerType::Loopback;
@@ -66,6 +76,7 @@ impl From<LinkMessage> for Link {
             hardware_address: Vec::new(),
             controller: None,
             foreign_peer: None,
+            foreign_namespace: None,
             local_peer: None,
             has_xdp: false,
         };
@@ -79,6 +90,7 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 LinkAttribute::Address(address) => link.hardware_address = address,
                 LinkAttribute::Controller(index) => link.controller = Some(index),
+                LinkAttribute::LinkNetNsId(id) => link.foreign_namespace = Some(id),
                 LinkAttribute::Link(index) if is_foreign => link.foreign_peer = Some(index),
                 LinkAttribute::Link(index) => link.local_peer = Some(index),
                 LinkAttribute::Xdp(xdp) => {

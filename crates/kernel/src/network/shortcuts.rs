@@ -1,7 +1,7 @@
 //! What can forward a link's packets before netfilter's hooks and the routing rules see them.
 
 use super::netlink::Link;
-use crate::nftables::firewall;
+use crate::{capture, nftables::firewall};
 use anyhow::{Context, Result, bail};
 use aya::programs::{SchedClassifier, TcAttachType};
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkMessage};
@@ -60,7 +60,8 @@ impl Shortcuts {
         hooks.extend(link.controller.map(|_| (TcAttachType::Egress, TcHandle::MIN_EGRESS)));
         for (hook, minor) in hooks {
             // The query fails before Linux 6.6, which has no such programs.
-            if SchedClassifier::query_tcx(&link.name, hook).is_ok_and(|(_, all)| !all.is_empty()) {
+            let found = SchedClassifier::query_tcx(&link.name, hook);
+            if found.is_ok_and(|(_, all)| !all.iter().all(capture::is_own)) {
                 return Ok(Some(Shortcut::TcProgram));
             }
             if has_forwarding_filter(link.index, minor).context("cannot list the tc filters")? {

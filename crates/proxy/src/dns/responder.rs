@@ -157,6 +157,11 @@ impl Responder {
         } else {
             config.policy.lists(name)
         };
+        if listed != Err(Reason::CredentialLeak)
+            && let Some(addresses) = config.container.local_addresses(name)
+        {
+            return Ok(context.answer_locally(&addresses));
+        }
         let is_learnt = config.policy.learns(&context.host) && listed == Err(Reason::HostNotListed);
         let kind = context.kind;
         let mut plan = plan(name, kind, if is_learnt { Ok(()) } else { listed }, config.search());
@@ -255,7 +260,9 @@ async fn is_found_by_search(
     let policy = &config.policy;
     // No resolver may hear any part of a name that a person is yet to be asked about.
     let may_try = |full: &HostName| {
-        policy.lists(full).is_ok() && (policy.mode() != Mode::Ask || policy.names_exactly(full))
+        config.container.local_addresses(full).is_none()
+            && policy.lists(full).is_ok()
+            && (policy.mode() != Mode::Ask || policy.names_exactly(full))
     };
     let is_short = !is_searched(name, config.search()) && !name.is_localhost();
     for full in config
@@ -291,6 +298,15 @@ impl QueryContext<'_> {
     /// Call it before the name goes to a resolver.
     fn begin(&self) -> Result<(), ForwardError> {
         self.audit.begin(&self.ticket, self.record()).map_err(unrecorded)
+    }
+
+    /// With no `addresses`, the name does not exist, so that the client's search goes on.
+    fn answer_locally(&mut self, addresses: &[Ipv4Addr]) -> Answer {
+        if addresses.is_empty() {
+            self.denied = Some(Reason::SearchDomain);
+            return Answer::NoSuchName;
+        }
+        Answer::with_addresses(if self.kind == RecordType::A { addresses } else { &[] }, OWN_TTL)
     }
 
     fn record(&self) -> Record<'_> {

@@ -31,6 +31,9 @@ impl Containers {
     }
 
     pub fn of(&self, process: &Process) -> Option<Arc<str>> {
+        if process.cgroup == 0 {
+            return None;
+        }
         let mut known = sys::lock(&self.by_cgroup);
         known.try_get_or_insert(process.cgroup, || self.look_up(process).ok_or(())).ok()?.clone()
     }

@@ -91,17 +91,22 @@ impl Callers {
         }
     }
 
-    /// Who sent a DNS query.
+    /// Who sent a DNS query, or in a container opened a connection.
     pub fn asker(&self, sandbox: u32, redirection: Redirection, peer: SocketAddr) -> Option<Actor> {
         match redirection {
-            Redirection::Ebpf => self.actor(self.askers.get(&client(sandbox, peer)?, 0).ok()?),
+            Redirection::Ebpf | Redirection::Capture => {
+                self.actor(self.askers.get(&client(sandbox, peer)?, 0).ok()?)
+            }
             Redirection::Nat => Some(Actor::Machine(peer.ip())),
         }
     }
 
     pub fn actor(&self, process: Process) -> Option<Actor> {
+        if process.pid == 0 {
+            return self.containers.of(&process).map(Actor::Container);
+        }
         let name = process.name.split(|byte| *byte == 0).next().unwrap_or_default();
-        (process.pid != 0).then(|| Actor::Process {
+        Some(Actor::Process {
             pid: process.pid,
             name: String::from_utf8_lossy(name).into(),
             container: self.containers.of(&process),

@@ -2,7 +2,7 @@
 
 use super::Callers;
 use egress_audit::Actor;
-use egress_common::Origin;
+use egress_common::{Ipv4, Origin, port_at_hub_address};
 use egress_ipc::Redirection;
 use rustix::net::sockopt;
 use std::{
@@ -38,6 +38,11 @@ impl Callers {
                 let asked = SocketAddr::from(sockopt::ip_original_dst(stream).ok()?);
                 (asked != stream.local_addr().ok()?)
                     .then_some((asked, Some(Actor::Machine(peer.ip()))))
+            }
+            Redirection::Capture => {
+                let SocketAddr::V4(local) = stream.local_addr().ok()? else { return None };
+                let port = port_at_hub_address(Ipv4(local.ip().octets()));
+                Some(((peer.ip(), port).into(), self.asker(sandbox, redirection, peer)))
             }
         }
     }

@@ -86,7 +86,7 @@ impl<U: Upstream + 'static> Handler<U> {
         let Admitted { mut outbound, mut watch, is_websocket, read_only_post } = admitted?;
         if matches!(&outbound.target.host, Host::Name(name) if name.as_str() == verify_targets::ALLOWED)
         {
-            return Ok(local_response::greet(context.config.audit.sandbox()));
+            return Ok(local_response::greet(head.uri.path(), context));
         }
         if !context.scanner().is_empty() {
             body.search_for_secrets(&head.headers)?;

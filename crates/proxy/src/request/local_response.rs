@@ -3,7 +3,7 @@
 use super::ResponseBody;
 use crate::{context::RequestContext, inspect::mcp::Refused};
 use egress_net::{ForwardError, UpstreamErrorKind};
-use egress_policy::{Host, Limit, Reason};
+use egress_policy::{Host, Limit, Reason, verify_targets};
 use egress_scan::Scanner;
 use http::{HeaderName, HeaderValue, Response, StatusCode, header};
 use serde_json::json;
@@ -132,8 +132,12 @@ pub fn ask_for_token() -> Response<ResponseBody> {
 }
 
 /// What `egress verify` asks for.
-pub fn greet(sandbox: &str) -> Response<ResponseBody> {
-    Response::new(ResponseBody::Own(format!("{sandbox}\n").into()))
+pub fn greet(path: &str, context: &RequestContext) -> Response<ResponseBody> {
+    let text = match path {
+        verify_targets::CA_PATH => context.downstream.shard.sandbox.certificates.load().ca.clone(),
+        _ => format!("{}\n", context.config.audit.sandbox()),
+    };
+    Response::new(ResponseBody::Own(text.into()))
 }
 
 fn cannot_record() -> Response<ResponseBody> {

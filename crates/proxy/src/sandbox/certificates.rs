@@ -30,6 +30,8 @@ const LEAF_RENEWAL: Duration = DAY;
 const MAX_LEAVES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 pub struct Certificates {
+    /// The CA's own certificate, in PEM.
+    pub ca: String,
     made_for: (CaId, Amount),
     minting: RateLimit,
     issuer: Issuer<'static, Signer>,
@@ -48,6 +50,7 @@ impl Certificates {
         // which takes most clients a second round trip and doubles the CPU of a handshake.
         let provider = net::crypto(&[kx_group::X25519, kx_group::SECP256R1]);
         Ok(Self {
+            ca: ca.certificate.clone(),
             made_for: (ca.id.clone(), rate),
             minting: RateLimit::per_second(rate),
             issuer: Issuer::from_ca_cert_pem(&ca.certificate, ca.key.signer()?)?,

@@ -4,7 +4,7 @@
 use crate::inject::Keyring;
 use egress_audit::{Audit, Stalled};
 use egress_net::{Dialler, ForwardError, UpstreamErrorKind};
-use egress_policy::{Host, HostName, Limits, Policy, Topic, Tunnel};
+use egress_policy::{ContainerRules, Host, HostName, Limits, Policy, Topic, Tunnel};
 use std::{
     collections::BTreeSet,
     io,
@@ -21,7 +21,7 @@ pub struct SandboxConfig {
     /// Its budget, for all of its credentials together.
     pub max_tokens: Option<u64>,
     pub dialler: Arc<Dialler>,
-
+    pub container: ContainerRules,
     /// What a person has rejected.
     pub rejected: Vec<Topic>,
     pub audit: Audit,

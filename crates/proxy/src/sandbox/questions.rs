@@ -203,13 +203,8 @@ fn question(
         Wanted::Request { method, path, .. } => (Some(shown(method.as_str())), Some(shown(path))),
         Wanted::Flow { .. } => (None, None),
     };
-    let (pid, process, container, source) = match actor {
-        Some(Actor::Process { pid, name, container }) => {
-            (Some(*pid), Some(shown(name)), container.as_deref().map(shown), None)
-        }
-        Some(Actor::Machine(address)) => (None, None, None, Some(*address)),
-        None => Default::default(),
-    };
+    let (pid, process, container, source) = Actor::fields(actor);
+    let (process, container) = (process.map(shown), container.map(shown));
     let writers = proposal.writers.iter().map(|id| config.keyring.name(*id));
     let mut warnings = Vec::from_iter(
         writers.map(|name| format!("This lets the job write with the managed key {name}.")),

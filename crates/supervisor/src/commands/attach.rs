@@ -1,7 +1,7 @@
 //! `egress attach`: has the agent confine the targets, and does the steps of systemd and Docker around that.
 
 use crate::{
-    enforce::{Targets, host_docker},
+    enforce::{Targets, containers, host_docker},
     lifecycle,
     node::{Connection, NOT_RUNNING, OTHER_VERSION, Reply, Request},
     state::Locations,
@@ -10,7 +10,10 @@ use crate::{
 use anyhow::{Context, Result, bail, ensure};
 use egress_api::{Attached, Code, OrCode, SandboxSpec};
 use egress_config::PolicyFlags;
-use egress_kernel::firewall;
+use egress_kernel::{
+    NetNs, firewall,
+    netlink::{self, Link},
+};
 use egress_policy::SandboxName;
 use egress_sys::Hierarchy;
 use std::{collections::BTreeMap, path::PathBuf};
@@ -25,7 +28,7 @@ pub fn attach(
         lifecycle::running_locations()?.context(NOT_RUNNING).or_code(Code::Unavailable)?;
     let (targets, daemon) = find_targets(name, spec, &locations).or_code(Code::BadRequest)?;
     let (has_interfaces, need_sealing) = (targets.has_interfaces(), targets.need_sealing());
-    let request = Request::Attach { name: name.clone(), targets, policy };
+    let request = Request::Attach { name: name.clone(), targets, policy, seed: spec.seed.clone() };
     let Reply::Attached { mut readiness, dropped } = Connection::require()?.ask(&request, &[])?
     else {
         bail!(OTHER_VERSION);
@@ -70,6 +73,7 @@ fn find_targets(
     let has_others = !(spec.cgroups.is_empty()
         && spec.units.is_empty()
         && spec.interfaces.is_empty()
+        && spec.netns.is_none()
         && spec.docker_networks.is_empty());
     ensure!(
         !(spec.explicit && has_others),
@@ -103,5 +107,42 @@ fn find_targets(
         ..Targets::default()
     };
     let daemon = host_docker::add(name, &spec.docker_networks, &mut targets, &hierarchy)?;
+    let held = || Ok(lifecycle::targets_of(locations, name)?.unwrap_or_default());
+    add_container(spec, &mut targets, held)?;
     Ok((targets, daemon))
+}
+
+/// A veth on a bridge that the sandbox does not hold stands for the one container behind it.
+fn add_container(
+    spec: &SandboxSpec,
+    targets: &mut Targets,
+    held: impl Fn() -> Result<Targets>,
+) -> Result<()> {
+    let mut networks =
+        Vec::from_iter(spec.netns.iter().map(|path| {
+            (path.display().to_string(), NetNs::open(path).map_err(anyhow::Error::from))
+        }));
+    let links = if spec.interfaces.is_empty() { Vec::new() } else { netlink::links()? };
+    for pattern in &spec.interfaces {
+        let is_named =
+            |link: &&Link| pattern.exact() == Some(&link.name) && link.foreign_peer.is_some();
+        if let Some(port) = links.iter().find(is_named)
+            && let Some(bridge) = links.iter().find(|link| Some(link.index) == port.controller)
+            && !targets.has_interface(&bridge.name)
+            && !held()?.has_interface(&bridge.name)
+        {
+            targets.interfaces.remove(pattern);
+            networks.push((port.name.clone(), NetNs::behind(port)));
+        }
+    }
+    ensure!(
+        networks.len() < 2,
+        "a sandbox holds one container; give each its own, or attach their bridge"
+    );
+    for (name, network) in networks {
+        let found = network.and_then(|network| containers::find(&network));
+        targets.container =
+            Some(found.with_context(|| format!("cannot attach the container at {name}"))?);
+    }
+    Ok(())
 }

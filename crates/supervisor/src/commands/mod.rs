@@ -2,6 +2,7 @@
 
 pub mod attach;
 pub mod doctor;
+pub mod pod;
 mod prober;
 pub mod publish;
 pub mod setup;

@@ -1,7 +1,7 @@
 //! `egress teardown`.
 
 use crate::{
-    enforce::{Targets, host_docker},
+    enforce::{Targets, containers, host_docker},
     lifecycle, run, run_lock,
     secrets::SourceContext,
     state::{Locations, directory::StateDir, read_config, single_use},
@@ -113,7 +113,14 @@ fn end_attached(
 
 /// What is behind one is not ours to kill, and releasing it would open its network.
 fn check_interfaces(targets: &Targets) -> Result<()> {
-    let links = netlink::links()?;
+    if let Some(container) = &targets.container {
+        ensure!(
+            containers::link_of(container)?.is_none(),
+            "the container at {} still has its veth; stop it",
+            container.address
+        );
+    }
+    let links = if targets.has_interfaces() { netlink::links()? } else { Vec::new() };
     for link in links.iter().filter(|link| targets.has_interface(&link.name)) {
         let is_bridge = link.kind.as_deref() == Some("bridge");
         let is_live = |other: &netlink::Link| {

@@ -1,6 +1,11 @@
 //! Makes the kernel match what is attached. Nothing that it puts there needs a process to last.
 
-use super::{Attachment, Attachments, Lock, Targets, cgroups::Cgroups, seals};
+use super::{
+    Attachment, Attachments, Lock, Targets,
+    cgroups::Cgroups,
+    containers::{self, Containers},
+    seals,
+};
 use crate::state::directory::StateDir;
 use anyhow::{Context, Result, bail, ensure};
 use egress_kernel::{
@@ -29,6 +34,7 @@ pub struct Enforcer {
     /// What the sandboxes hold whose own files are damaged or missing, by ID. They stay sealed.
     pub lost: BTreeMap<u32, Targets>,
     pub cgroups: Cgroups,
+    pub containers: Containers,
     known: Known,
     denied: Vec<Ipv4Net>,
     ports: BTreeMap<u32, Vec<u32>>,
@@ -67,7 +73,10 @@ impl Enforcer {
         };
         // One that fails must not leave the others open.
         let interfaces = enforcer.enforce_interfaces();
-        enforcer.enforce_all_cgroups().and(interfaces)?;
+        let ids = Vec::from_iter(sealed(&enforcer.attachments, &enforcer.lost).map(|(id, _)| id));
+        let containers =
+            ids.into_iter().map(|id| enforcer.enforce_container(id)).fold(Ok(()), Result::and);
+        enforcer.enforce_all_cgroups().and(interfaces).and(containers)?;
         damage.map_or(Ok(enforcer), Err)
     }
 
@@ -90,6 +99,7 @@ impl Enforcer {
             programs,
             hierarchy,
             cgroups,
+            containers: Containers::default(),
             known: Known::new(),
             denied: Vec::new(),
             ports: BTreeMap::new(),
@@ -106,7 +116,8 @@ impl Enforcer {
             firewall::apply(&[], &[], &Known::new())?;
         }
         routing::guard(&BTreeSet::new(), None)?;
-        let pins = Pins::all().into_iter().chain([0]).map(Pins::of).chain([Pins::of_anchor()]);
+        containers::release_all()?;
+        let pins = Pins::all().into_iter().map(Pins::of).chain(Pins::shared());
         pins.into_iter().try_for_each(|pins| pins.keep_only(&[]))?;
         Ok(Pins::tidy()?)
     }
@@ -138,6 +149,7 @@ impl Enforcer {
             let targets = new.as_ref().map(|new| new.targets.clone()).unwrap_or_default();
             self.cgroups.note_change(id);
             self.cgroups.enforce(&mut self.programs, [(id, &targets)])?;
+            self.enforce_container(id)?;
         }
         if has_interfaces {
             self.enforce_interfaces()?;
@@ -189,8 +201,27 @@ impl Enforcer {
     pub fn enforce_all_cgroups(&mut self) -> Result<Vec<SandboxName>> {
         let sandboxes = sealed(&self.attachments, &self.lost);
         let renewed = self.cgroups.enforce(&mut self.programs, sandboxes)?;
-        let renewed = self.attachments.iter().filter(|(_, one)| renewed.contains(&one.id));
-        Ok(renewed.map(|(name, _)| name.clone()).collect())
+        Ok(self.names_of(&renewed))
+    }
+
+    /// Returns the sandboxes whose container has had to be captured again.
+    pub fn review_containers(&mut self) -> Result<Vec<SandboxName>> {
+        let restored = self.containers.review(&mut self.programs)?;
+        Ok(self.names_of(&restored))
+    }
+
+    fn names_of(&self, ids: &[u32]) -> Vec<SandboxName> {
+        let found = self.attachments.iter().filter(|(_, one)| ids.contains(&one.id));
+        found.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// One that has ended or is lost stays captured, with nothing open.
+    fn enforce_container(&mut self, id: u32) -> Result<()> {
+        let attachment = self.attachments.values().find(|one| one.id == id);
+        let targets = attachment.map(|one| &one.targets).or(self.lost.get(&id));
+        let rules = attachment.filter(|one| !one.has_ended).map(|one| one.policy.container.clone());
+        let container = targets.and_then(|targets| targets.container.as_ref());
+        self.containers.set(&mut self.programs, id, container.zip(Some(rules.unwrap_or_default())))
     }
 
     /// Brings the layer beneath nftables up to date with the interfaces that exist.

@@ -55,9 +55,14 @@ pub fn of_targets(
     enforcer: &Enforcer,
     shortcuts: &mut Shortcuts,
 ) -> Result<Vec<String>> {
+    // A node may have hundreds of containers, and `containers::find` has checked each.
+    if targets.all_cgroups().next().is_none() && !targets.has_interfaces() {
+        return Ok(Vec::new());
+    }
     let (links, mut found) = (netlink::links()?, Vec::new());
     let is_guarded = |link: &Link| {
         targets.has_interface(&link.name)
+            || targets.container.as_ref().is_some_and(|own| own.index == link.index)
             || enforcer.attachments.values().any(|one| one.targets.has_interface(&link.name))
     };
     let mut namespaces = HashSet::from([sys::namespace_of("self", "net")]);
@@ -259,7 +264,7 @@ impl Process {
                         Some(end.index) == link.foreign_peer && end.foreign_peer == Some(link.index)
                     })?;
                     let arrival = arrival(end, hosts);
-                    (!is_guarded(arrival)).then(|| {
+                    (!is_guarded(arrival) && !is_guarded(end)).then(|| {
                         format!(
                             "has a veth that leads to {0}; add `--interface {0}`",
                             arrival.name.escape_debug()

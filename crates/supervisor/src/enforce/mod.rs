@@ -2,6 +2,7 @@
 
 mod attachment;
 mod cgroups;
+pub mod containers;
 mod enforcer;
 pub mod hazards;
 pub mod host_docker;

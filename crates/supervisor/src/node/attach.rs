@@ -2,7 +2,7 @@
 
 use super::{MAX_PROBLEMS_SHOWN, Node};
 use crate::{
-    enforce::{Attachment, Targets, hazards},
+    enforce::{Attachment, Targets, containers, hazards},
     pki::CaSet,
     proxy::{SandboxParams, bind_listeners},
     run_lock,
@@ -13,7 +13,7 @@ use egress_api::{Code, ListedRule, OrCode};
 use egress_config::PolicyFlags;
 use egress_ipc::Redirection;
 use egress_kernel::Shortcuts;
-use egress_policy::{RuleEntry, SandboxName};
+use egress_policy::{ContainerRules, RuleEntry, SandboxName};
 use egress_sys as sys;
 
 impl Node {
@@ -23,6 +23,7 @@ impl Node {
         name: &SandboxName,
         added: Targets,
         policy: Option<PolicyFlags>,
+        seed: Option<String>,
     ) -> Result<Vec<ListedRule>> {
         let old = self.enforcer.attachments.get(name).cloned();
         self.check_name(name, old.as_ref()).or_code(Code::Conflict)?;
@@ -30,7 +31,7 @@ impl Node {
             Some(old) => old,
             None => Attachment {
                 id: self.free_id().or_code(Code::Conflict)?,
-                salt: sys::random_hex::<16>()?,
+                salt: seed.map_or_else(sys::random_hex::<16>, Ok)?,
                 ca: Some(self.cas.current.id.clone()),
                 policy: PolicyFlags::default(),
                 targets: Targets::default(),
@@ -39,6 +40,7 @@ impl Node {
         };
         let has_new_policy = policy.is_some();
         new.policy = policy.unwrap_or(new.policy);
+        check_container(&new.targets, &added).or_code(Code::Conflict)?;
         new.targets.add(added.clone());
         self.resolved.check(&new.policy, new.targets.explicit).or_code(Code::BadRequest)?;
         if has_new_policy {
@@ -100,7 +102,7 @@ impl Node {
         flags: &PolicyFlags,
         targets: Option<&Targets>,
     ) -> Result<()> {
-        if targets.is_some_and(|targets| targets.has_interfaces() && targets.cgroups.is_empty()) {
+        if targets.is_some_and(|targets| targets.need_sealing() && targets.cgroups.is_empty()) {
             let mut entries = flags.read.iter().chain(&flags.write).chain(&flags.tcp);
             if let Some(rule) = entries
                 .find(|entry| matches!(entry, RuleEntry::Rule(rule) if rule.host.is_localhost()))
@@ -110,6 +112,11 @@ impl Node {
                 );
             }
         }
+        ensure!(
+            flags.container == ContainerRules::default()
+                || targets.is_none_or(|targets| targets.container.is_some()),
+            "--ingress and --service are for one container; name it with --netns"
+        );
         self.resolved.config.check_applicable(flags)
     }
 
@@ -214,8 +221,24 @@ impl Node {
                 self.proxy.listen(*id, bind_listeners(redirection, *id)?)?;
             }
         }
+        if targets.container.is_some() && !self.proxy.listens(*id, Redirection::Capture) {
+            let hub = self.enforcer.containers.hub(&mut self.enforcer.programs)?;
+            self.proxy.listen(*id, hub.enter(|| bind_listeners(Redirection::Capture, *id))?)?;
+        }
         Ok(())
     }
+}
+
+/// A sandbox has one container, and another may take its place only once it has gone.
+fn check_container(held: &Targets, added: &Targets) -> Result<()> {
+    if let (Some(old), Some(new)) = (&held.container, &added.container) {
+        ensure!(
+            old.index == new.index || containers::link_of(old)?.is_none(),
+            "this sandbox has the container behind {}; give each container a sandbox of its own",
+            old.interface.escape_debug()
+        );
+    }
+    Ok(())
 }
 
 fn refuse(hazards: Vec<String>) -> Result<()> {
@@ -236,6 +259,7 @@ impl Attachment {
             flags: &self.policy,
             salt: &self.salt,
             is_explicit: self.targets.explicit,
+            is_container: self.targets.container.is_some(),
             ca: cas.signer(self.ca.as_ref(), jiff::Timestamp::now()),
             decisions: None,
         }

@@ -6,9 +6,7 @@ use crate::{
     state::directory::StateDir,
 };
 use anyhow::Result;
-use egress_sys as sys;
 use jiff::Timestamp;
-use std::path::Path;
 
 impl Node {
     pub fn read_cas(&mut self) -> Result<()> {
@@ -47,9 +45,7 @@ impl Node {
     }
 
     pub fn publish_trust(&self) -> Result<()> {
-        for (path, bytes) in trust::files(&self.roots, &self.cas.all())? {
-            sys::write_public(Path::new(path), &bytes)?;
-        }
-        Ok(())
+        let cas = Vec::from_iter(self.cas.all().into_iter().map(|ca| ca.certificate.as_str()));
+        trust::publish(&self.roots, &cas)
     }
 }

@@ -43,6 +43,8 @@ pub enum Request {
         targets: Targets,
         /// `None` keeps the one that it has.
         policy: Option<PolicyFlags>,
+        /// It determines a new sandbox's placeholders.
+        seed: Option<String>,
     },
     Detach(SandboxName),
     /// Serve it no more, and revoke its keys.

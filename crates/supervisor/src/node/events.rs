@@ -99,7 +99,11 @@ impl Node {
             if self.scope == Scope::Host {
                 outcomes.push(self.follow_cas());
             }
-            outcomes.extend([self.update_filters(), self.restore_cgroups()]);
+            outcomes.extend([
+                self.update_filters(),
+                self.restore_cgroups(),
+                self.restore_captures(),
+            ]);
         }
         let trouble = outcomes.into_iter().find_map(Result::err).map(|error| format!("{error:#}"));
         if trouble.is_some() || is_retry {
@@ -115,6 +119,13 @@ impl Node {
     pub(super) fn restore_cgroups(&mut self) -> Result<()> {
         for name in self.enforcer.enforce_all_cgroups()? {
             self.proxy.recorder.event(Some(&name), "cgroup-restored");
+        }
+        Ok(())
+    }
+
+    fn restore_captures(&mut self) -> Result<()> {
+        for name in self.enforcer.review_containers()? {
+            self.proxy.recorder.event(Some(&name), "capture-restored");
         }
         Ok(())
     }

@@ -29,6 +29,10 @@ impl Node {
             let found = hazards::of_targets(targets, &self.enforcer, &mut shortcuts)?
                 .into_iter()
                 .chain(hazards::of_sockets(targets, &mut self.enforcer));
+            let has_gone = !attachment.has_ended && !self.enforcer.containers.is_live(*id);
+            let found = found.chain(targets.container.iter().filter(|_| has_gone).map(|container| {
+                format!("the veth {} has gone, and a container that is started again has a new one; attach that, or detach {name}", container.interface.escape_debug())
+            }));
             let units: Vec<_> = targets.units.iter().cloned().collect();
             let found = found.chain(systemd::problems(&name, &units, &self.enforcer.hierarchy)?);
             problems.extend(

@@ -83,11 +83,25 @@ impl Node {
     }
 
     fn listed(&self, flags: &PolicyFlags) -> impl Iterator<Item = ListedRule> + use<> {
-        self.resolved.config.written_rules(flags).into_iter().map(
-            |WrittenRule { list, entry, file }| {
+        let ports = flags
+            .container
+            .ingress
+            .iter()
+            .map(|port| ListedRule::new("ingress", port, RuleSource::Flag));
+        let services = flags
+            .container
+            .services
+            .iter()
+            .map(|one| ListedRule::new("service", one, RuleSource::Flag));
+        let of_container = Vec::from_iter(ports.chain(services));
+        self.resolved
+            .config
+            .written_rules(flags)
+            .into_iter()
+            .map(|WrittenRule { list, entry, file }| {
                 let source = if file.is_some() { RuleSource::File } else { RuleSource::Flag };
                 ListedRule { file, ..ListedRule::new(list, entry, source) }
-            },
-        )
+            })
+            .chain(of_container)
     }
 }

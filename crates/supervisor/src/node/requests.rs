@@ -70,7 +70,9 @@ impl Node {
             Request::Attach { .. }
             | Request::Detach(_)
             | Request::End(_)
-            | Request::Variables(_) => self.enforcer.has_interfaces(),
+            | Request::Variables(_) => {
+                self.enforcer.has_interfaces() || !self.enforcer.containers.is_empty()
+            }
             _ => false,
         };
         if let Some(objection) = objection.filter(|_| needs_trust) {
@@ -154,8 +156,8 @@ impl Node {
                 self.read_cas()?;
                 done
             }
-            Request::Attach { name, targets, policy } => {
-                let dropped = self.attach(&name, targets, policy)?;
+            Request::Attach { name, targets, policy, seed } => {
+                let dropped = self.attach(&name, targets, policy, seed)?;
                 Answer::Later(name, Event::Attached(dropped))
             }
             Request::Operate { operation, by } => {

@@ -49,6 +49,7 @@ impl Joined {
             flags: &self.policy,
             salt: &self.salt,
             is_explicit: false,
+            is_container: false,
             ca,
             decisions: None,
         }

@@ -1,7 +1,6 @@
-//! A sandbox's listening sockets. None is ever on 0.0.0.0 or `::`.
+//! A sandbox's listening sockets. On the host's network, none is ever on 0.0.0.0 or `::`.
 
 use anyhow::{Context, Result};
-use egress_common::{DNS_PORT, Ipv4, PROXY_PORT};
 use egress_ipc::{Listeners, Redirection};
 use egress_kernel::log_group;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
@@ -15,16 +14,17 @@ const BACKLOG: i32 = 4096;
 
 /// In the calling thread's network namespace.
 pub fn bind_listeners(redirection: Redirection, sandbox: u32) -> Result<Listeners> {
-    let addresses = redirection.addresses(sandbox);
-    let dns_udp =
-        addresses.iter().map(|ip| open(SocketType::DGRAM, *ip, DNS_PORT).map(UdpSocket::from));
-    let proxy = open(SocketType::STREAM, addresses[0], PROXY_PORT)?;
+    let dns = redirection.dns_addresses(sandbox);
+    let dns_udp = dns
+        .iter()
+        .map(|address| open_at(SocketType::DGRAM, (*address).into()).map(UdpSocket::from));
+    let proxy = open_at(SocketType::STREAM, redirection.proxy_address(sandbox).into())?;
     // These connections never leave the machine, so the pacing of a default such as BBR is waste.
     sockopt::set_tcp_congestion(&proxy, "reno")?;
     Ok(Listeners {
         redirection,
         proxy: proxy.into(),
-        dns_tcp: open(SocketType::STREAM, addresses[0], DNS_PORT)?.into(),
+        dns_tcp: open_at(SocketType::STREAM, dns[0].into())?.into(),
         dns_udp: dns_udp.collect::<Result<_>>()?,
         rejections: (redirection == Redirection::Nat)
             .then(|| log_group::subscribe(sandbox))
@@ -35,10 +35,6 @@ pub fn bind_listeners(redirection: Redirection, sandbox: u32) -> Result<Listener
 /// For the explicit proxy, and for metrics.
 pub fn listen_on(address: SocketAddr) -> Result<TcpListener> {
     Ok(open_at(SocketType::STREAM, address)?.into())
-}
-
-fn open(kind: SocketType, ip: Ipv4, port: u16) -> Result<OwnedFd> {
-    open_at(kind, (ip.0, port).into())
 }
 
 fn open_at(kind: SocketType, address: SocketAddr) -> Result<OwnedFd> {

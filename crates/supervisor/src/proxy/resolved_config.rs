@@ -55,6 +55,8 @@ pub struct SandboxParams<'a> {
     /// Determines the placeholders and the proxy token.
     pub salt: &'a str,
     pub is_explicit: bool,
+    /// Its `localhost` is its own, so no rule leads it to the host's.
+    pub is_container: bool,
     pub ca: &'a Ca,
     /// `None` keeps those that it has.
     pub decisions: Option<Decisions>,
@@ -211,14 +213,25 @@ impl ResolvedConfig {
         wanted: SandboxParams,
         before: Option<&ServedSandbox>,
     ) -> Result<ServedSandbox> {
-        let SandboxParams { id, name, flags, salt, is_explicit, ca, decisions } = wanted;
+        let SandboxParams { id, name, flags, salt, is_explicit, is_container, ca, decisions } =
+            wanted;
         let decisions = decisions.or_else(|| Some(before?.decisions.clone())).unwrap_or_default();
         self.check_explicit(is_explicit)?;
-        let chosen = choose(&self.credentials, |(credential, _)| credential, &flags.credentials)?;
+        // Its own are fetched for it alone, as leased ones are.
+        let own = flags
+            .own_credentials
+            .as_ref()
+            .map(|_| self.config.credentials_for(flags))
+            .transpose()?;
+        let own = own.map(|all| Vec::from_iter(all.iter().map(|one| (one.value.clone(), None))));
+        let offered = own.as_ref().unwrap_or(&self.credentials);
+        let chosen = choose(offered, |(credential, _)| credential, &flags.credentials)?;
         let (rules, ports) = self.rules(&decisions.added_to(flags))?;
         // No credential can have this name.
         let proxy_token =
             is_explicit.then(|| derive(salt, "explicit proxy")[..PROXY_TOKEN_DIGITS].into());
+        let mut openings = self.config.openings_for(flags, &rules, &self.search);
+        openings.host_ports.retain(|_| !is_container);
         let setup = SandboxSetup {
             id,
             name: name.clone(),
@@ -228,7 +241,8 @@ impl ResolvedConfig {
             max_tokens: flags.max_tokens,
             spent: Default::default(),
             rejected: decisions.rejected.clone(),
-            openings: self.config.openings_for(flags, &rules, &self.search),
+            openings,
+            container: flags.container.clone(),
         };
         let notes = self.config.notes.clone();
         let mut served =
@@ -299,17 +313,15 @@ impl ResolvedConfig {
 }
 
 /// The rules of a sandbox with these flags, and the credentials that they speak of. Nothing is fetched.
-pub fn rules_of<'c>(
-    config: &'c Config,
-    flags: &PolicyFlags,
-) -> Result<(Rules, Vec<&'c Located<Credential>>)> {
-    let mut chosen = choose(&config.credentials, |one| &one.value, &flags.credentials)?;
+pub fn rules_of(config: &Config, flags: &PolicyFlags) -> Result<(Rules, Vec<Located<Credential>>)> {
+    let offered = config.credentials_for(flags)?;
+    let mut chosen = choose(&offered, |one| &one.value, &flags.credentials)?;
     let mut rules = config.rules_for(flags)?;
     config::check_tunnels(&rules, chosen.iter().map(|one| &one.value))?;
     chosen.retain(|one| !flags.leaves_out(&one.value));
     rules.credentials =
         chosen.iter().map(|one| one.value.scope(flags.repository.as_ref())).collect();
-    Ok((rules, chosen))
+    Ok((rules, chosen.into_iter().cloned().collect()))
 }
 
 /// Those of `all` that `only` names, or all of them if it is empty.

@@ -24,7 +24,8 @@ const TOKENS: [(&str, &str); 2] = [
 ];
 
 /// Those that an alert may wait for. A series that starts at 1 shows no increase, so they start at 0.
-const TROUBLES: [&str; 6] = [
+const TROUBLES: [&str; 7] = [
+    "capture-restored",
     "cgroup-restored",
     "credential-failed",
     "credential-not-revoked",

@@ -106,7 +106,7 @@ pub fn prepare(
     context.workspace = Some(job.workspace.clone());
 
     let (ca, roots) = (CaSet::load(&state)?.current, Roots::read(&config, &context.environment)?);
-    let trusted = trust::files(&roots, &[&ca])?;
+    let trusted = trust::files(&roots, &[&ca.certificate])?;
     let hidden = paths::hidden(&job, &config, &context.environment, &applied.hidden);
     let guarded = [hidden.clone(), paths::read_only(&job, &config, &given.named)];
     let name = match &job.name {

@@ -355,7 +355,7 @@ fn an_interface_that_cannot_be_guarded_is_refused() {
     add_bridge(&lab, "br0", 0);
     egress(&lab, "attach vms --interface 'tap*'");
     refused(
-        lab.sh("egress attach other --interface port02"),
+        lab.sh("egress attach other --interface 'port0*'"),
         &["port02 is a port of br0", "attach br0"],
     );
     refused(lab.sh("egress attach other --interface tap7"), &["would be in the sandbox vms too"]);

@@ -4,6 +4,7 @@ mod api;
 mod budgets;
 mod cgroups;
 mod commands;
+mod containers;
 mod counters;
 mod credentials;
 mod diagnostics;

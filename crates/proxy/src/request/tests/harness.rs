@@ -175,6 +175,7 @@ fn sandbox_config(
     let mut rules = config.rules.clone();
     rules.credentials = credentials.map(|one| one.scope(None)).collect();
     let sandbox = SandboxConfig {
+        container: Default::default(),
         policy: Policy::new(rules).into(),
         limits: config.limits,
         memory_budget: MemoryBudget::new(config.limits.memory_bytes() / 2),

@@ -1,11 +1,12 @@
 //! The ways for a probe to get into a sandbox.
 
-use crate::{enforce::Targets, pki::trust::CA_FILE};
-use anyhow::{Context, Result, bail};
-use egress_kernel::{
-    Cgroup, NetNs, VethPair, VethSpec,
-    netlink::{self, Link},
+use crate::{
+    enforce::{Targets, containers},
+    pki::trust::CA_FILE,
 };
+use anyhow::{Context, Result, bail};
+use egress_api::Container;
+use egress_kernel::{Cgroup, NetNs, VethPair, VethSpec, netlink};
 use egress_policy::InterfacePattern;
 use procfs_core::{FromRead, process::Status};
 use std::{
@@ -25,6 +26,7 @@ pub enum ProbeTarget {
     Run(PathBuf),
     Cgroup(PathBuf),
     Interface(InterfacePattern),
+    Container(Container),
 }
 
 /// Whatever was made for it goes when it is dropped.
@@ -43,7 +45,8 @@ impl ProbeTarget {
         // systemd removes the cgroup that Docker's daemon was first found in.
         let daemons = targets.daemon_cgroups.iter().filter(|path| path.exists());
         let cgroups = targets.cgroups.iter().chain(daemons).cloned().map(Self::Cgroup);
-        cgroups.chain(targets.all_interfaces().cloned().map(Self::Interface)).collect()
+        let interfaces = targets.all_interfaces().cloned().map(Self::Interface);
+        cgroups.chain(interfaces).chain(targets.container.clone().map(Self::Container)).collect()
     }
 
     /// A run's process 1, which is the only one of root's there.
@@ -72,6 +75,10 @@ impl ProbeTarget {
                 environment.cgroup =
                     Some(Cgroup::create(environment.made.insert(parent.join("egress-verify")))?);
             }
+            Self::Container(container) => {
+                let link = containers::link_of(container)?.context("its veth has gone")?;
+                environment.network = Some(NetNs::behind(&link)?);
+            }
             Self::Interface(pattern) => {
                 let links = netlink::links()?;
                 let create = |name: &str, bridge| {
@@ -87,7 +94,7 @@ impl ProbeTarget {
                     }
                     Some(link) => match link.kind.as_deref() {
                         Some("bridge") => environment.veth = create("egress-probe", Some(link))?,
-                        Some("veth") => environment.network = Some(behind(link)?),
+                        Some("veth") => environment.network = Some(NetNs::behind(link)?),
                         _ => bail!(
                             "only a bridge or a veth can be entered; verify before {pattern} is made, or attach a pattern or its bridge"
                         ),
@@ -112,33 +119,13 @@ impl Drop for ProbeEnvironment {
     }
 }
 
-/// The network namespace that has the other end of a veth.
-fn behind(veth: &Link) -> Result<NetNs> {
-    let entries = |directory| {
-        fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
-    };
-    let paths = entries("/run/netns").chain(entries("/proc").map(|process| process.join("ns/net")));
-    let mut tried = std::collections::HashSet::new();
-    let is_new = |path: &PathBuf| {
-        path.metadata().is_ok_and(|found| tried.insert(std::os::unix::fs::MetadataExt::ino(&found)))
-    };
-    let is_other_end = |link: &Link| {
-        Some(link.index) == veth.foreign_peer && link.foreign_peer == Some(veth.index)
-    };
-    let mut networks = paths.filter(is_new).filter_map(|path| NetNs::open(path).ok());
-    networks
-        .find(|network| {
-            network.enter(netlink::links).is_ok_and(|links| links.iter().any(is_other_end))
-        })
-        .context("its other end is in no namespace that has a name or a process")
-}
-
 impl fmt::Display for ProbeTarget {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Run(_) => f.write_str("a run"),
             Self::Cgroup(path) => write!(f, "cgroup {}", path.display()),
             Self::Interface(pattern) => write!(f, "interface {pattern}"),
+            Self::Container(container) => write!(f, "container {}", container.address),
         }
     }
 }
