@@ -4,6 +4,7 @@
 //! A failure here is a failed test, so these functions panic.
 
 mod canary;
+mod cluster;
 mod command;
 mod delay;
 mod dockerd;
@@ -18,6 +19,7 @@ mod terminal;
 mod wire;
 
 pub use canary::CANARY;
+pub use cluster::Cluster;
 pub use command::{Command, Output, Running};
 pub use dockerd::{await_daemon, start_daemon, start_fenced};
 pub use hosts::{Host, address};

@@ -36,13 +36,29 @@ impl Profile {
     }
 
     pub fn build_egress(self) -> Result<PathBuf> {
-        match self {
-            Self::Debug => Built::everything(),
-            Self::Release => {
-                Built::by(command().args(["build", "--locked", "--release", "--bin", "egress"]))
-            }
-        }?
-        .program("egress")
+        self.build(["egress"]).map(|[egress]| egress)
+    }
+
+    pub fn build<const N: usize>(self, programs: [&str; N]) -> Result<[PathBuf; N]> {
+        let mut paths = programs.map(PathBuf::from);
+        for (program, path) in programs.into_iter().zip(&mut paths) {
+            let built = match self {
+                Self::Debug => Built::everything(),
+                // Each by itself, so that it gets none of the other's features.
+                Self::Release => {
+                    let package = if program == "egress" { "egress-agent" } else { program };
+                    Built::by(command().args([
+                        "build",
+                        "--locked",
+                        "--release",
+                        "--package",
+                        package,
+                    ]))
+                }
+            };
+            *path = built?.program(program)?;
+        }
+        Ok(paths)
     }
 
     /// The relay is the benchmark's floor. Built together, the two share their libraries.

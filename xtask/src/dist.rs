@@ -34,8 +34,13 @@ pub fn build(profile: Profile) -> Result<Packages> {
     let egress = profile.build_egress()?;
     // Those of a debug build stay apart, so that nobody ships one.
     let out = egress.with_file_name("dist");
-    if out.exists() {
-        fs::remove_dir_all(&out)?;
+    // The image, which is built apart, stays.
+    for entry in fs::read_dir(&out).into_iter().flatten() {
+        match entry?.path() {
+            path if path.is_dir() => fs::remove_dir_all(path)?,
+            path if path.ends_with("egress-image.tar") => {}
+            path => fs::remove_file(path)?,
+        }
     }
     let (deb, tarball) = (deb(&egress, &out)?, tarball(&egress, &out)?);
     shell::say(&format!("built {} and {}", deb.display(), tarball.display()));
@@ -104,7 +109,8 @@ fn furnish(egress: &Path, tree: &Path, root: &Path, prefix: &str) -> Result<()> 
             .replace("@EGRESS@", &format!("{prefix}/bin/egress --state-dir /var/lib/egress"));
         write(&root.join("lib/systemd/system").join(unit), &text, 0o644)?;
     }
-    let manual = ["README.md", "CHANGELOG.md", "SECURITY.md", "LICENSE", "docs", "examples"];
+    let manual =
+        ["README.md", "CHANGELOG.md", "SECURITY.md", "LICENSE", "docs", "examples", "deploy"];
     shell::run(Command::new("cp").arg("-r").args(manual).arg(&docs))?;
     Ok(fs::copy("LICENSE", docs.join("copyright")).map(drop)?)
 }

@@ -96,6 +96,8 @@ pub fn test(arguments: &[String]) -> Result<()> {
                 "egress",
                 "--bin",
                 "xtask",
+                "--bin",
+                "egress-kube",
                 "--test",
                 "properties",
                 "--",

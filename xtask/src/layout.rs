@@ -25,6 +25,7 @@ const FORBIDDEN: &[(&str, &[&str])] = &[
     ("egress-ipc", &["aya", HTTP_TLS_AND_DNS]),
     ("egress-net", &[ROOTS]),
     ("egress-proxy", &[ROOTS, "egress-helpers"]),
+    ("egress-kube", &[ROOTS, NETWORK_READERS]),
     ("egress-helpers", &[ROOTS, "aya"]),
     ("egress-kernel", &["egress-policy", NETWORK_READERS, HTTP_TLS_AND_DNS]),
     ("egress-supervisor", &[NETWORK_READERS, HTTP_TLS_AND_DNS]),

@@ -5,7 +5,9 @@ mod containers;
 mod dist;
 mod ebpf;
 mod fuzz;
+mod image;
 mod installs;
+mod k8s;
 mod lab;
 mod layout;
 mod packages;
@@ -37,6 +39,15 @@ enum Task {
         /// Part of a test's name [default: all]
         name: Option<String>,
     },
+    /// Start Kubernetes clusters in the lab, install the chart, and test it
+    K8s {
+        /// Measure instead, with a release build unless `--quick` follows
+        #[arg(long)]
+        bench: bool,
+        /// Passed to the tests, such as part of a test's name
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Measure egress beside other proxies
     Bench {
         /// Passed to the benchmark; see `cargo xtask bench -- --help`
@@ -65,6 +76,14 @@ enum Task {
         /// Then install each, and from git and from `cargo package` too, and try it in the lab
         #[arg(long)]
         check: bool,
+    },
+    /// Build the container image for Kubernetes
+    Image {
+        #[arg(long, value_name = "NAME", default_value = image::DEFAULT_TAG)]
+        tag: String,
+        /// Use a debug build, to see that it works
+        #[arg(long)]
+        debug: bool,
     },
     /// Check that no crate or folder imports what it must not
     Layout,
@@ -103,6 +122,8 @@ fn main() -> Result<()> {
         Task::Fuzz { seconds, targets } => fuzz::run(seconds, targets),
         Task::Dist { debug, check } => dist::build(cargo::Profile::debug_if(debug))
             .and_then(|built| if check { installs::check(&built) } else { Ok(()) }),
+        Task::K8s { bench, arguments } => k8s::run(bench, &arguments),
+        Task::Image { tag, debug } => image::build(cargo::Profile::debug_if(debug), &tag).map(drop),
         Task::Layout => layout::check(),
         Task::Ebpf { check } => ebpf::rebuild(check),
         Task::Vm { kernel, kvm, systemd, arguments } => vm::test(kernel, kvm, systemd, &arguments),
