@@ -22,6 +22,12 @@ fn read(path: impl AsRef<Path>) -> String {
 fn each_promise_of_the_threat_model_names_a_test() {
     let sources = [files_in("tests/tests/e2e", "rs"), files_in("tests/tests/e2e/agent", "rs")];
     let sources: String = sources.concat().iter().map(read).collect();
+    // A cluster's test is a series of steps, which its main file lists.
+    let steps = read("tests/tests/cluster/main.rs");
+    let exists = |test: &str| {
+        sources.contains(&format!("#[test]\nfn {test}("))
+            || [',', '\n'].iter().any(|end| steps.contains(&format!("::{test}{end}")))
+    };
     let model = read("docs/threat-model.md");
     let promises: Vec<_> = model.lines().filter(|line| line.starts_with("| ")).skip(2).collect();
     assert!(promises.len() > 10);
@@ -29,7 +35,7 @@ fn each_promise_of_the_threat_model_names_a_test() {
         let mut tests =
             promise.rsplit(" | ").next().unwrap().split('`').skip(1).step_by(2).peekable();
         assert!(tests.peek().is_some(), "{promise}");
-        tests.for_each(|test| assert!(sources.contains(&format!("#[test]\nfn {test}(")), "{test}"));
+        tests.for_each(|test| assert!(exists(test), "{test}"));
     }
 }
 
