@@ -1,4 +1,4 @@
-//! Runs the tests or the benchmark that need a Kubernetes cluster, which they start in the lab.
+//! Runs the tests that start a Kubernetes cluster in the lab.
 
 use crate::{
     cargo::{Built, Profile},
@@ -12,10 +12,16 @@ use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
 
 const NEEDS: &[Need] = &[("jq", "jq"), ("runc", "runc")];
 
-pub fn run(is_benchmark: bool, arguments: &[String]) -> Result<()> {
+pub fn test(arguments: &[String]) -> Result<()> {
+    prepare(Profile::Debug)?;
+    let built = Built::everything()?;
+    lab::in_lab(&built.program("egress")?, &built.test("cluster")?, arguments)
+}
+
+/// Puts the cluster's programs, the images and the chart where the lab's hosts see them.
+pub fn prepare(profile: Profile) -> Result<()> {
     lab::prepare()?;
     packages::install(NEEDS)?;
-    let profile = Profile::debug_if(!is_benchmark || arguments.iter().any(|one| one == "--quick"));
     let (image, egress) = (image::build(profile, "lab.test/egress:1")?, profile.build_egress()?);
     let tools = lab::tools_beside(&egress)?;
     packages::install_listed(
@@ -32,10 +38,7 @@ pub fn run(is_benchmark: bool, arguments: &[String]) -> Result<()> {
     let staged = tools.join("staged");
     staged.exists().then(|| fs::remove_dir_all(&staged)).transpose()?;
     pack_tools(&staged.join("tools.tar"))?;
-    shell::run(Command::new("cp").arg("-r").arg(image).args(["deploy", "examples"]).arg(staged))?;
-    let built = Built::everything()?;
-    let program = if is_benchmark { built.program("cluster-bench") } else { built.test("cluster") };
-    lab::in_lab(&egress, &program?, arguments)
+    shell::run(Command::new("cp").arg("-r").arg(image).args(["deploy", "examples"]).arg(staged))
 }
 
 /// The image of the tests' own pods.

@@ -122,6 +122,9 @@ pub fn demo() -> Result<()> {
 pub fn bench(arguments: &[String]) -> Result<()> {
     packages::install(&[LAB, TESTS, BENCH].concat())?;
     let has = |word| arguments.iter().any(|argument| argument == word);
+    if has("kubernetes") {
+        crate::k8s::prepare(Profile::debug_if(has("--quick")))?;
+    }
     let (egress, relay) = Profile::debug_if(has("--quick")).build_egress_and_relay()?;
     let mut arguments = [arguments, &[format!("--relay={}", relay.display())]].concat();
     if !has("--only") || has("scanner") {

@@ -41,9 +41,6 @@ enum Task {
     },
     /// Start Kubernetes clusters in the lab, install the chart, and test it
     K8s {
-        /// Measure instead, with a release build unless `--quick` follows
-        #[arg(long)]
-        bench: bool,
         /// Passed to the tests, such as part of a test's name
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
@@ -122,7 +119,7 @@ fn main() -> Result<()> {
         Task::Fuzz { seconds, targets } => fuzz::run(seconds, targets),
         Task::Dist { debug, check } => dist::build(cargo::Profile::debug_if(debug))
             .and_then(|built| if check { installs::check(&built) } else { Ok(()) }),
-        Task::K8s { bench, arguments } => k8s::run(bench, &arguments),
+        Task::K8s { arguments } => k8s::test(&arguments),
         Task::Image { tag, debug } => image::build(cargo::Profile::debug_if(debug), &tag).map(drop),
         Task::Layout => layout::check(),
         Task::Ebpf { check } => ebpf::rebuild(check),

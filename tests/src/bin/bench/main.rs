@@ -10,6 +10,7 @@ mod dns;
 mod files;
 mod flows;
 mod job;
+mod kubernetes;
 mod link;
 mod memory;
 mod models;
@@ -29,6 +30,9 @@ use std::path::PathBuf;
 
 const ON_PROXY_CORE: &str = "taskset -c 0";
 const ON_OTHER_CORE: &str = "taskset -c 1";
+
+/// The part that runs only if it is asked for, since it needs the image and a cluster's programs.
+const KUBERNETES: &str = "kubernetes";
 
 type Part = (&'static str, fn(&Options));
 
@@ -59,7 +63,8 @@ struct Options {
     #[arg(long)]
     quick: bool,
     /// Only the workloads with this in their name, or one of `link` (`link-40`, `link-150`), `proxies`, `flows`,
-    /// `models`, `dns`, `scale`, `memory`, `start`, `tools`, `files`, `sandboxes`, `grants`, `reports`, `job` and `scanner`
+    /// `models`, `dns`, `scale`, `memory`, `start`, `tools`, `files`, `sandboxes`, `grants`, `reports`, `job` and `scanner`.
+    /// `kubernetes` runs only if it is named
     #[arg(long)]
     only: Option<String>,
     /// Only these proxies, as when profiling
@@ -109,10 +114,15 @@ fn main() {
     link::report(&options);
     compare::report(&options);
     PARTS.iter().filter(|(name, _)| options.wants(name)).for_each(|(_, report)| report(&options));
+    if options.only.as_deref() == Some(KUBERNETES) {
+        kubernetes::report(&options);
+    }
 }
 
 fn is_part(name: &str) -> bool {
-    name == "proxies" || name.starts_with("link") || PARTS.iter().any(|(part, _)| *part == name)
+    ["proxies", KUBERNETES].contains(&name)
+        || name.starts_with("link")
+        || PARTS.iter().any(|(part, _)| *part == name)
 }
 
 fn median(mut samples: Vec<f64>) -> Option<f64> {

@@ -33,7 +33,7 @@ pub fn mebibytes_of_proxy(lab: &Lab) -> f64 {
     mebibytes_of(proxy.unwrap().0)
 }
 
-fn mebibytes_of(pid: u32) -> f64 {
+pub fn mebibytes_of(pid: u32) -> f64 {
     let summary = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
     let mut words = summary.split_whitespace().skip_while(|word| *word != "Pss:");
     words.nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
