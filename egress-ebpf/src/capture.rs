@@ -29,6 +29,7 @@ const OWN_REPLY: u32 = 0x6567_7273;
 
 /// A connection that was made to a container.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct Inbound {
     interface: u32,
     client: Ipv4,
@@ -41,7 +42,9 @@ pub struct Inbound {
 pub struct Client {
     hardware_address: HardwareAddress,
     /// Not zero if it is the host itself, such as a kubelet with its probes.
-    is_host: u16,
+    is_host: u8,
+    /// Not zero once either side has ended the connection.
+    is_closing: u8,
 }
 
 #[inline(always)]
@@ -152,7 +155,11 @@ fn way_round(container: &Captured, packet: &Packet) -> Option<HardwareAddress> {
     if is_service(container, packet.to) {
         return Some(container.router);
     }
-    let client = client_of(container, packet.to, packet.from.port).filter(|_| !packet.is_syn)?;
+    let connection = inbound(container, packet.to, packet.from.port);
+    let client = client_of(container, connection).filter(|_| !packet.is_syn)?;
+    if packet.is_last {
+        note_end(connection, client);
+    }
     Some(client.hardware_address)
 }
 
@@ -166,28 +173,44 @@ fn admit(ctx: &TcContext, container: &Captured) -> Result<(), Refused> {
     if packet.protocol != Protocol::Tcp || packet.to.address != container.address {
         return Err(Refused);
     }
+    let connection = inbound(container, packet.from, packet.to.port);
     if !packet.is_syn {
-        let is_known = is_service(container, packet.from)
-            || client_of(container, packet.from, packet.to.port).is_some();
-        return if is_known { Ok(()) } else { Err(Refused) };
+        if is_service(container, packet.from) {
+            return Ok(());
+        }
+        let client = client_of(container, connection).ok_or(Refused)?;
+        if packet.is_last {
+            note_end(connection, client);
+        } else if client.is_closing == 0 && maps::INBOUND.get_ptr(connection).is_none() {
+            let _ = maps::INBOUND.insert(connection, client, 0);
+        }
+        return Ok(());
     }
     // SAFETY: the kernel passes a valid context.
     let is_host = unsafe { (*ctx.skb.skb).ingress_ifindex } == 0;
     if !is_host && !is_listed_port(container, packet.to.port) {
         return Err(Refused);
     }
-    let client = Client { hardware_address: frame::sender(ctx)?, is_host: is_host.into() };
-    maps::INBOUND
-        .insert(inbound(container, packet.from, packet.to.port), client, 0)
-        .or(Err(Refused))
+    let client =
+        Client { hardware_address: frame::sender(ctx)?, is_host: is_host.into(), is_closing: 0 };
+    let _ = maps::INBOUND.remove(connection);
+    maps::TRANSIENT.insert(connection, client, 0).or(Err(Refused))
 }
 
-/// Who has connected to `port` from `peer`, unless that port has been closed since.
+/// Who has made this connection, unless its port has been closed since.
 #[inline(always)]
-fn client_of(container: &Captured, peer: Socket, port: u16) -> Option<Client> {
+fn client_of(container: &Captured, connection: Inbound) -> Option<Client> {
     // SAFETY: the value is copied at once.
-    let client = *unsafe { maps::INBOUND.get(inbound(container, peer, port)) }?;
-    (client.is_host != 0 || is_listed_port(container, port)).then_some(client)
+    let client =
+        *unsafe { maps::INBOUND.get(connection).or_else(|| maps::TRANSIENT.get(connection)) }?;
+    (client.is_host != 0 || is_listed_port(container, connection.port)).then_some(client)
+}
+
+#[inline(always)]
+fn note_end(connection: Inbound, client: Client) {
+    if maps::TRANSIENT.insert(connection, Client { is_closing: 1, ..client }, 0).is_ok() {
+        let _ = maps::INBOUND.remove(connection);
+    }
 }
 
 #[inline(always)]

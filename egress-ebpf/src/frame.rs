@@ -14,7 +14,9 @@ pub const ETH_P_IPV6: u16 = 0x86dd;
 const NETWORK: usize = 14;
 const TRANSPORT: usize = NETWORK + 20;
 const PACKET_HOST: u32 = 0;
+const FIN: u8 = 0x01;
 const SYN: u8 = 0x02;
+const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 const ICMP_UNREACHABLE: u8 = 3;
 const ICMPV6: u8 = 58;
@@ -56,6 +58,8 @@ pub struct Packet {
     pub to: Socket,
     /// It is a TCP segment that asks for a connection.
     pub is_syn: bool,
+    /// It is one that ends a connection.
+    pub is_last: bool,
 }
 
 /// `None` for a frame with a VLAN tag, which leads to another link.
@@ -113,13 +117,14 @@ impl Packet {
             Protocol::Tcp | Protocol::Udp => ctx.load(TRANSPORT).or(Err(Refused))?,
             _ => [0, 0],
         };
-        let is_syn = protocol == Protocol::Tcp
-            && ctx.load::<u8>(TRANSPORT + 13).or(Err(Refused))? & (SYN | ACK) == SYN;
+        let flags: u8 =
+            if protocol == Protocol::Tcp { ctx.load(TRANSPORT + 13).or(Err(Refused))? } else { 0 };
         Ok(Self {
             protocol,
             from: Socket { address: header.source, port: u16::from_be(source_port) },
             to: Socket { address: header.destination, port: u16::from_be(port) },
-            is_syn,
+            is_syn: flags & (SYN | ACK) == SYN,
+            is_last: flags & (FIN | RST) != 0,
         })
     }
 

@@ -85,12 +85,17 @@ pub static BY_SANDBOX: Containers = HashMap::new();
 
 type Containers = HashMap<u32, Captured, 1024, ON_DEMAND>;
 
-/// User space sizes this and the next.
+/// User space sizes this and the next two.
 #[btf_map]
 pub static OPENINGS: HashMap<Opening, u8, 1, ON_DEMAND> = HashMap::new();
 
+/// The connections that are open to containers.
 #[btf_map]
 pub static INBOUND: LruHashMap<Inbound, Client, 1> = LruHashMap::new();
+
+/// Those that are opening or closing. They are kept apart, so that many of them push out no idle one.
+#[btf_map]
+pub static TRANSIENT: LruHashMap<Inbound, Client, 1> = LruHashMap::new();
 
 #[btf_map]
 pub static NAMING: Array<Naming, 1> = Array::new();

@@ -42,6 +42,12 @@ pub struct Container {
     pub hardware_address: HardwareAddress,
 }
 
+impl Container {
+    fn is(&self, other: &Self) -> bool {
+        (&self.interface, self.index) == (&other.interface, other.index)
+    }
+}
+
 impl Targets {
     pub fn add(&mut self, more: Self) {
         self.cgroups.extend(more.cgroups);
@@ -51,7 +57,9 @@ impl Targets {
         self.daemon_cgroups.extend(more.daemon_cgroups);
         self.docker_socket = more.docker_socket.or(self.docker_socket.take());
         self.explicit |= more.explicit;
-        self.container = more.container.or(self.container.take());
+        // A container that has been captured may since have given itself a neighbour's address.
+        let is_new = |new: &Container| !self.container.as_ref().is_some_and(|own| own.is(new));
+        self.container = more.container.filter(is_new).or(self.container.take());
     }
 
     pub fn all_cgroups(&self) -> impl Iterator<Item = (&Path, Role)> {
@@ -107,9 +115,7 @@ impl Targets {
     fn holds_container(&self, container: &Container) -> bool {
         let mut links = container.bridge.iter().chain([&container.interface]);
         links.any(|link| self.has_interface(link))
-            || self.container.as_ref().is_some_and(|own| {
-                (&own.interface, own.index) == (&container.interface, container.index)
-            })
+            || self.container.as_ref().is_some_and(|own| own.is(container))
     }
 
     /// A cgroup that lies within another of these, and so would meet the programs twice.

@@ -54,10 +54,12 @@ const MAX_ANCESTORS: u32 = 4096;
 
 /// Room for the connections that are open to containers, and for their services and listed ports.
 const MAX_INBOUND: u32 = 32_768;
+const MAX_TRANSIENT: u32 = 8192;
 const MAX_OPENINGS: u32 = 65_536;
 
 /// They are pinned, and each agent takes over the last one's, with the refusals and the connections made in between.
-const LASTING_MAPS: [&str; 5] = ["DENIALS", "OVERFLOW", "LAST_RESORT", "RECORDED", "INBOUND"];
+const LASTING_MAPS: [&str; 6] =
+    ["DENIALS", "OVERFLOW", "LAST_RESORT", "RECORDED", "INBOUND", "TRANSIENT"];
 
 const NEEDS: &str = "egress needs Linux 6.1 or later with CONFIG_BPF_SYSCALL and CONFIG_CGROUP_BPF, \
                      and real root: a container must be privileged";
@@ -224,6 +226,7 @@ impl Programs {
             sandboxes = 64;
             loader
                 .map_max_entries("INBOUND", MAX_INBOUND)
+                .map_max_entries("TRANSIENT", MAX_TRANSIENT)
                 .map_max_entries("OPENINGS", MAX_OPENINGS);
             for name in LASTING_MAPS.into_iter().filter(|name| Pins::path_of_map(name).exists()) {
                 loader.map_pin_path(name, Pins::path_of_map(name));

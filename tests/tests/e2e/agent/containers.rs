@@ -99,6 +99,37 @@ fn listed_ports_and_services_stay_open_through_a_restart_and_close_with_their_ru
 }
 
 #[test]
+fn an_idle_connection_outlasts_any_number_of_short_ones() {
+    let lab = bridge("");
+    let brief = "server = create_server(('', 7002), backlog=999); setdefaulttimeout(None); print('up', flush=True)
+for _ in range(40000): server.accept()[0].close()";
+    let _servers = [ECHO, brief].map(|script| up(python_machine(&lab, "br0-2", script)));
+    egress(&lab, "attach one --netns /run/netns/br0-2 --ingress 7000 --ingress 7002");
+    let script = format!(
+        "{ECHOES}
+idle = tcp('172.30.0.2', 7000); echoes(idle)
+for port in range(10000, 50000):
+    with socket() as peer:
+        peer.setsockopt(SOL_SOCKET, SO_REUSEADDR, 1)
+        if port != idle.getsockname()[1]: peer.bind(('', port)); peer.connect(('172.30.0.2', 7002)); peer.recv(1)
+echoes(idle)"
+    );
+    python_machine(&lab, "br0-3", &script).succeeds();
+}
+
+#[test]
+fn attaching_it_again_does_not_trust_an_address_that_it_has_given_itself() {
+    let lab = bridge("");
+    let attach = "attach one --netns /run/netns/br0-2 --read a.test";
+    egress(&lab, attach);
+    machine(&lab, "br0-2", "ip address flush dev eth0 && ip address add 172.30.0.3/24 dev eth0")
+        .succeeds();
+    egress(&lab, attach);
+    let status = lab.sh("egress status --json").succeeds().stdout;
+    assert!(status.contains("172.30.0.2") && !status.contains("172.30.0.3"), "{status}");
+}
+
+#[test]
 fn no_frame_that_root_forges_reaches_a_neighbour_or_the_world() {
     let lab = bridge("");
     let listen = r#"
