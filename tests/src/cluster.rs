@@ -28,7 +28,7 @@ impl Cluster {
 
     /// Installs or upgrades the chart, and returns once all of it runs.
     pub fn install(&self, config: &str) {
-        let values = json!({"config": config, "cni": {"confDir": "/var/lib/cni/conf", "binDir": "/var/lib/cni/bin"}});
+        let values = json!({"config": config, "sharedServices": ["default/near"], "imagePullSecrets": ["pull"], "cni": {"confDir": "/var/lib/cni/conf", "binDir": "/var/lib/cni/bin"}});
         self.lab.write("values.json", values.to_string());
         self.lab.write("root.crt", self.lab.pki.root_pem());
         self.run(&format!(

@@ -11,3 +11,6 @@ pub const ANNOTATIONS: &str = "io.kubernetes.cri.pod-annotations";
 
 /// On the node, it has a file for each confined pod, which is named by the pod's UID.
 pub const PODS_DIRECTORY: &str = "/var/lib/egress-kube/pods";
+
+/// Of the CNI specification. Earlier ones have no chains of plugins.
+pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];

@@ -37,6 +37,8 @@ pub struct Pod {
     pub containers: BTreeMap<String, String>,
     /// The search domains that it adds.
     pub search: Vec<HostName>,
+    /// It uses the node's network, which admission lets only a pod do that is older than its label.
+    pub is_on_host: bool,
 }
 
 impl Pod {

@@ -32,6 +32,6 @@ pub async fn run() -> Result<()> {
         })
     };
     let waited = tokio::time::timeout(PATIENCE, await_condition(sets, NODES, is_clean)).await;
-    waited.context("some nodes are not clean; mend or delete them, or leave them as they are with `helm uninstall --no-hooks`")??;
+    waited.context("some nodes are not clean, and the others have released their pods; mend or delete them, or leave them as they are with `helm uninstall --no-hooks`")??;
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 /// Of ports and services together, for each sandbox. The kernel's table of 65,536 is shared.
-const MAX_OPENINGS: usize = 256;
+pub const MAX_OPENINGS: usize = 256;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

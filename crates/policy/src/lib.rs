@@ -33,7 +33,7 @@ mod verdict;
 pub mod verify_targets;
 
 pub use body::ReadOnlyPost;
-pub use container::{ContainerRules, Service};
+pub use container::{ContainerRules, MAX_OPENINGS, Service};
 pub use domains::Domains;
 pub use explain::{DryRun, DryRunRequest, dry_run};
 pub use fields::{media_type, names_a_key, query_pairs};

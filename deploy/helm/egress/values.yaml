@@ -1,12 +1,17 @@
 # The image that `cargo xtask image` has built, by the name under which the nodes can pull it.
 image: ""
 imagePullPolicy: IfNotPresent
+# The names of Secrets in this namespace, for egress's own pods.
+imagePullSecrets: []
 
 # The text of egress.toml. Its `deny` and `deny_cidrs` bind every policy.
 config: ""
 
 # Roots to trust for origins besides the public ones, in PEM.
 upstreamCa: ""
+
+# Each NAMESPACE/NAME of a Service that the policies of other namespaces may list.
+sharedServices: []
 
 clusterDomain: cluster.local
 

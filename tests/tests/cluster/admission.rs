@@ -42,6 +42,24 @@ pub fn refuses_what_could_go_round(cluster: &Cluster) {
             .contains("remove hostNetwork")
     );
 
+    let mut in_user_namespace = container("securityContext", json!({"privileged": true}));
+    in_user_namespace["spec"]["hostUsers"] = false.into();
+    assert!(try_with("ci", &in_user_namespace).status.success());
+
+    // No node has these two, so they stay pending.
+    let [mut marked, plain] =
+        ["default/marked", "default/plain"].map(|name| Cluster::pod(name, 9, "true"));
+    marked["metadata"]["labels"] = json!({"egress.internal/policy": "job"});
+    cluster.apply([marked, plain]);
+    for (change, said) in [
+        ("marked egress.internal/policy-", "keeps a policy"),
+        ("plain egress.internal/policy=job", "is starting unconfined"),
+    ] {
+        let refusal = cluster.sh(&format!("kubectl label pod {change}")).output().stderr;
+        assert!(refusal.contains(said), "{change}: {refusal}");
+    }
+    cluster.run("kubectl delete pods marked plain --force");
+
     let idle = |name| json!({"name": name, "image": "lab.test/tools:1", "command": ["true"]});
     let forged =
         try_with("ci", &json!({"spec": {"initContainers": [idle("first"), idle("egress-gate")]}}));

@@ -60,10 +60,10 @@ pub fn only_listed_ports_and_services_are_open(cluster: &Cluster) {
     wide["http"]["write"] = json!(["*", "*:8080", "*:6443", "*:10250", "*:81"]);
     cluster.apply([Cluster::policy("ci/job", wide)]);
     await_verdict(cluster, "ci/job", "https://b.test/", "200");
-    let listed = ["cache", "cache.ci.svc.cluster.local", "near.default", "192.0.2.72"]
+    let listed = ["cache", "cache.ci.svc.cluster.local", "near.default", "near", "192.0.2.72"]
         .map(patiently)
         .join("; ");
-    cluster.exec("ci/job", &listed).prints("cache\ncache\nnear\nnear");
+    cluster.exec("ci/job", &listed).prints("cache\ncache\nnear\nnear\nnear");
     cluster.exec("ci/job", &fetch(&format!("far.default {elsewhere}"))).prints(&"shut\n".repeat(8));
     let control = cluster
         .exec("default/near", &fetch(&elsewhere.replace("192.0.2.72:81", "")))

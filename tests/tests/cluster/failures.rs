@@ -54,9 +54,14 @@ pub fn each_lock_holds_alone(cluster: &Cluster) {
 
 pub fn a_restart_of_the_node_opens_nothing(cluster: &Cluster) {
     let wire = Wire::tap(&cluster.lab);
+    let keyed = r#"-d x -H "Authorization: Bearer $TOKEN" https://api.test/"#;
+    let mut policy = job_policy();
+    policy["credentials"] = json!(["token"]);
+    cluster.apply([Cluster::policy("ci/job", policy)]);
+    await_verdict(cluster, "ci/job", keyed, "200");
     cluster.run("cluster.sh halt 1; cluster.sh boot 1");
     cluster.until("kubectl -n ci exec restless -c main -- test -e /tmp/tried && kubectl -n ci exec job -c main -- true");
-    await_verdict(cluster, "ci/job", "https://a.test/", "200");
+    await_verdict(cluster, "ci/job", keyed, "200");
     assert_nothing_got_out(&wire);
 }
 

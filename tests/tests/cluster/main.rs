@@ -85,6 +85,7 @@ fn set_up(cluster: &Cluster) {
     let mut job = Cluster::pod("ci/job", 1, SERVE);
     job["spec"]["containers"][0]["readinessProbe"] =
         json!({"httpGet": {"port": 8081}, "periodSeconds": 1});
+    job["spec"]["dnsConfig"] = json!({"searches": ["default.svc.cluster.local"]});
     let service = |name: &str, pod: &str, last: u8| {
         let ports = json!([{"name": "a", "port": 80, "targetPort": 8080}, {"name": "b", "port": 81, "targetPort": 8081}]);
         Cluster::object(
@@ -111,7 +112,7 @@ fn job_policy() -> Value {
     json!({
         "http": {"read": ["a.test", "banned.test"]},
         "tcp": ["db.test:80"],
-        "services": [{"name": "cache", "ports": [80]}, {"name": "near", "namespace": "default", "ports": [80]}],
+        "services": [{"name": "cache", "ports": [80]}, {"name": "near", "namespace": "default", "ports": [80]}, {"name": "far", "namespace": "default"}],
         "ingress": {"ports": [8080]},
     })
 }

@@ -25,6 +25,29 @@ pub fn a_change_or_a_new_label_applies_to_a_running_pod(cluster: &Cluster) {
     await_verdict(cluster, "default/far", "http://a.test/", "200");
     cluster.run("kubectl label pod/far egress.internal/policy-");
     await_verdict(cluster, "default/far", "http://203.0.113.11/", "200");
+
+    // So is one that is older than its namespace's label. One on the node's network is reported.
+    let mut on_host = Cluster::pod("default/on-host", 2, "exec sleep 600");
+    on_host["spec"]["hostNetwork"] = true.into();
+    cluster.apply([on_host]);
+    cluster.run("kubectl label namespace default egress.internal/policy=late");
+    await_verdict(cluster, "default/far", "http://203.0.113.11/", "403 host-not-listed");
+    cluster.until("kubectl get events --field-selector reason=EgressRefused | grep 'pod/on-host.*not confined'");
+    cluster.run("kubectl label namespace default egress.internal/policy-; kubectl delete pod/on-host --wait=false");
+    for pod in ["default/far", "default/near"] {
+        await_verdict(cluster, pod, "http://203.0.113.11/", "200");
+    }
+
+    // The admin's denies hold in every mode, and for tunnels.
+    cluster.apply([Cluster::policy(
+        "ci/job",
+        json!({"mode": "learn", "tcp": ["banned.test:80", "169.254.77.1:80"]}),
+    )]);
+    await_verdict(cluster, "ci/job", "https://b.test/", "200");
+    cluster.lab.origin.take();
+    cluster.exec("ci/job", "for url in https://banned.test http://banned.test http://169.254.77.1; do ! curl -sfm 5 $url || exit; done").succeeds();
+    assert!(cluster.lab.origin.take().is_empty());
+    cluster.apply([Cluster::policy("ci/job", job_policy())]);
     assert_eq!(
         cluster.run(
             "kubectl -n ci get pod/job -o jsonpath='{.status.containerStatuses[0].restartCount}'"

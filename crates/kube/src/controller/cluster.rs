@@ -29,6 +29,7 @@ pub struct Cluster {
     pub domain: HostName,
     /// The one that egress is installed in. Its pods are never confined.
     pub own_namespace: String,
+    pub shared_services: BTreeSet<Key>,
     pub namespaces: Table<Namespace>,
     pub pods: Table<Pod>,
     pub policies: Table<Custom>,
@@ -43,6 +44,17 @@ pub struct Cluster {
     /// The namespaces in which a pod has asked to be confined.
     confining: BTreeSet<String>,
     terms: HashMap<Key, Rc<Terms>>,
+}
+
+/// What the change of an object may concern, so that the work for it does not grow with the cluster.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    /// Only what the controller writes to the cluster.
+    Reports,
+    /// Only this node's assignment.
+    Node(String),
+    Namespace(String),
+    All,
 }
 
 #[derive(PartialEq)]
@@ -88,6 +100,7 @@ impl Cluster {
             config,
             domain,
             own_namespace,
+            shared_services: BTreeSet::new(),
             namespaces: Table::new(),
             pods: Table::new(),
             policies: Table::new(),
@@ -102,18 +115,52 @@ impl Cluster {
         }
     }
 
-    /// Call it when a pod has changed. Returns whether that concerns more than its node.
-    pub fn note_pod(&mut self, key: &Key) -> bool {
-        let Some(pod) = self.pods.get(key) else { return false };
+    /// Call it when a pod has changed.
+    pub fn note_pod(&mut self, key: &Key) -> Reach {
+        let Some(pod) = self.pods.get(key) else { return Reach::Node(key.0.clone()) };
         let network = pod.address.map(|address| Ipv4Net::new_assert(address, 24).trunc());
         let is_new_network = network.is_some_and(|network| self.pod_networks.insert(network));
-        let asks = pod.is_marked || pod.policy.is_some();
-        is_new_network | (asks && self.confining.insert(pod.identity.namespace.clone()))
+        let (namespace, asks) = (&pod.identity.namespace, pod.is_marked || pod.policy.is_some());
+        match (is_new_network, asks && self.confining.insert(namespace.clone())) {
+            (true, _) => Reach::All,
+            (_, true) => Reach::Namespace(namespace.clone()),
+            _ => Reach::Node(key.0.clone()),
+        }
     }
 
-    /// Call it when anything else has.
-    pub fn note_change(&mut self) {
-        self.terms.clear();
+    pub fn reach_of_service(&mut self, key: &Key) -> Reach {
+        if self.shared_services.contains(key) {
+            Reach::All
+        } else {
+            Reach::Namespace(key.0.clone())
+        }
+    }
+
+    /// Forgets what has followed from the objects that have changed. Returns the nodes that are concerned, or `None` for all.
+    pub fn note_changes(&mut self, reaches: &BTreeSet<Reach>) -> Option<BTreeSet<String>> {
+        if reaches.contains(&Reach::All) {
+            self.terms.clear();
+            self.update_ranges();
+            return None;
+        }
+        let (mut nodes, mut namespaces) = (BTreeSet::new(), BTreeSet::new());
+        for reach in reaches {
+            match reach {
+                Reach::Node(node) => drop(nodes.insert(node.clone())),
+                Reach::Namespace(name) => drop(namespaces.insert(name)),
+                Reach::Reports | Reach::All => {}
+            }
+        }
+        if !namespaces.is_empty() {
+            self.terms.retain(|(namespace, _), _| !namespaces.contains(namespace));
+            let pods =
+                self.pods.iter().filter(|(_, pod)| namespaces.contains(&pod.identity.namespace));
+            nodes.extend(pods.map(|((node, _), _)| node.clone()));
+        }
+        Some(nodes)
+    }
+
+    fn update_ranges(&mut self) {
         let stated = self.ranges.iter().flat_map(Table::values).flatten();
         let is_covered = |range: &&Ipv4Net| {
             let ends = [range.network(), range.broadcast()];
@@ -146,10 +193,15 @@ impl Cluster {
     }
 
     pub fn terms(&mut self, policy: &Key) -> Rc<Terms> {
-        if !self.terms.contains_key(policy) {
-            self.terms.insert(policy.clone(), Terms::of(policy, self).into());
+        if let Some(known) = self.terms.get(policy) {
+            return known.clone();
         }
-        self.terms[policy].clone()
+        let terms = Rc::new(Terms::of(policy, self));
+        // Labels can name any number of policies that do not exist.
+        if self.policies.contains_key(policy) {
+            self.terms.insert(policy.clone(), terms.clone());
+        }
+        terms
     }
 
     /// Its version is left empty.

@@ -24,14 +24,17 @@ pub struct Options {
     /// The domain of the cluster's own names
     #[arg(long, env = "CLUSTER_DOMAIN", default_value = "cluster.local")]
     cluster_domain: HostName,
+    /// The Services that the policies of any namespace may list
+    #[arg(long, env = "SHARED_SERVICES", value_name = "NAMESPACE/NAME", value_delimiter = ',')]
+    shared_services: Vec<String>,
 }
 
 struct Controller {
     client: Client,
     cluster: RefCell<Cluster>,
-    /// For a change that may concern any node.
+    /// For a change that may need a report.
     changed: watch::Sender<()>,
-    /// For a change of one node's pods.
+    /// For a change that may concern one node.
     changed_on: RefCell<HashMap<String, watch::Sender<()>>>,
 }
 
@@ -39,7 +42,10 @@ pub async fn run(options: Options) -> Result<()> {
     sys::allow_many_files()?;
     let config = Config::parse(&Document::read(Path::new(ADMIN_CONFIG))?, &Environment::default())?;
     let client = Client::try_default().await?;
-    let cluster = Cluster::new(config, options.cluster_domain, client.default_namespace().into());
+    let mut cluster =
+        Cluster::new(config, options.cluster_domain, client.default_namespace().into());
+    let shared = options.shared_services.iter().filter_map(|service| service.split_once('/'));
+    cluster.shared_services.extend(shared.map(|(namespace, name)| (namespace.into(), name.into())));
     let controller = Rc::new(Controller {
         client,
         cluster: cluster.into(),

@@ -6,6 +6,7 @@ use crate::{
     server::{Answer, HEALTH, Server},
 };
 use anyhow::{Context, Result, ensure};
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use http::{Request, StatusCode, header};
 use hyper::body::Incoming;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
@@ -16,8 +17,8 @@ use rustls_pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use std::{
     cell::RefCell,
     hash::{DefaultHasher, Hash, Hasher},
-    net::Ipv4Addr,
-    num::NonZeroUsize,
+    net::{IpAddr, Ipv4Addr},
+    num::{NonZeroU32, NonZeroUsize},
     rc::Rc,
     sync::Arc,
     time::Duration,
@@ -34,8 +35,15 @@ const HOLDING_TIME: Duration = Duration::from_secs(20);
 const REVIEW_TIME: Duration = Duration::from_secs(120);
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 
-/// The node of each token, and when that was found out.
-type Reviews = RefCell<LruCache<String, (String, Instant)>>;
+/// So that no caller can have the controller flood the API server.
+const REVIEWS_FOR_EACH_CALLER: Quota =
+    Quota::per_second(NonZeroU32::MIN).allow_burst(NonZeroU32::new(20).unwrap());
+
+struct Reviews {
+    /// The node of each token, and when that was found out.
+    passed: LruCache<String, (String, Instant)>,
+    limits: LruCache<IpAddr, DefaultDirectRateLimiter>,
+}
 
 impl Controller {
     pub(super) async fn serve_nodes(self: Rc<Self>) -> Result<()> {
@@ -50,11 +58,14 @@ impl Controller {
         );
         let address = (Ipv4Addr::UNSPECIFIED, PORT).into();
         let server = Server { address, tls: Some(tls.into()), max_connections: MAX_NODES.get() };
-        let reviews = RefCell::new(LruCache::sparse(MAX_NODES));
+        let reviews = RefCell::new(Reviews {
+            passed: LruCache::sparse(MAX_NODES),
+            limits: LruCache::sparse(MAX_NODES),
+        });
         server.serve(async move |request| self.answer(request, &reviews).await).await
     }
 
-    async fn answer(&self, request: Request<Incoming>, reviews: &Reviews) -> Answer {
+    async fn answer(&self, request: Request<Incoming>, reviews: &RefCell<Reviews>) -> Answer {
         match request.uri().path() {
             HEALTH => return (StatusCode::OK, String::new()),
             PATH => {}
@@ -70,16 +81,24 @@ impl Controller {
         }
     }
 
-    async fn node_of(&self, request: &Request<Incoming>, reviews: &Reviews) -> Result<String> {
+    async fn node_of(
+        &self,
+        request: &Request<Incoming>,
+        reviews: &RefCell<Reviews>,
+    ) -> Result<String> {
         let token =
             request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
         let token =
             token.and_then(|value| value.strip_prefix("Bearer ")).context("there is no token")?;
         if let Some((node, _)) =
-            reviews.borrow_mut().get(token).filter(|(_, at)| at.elapsed() < REVIEW_TIME)
+            reviews.borrow_mut().passed.get(token).filter(|(_, at)| at.elapsed() < REVIEW_TIME)
         {
             return Ok(node.clone());
         }
+        let caller = *request.extensions().get::<IpAddr>().context("the caller has no address")?;
+        let limit = || RateLimiter::direct(REVIEWS_FOR_EACH_CALLER);
+        let has_room = reviews.borrow_mut().limits.get_or_insert(caller, limit).check().is_ok();
+        ensure!(has_room, "too many tokens have come from {caller}");
         let spec =
             TokenReviewSpec { token: Some(token.into()), audiences: Some(vec![CONTROLLER.into()]) };
         let review = TokenReview { spec, ..TokenReview::default() };
@@ -97,7 +116,7 @@ impl Controller {
             .extra
             .and_then(|mut extra| extra.remove(NODE_NAME)?.pop())
             .context("the token is of no node")?;
-        reviews.borrow_mut().put(token.into(), (node.clone(), Instant::now()));
+        reviews.borrow_mut().passed.put(token.into(), (node.clone(), Instant::now()));
         Ok(node)
     }
 
@@ -110,7 +129,7 @@ impl Controller {
             }
             changed_on.entry(node.into()).or_default().subscribe()
         };
-        let (mut any, deadline) = (self.changed.subscribe(), Instant::now() + HOLDING_TIME);
+        let deadline = Instant::now() + HOLDING_TIME;
         loop {
             let mut assignment = self.cluster.borrow_mut().assignment(node);
             let mut hasher = DefaultHasher::new();
@@ -121,7 +140,6 @@ impl Controller {
             }
             tokio::select! {
                 _ = own.changed() => {}
-                _ = any.changed() => {}
                 () = time::sleep_until(deadline) => {}
             }
         }

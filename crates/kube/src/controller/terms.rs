@@ -9,12 +9,21 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use egress_api::SandboxSpec;
 use egress_config::{Config, Credential, Document, check_tunnels};
 use egress_ipc::{Fetched, Issued, trust};
-use egress_policy::{Host, HostName, HostPattern, Mode, Rule, Service};
+use egress_policy::{Host, HostName, HostPattern, MAX_OPENINGS, Mode, Rule, Service};
 use egress_sys::Environment;
 use kube::core::{Selector, SelectorExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use std::{collections::BTreeMap, net::SocketAddrV4, num::NonZeroU16, time::SystemTime};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddrV4,
+    num::NonZeroU16,
+    time::SystemTime,
+};
+
+const MAX_CREDENTIALS: usize = 64;
+/// The kernel's table of 16,384 is shared by a node's pods, and none of them may fill it.
+const MAX_PORTS: usize = 64;
 
 pub struct Terms {
     pub spec: SandboxSpec,
@@ -52,6 +61,10 @@ impl Terms {
     }
 
     fn open(&mut self, policy: PolicySpec, namespace: &str, cluster: &Cluster) -> Result<()> {
+        ensure!(
+            policy.credentials.len() <= MAX_CREDENTIALS && policy.services.len() <= MAX_OPENINGS,
+            "at most {MAX_CREDENTIALS} credentials and {MAX_OPENINGS} Services fit; name fewer"
+        );
         let mut credentials = BTreeMap::new();
         for name in &policy.credentials {
             match Offer::to(namespace, name, cluster) {
@@ -145,7 +158,8 @@ pub fn variables(namespace: &str, offers: &[Offer], cluster: &Cluster) -> Variab
         offers.map(|offer| Issued::new(&offer.credential, Default::default(), &seed)),
     );
     let mut variables = trust::variables(&issued);
-    variables.insert(trust::JAVA_OPTIONS.0.into(), trust::JAVA_OPTIONS.1.into());
+    // A JVM reads this too. The usual variable would replace that of the pod's image.
+    variables.insert("_JAVA_OPTIONS".into(), trust::JAVA_OPTIONS.1.into());
     variables
 }
 
@@ -160,7 +174,14 @@ fn services(
     cluster: &Cluster,
 ) -> Result<Vec<Service>> {
     let namespace = listed.namespace.as_ref().map_or(own_namespace, HostName::as_str);
-    let found = cluster.services.get(&(namespace.into(), listed.name.to_string()));
+    let key = (namespace.into(), listed.name.to_string());
+    // The cluster's DNS or a proxy in it would lead round the admin's denies.
+    ensure!(
+        namespace == own_namespace || cluster.shared_services.contains(&key),
+        "it is in another namespace; have the admin add {namespace}/{} to the chart's `sharedServices`",
+        listed.name
+    );
+    let found = cluster.services.get(&key);
     let found = found.with_context(|| format!("there is none in the namespace {namespace}"))?;
     let ip = found.address.context("it has no IPv4 cluster address")?;
     let name: HostName = format!("{}.{namespace}.svc.{}", listed.name, cluster.domain).parse()?;
@@ -176,7 +197,9 @@ fn services(
         ensure!(!is_denied, "the cluster's config denies it");
         Ok(Service { name: Some(name.clone()), address: SocketAddrV4::new(ip, port) })
     };
-    ports.unwrap_or_else(|| found.tcp_ports.clone()).into_iter().map(open).collect()
+    let ports = ports.unwrap_or_else(|| found.tcp_ports.clone());
+    ensure!(ports.len() <= MAX_OPENINGS, "it has too many ports; name those to use in `ports`");
+    ports.into_iter().map(open).collect()
 }
 
 /// Fails where a node's agent would.
@@ -188,6 +211,8 @@ fn check(spec: &SandboxSpec, config: &Config) -> Result<()> {
             "the rule \"{rule}\" can never apply, since a pod's `localhost` is its own; remove it"
         );
     }
+    let ports = BTreeSet::from_iter(rules.named_ports());
+    ensure!(ports.len() <= MAX_PORTS, "the rules name over {MAX_PORTS} ports; name fewer");
     check_tunnels(&rules, config.credentials_for(&flags)?.iter().map(|one| &one.value))?;
     config.check_applicable(&flags)
 }

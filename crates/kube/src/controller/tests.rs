@@ -53,14 +53,15 @@ fn add_pod(
         uid: uid.clone(),
         containers,
         search,
+        is_on_host: false,
     };
     let address = Some([198, 51, 100, 7].into());
     cluster.pods.insert(
         key(node, &uid),
         Pod { identity, policy: policy.map(Into::into), is_marked, address },
     );
-    cluster.note_pod(&key(node, &uid));
-    cluster.note_change();
+    let reach = cluster.note_pod(&key(node, &uid));
+    cluster.note_changes(&[reach].into());
 }
 
 #[test]
@@ -114,6 +115,12 @@ fn an_invalid_policy_opens_nothing_and_says_what_is_wrong() {
         (json!({"http": {"denyy": ["a.example"]}}), "did you mean `deny`"),
         (json!({"http": {"read": ["@nothing"]}}), "@nothing"),
         (json!({"http": {"read": null}}), "a value is empty"),
+        (json!({"credentials": vec!["openai"; 100_000]}), "name fewer"),
+        (json!({"services": vec![json!({"name": "cache"}); 50_000]}), "name fewer"),
+        (
+            json!({"tcp": Vec::from_iter((1..99).map(|port| format!("a.example:{port}")))}),
+            "over 64 ports",
+        ),
         (json!({"servces": []}), "servces"),
         (json!({"tcp": ["localhost:10250"]}), "a pod's `localhost` is its own"),
         (json!({"ingress": {"ports": [0]}}), "ingress.ports[0]"),
@@ -131,4 +138,27 @@ fn an_invalid_policy_opens_nothing_and_says_what_is_wrong() {
                     == assignment::closed(terms.spec.seed.clone(), terms.spec.local_domain.clone())
         );
     }
+}
+
+#[test]
+fn a_service_of_another_namespace_needs_the_admins_consent() {
+    let mut cluster = cluster(json!({"services": [{"name": "cache", "namespace": "ci"}]}));
+    assert!(cluster.terms(&key("web", "job")).left_out[0].contains("sharedServices"));
+    cluster.shared_services.insert(key("ci", "cache"));
+    let reach = cluster.reach_of_service(&key("ci", "cache"));
+    assert_eq!(cluster.note_changes(&[reach].into()), None);
+    assert_eq!(cluster.terms(&key("web", "job")).spec.services.len(), 2);
+}
+
+#[test]
+fn a_change_in_one_namespace_costs_nothing_for_the_others() {
+    let mut cluster = cluster(json!({}));
+    add_pod(&mut cluster, "one", "ci", None, true);
+    add_pod(&mut cluster, "two", "web", Some("job"), true);
+    let policies = [key("ci", "job"), key("web", "job")];
+    let before = policies.each_ref().map(|policy| cluster.terms(policy));
+    let reach = cluster.reach_of_service(&key("ci", "cache"));
+    assert_eq!(cluster.note_changes(&[reach].into()), Some(["one".into()].into()));
+    let is_kept = |n: usize| std::rc::Rc::ptr_eq(&before[n], &cluster.terms(&policies[n]));
+    assert_eq!([0, 1].map(is_kept), [false, true]);
 }

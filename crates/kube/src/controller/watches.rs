@@ -2,7 +2,7 @@
 
 use super::{
     Controller,
-    cluster::{self, Cluster, Custom, Key, Table},
+    cluster::{self, Cluster, Custom, Key, Reach, Table},
     reports::ENVIRONMENT,
 };
 use crate::{
@@ -28,7 +28,10 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 use std::{collections::BTreeSet, fmt::Debug, mem, net::Ipv4Addr, pin::pin, rc::Rc};
-use tokio::{sync::oneshot, task};
+use tokio::{
+    sync::{oneshot, watch},
+    task,
+};
 
 /// The digits of a container's ID that records have.
 const ID_DIGITS: usize = 12;
@@ -38,8 +41,7 @@ struct Kind<K, T> {
     table: fn(&mut Cluster) -> &mut Table<T>,
     key: fn(&K) -> Key,
     trim: fn(K) -> T,
-    /// Returns whether the change of these entries may concern any node.
-    on_change: fn(&Controller, &[Key]) -> bool,
+    on_change: fn(&mut Cluster, &Key) -> Reach,
 }
 
 impl Controller {
@@ -47,21 +49,22 @@ impl Controller {
     pub(super) async fn start_watches(self: &Rc<Self>) {
         let (client, all) = (|| self.client.clone(), Config::default);
         let live = all().fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
-        let pods = Kind {
-            key: pod_key,
-            on_change: Self::note_pods,
-            ..Kind::new(|all| &mut all.pods, pod)
-        };
+        let pods = Kind { key: pod_key, ..Kind::new(|all| &mut all.pods, pod) }
+            .on_change(Cluster::note_pod);
+        let namespaces = Kind::new(|all| &mut all.namespaces, namespace)
+            .on_change(|_, (_, name)| Reach::Namespace(name.clone()));
+        let policies = Kind::new(|all| &mut all.policies, custom)
+            .on_change(|_, (namespace, _)| Reach::Namespace(namespace.clone()));
+        let services =
+            Kind::new(|all| &mut all.services, service).on_change(Cluster::reach_of_service);
+        let environments =
+            Kind::new(|all| &mut all.environments, variables).on_change(|_, _| Reach::Reports);
         let custom_api = |resource| Api::all_with(client(), &resource);
         let named = |name| all().fields(&format!("metadata.name={name}"));
         let listed = [
             self.follow(Api::all(client()), live, pods),
-            self.follow(Api::all(client()), all(), Kind::new(|all| &mut all.namespaces, namespace)),
-            self.follow(
-                custom_api(resources::policies()),
-                all(),
-                Kind::new(|all| &mut all.policies, custom),
-            ),
+            self.follow(Api::all(client()), all(), namespaces),
+            self.follow(custom_api(resources::policies()), all(), policies),
             self.follow(
                 custom_api(resources::credentials()),
                 all(),
@@ -73,12 +76,8 @@ impl Controller {
                 all().labels("owner!=helm"),
                 Kind::new(|all| &mut all.secrets, secret),
             ),
-            self.follow(Api::all(client()), all(), Kind::new(|all| &mut all.services, service)),
-            self.follow(
-                Api::all(client()),
-                named(ENVIRONMENT),
-                Kind::new(|all| &mut all.environments, variables),
-            ),
+            self.follow(Api::all(client()), all(), services),
+            self.follow(Api::all(client()), named(ENVIRONMENT), environments),
             self.follow(Api::all(client()), all(), Kind::new(|all| &mut all.ranges[0], node)),
             self.follow(
                 Api::all(client()),
@@ -119,29 +118,35 @@ impl Controller {
                 };
                 let is_whole = matches!(event, Event::InitDone);
                 let changed = kind.apply(event, &mut this.cluster.borrow_mut(), &mut listing);
-                if !changed.is_empty() && (kind.on_change)(&this, &changed) {
-                    this.cluster.borrow_mut().note_change();
-                    this.changed.send_replace(());
-                }
+                this.note(&changed, kind.on_change);
                 listed.take_if(|_| is_whole).map(|listed| listed.send(()));
             }
         });
         has_listed
     }
 
-    fn note_pods(&self, keys: &[Key]) -> bool {
+    fn note(&self, changed: &[Key], on_change: fn(&mut Cluster, &Key) -> Reach) {
         let (mut cluster, changed_on) = (self.cluster.borrow_mut(), self.changed_on.borrow());
-        for node in keys.iter().filter_map(|(node, _)| changed_on.get(node)) {
-            node.send_replace(());
+        let reaches = BTreeSet::from_iter(changed.iter().map(|key| on_change(&mut cluster, key)));
+        let wake = |sender: &watch::Sender<()>| sender.send_replace(());
+        match cluster.note_changes(&reaches) {
+            Some(nodes) => nodes.iter().filter_map(|node| changed_on.get(node)).for_each(wake),
+            None => changed_on.values().for_each(wake),
         }
-        keys.iter().filter(|key| cluster.note_pod(key)).count() > 0
+        if reaches.iter().any(|reach| !matches!(reach, Reach::Node(_))) {
+            wake(&self.changed);
+        }
     }
 }
 
 impl<K: Resource, T: PartialEq> Kind<K, T> {
     fn new(table: fn(&mut Cluster) -> &mut Table<T>, trim: fn(K) -> T) -> Self {
         let key = |object: &K| (object.namespace().unwrap_or_default(), object.name_any());
-        Self { table, key, trim, on_change: |_, _| true }
+        Self { table, key, trim, on_change: |_, _| Reach::All }
+    }
+
+    fn on_change(self, on_change: fn(&mut Cluster, &Key) -> Reach) -> Self {
+        Self { on_change, ..self }
     }
 
     /// Returns the keys of what has changed. A new list takes effect only once it is whole.
@@ -197,8 +202,8 @@ fn pod(pod: Pod) -> cluster::Pod {
     });
     let search = spec.dns_config.and_then(|dns| dns.searches).into_iter().flatten();
     let search = search.filter_map(|domain| domain.parse().ok()).collect();
-    let mut addresses =
-        status.pod_ips.into_iter().flatten().filter(|_| spec.host_network != Some(true));
+    let is_on_host = spec.host_network == Some(true);
+    let mut addresses = status.pod_ips.into_iter().flatten().filter(|_| !is_on_host);
     cluster::Pod {
         identity: assignment::Pod {
             namespace,
@@ -206,6 +211,7 @@ fn pod(pod: Pod) -> cluster::Pod {
             uid,
             containers: containers.collect(),
             search,
+            is_on_host,
         },
         policy,
         is_marked,

@@ -20,19 +20,24 @@ const PATIENCE: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Client(Option<SendRequest<Full<Bytes>>>);
 
+pub struct Refusal {
+    pub status: StatusCode,
+    pub message: String,
+}
+
 /// Whether an agent is listening.
 pub fn is_served() -> bool {
     std::os::unix::net::UnixStream::connect(SOCKET).is_ok()
 }
 
 impl Client {
-    /// Returns the reply, or the agent's reason for refusing the request as it is. Any other failure may pass.
+    /// Returns the agent's reply or its refusal, and fails if it has given neither.
     pub async fn call(
         &mut self,
         method: Method,
         path: &str,
         body: Vec<u8>,
-    ) -> Result<Result<Value, String>> {
+    ) -> Result<Result<Value, Refusal>> {
         let exchange = async {
             let response = self.send(method, path, body).await?;
             anyhow::Ok((response.status(), response.into_body().collect().await?.to_bytes()))
@@ -42,14 +47,7 @@ impl Client {
             .context("the agent does not answer")??;
         let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
         let message = reply["error"]["message"].as_str().unwrap_or(status.as_str()).to_owned();
-        match status {
-            _ if status.is_success() => Ok(Ok(reply)),
-            StatusCode::BAD_REQUEST
-            | StatusCode::NOT_FOUND
-            | StatusCode::CONFLICT
-            | StatusCode::PAYLOAD_TOO_LARGE => Ok(Err(message)),
-            _ => Err(anyhow::Error::msg(message)),
-        }
+        Ok(if status.is_success() { Ok(reply) } else { Err(Refusal { status, message }) })
     }
 
     pub async fn send(

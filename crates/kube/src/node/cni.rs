@@ -1,8 +1,8 @@
 //! Puts egress's plugin at the end of the node's CNI chain, keeps it there, and takes it away again.
 
-use super::STATE_DIRECTORY;
-use anyhow::{Context, Result};
-use egress_ipc::cni::{ANNOTATIONS, PLUGIN};
+use super::{NODE_ROOT, STATE_DIRECTORY};
+use anyhow::{Context, Result, ensure};
+use egress_ipc::cni::{ANNOTATIONS, PLUGIN, VERSIONS};
 use egress_sys as sys;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -82,14 +82,18 @@ pub fn unchain() -> Result<()> {
     Ok(())
 }
 
+/// A plugin that cannot run would keep every pod from starting, so then none is added.
 fn chain() -> Result<()> {
+    let shell = Path::new(NODE_ROOT).join("bin/sh");
+    ensure!(shell.symlink_metadata().is_ok(), "the node has no /bin/sh, which {PLUGIN} needs");
     // A container runtime uses the first.
     let path = configs()?
         .into_iter()
         .next()
         .context("the node has no CNI config yet; if it has a network, check `cni.confDir`")?;
     let text = fs::read_to_string(&path)?;
-    let Some(config) = chained(&text).with_context(|| format!("cannot read {}", path.display()))?
+    let Some(config) =
+        chained(&text).with_context(|| format!("cannot add {PLUGIN} to {}", path.display()))?
     else {
         return Ok(());
     };
@@ -102,6 +106,11 @@ fn chain() -> Result<()> {
 /// Returns the config with the plugin at its end, unless it has it. That of a single plugin becomes a list.
 fn chained(text: &str) -> Result<Option<Value>> {
     let mut config: Value = serde_json::from_str(text)?;
+    ensure!(
+        VERSIONS.iter().any(|version| config["cniVersion"] == *version),
+        "its `cniVersion` must be one of {}",
+        VERSIONS.join(", ")
+    );
     if config.get("plugins").is_none() {
         config = json!({"cniVersion": config["cniVersion"], "name": config["name"], "plugins": [config]});
     }
@@ -147,9 +156,10 @@ mod tests {
 
     #[test]
     fn the_plugin_is_added_once_to_a_list_or_to_a_single_plugin() {
-        for text in
-            [r#"{"name": "n", "plugins": [{"type": "ptp"}]}"#, r#"{"name": "n", "type": "ptp"}"#]
-        {
+        for text in [
+            r#"{"cniVersion": "1.0.0", "name": "n", "plugins": [{"type": "ptp"}]}"#,
+            r#"{"cniVersion": "1.0.0", "name": "n", "type": "ptp"}"#,
+        ] {
             let config = chained(text).unwrap().unwrap();
             assert_eq!(
                 [&config["name"], &config["plugins"][0]["type"], &config["plugins"][1]["type"]],
@@ -157,6 +167,7 @@ mod tests {
             );
             assert_eq!(chained(&config.to_string()).unwrap(), None);
         }
-        assert!(chained(r#"{"plugins": 1}"#).is_err());
+        assert!(chained(r#"{"cniVersion": "1.0.0", "plugins": 1}"#).is_err());
+        assert!(chained(r#"{"cniVersion": "0.2.0", "type": "ptp"}"#).is_err());
     }
 }

@@ -44,6 +44,8 @@ pub async fn follow(cluster: Client, assign: watch::Sender<Assigned>) -> Result<
                 if failure != last_failure {
                     egress_sys::warn(&failure);
                 }
+                // Its certificate or its address may have changed.
+                controller = None;
                 time::sleep(pause).await;
                 (pause, last_failure) = (MAX_PAUSE.min(pause * 2), failure);
             }

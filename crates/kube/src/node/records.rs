@@ -104,7 +104,8 @@ impl Follower {
         let pod = self.pods.borrow().get(&*record.sandbox).cloned();
         let Some(pod) = pod else { return self.print(line) };
         let container = pod.containers.get(&*record.container).map_or("", String::as_str);
-        if record.kind != Some(Kind::Agent) {
+        // A pod's resolver tries each name in the cluster's domains first.
+        if record.kind != Some(Kind::Agent) && record.reason != Reason::SearchDomain.code() {
             sys::lock(&self.metrics).count(&pod, container, &record);
         }
         if let Some(message) = denial(&record, container) {

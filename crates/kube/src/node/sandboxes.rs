@@ -37,6 +37,8 @@ const GRACE: Duration = Duration::from_secs(2);
 /// For this long after its end, a pod's records still get its names.
 const AFTERLIFE: Duration = Duration::from_secs(10);
 
+const REFUSED: &str = "EgressRefused";
+
 /// By the names of their sandboxes.
 pub type Pods = BTreeMap<String, Pod>;
 
@@ -190,7 +192,8 @@ impl Sandboxes {
         (held.terms, held.process) = (None, None);
         let path = format!("/v1/sandboxes/{}", held.pod.sandbox()?);
         let is_done = if is_free {
-            self.api.call(Method::DELETE, &path, Vec::new()).await.map(|_| true)?
+            let reply = self.api.call(Method::DELETE, &path, Vec::new()).await?;
+            reply.err().is_none_or(|refusal| refusal.status == http::StatusCode::NOT_FOUND)
         } else {
             let steps =
                 self.api.call(Method::POST, &format!("{path}/teardown"), Vec::new()).await?;
@@ -247,6 +250,11 @@ impl Held {
         api: &mut api::Client,
         events: &Events,
     ) -> Result<()> {
+        if self.pod.is_on_host {
+            let message = "this pod is not confined, since it uses its node's network; delete it";
+            events.post(&self.pod, REFUSED, message.into());
+            return Ok(());
+        }
         let path = format!("/v1/sandboxes/{}", self.pod.sandbox()?);
         let closed = assignment::closed(terms.seed.clone(), terms.local_domain.clone());
         // Without a network there is no sandbox yet, unless an earlier process has made it.
@@ -271,7 +279,7 @@ impl Held {
                     Err(refusal)
                         if self.waiting.is_some_and(|(since, _)| since.elapsed() > GRACE) =>
                     {
-                        events.post(&self.pod, "EgressRefused", refusal)
+                        events.post(&self.pod, REFUSED, refusal.message)
                     }
                     Err(_) => {}
                 }

@@ -3,12 +3,11 @@
 use crate::pki::{Roots, trust};
 use anyhow::{Context, Result};
 use egress_config::SystemRoots;
-use egress_ipc::cni::{ANNOTATIONS, CONFINED, PODS_DIRECTORY};
+use egress_ipc::cni::{ANNOTATIONS, CONFINED, PODS_DIRECTORY, VERSIONS};
 use egress_kernel::{NetNs, Uplink, capture};
 use serde_json::{Value, json};
 use std::{env, io, path::Path};
 
-const CNI_VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 /// The first of the codes that the specification leaves to plugins.
 const CNI_FAILURE: u32 = 100;
 
@@ -19,7 +18,7 @@ pub fn plugin() -> Result<()> {
     let version = &config["cniVersion"];
     match env::var("CNI_COMMAND").as_deref() {
         Ok("VERSION") => {
-            println!("{}", json!({"cniVersion": version, "supportedVersions": CNI_VERSIONS}))
+            println!("{}", json!({"cniVersion": version, "supportedVersions": VERSIONS}))
         }
         Ok("ADD") => {
             hold_if_confined(&config).inspect_err(|error| {

@@ -1,3 +1,22 @@
+{{- /* The nodes trust this one certificate for the controller. An upgrade keeps it. */}}
+{{- $tls := (lookup "v1" "Secret" .Release.Namespace "egress-controller").data }}
+{{- if not $tls }}
+{{- $ca := genCA "egress-controller-ca" 3650 }}
+{{- $own := genSignedCert "egress-controller" nil (list "egress-controller") 3650 $ca }}
+{{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $own.Cert) "tls.key" (b64enc $own.Key) }}
+{{- end }}
+apiVersion: v1
+kind: Secret
+metadata: {name: egress-controller}
+type: kubernetes.io/tls
+data: {{ toJson $tls }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: egress-controller}
+data:
+  ca.crt: {{ get $tls "ca.crt" | b64dec | quote }}
+---
 apiVersion: v1
 kind: Service
 metadata: {name: egress-controller}
@@ -17,7 +36,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: egress, app.kubernetes.io/component: controller}
-      annotations: {egress.internal/config: {{ sha256sum .Values.config | quote }}}
+      annotations: {egress.internal/config: {{ print .Values.config (get $tls "tls.crt") | sha256sum | quote }}}
     spec:
       serviceAccountName: egress-controller
       priorityClassName: system-cluster-critical
@@ -26,7 +45,9 @@ spec:
         - name: egress
           {{- include "egress.image" . | nindent 10 }}
           command: [egress-kube, controller]
-          env: [{name: CLUSTER_DOMAIN, value: {{ quote .Values.clusterDomain }}}]
+          env:
+            - {name: CLUSTER_DOMAIN, value: {{ quote .Values.clusterDomain }}}
+            - {name: SHARED_SERVICES, value: {{ join "," .Values.sharedServices | quote }}}
           startupProbe: {httpGet: {path: /healthz, port: 8443, scheme: HTTPS}, periodSeconds: 1, failureThreshold: 600}
           resources: {{ toJson .Values.controller.resources }}
           {{- include "egress.unprivileged" . | nindent 10 }}

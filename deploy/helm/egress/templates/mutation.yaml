@@ -35,7 +35,7 @@ spec:
           object.spec.?{{ . }}.orValue([]).transformList(i, c,
             !c.?envFrom.orValue([]).exists(e, e.?configMapRef.name.orValue("") == "egress-env"),
             has(c.envFrom)
-              ? JSONPatch{op: "add", path: "/spec/{{ . }}/" + string(i) + "/envFrom/-", value: {"configMapRef": {"name": "egress-env"}}}
+              ? JSONPatch{op: "add", path: "/spec/{{ . }}/" + string(i) + "/envFrom/0", value: {"configMapRef": {"name": "egress-env"}}}
               : JSONPatch{op: "add", path: "/spec/{{ . }}/" + string(i) + "/envFrom", value: [{"configMapRef": {"name": "egress-env"}}]})
           + object.spec.?{{ . }}.orValue([]).transformList(i, c,
             !c.?volumeMounts.orValue([]).exists(m, m.mountPath == "/run/egress/trust"),

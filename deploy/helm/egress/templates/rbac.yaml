@@ -25,6 +25,9 @@ egress-uninstall:
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: {{ $name }}}
+{{- with $.Values.imagePullSecrets }}
+imagePullSecrets: [{{ range . }}{name: {{ quote . }}}, {{ end }}]
+{{- end }}
 {{- range $kind, $rules := $roles }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

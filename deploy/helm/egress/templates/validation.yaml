@@ -32,9 +32,9 @@ spec:
           || has(v.persistentVolumeClaim) || has(v.ephemeral) || has(v.csi) || has(v.image))
       message: a hostPath or an inline network volume leads out of a confined pod; use an emptyDir or a PersistentVolumeClaim
     - expression: |
-        !variables.isJudged || !object.spec.?hostUsers.orValue(true) || variables.containers.all(c,
+        !variables.isJudged || !object.spec.?hostUsers.orValue(true) && (variables.isNew || variables.hadGate) || variables.containers.all(c,
           !c.?securityContext.privileged.orValue(false) && c.?securityContext.capabilities.add.orValue([]).all(name, name in variables.harmless))
-      message: 'a privileged container, or one with NET_ADMIN, SYS_ADMIN or their like, can undo its confinement; remove that, or set `hostUsers: false`'
+      message: 'a privileged container, or one with NET_ADMIN, SYS_ADMIN or their like, can undo its confinement; remove that, or make the pod with its label and `hostUsers: false`'
     - expression: |
         !variables.isJudged || variables.containers.all(c,
           [c.?livenessProbe, c.?readinessProbe, c.?startupProbe, c.?lifecycle.postStart, c.?lifecycle.preStop].all(action,
@@ -53,6 +53,15 @@ spec:
         !variables.hadGate || "egress.internal/confined" in object.metadata.?annotations.orValue({})
           && object.spec.initContainers[0].image == oldObject.spec.initContainers[0].image
       message: a confined pod keeps the annotation egress.internal/confined, and the image of egress-gate
+    # With neither label, nothing would judge its next change.
+    - expression: |
+        !variables.hadGate || "egress.internal/policy" in object.metadata.?labels.orValue({})
+        || "egress.internal/policy" in namespaceObject.metadata.?labels.orValue({})
+      message: a confined pod keeps a policy; give the label egress.internal/policy another value instead
+    # Such a pod has no gate, so nothing would hold it until its node has heard of the label.
+    - expression: |
+        variables.isNew || !variables.isJudged || variables.hadGate || oldObject.?status.phase.orValue("") != "Pending"
+      message: this pod is starting unconfined; label it once it runs, or make it anew with the label
     # The kubelet starts these without waiting for the init containers.
     - expression: |
         request.?subResource.orValue("") != "ephemeralcontainers" || !variables.hadGate
