@@ -118,7 +118,7 @@ fn an_invalid_policy_opens_nothing_and_says_what_is_wrong() {
         (json!({"credentials": vec!["openai"; 100_000]}), "name fewer"),
         (json!({"services": vec![json!({"name": "cache"}); 50_000]}), "name fewer"),
         (
-            json!({"tcp": Vec::from_iter((1..99).map(|port| format!("a.example:{port}")))}),
+            json!({"tcp": Vec::from_iter((100..200).map(|port| format!("a.example:{port}")))}),
             "over 64 ports",
         ),
         (json!({"servces": []}), "servces"),
