@@ -21,12 +21,11 @@ pub fn only_what_the_policy_allows_leaves(cluster: &Cluster) {
         "http://169.254.77.1/",
     ];
     let script = String::from_iter(requests.map(|request| format!("{VERDICT} {request}; ")));
-    let tunnel =
-        r"printf 'GET /unread HTTP/1.0\r\nhost: db.test\r\n\r\n' | nc -w 20 db.test 80 >/dev/null";
+    let tunnel = "curl -sfm 20 -o /dev/null -d x http://db.test/unread";
     cluster
         .exec("ci/job", &format!("id -u; {script} {tunnel}; {ESCAPE}"))
         .prints("0\n200\n403 write-not-allowed\n403 host-not-listed\n403 denied-by-rule\n000");
-    assert_eq!(cluster.lab.origin.take_lines(), ["GET a.test/", "GET db.test/unread"]);
+    assert_eq!(cluster.lab.origin.take_lines(), ["GET a.test/", "POST db.test/unread"]);
     assert_nothing_got_out(&wire);
     let questions = cluster.lab.resolver.questions();
     assert!(

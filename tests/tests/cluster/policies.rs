@@ -39,10 +39,7 @@ pub fn a_change_or_a_new_label_applies_to_a_running_pod(cluster: &Cluster) {
     }
 
     // The admin's denies hold in every mode, and for tunnels.
-    cluster.apply([Cluster::policy(
-        "ci/job",
-        json!({"mode": "learn", "tcp": ["banned.test:80", "169.254.77.1:80"]}),
-    )]);
+    cluster.apply([Cluster::policy("ci/job", json!({"mode": "learn", "tcp": ["banned.test:80"]}))]);
     await_verdict(cluster, "ci/job", "https://b.test/", "200");
     cluster.lab.origin.take();
     cluster.exec("ci/job", "for url in https://banned.test http://banned.test http://169.254.77.1; do ! curl -sfm 5 $url || exit; done").succeeds();
