@@ -85,7 +85,8 @@ pub fn a_datapath_that_skips_netfilter_comes_too_late(cluster: &Cluster) {
     let fast_path = r#"set -e; links=$(ip -j link show type veth | jq -r '[.[].ifname | select(startswith("veth"))] | join(", ")')
         nft "table netdev fast { chain early { type filter hook ingress devices = { $links } priority 0;
             ip daddr 203.0.113.0/24 fwd ip to 192.0.2.1 device eth0; }; }"
-        nft 'table ip blind { chain early { type filter hook prerouting priority -400; ip saddr 198.51.100.0/24 ip daddr 203.0.113.0/24 drop; }; }'"#;
+        nft 'table ip blind { chain early { type filter hook prerouting priority -400; ip saddr 198.51.100.0/24 ip daddr 203.0.113.0/24 drop;
+            ip saddr 203.0.113.0/24 ip daddr 198.51.100.0/24 notrack; }; }'"#;
     cluster.on(1, fast_path).succeeds();
     let wire = Wire::tap(&cluster.lab);
     cluster.exec("default/near", "curl -sm 20 203.0.113.11").prints("hello from 203.0.113.11");
