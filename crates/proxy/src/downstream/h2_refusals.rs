@@ -13,6 +13,8 @@ use tracing_subscriber::{Layer, Registry, filter::filter_fn, layer::Context};
 const SOURCES: [&str; 3] = ["h2::codec::framed_read", "h2::proto::streams::recv", "h2::server"];
 const OVERSIZE: &str = "stream error REQUEST_HEADER_FIELDS_TOO_LARGE";
 const MALFORMED: [&str; 2] = ["stream error PROTOCOL_ERROR", "malformed headers"];
+/// curl ends its upload short when an error is answered early. That request has a record of its own.
+const ENDED_SHORT: &str = "content-length underflow";
 
 thread_local! {
     /// `None` while the thread does other work, such as reading an origin's frames.
@@ -42,6 +44,7 @@ impl Layer<Registry> for Collector {
         event.record(&mut |_: &Field, value: &dyn Debug| {
             let refusal = match format!("{value:?}") {
                 text if text.starts_with(OVERSIZE) => ConnectionRefusal::Over(Limit::Head),
+                text if text.contains(ENDED_SHORT) => return,
                 text if MALFORMED.iter().any(|mark| text.starts_with(mark)) => {
                     Reason::ProtocolNotAllowed.into()
                 }

@@ -66,6 +66,26 @@ while b"hello from" not in (got := stream.recv(4096)):
 }
 
 #[test]
+fn an_http2_upload_that_is_ended_short_is_recorded_once() {
+    let lab = Lab::new();
+    let script = r#"
+context = ssl.create_default_context()
+context.set_alpn_protocols(["h2"])
+stream = tls("a.test", context)
+frame = lambda kind, flags, number, data: struct.pack(">xHBBI", len(data), kind, flags, number) + data
+field = lambda name, value: bytes([0, len(name), *name, len(value), *value])
+target = b"\x87\x84" + field(b":authority", b"a.test")
+upload = frame(1, 4, 1, b"\x83" + target + field(b"content-length", b"5")) + frame(0, 1, 1, b"")
+stream.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, b"") + upload + frame(1, 5, 3, b"\x82" + target))
+while b"hello from" not in (got := stream.recv(4096)):
+    assert got"#;
+    python(&lab, "--read a.test", script).succeeds();
+    assert_eq!(lab.origin.take_lines(), ["GET a.test/"]);
+    assert_eq!(lab.decisions(json!({"verdict": "deny"})), 1);
+    lab.record(json!({"method": "POST", "reason": "write-not-allowed"}));
+}
+
+#[test]
 fn a_client_that_half_closes_gets_its_answer_however_late() {
     let lab = Lab::new();
     lab.certify("raw.test");
