@@ -12,7 +12,7 @@ use crate::{
     state::{Locations, lock_file, read_config},
 };
 use anyhow::{Context, Result, ensure};
-use egress_api::{Finding, Maker};
+use egress_api::{Finding, Maker, Status};
 use egress_ipc::probe::{Escape, Task};
 use egress_policy::{Mode, SandboxName};
 use egress_sys as sys;
@@ -20,16 +20,20 @@ use std::{
     fs,
     io::{Read, Write},
     process::{Command, Stdio},
+    thread,
+    time::Duration,
 };
 
 const REPAIR: &str =
     "run `egress stop` and `egress start`, or start the job again; then `egress doctor`";
 
+const UNIT_START_TIME: Duration = Duration::from_secs(1);
+
 /// Without a name: every sandbox there is, or else a run that is started for the purpose.
 pub fn verify(locations: &Locations, only: Option<&SandboxName>) -> Result<Vec<Finding>> {
     let locations = &lifecycle::running_locations()?.unwrap_or(locations.clone());
     let is_wanted = |name: &SandboxName| only.is_none_or(|only| only == name);
-    let (mut status, mut runs) = (lifecycle::status(locations)?, run_lock::running()?);
+    let (mut status, mut runs) = (settled_status(locations)?, run_lock::running()?);
     status
         .sandboxes
         .retain(|one| one.made_by == Maker::Attach && !one.ended && is_wanted(&one.name));
@@ -100,6 +104,17 @@ fn examine(name: &SandboxName, target: &ProbeTarget, decoy: &Decoy) -> Vec<Findi
     examine().unwrap_or_else(|error| {
         vec![Finding::failed(&subject, "it can be entered", format!("{error:#}"))]
     })
+}
+
+/// While systemd starts a unit, its process is briefly root's and looks like a way out. So that gets a second look.
+fn settled_status(locations: &Locations) -> Result<Status> {
+    let status = lifecycle::status(locations)?;
+    let has_units = status.sandboxes.iter().any(|one| !one.targets.units.is_empty());
+    if status.problems.is_empty() || !has_units {
+        return Ok(status);
+    }
+    thread::sleep(UNIT_START_TIME);
+    lifecycle::status(locations)
 }
 
 fn verify_a_new_run(locations: &Locations) -> Result<Vec<Finding>> {
