@@ -19,6 +19,7 @@ mod flows;
 mod git;
 mod git_hooks;
 mod github;
+mod guides;
 mod held;
 mod home;
 mod host_network;
