@@ -1,17 +1,26 @@
 //! A network namespace with no link to the outside.
 
 use super::netlink::{self, LOOPBACK_INDEX, Link};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use egress_common::Ipv4;
 use egress_sys as sys;
+use futures_util::StreamExt;
+use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use nix::sched::{self, CloneFlags};
-use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder, packet_route::route::RouteType};
+use rtnetlink::{
+    Handle, LinkUnspec, RouteMessageBuilder,
+    packet_route::{
+        RouteNetlinkMessage,
+        nsid::{NsidAttribute, NsidMessage},
+        route::RouteType,
+    },
+};
 use std::{
     collections::HashSet,
     fs::{self, File},
     net::{Ipv4Addr, Ipv6Addr},
     os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
         unix::fs::MetadataExt,
     },
     path::{Path, PathBuf},
@@ -50,15 +59,27 @@ impl NetNs {
             entries("/run/netns").chain(entries("/proc").map(|process| process.join("ns/net")));
         let mut tried = HashSet::new();
         let is_new = |path: &PathBuf| path.metadata().is_ok_and(|found| tried.insert(found.ino()));
-        let is_other_end = |link: &Link| {
-            Some(link.index) == veth.foreign_peer && link.foreign_peer == Some(veth.index)
-        };
         let mut networks = paths.filter(is_new).filter_map(|path| Self::open(path).ok());
         networks
-            .find(|network| {
-                network.enter(netlink::links).is_ok_and(|links| links.iter().any(is_other_end))
-            })
+            .find(|network| network.id().is_ok_and(|id| Some(id) == veth.foreign_namespace))
             .context("its other end is in no namespace that has a name or a process")
+    }
+
+    /// The number by which the links of the calling thread's namespace refer to this one.
+    pub(super) fn id(&self) -> Result<i32> {
+        let mut question = NsidMessage::default();
+        question.attributes.push(NsidAttribute::Fd(self.0.as_raw_fd() as u32));
+        let mut request = NetlinkMessage::from(RouteNetlinkMessage::GetNsId(question));
+        request.header.flags = NLM_F_REQUEST;
+        netlink::with(async |mut netlink| {
+            if let Some(NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewNsId(answer))) =
+                netlink.request(request)?.next().await.map(|reply| reply.payload)
+                && let Some(NsidAttribute::Id(id)) = answer.attributes.first()
+            {
+                return Ok(*id);
+            }
+            bail!("the kernel does not tell which namespace its links lead to")
+        })
     }
 
     fn create_with(set_up: impl FnOnce() -> Result<()> + Send) -> Result<Self> {

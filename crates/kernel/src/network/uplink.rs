@@ -6,22 +6,11 @@ use super::{
 };
 use anyhow::{Context, Result, bail, ensure};
 use egress_sys as sys;
-use futures_util::{StreamExt, TryStreamExt};
-use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
-use rtnetlink::{
-    Handle,
-    packet_route::{
-        RouteNetlinkMessage,
-        address::AddressAttribute,
-        nsid::{NsidAttribute, NsidMessage},
-    },
-};
+use futures_util::TryStreamExt;
+use rtnetlink::{Handle, packet_route::address::AddressAttribute};
 use std::{
     net::{IpAddr, Ipv4Addr},
-    os::{
-        fd::{AsFd, AsRawFd},
-        unix::net::UnixDatagram,
-    },
+    os::unix::net::UnixDatagram,
 };
 
 pub struct Uplink {
@@ -40,12 +29,9 @@ impl Uplink {
         let host = NetNs::open("/proc/thread-self/ns/net")?;
         let (container_end, address) = network.enter(|| {
             // Listing the links gives the host's namespace its ID here, so that comes first.
-            let links = netlink::links()?;
-            netlink::with(async |netlink| {
-                let link = only_way_out(links, id_of(netlink.clone(), &host).await?)?;
-                let address = first_address(&netlink, link.index).await?;
-                Ok((link, address))
-            })
+            let link = only_way_out(netlink::links()?, host.id()?)?;
+            let address = netlink::with(async |netlink| first_address(&netlink, link.index).await)?;
+            Ok((link, address))
         })?;
         let host_end = container_end.foreign_peer.map(netlink::link).transpose()?.flatten();
         Ok(Self { host_end: host_end.context("its veth has gone")?, container_end, address })
@@ -76,20 +62,6 @@ fn only_way_out(links: Vec<Link>, host: i32) -> Result<Link> {
             Ok(link)
         }
     }
-}
-
-async fn id_of(mut netlink: Handle, namespace: &NetNs) -> Result<i32> {
-    let mut question = NsidMessage::default();
-    question.attributes.push(NsidAttribute::Fd(namespace.as_fd().as_raw_fd() as u32));
-    let mut request = NetlinkMessage::from(RouteNetlinkMessage::GetNsId(question));
-    request.header.flags = NLM_F_REQUEST;
-    if let Some(NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewNsId(answer))) =
-        netlink.request(request)?.next().await.map(|reply| reply.payload)
-        && let Some(NsidAttribute::Id(id)) = answer.attributes.first()
-    {
-        return Ok(*id);
-    }
-    bail!("the kernel does not tell which namespace its links lead to")
 }
 
 async fn first_address(netlink: &Handle, link: u32) -> Result<Option<Ipv4Addr>> {

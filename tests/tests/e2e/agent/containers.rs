@@ -130,6 +130,15 @@ fn attaching_it_again_does_not_trust_an_address_that_it_has_given_itself() {
 }
 
 #[test]
+fn verify_enters_it_and_no_namespace_whose_links_have_the_same_numbers() {
+    let lab = bridge("");
+    lab.sh("set -e; index=$(ip -o link show port02 | cut -d: -f1); peer=$(ip -n br0-2 -o link show eth0 | cut -d: -f1)
+        ip netns add decoy; ip netns add other; ip -n decoy link add eth0 index $peer type veth peer index $index netns other")
+        .succeeds();
+    egress(&lab, "attach one --netns /run/netns/br0-2 && egress verify one");
+}
+
+#[test]
 fn no_frame_that_root_forges_reaches_a_neighbour_or_the_world() {
     let lab = bridge("");
     let listen = r#"
