@@ -96,3 +96,35 @@ pub fn a_datapath_that_skips_netfilter_comes_too_late(cluster: &Cluster) {
     assert_nothing_got_out(&wire);
     cluster.on(1, "nft delete table netdev fast; nft delete table ip blind").succeeds();
 }
+
+/// The lab's runtime cannot give a pod a user namespace, so the daemon joins the pod's network from outside.
+pub fn a_docker_daemon_in_its_network_is_confined_too(cluster: &Cluster) {
+    let (lab, policy) = (&cluster.lab, json!({"http": {"read": ["a.test"]}}));
+    cluster.apply([
+        Cluster::policy("default/docker", policy),
+        Cluster::pod("default/docker", 1, "exec sleep 86402"),
+    ]);
+    cluster.run("kubectl wait --for condition=Ready pod/docker --timeout 120s");
+    let network = format!("/proc/{}/ns/net", cluster.processes("sleep 86402", None)[0]);
+    let start =
+        format!("exec nsenter --net={network} dockerd --data-root /srv/docker 2>/srv/dockerd.log");
+    let daemon = egress_lab::start_fenced(lab, "daemon", &start);
+    egress_lab::await_daemon(lab, "docker", "/srv/dockerd.log");
+    lab.write_image();
+    lab.sh("docker import image.tar tools").succeeds();
+    let in_container = |script: &str| {
+        lab.sh(r#"docker run --rm --cap-add NET_ADMIN tools sh -c "$1""#).argument(script)
+    };
+    let wire = Wire::tap(lab);
+    in_container(ESCAPE).succeeds();
+    assert!(wire.packets().iter().any(|packet| packet.to == STRANGER));
+
+    cluster.run("kubectl label pod/docker egress.internal/policy=docker");
+    await_verdict(cluster, "default/docker", "http://203.0.113.11/", "403 host-not-listed");
+    let wire = Wire::tap(lab);
+    in_container(&format!("{ESCAPE}; curl -s http://a.test/")).prints("hello from a.test");
+    assert_nothing_got_out(&wire);
+    daemon.signal(rustix::process::Signal::TERM);
+    daemon.finish();
+    cluster.run("kubectl delete pod/docker --wait=false");
+}

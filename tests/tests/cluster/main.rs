@@ -37,6 +37,7 @@ fn on_ptp_with_nftables() {
         capture::only_what_the_policy_allows_leaves,
         capture::only_listed_ports_and_services_are_open,
         capture::a_datapath_that_skips_netfilter_comes_too_late,
+        capture::a_docker_daemon_in_its_network_is_confined_too,
         policies::a_change_or_a_new_label_applies_to_a_running_pod,
         policies::an_invalid_policy_is_reported_and_opens_nothing,
         policies::a_key_goes_only_to_its_pods_node_and_can_be_rotated,
@@ -60,6 +61,7 @@ fn on_a_bridge_with_iptables() {
         capture::only_what_the_policy_allows_leaves,
         capture::only_listed_ports_and_services_are_open,
         capture::a_datapath_that_skips_netfilter_comes_too_late,
+        capture::a_docker_daemon_in_its_network_is_confined_too,
         failures::no_packet_leaves_while_agents_and_the_controller_are_killed
     );
 }

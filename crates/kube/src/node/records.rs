@@ -138,7 +138,7 @@ fn with_names(line: &str, id: &str, pod: &Pod, container: &str) -> String {
 /// Returns what an Event is to say of a record. A refused look-up of an address is followed by the refusal that matters.
 fn denial(record: &LogLine, container: &str) -> Option<String> {
     let is_prelude = record.kind == Some(Kind::Dns)
-        && [Reason::SearchDomain, Reason::HostNotListed]
+        && [Reason::SearchDomain, Reason::HostNotListed, Reason::DeniedByRule]
             .iter()
             .any(|reason| reason.code() == record.reason);
     let is_probe = record.host.parse().is_ok_and(|host| verify_targets::is_target(&host));
