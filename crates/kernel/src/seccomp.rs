@@ -108,7 +108,7 @@ fn file_calls(writes_as_another: bool) -> Result<Vec<Call>> {
         calls.extend(attributes.map(|call| (call, Vec::new())));
     }
     calls.push((libc::SYS_mount, mounts));
-    let mut always = vec![
+    let always = [
         libc::SYS_open_tree,
         SYS_OPEN_TREE_ATTR,
         libc::SYS_bind,
@@ -124,10 +124,12 @@ fn file_calls(writes_as_another: bool) -> Result<Vec<Call>> {
         libc::SYS_truncate,
         libc::SYS_unlinkat,
     ];
+    calls.extend(always.map(|call| (call, Vec::new())));
+    // arm64 has only their successors, above.
     #[cfg(target_arch = "x86_64")]
     {
         calls.push((libc::SYS_open, writes(1)?));
-        always.extend([
+        let older = [
             libc::SYS_creat,
             libc::SYS_link,
             libc::SYS_mkdir,
@@ -136,9 +138,9 @@ fn file_calls(writes_as_another: bool) -> Result<Vec<Call>> {
             libc::SYS_rmdir,
             libc::SYS_symlink,
             libc::SYS_unlink,
-        ]);
+        ];
+        calls.extend(older.map(|call| (call, Vec::new())));
     }
-    calls.extend(always.into_iter().map(|call| (call, Vec::new())));
     Ok(calls)
 }
 
@@ -155,20 +157,21 @@ fn forbidden_calls(writes_as_another: bool) -> Result<Vec<Call>> {
     }
     let has = |argument, bit: u32| (argument, SeccompCmpOp::MaskedEq(bit.into()), u64::from(bit));
     // Each with the place of its mode, and of the flags without which it ignores the mode.
-    let mut with_mode = vec![
+    let with_mode = [
         (libc::SYS_fchmod, 1, None),
         (libc::SYS_fchmodat, 2, None),
         (SYS_FCHMODAT2, 2, None),
         (libc::SYS_mknodat, 2, None),
         (libc::SYS_openat, 3, Some(2)),
-    ];
-    #[cfg(target_arch = "x86_64")]
-    with_mode.extend([
+        #[cfg(target_arch = "x86_64")]
         (libc::SYS_chmod, 1, None),
+        #[cfg(target_arch = "x86_64")]
         (libc::SYS_creat, 1, None),
+        #[cfg(target_arch = "x86_64")]
         (libc::SYS_mknod, 1, None),
+        #[cfg(target_arch = "x86_64")]
         (libc::SYS_open, 2, Some(1)),
-    ]);
+    ];
     for (call, mode, flags) in with_mode {
         let mut cases = Vec::new();
         for set_id in [libc::S_ISUID, libc::S_ISGID].map(|bit| has(mode, bit)) {
