@@ -1,6 +1,6 @@
 //! Asks cargo for executables, wherever its target directory is.
 
-use crate::shell;
+use crate::{arch::Arch, shell};
 use anyhow::{Context, Result};
 use serde_json::Value;
 use std::{collections::BTreeSet, path::PathBuf, process::Command};
@@ -36,19 +36,18 @@ impl Profile {
     }
 
     pub fn build_egress(self) -> Result<PathBuf> {
-        self.build(["egress"]).map(|[egress]| egress)
+        self.build(Arch::NATIVE, ["egress"]).map(|[egress]| egress)
     }
 
-    pub fn build<const N: usize>(self, programs: [&str; N]) -> Result<[PathBuf; N]> {
+    pub fn build<const N: usize>(self, arch: Arch, programs: [&str; N]) -> Result<[PathBuf; N]> {
         let mut paths = programs.map(PathBuf::from);
         for (program, path) in programs.into_iter().zip(&mut paths) {
             let built = match self {
-                Self::Debug => Built::everything(),
+                Self::Debug => Built::everything_for(arch),
                 // Each by itself, so that it gets none of the other's features.
                 Self::Release => {
                     let package = if program == "egress" { "egress-agent" } else { program };
-                    Built::by(command().args([
-                        "build",
+                    Built::by(arch.cargo_build()?.args([
                         "--locked",
                         "--release",
                         "--package",
@@ -80,7 +79,11 @@ pub struct Built(Vec<Value>);
 impl Built {
     /// Any other choice of targets would have other features, and so build much again.
     pub fn everything() -> Result<Self> {
-        Self::by(command().args(["build", "--workspace", "--all-targets"]))
+        Self::everything_for(Arch::NATIVE)
+    }
+
+    pub fn everything_for(arch: Arch) -> Result<Self> {
+        Self::by(arch.cargo_build()?.args(["--workspace", "--all-targets"]))
     }
 
     pub fn by(cargo: &mut Command) -> Result<Self> {

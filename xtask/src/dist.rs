@@ -1,6 +1,6 @@
 //! Builds the .deb and the tarball.
 
-use crate::{cargo::Profile, packages, shell};
+use crate::{arch::Arch, cargo::Profile, packages, shell};
 use anyhow::{Context, Result};
 use std::{
     fs,
@@ -28,10 +28,10 @@ pub struct Packages {
     pub tarball: PathBuf,
 }
 
-pub fn build(profile: Profile) -> Result<Packages> {
+pub fn build(profile: Profile, arch: Arch) -> Result<Packages> {
     packages::install(NEEDS)?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    let egress = profile.build_egress()?;
+    let [egress] = profile.build(arch, ["egress"])?;
     // Those of a debug build stay apart, so that nobody ships one.
     let out = egress.with_file_name("dist");
     // The image, which is built apart, stays.
@@ -42,16 +42,16 @@ pub fn build(profile: Profile) -> Result<Packages> {
             path => fs::remove_file(path)?,
         }
     }
-    let (deb, tarball) = (deb(&egress, &out)?, tarball(&egress, &out)?);
+    let (deb, tarball) = (deb(&egress, arch, &out)?, tarball(&egress, arch, &out)?);
     shell::say(&format!("built {} and {}", deb.display(), tarball.display()));
     Ok(Packages { deb, tarball })
 }
 
 /// It is unpacked in `/usr/local`.
-fn tarball(egress: &Path, out: &Path) -> Result<PathBuf> {
-    let name = format!("egress-{VERSION}-{}-linux", std::env::consts::ARCH);
+fn tarball(egress: &Path, arch: Arch, out: &Path) -> Result<PathBuf> {
+    let name = format!("egress-{VERSION}-{}-linux", arch.machine());
     let (tree, tarball) = (out.join(&name), out.join(format!("{name}.tar.gz")));
-    furnish(egress, &tree, &tree, "/usr/local")?;
+    furnish(egress, arch, &tree, &tree, "/usr/local")?;
     let owners = ["--owner=0", "--group=0", "--sort=name"];
     shell::run(
         Command::new("tar").args(owners).arg("-czf").arg(&tarball).arg(name).current_dir(out),
@@ -60,27 +60,33 @@ fn tarball(egress: &Path, out: &Path) -> Result<PathBuf> {
     Ok(tarball)
 }
 
-fn deb(egress: &Path, out: &Path) -> Result<PathBuf> {
+fn deb(egress: &Path, arch: Arch, out: &Path) -> Result<PathBuf> {
     let tree = out.join("tree");
-    furnish(egress, &tree.join("usr"), &tree, "/usr")?;
+    furnish(egress, arch, &tree.join("usr"), &tree, "/usr")?;
     // It insists on a source package around it.
     write(&out.join("debian/control"), "", 0o644)?;
     fs::create_dir(tree.join("DEBIAN"))?;
-    let libraries = shell::output(
-        Command::new("dpkg-shlibdeps").args(["-O", "tree/usr/bin/egress"]).current_dir(out),
-    )?;
-    let architecture = shell::output(Command::new("dpkg").arg("--print-architecture"))?;
+    let mut list_libraries = Command::new("dpkg-shlibdeps");
+    if !arch.is_native() {
+        list_libraries.env("DEB_HOST_ARCH", arch.to_string());
+        list_libraries.arg(format!("-l{}/lib", arch.cross_root().display()));
+    }
+    let libraries =
+        shell::output(list_libraries.args(["-O", "tree/usr/bin/egress"]).current_dir(out))?;
+    // A cross compiler's libraries stand for the packages that have these names without the suffix.
+    let libraries =
+        libraries.replace(&format!(":{arch}"), "").replace(&format!("-{arch}-cross"), "");
     let size = shell::output(Command::new("du").arg("-sk").arg(&tree))?;
     let control = include_str!("debian/control")
         .replace("@VERSION@", VERSION)
-        .replace("@ARCHITECTURE@", &architecture)
+        .replace("@ARCHITECTURE@", &arch.to_string())
         .replace("@SIZE@", size.split('\t').next().unwrap_or_default())
         .replace("@LIBRARIES@", libraries.strip_prefix("shlibs:Depends=").context("no libraries")?);
     write(&tree.join("DEBIAN/control"), &control, 0o644)?;
     for (name, script) in SCRIPTS {
         write(&tree.join("DEBIAN").join(name), script, 0o755)?;
     }
-    let deb = out.join(format!("egress_{VERSION}_{architecture}.deb"));
+    let deb = out.join(format!("egress_{VERSION}_{arch}.deb"));
     shell::output(
         Command::new("dpkg-deb")
             .args(["--root-owner-group", "-Zgzip", "-z6", "--build"])
@@ -91,15 +97,23 @@ fn deb(egress: &Path, out: &Path) -> Result<PathBuf> {
 }
 
 /// Puts the units in `lib` under `root`, and all else under `tree`, which will be at `prefix`.
-fn furnish(egress: &Path, tree: &Path, root: &Path, prefix: &str) -> Result<()> {
+fn furnish(egress: &Path, arch: Arch, tree: &Path, root: &Path, prefix: &str) -> Result<()> {
     let (binary, pages, docs) =
         (tree.join("bin/egress"), tree.join("share/man/man1"), tree.join("share/doc/egress"));
     [&tree.join("bin"), &docs].into_iter().try_for_each(fs::create_dir_all)?;
-    shell::run(Command::new("strip").arg("-o").arg(&binary).arg(egress))?;
-    shell::run(Command::new(egress).arg("man").arg(&pages))?;
+    shell::run(arch.strip().arg("-o").arg(&binary).arg(egress))?;
+    let run_egress = || {
+        if arch.is_native() {
+            return anyhow::Ok(Command::new(egress));
+        }
+        let mut emulator = arch.emulator(&arch.cross_root())?;
+        emulator.arg(egress);
+        Ok(emulator)
+    };
+    shell::run(run_egress()?.arg("man").arg(&pages))?;
     shell::run(Command::new("gzip").arg("-9nr").arg(&pages))?;
     for (name, path) in COMPLETIONS {
-        let script = shell::output(Command::new(egress).args(["completions", name]))?;
+        let script = shell::output(run_egress()?.args(["completions", name]))?;
         write(&tree.join(path), &format!("{script}\n"), 0o644)?;
     }
     for unit in UNITS {

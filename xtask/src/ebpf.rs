@@ -21,8 +21,7 @@ const OBJECT: &str = "crates/kernel/src/bpf/egress.bpf.o";
 const LINKER_VERSION: &str = "0.10.4";
 
 pub fn rebuild(check_only: bool) -> Result<()> {
-    let rust = shell::output(Command::new("rustc").arg("--version"))?;
-    let rust = rust.split(' ').nth(1).context("rustc did not state its version")?;
+    let rust = rust_version()?;
     let wanted = env!("CARGO_PKG_RUST_VERSION");
     ensure!(
         rust.starts_with(&format!("{wanted}.")),
@@ -30,7 +29,7 @@ pub fn rebuild(check_only: bool) -> Result<()> {
          run `cargo +{wanted} xtask ebpf`"
     );
     install_linker()?;
-    let object = reproducible(&fs::read(compile(&rust_source(rust)?)?)?)?;
+    let object = reproducible(&fs::read(compile(&rust_source(&rust)?)?)?)?;
     if check_only {
         ensure!(fs::read(OBJECT)? == object, "{OBJECT} is stale; run `cargo xtask ebpf`");
         shell::say(&format!("{OBJECT} matches its source"));
@@ -51,8 +50,13 @@ fn install_linker() -> Result<()> {
     shell::run(cargo::command().args(["install", "--locked", &release]))
 }
 
-/// The source of `core`: rustup's component, or conda-forge's copy where rustup cannot fetch it.
-fn rust_source(version: &str) -> Result<PathBuf> {
+pub fn rust_version() -> Result<String> {
+    let said = shell::output(Command::new("rustc").arg("--version"))?;
+    Ok(said.split(' ').nth(1).context("rustc did not state its version")?.into())
+}
+
+/// The standard library's source: rustup's component, or conda-forge's copy where rustup cannot fetch it.
+pub fn rust_source(version: &str) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let sysroot = PathBuf::from(shell::output(Command::new("rustc").args(["--print", "sysroot"]))?);
     // Inside the workspace, cargo would shorten its paths and the remapping would miss them.

@@ -1,6 +1,9 @@
-//! Builds the container image, from this machine's files and with no base image.
+//! Builds the container image, with no base image. Its libraries are this machine's, or for another
+//! architecture those of the same Debian release.
 
 use crate::{
+    apt::Apt,
+    arch::Arch,
     cargo::Profile,
     packages::{self, Need},
     shell,
@@ -22,12 +25,17 @@ const NEEDS: &[Need] = &[("strip", "binutils"), (PUBLIC_ROOTS, "ca-certificates"
 const CNI_BUNDLE: &str = "usr/share/egress/cni";
 
 /// The files of an image that is being made.
-pub struct Tree(tempfile::TempDir);
+pub struct Tree {
+    scratch: tempfile::TempDir,
+    arch: Arch,
+    /// The root of the system that its libraries are taken from.
+    system: PathBuf,
+}
 
-pub fn build(profile: Profile, tag: &str) -> Result<PathBuf> {
+pub fn build(profile: Profile, arch: Arch, tag: &str) -> Result<PathBuf> {
     packages::install(NEEDS)?;
-    let [egress, kube] = profile.build(["egress", "egress-kube"])?;
-    let tree = Tree::new()?;
+    let [egress, kube] = profile.build(arch, ["egress", "egress-kube"])?;
+    let tree = Tree::new(arch)?;
     tree.add_program(&kube)?;
     let bundle = tree.directory(CNI_BUNDLE)?;
     for file in tree.add_program(&egress)? {
@@ -49,9 +57,14 @@ pub fn build(profile: Profile, tag: &str) -> Result<PathBuf> {
 }
 
 impl Tree {
-    pub fn new() -> Result<Self> {
+    pub fn new(arch: Arch) -> Result<Self> {
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-        let tree = Self(tempfile::tempdir()?);
+        let mut tree = Self { scratch: tempfile::tempdir()?, arch, system: "/".into() };
+        if !arch.is_native() {
+            // The cross compiler's own copies get no security updates.
+            tree.system = tree.scratch.path().join("system");
+            Apt::updated(arch)?.unpack(&["libc6", "libgcc-s1"], &tree.system)?;
+        }
         let etc = tree.directory("etc")?;
         fs::write(etc.join("passwd"), "root:x:0:0::/:/nonexistent\n")?;
         fs::write(etc.join("group"), "root:x:0:\n")?;
@@ -60,16 +73,15 @@ impl Tree {
     }
 
     pub fn directory(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        let directory = self.0.path().join("root").join(path);
+        let directory = self.scratch.path().join("root").join(path);
         Ok(fs::create_dir_all(&directory).map(|()| directory)?)
     }
 
     /// Puts it in `/usr/bin`. Returns where that and each of its libraries are.
     pub fn add_program(&self, program: &Path) -> Result<Vec<PathBuf>> {
         let copy = self.directory("usr/bin")?.join(program.file_name().context("it has no name")?);
-        shell::run(Command::new("strip").arg("-o").arg(&copy).arg(program))?;
-        // It fails for a static program.
-        let libraries = String::from_utf8(Command::new("ldd").arg(program).output()?.stdout)?;
+        shell::run(self.arch.strip().arg("-o").arg(&copy).arg(program))?;
+        let libraries = self.ldd(program)?;
         let mut files = vec![copy];
         for library in
             libraries.split_whitespace().filter_map(|word| word.strip_prefix('/')).map(Path::new)
@@ -77,18 +89,27 @@ impl Tree {
             let (parent, name) =
                 library.parent().zip(library.file_name()).context("ldd has named no file")?;
             fs::copy(
-                Path::new("/").join(library),
+                self.system.join(library),
                 files.push_mut(self.directory(parent)?.join(name)),
             )?;
         }
         Ok(files)
     }
 
+    fn ldd(&self, program: &Path) -> Result<String> {
+        if self.arch.is_native() {
+            // It fails for a static program.
+            return Ok(String::from_utf8(Command::new("ldd").arg(program).output()?.stdout)?);
+        }
+        let mut emulator = self.arch.emulator(&self.system)?;
+        shell::output(emulator.args(["-E", "LD_TRACE_LOADED_OBJECTS=1"]).arg(program).env_clear())
+    }
+
     /// Writes an archive of one layer, as `docker save` does.
     pub fn pack(self, tag: &str, command: &[&str], archive: &Path) -> Result<()> {
         let here = |program| {
             let mut command = Command::new(program);
-            command.current_dir(self.0.path());
+            command.current_dir(self.scratch.path());
             command
         };
         let same_each_time =
@@ -96,7 +117,7 @@ impl Tree {
         shell::run(here("tar").args(same_each_time).args(["-C", "root", "-cf", "layer.tar", "."]))?;
         let digest = format!("sha256:{:.64}", shell::output(here("sha256sum").arg("layer.tar"))?);
         let config = json!({
-            "architecture": shell::output(Command::new("dpkg").arg("--print-architecture"))?,
+            "architecture": self.arch.to_string(),
             "os": "linux",
             "config": {"Env": ["PATH=/usr/bin"], "Cmd": command},
             "rootfs": {"type": "layers", "diff_ids": [digest]},
@@ -105,8 +126,8 @@ impl Tree {
         let tag = if has_version { tag.into() } else { format!("{tag}:latest") };
         let manifest =
             json!([{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]);
-        fs::write(self.0.path().join("config.json"), config.to_string())?;
-        fs::write(self.0.path().join("manifest.json"), manifest.to_string())?;
+        fs::write(self.scratch.path().join("config.json"), config.to_string())?;
+        fs::write(self.scratch.path().join("manifest.json"), manifest.to_string())?;
         archive.parent().map(fs::create_dir_all).transpose()?;
         let files = ["manifest.json", "config.json", "layer.tar"];
         shell::run(

@@ -1,6 +1,7 @@
 //! Runs the tests that start a Kubernetes cluster in the lab.
 
 use crate::{
+    arch::Arch,
     cargo::{Built, Profile},
     image::{self, Tree},
     lab,
@@ -22,7 +23,8 @@ pub fn test(arguments: &[String]) -> Result<()> {
 pub fn prepare(profile: Profile) -> Result<()> {
     lab::prepare()?;
     packages::install(NEEDS)?;
-    let (image, egress) = (image::build(profile, "lab.test/egress:1")?, profile.build_egress()?);
+    let (image, egress) =
+        (image::build(profile, Arch::NATIVE, "lab.test/egress:1")?, profile.build_egress()?);
     let tools = lab::tools_beside(&egress)?;
     packages::install_listed(
         "tests/kubernetes-conda-packages.txt",
@@ -43,7 +45,7 @@ pub fn prepare(profile: Profile) -> Result<()> {
 
 /// The image of the tests' own pods.
 fn pack_tools(archive: &Path) -> Result<()> {
-    let (tree, busybox) = (Tree::new()?, Path::new("/bin/busybox"));
+    let (tree, busybox) = (Tree::new(Arch::NATIVE)?, Path::new("/bin/busybox"));
     tree.add_program(Path::new("/usr/bin/curl"))?;
     tree.add_program(busybox)?;
     for tool in shell::output(Command::new(busybox).arg("--list"))?

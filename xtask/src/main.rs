@@ -1,5 +1,7 @@
 //! `cargo xtask`: builds, tests and measures egress.
 
+mod apt;
+mod arch;
 mod cargo;
 mod containers;
 mod dist;
@@ -14,7 +16,8 @@ mod packages;
 mod shell;
 mod vm;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use arch::Arch;
 use clap::Parser;
 use std::path::{Path, PathBuf};
 
@@ -67,6 +70,9 @@ enum Task {
     },
     /// Build the .deb and the tarball
     Dist {
+        /// The architecture to build for
+        #[arg(long, default_value_t = Arch::NATIVE)]
+        arch: Arch,
         /// Use a debug build, to see that it works
         #[arg(long)]
         debug: bool,
@@ -76,6 +82,9 @@ enum Task {
     },
     /// Build the container image for Kubernetes
     Image {
+        /// The architecture to build for
+        #[arg(long, default_value_t = Arch::NATIVE)]
+        arch: Arch,
         #[arg(long, value_name = "NAME", default_value = image::DEFAULT_TAG)]
         tag: String,
         /// Use a debug build, to see that it works
@@ -92,6 +101,9 @@ enum Task {
     },
     /// Run the kernel's tests, and those of systemd and a reboot, in QEMU on Debian's kernel
     Vm {
+        /// The guest's architecture
+        #[arg(long, default_value_t = Arch::NATIVE)]
+        arch: Arch,
         /// A linux-image package to boot [default: the current one of this Debian release]
         #[arg(long, value_name = "FILE.deb")]
         kernel: Option<PathBuf>,
@@ -117,13 +129,22 @@ fn main() -> Result<()> {
         Task::Bench { arguments } => lab::bench(&arguments),
         Task::Soak { arguments } => lab::soak(&arguments),
         Task::Fuzz { seconds, targets } => fuzz::run(seconds, targets),
-        Task::Dist { debug, check } => dist::build(cargo::Profile::debug_if(debug))
+        Task::Dist { arch, check: true, .. } if !arch.is_native() => {
+            bail!(
+                "this machine cannot install packages for {arch}; `cargo xtask vm --arch {arch}` tries the .deb"
+            )
+        }
+        Task::Dist { arch, debug, check } => dist::build(cargo::Profile::debug_if(debug), arch)
             .and_then(|built| if check { installs::check(&built) } else { Ok(()) }),
         Task::K8s { arguments } => k8s::test(&arguments),
-        Task::Image { tag, debug } => image::build(cargo::Profile::debug_if(debug), &tag).map(drop),
+        Task::Image { arch, tag, debug } => {
+            image::build(cargo::Profile::debug_if(debug), arch, &tag).map(drop)
+        }
         Task::Layout => layout::check(),
         Task::Ebpf { check } => ebpf::rebuild(check),
-        Task::Vm { kernel, kvm, systemd, arguments } => vm::test(kernel, kvm, systemd, &arguments),
+        Task::Vm { arch, kernel, kvm, systemd, arguments } => {
+            vm::test(arch, kernel, kvm, systemd, &arguments)
+        }
     }
 }
 

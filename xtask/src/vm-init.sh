@@ -7,7 +7,18 @@ for module in /modules/*.ko; do /busybox insmod "$module"; done
 /busybox mount -t ext4 /devices/vda /disk
 /busybox mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 /busybox mkdir -p /disk/upper /disk/work /disk/scratch
-/busybox mount -t overlay -o lowerdir=/host,upperdir=/disk/upper,workdir=/disk/work overlay /new
+# A guest of another architecture has its root on a second disk, and the machine's files in /host.
+root=/host
+if [ -e /devices/vdb ]; then
+    root=/debian
+    /busybox mkdir $root
+    /busybox mount -t ext4 -o ro /devices/vdb $root
+fi
+/busybox mount -t overlay -o lowerdir=$root,upperdir=/disk/upper,workdir=/disk/work overlay /new
+if [ $root != /host ]; then
+    /busybox mkdir -p /new/host
+    /busybox mount --bind /host /new/host
+fi
 /busybox mount -t proc proc /new/proc
 /busybox mount -t sysfs sysfs /new/sys
 /busybox mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
@@ -20,7 +31,7 @@ for module in /modules/*.ko; do /busybox insmod "$module"; done
 /busybox ln -s fd/1 /new/dev/stdout
 /busybox ln -s fd/2 /new/dev/stderr
 /busybox cat > /new/run-tests <<'END'
-echo "Linux $(uname -r)"
+echo "Linux $(uname -rm)"
 env TMPDIR=/scratch @COMMAND@ </dev/null
 case $? in
     0) echo '@PASSED@' ;;

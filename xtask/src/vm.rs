@@ -1,16 +1,19 @@
 //! Runs the end-to-end tests on another kernel, in QEMU.
 //!
 //! The guest has no network device. It sees this machine's files read-only over 9p, and has an
-//! ext4 disk for its own writes and the labs' files, which outlasts a reboot.
+//! ext4 disk for its own writes and the labs' files, which outlasts a reboot. A guest of another
+//! architecture cannot run this machine's programs, so its root is a disk of Debian's packages.
 
 use crate::{
-    cargo::Profile,
+    apt::{self, Apt},
+    arch::Arch,
+    cargo::{Built, Profile},
     dist,
     lab::EndToEnd,
     packages::{self, Need},
     shell, workspace,
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::{
     fs,
     io::{BufRead, BufReader},
@@ -22,7 +25,9 @@ use std::{
 const NEEDS: &[Need] = &[
     ("/usr/share/doc/busybox-static/copyright", "busybox-static"),
     ("depmod", "kmod"),
+    ("fakeroot", "fakeroot"),
     ("mkfs.ext4", "e2fsprogs"),
+    ("python3", "python3"),
 ];
 
 const MODULES: &str = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 veth \
@@ -48,36 +53,101 @@ const KERNEL_TESTS: [&str; 14] = [
     "a_file_that_the_host_replaces",
     "roots_own_tools",
 ];
+/// Those that a guest of another architecture runs too: a key's way through the proxy, and the
+/// system calls that a job is refused or that are made for it.
+const FOREIGN_TESTS: [&str; 7] = [
+    "a_placeholder_is_swapped_in_its_headers",
+    "with_no_config_the_providers_keys",
+    "the_apis_http_can_open_nothing",
+    "the_users_keyring",
+    "cannot_leave_a_way_to_root",
+    "calls_on_ordinary_files",
+    "openat2_works",
+];
+/// The test programs, which need no lab, of the crates that have vector code or raw system calls.
+const FOREIGN_UNIT_TESTS: [&str; 4] =
+    ["egress_sys", "egress_kernel", "egress_inspect", "properties"];
 const TIME_LIMIT: &str = "3600";
 
-pub fn test(kernel: Option<PathBuf>, kvm: bool, systemd: bool, arguments: &[String]) -> Result<()> {
+pub fn test(
+    arch: Arch,
+    kernel: Option<PathBuf>,
+    kvm: bool,
+    systemd: bool,
+    arguments: &[String],
+) -> Result<()> {
+    ensure!(!kvm || arch.is_native(), "KVM cannot run a guest for {arch} here; leave out --kvm");
     packages::install(NEEDS)?;
-    let built = EndToEnd::build()?;
-    let dir = workspace().join("target/vm");
-    fs::create_dir_all(&dir)?;
-    let package = kernel.map_or_else(|| download_kernel(&dir), Ok)?;
-    let kernel = Kernel::unpack(&package, &dir)?;
-    let qemu = qemu()?;
-    let egress = format!("EGRESS_BIN={}", built.egress.display());
-    let run = |under_systemd, command: Vec<String>| {
-        make_initramfs(&kernel, &dir, &init_script(under_systemd, &command))?;
-        fs::File::create(dir.join("disk"))?.set_len(4 << 30)?;
-        shell::run(Command::new("/usr/sbin/mkfs.ext4").args(["-q", "-F"]).arg(dir.join("disk")))?;
-        while boot(&qemu, &kernel, kvm, &dir)? == End::Reboot {}
-        anyhow::Ok(())
-    };
+    if arch.is_native() {
+        EndToEnd::build()?;
+    }
+    let built = Built::everything_for(arch)?;
+    let guest = Guest::prepare(arch, kernel, kvm)?;
+    let egress = format!("EGRESS_BIN={}", guest.path(&built.program("egress")?));
     if !systemd {
-        let names = if arguments.is_empty() { &KERNEL_TESTS.map(String::from) } else { arguments };
-        run(false, [&[egress.clone(), built.tests.display().to_string()], names].concat())?;
+        let mut command = vec![egress.clone(), guest.path(&built.test("e2e")?)];
+        command.extend_from_slice(arguments);
+        if arguments.is_empty() {
+            let foreign = if arch.is_native() { &[][..] } else { &FOREIGN_TESTS };
+            command.extend(KERNEL_TESTS.iter().chain(foreign).map(|name| name.to_string()));
+        }
+        guest.run(false, &command)?;
+    }
+    if !systemd && arguments.is_empty() && !arch.is_native() {
+        let mut command =
+            ["sh", "-ec", r#"for each; do "$each" -q; done"#, "sh"].map(String::from).to_vec();
+        for name in FOREIGN_UNIT_TESTS {
+            command.push(guest.path(&built.test(name)?));
+        }
+        guest.run(false, &command)?;
     }
     if arguments.is_empty() {
-        let paths = [workspace().join("tests/under-systemd.sh"), dist::build(Profile::Debug)?.deb];
-        run(
-            true,
-            [egress].into_iter().chain(paths.map(|path| path.display().to_string())).collect(),
-        )?;
+        let script = guest.path(&workspace().join("tests/under-systemd.sh"));
+        guest.run(true, &[egress, script, guest.path(&dist::build(Profile::Debug, arch)?.deb)])?;
     }
     Ok(())
+}
+
+struct Guest {
+    arch: Arch,
+    kvm: bool,
+    /// Holds its kernel and its disks.
+    dir: PathBuf,
+    kernel: Kernel,
+    qemu: Vec<String>,
+}
+
+impl Guest {
+    fn prepare(arch: Arch, kernel: Option<PathBuf>, kvm: bool) -> Result<Self> {
+        let dir = workspace().join(format!("target/vm/{arch}"));
+        fs::create_dir_all(&dir)?;
+        let apt = (!arch.is_native()).then(|| Apt::updated(arch)).transpose()?;
+        let package = kernel.map_or_else(|| download_kernel(arch, apt.as_ref(), &dir), Ok)?;
+        if let Some(apt) = &apt {
+            make_root(apt, &dir)?;
+        }
+        Ok(Self { arch, kvm, kernel: Kernel::unpack(&package, &dir)?, qemu: qemu(arch)?, dir })
+    }
+
+    /// Where the guest finds a file of this machine.
+    fn path(&self, path: &Path) -> String {
+        format!("{}{}", if self.arch.is_native() { "" } else { "/host" }, path.display())
+    }
+
+    /// Runs `command` on a new disk, and fails if it does.
+    fn run(&self, under_systemd: bool, command: &[String]) -> Result<()> {
+        let busybox = if self.arch.is_native() {
+            "/bin/busybox".into()
+        } else {
+            self.dir.join("root.busybox")
+        };
+        make_initramfs(&self.kernel, &busybox, &self.dir, &init_script(under_systemd, command))?;
+        let disk = self.dir.join("disk");
+        fs::File::create(&disk)?.set_len(4 << 30)?;
+        shell::run(Command::new("/usr/sbin/mkfs.ext4").args(["-q", "-F"]).arg(disk))?;
+        while boot(self)? == End::Reboot {}
+        Ok(())
+    }
 }
 
 #[derive(PartialEq)]
@@ -109,10 +179,35 @@ impl Kernel {
     }
 }
 
-fn download_kernel(dir: &Path) -> Result<PathBuf> {
-    let depends = shell::output(Command::new("apt-cache").args(["depends", "linux-image-amd64"]))?;
+/// Makes the disk `root`, and puts its busybox beside it. Both are kept until the recipe changes.
+fn make_root(apt: &Apt, dir: &Path) -> Result<()> {
+    let list = fs::read_to_string("tests/guest-packages.txt")?;
+    let script = [apt::UNPACK_ALL, include_str!("vm-root.sh")].concat();
+    let (recipe, stamp) = (format!("{list}{script}"), dir.join("root.recipe"));
+    if fs::read_to_string(&stamp).is_ok_and(|made| made == recipe) {
+        return Ok(());
+    }
+    shell::say("making the guest's root from tests/guest-packages.txt");
+    fs::write(&stamp, "")?;
+    let files = apt.download(&Vec::from_iter(list.lines()))?;
+    shell::run(
+        Command::new("fakeroot")
+            .args(["sh", "-ec", &format!("umask 022\n{script}"), "sh"])
+            .args([files.path().join("root"), dir.join("root")])
+            .current_dir(&files),
+    )?;
+    Ok(fs::write(stamp, recipe)?)
+}
+
+/// With the machine's own apt, unless another is given.
+fn download_kernel(arch: Arch, apt: Option<&Apt>, dir: &Path) -> Result<PathBuf> {
+    let apt = |program| apt.map_or_else(|| Command::new(program), |apt| apt.command(program));
+    let current = format!("linux-image-{arch}");
+    let depends = shell::output(apt("apt-cache").args(["depends", &current]))?;
     let name = (depends.split_whitespace().skip_while(|word| *word != "Depends:").nth(1))
-        .context("apt knows no linux-image-amd64; run `apt-get update` or pass --kernel")?;
+        .with_context(|| {
+            format!("apt knows no {current}; run `apt-get update` or pass --kernel")
+        })?;
     let downloaded = || {
         (fs::read_dir(dir).ok()?.flatten().map(|entry| entry.path())).find(|path| {
             let file = path.file_name().unwrap_or_default().to_string_lossy();
@@ -121,7 +216,7 @@ fn download_kernel(dir: &Path) -> Result<PathBuf> {
     };
     if downloaded().is_none() {
         shell::say(&format!("downloading {name}, without installing it"));
-        shell::run(Command::new("apt-get").args(["download", "-qq", name]).current_dir(dir))?;
+        shell::run(apt("apt-get").args(["download", "-qq", name]).current_dir(dir))?;
     }
     downloaded().context("apt-get downloaded nothing")
 }
@@ -136,13 +231,13 @@ fn init_script(systemd: bool, command: &[String]) -> String {
         .replace("@COMMAND@", &command.join(" "))
 }
 
-fn make_initramfs(kernel: &Kernel, dir: &Path, init: &str) -> Result<()> {
+fn make_initramfs(kernel: &Kernel, busybox: &Path, dir: &Path, init: &str) -> Result<()> {
     let tree = dir.join("initramfs");
     if tree.exists() {
         fs::remove_dir_all(&tree)?;
     }
     fs::create_dir_all(tree.join("modules"))?;
-    fs::copy("/bin/busybox", tree.join("busybox"))?;
+    fs::copy(busybox, tree.join("busybox"))?;
     fs::write(tree.join("init"), init)?;
     fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
     let plan = shell::output(
@@ -159,25 +254,29 @@ fn make_initramfs(kernel: &Kernel, dir: &Path, init: &str) -> Result<()> {
             modules.push(module);
         }
     }
-    let pack = "find . | ./busybox cpio -o -H newc > ../initramfs.cpio";
+    let pack = "find . | /bin/busybox cpio -o -H newc > ../initramfs.cpio";
     shell::run(Command::new("sh").args(["-c", pack]).current_dir(tree))
 }
 
 /// The words that start QEMU. Where the machine has none, Debian's is unpacked and not installed,
 /// since its package would remove a `qemu-utils` of another version.
-fn qemu() -> Result<Vec<String>> {
-    const PROGRAM: &str = "qemu-system-x86_64";
-    if packages::is_present(PROGRAM) {
-        return Ok(vec![PROGRAM.into()]);
+fn qemu(arch: Arch) -> Result<Vec<String>> {
+    let program = format!("qemu-system-{}", arch.machine());
+    if packages::is_present(&program) {
+        return Ok(vec![program]);
     }
-    let root = workspace().join("target/tools/qemu");
-    packages::unpack("qemu-system-x86", &root)?;
-    let (root, libraries) = (root.display(), "lib/x86_64-linux-gnu");
+    let (package, directory) = match arch {
+        Arch::Amd64 => ("qemu-system-x86", "qemu"),
+        Arch::Arm64 => ("qemu-system-arm", "qemu-arm"),
+    };
+    let root = workspace().join("target/tools").join(directory);
+    packages::unpack(package, &root)?;
+    let (root, libraries) = (root.display(), format!("lib/{}", Arch::NATIVE.gnu_triple()));
     let mut words = vec![
         "env".into(),
         format!("LD_LIBRARY_PATH={root}/usr/{libraries}:{root}/{libraries}"),
         format!("QEMU_MODULE_DIR={root}/usr/{libraries}/qemu"),
-        format!("{root}/usr/bin/{PROGRAM}"),
+        format!("{root}/usr/bin/{program}"),
     ];
     for firmware in ["qemu", "seabios"] {
         words.extend(["-L".into(), format!("{root}/usr/share/{firmware}")]);
@@ -185,11 +284,19 @@ fn qemu() -> Result<Vec<String>> {
     Ok(words)
 }
 
-fn boot(qemu: &[String], kernel: &Kernel, kvm: bool, dir: &Path) -> Result<End> {
+fn boot(Guest { arch, kvm, dir, kernel, qemu }: &Guest) -> Result<End> {
+    let (machine, cpu, console) = match arch {
+        Arch::Amd64 => ("pc", "max", "ttyS0"),
+        Arch::Arm64 if *kvm => ("virt,gic-version=max", "host", "ttyAMA0"),
+        // That of Graviton2 and Ampere Altra. Emulating the pointer authentication of `max` is slow.
+        Arch::Arm64 => ("virt", "neoverse-n1", "ttyAMA0"),
+    };
+    let root = ["-drive", "file=root,format=raw,if=virtio,readonly=on"];
     let mut qemu = shell::as_root("timeout", "let the guest read this machine's files")
         .args(["--foreground", TIME_LIMIT])
         .args(qemu)
-        .args(["-accel", if kvm { "kvm" } else { "tcg" }, "-cpu", "max", "-smp", "2", "-m", "3G"])
+        .args(["-machine", machine, "-accel", if *kvm { "kvm" } else { "tcg" }, "-cpu", cpu])
+        .args(["-smp", "2", "-m", "3G"])
         .args(["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])
         .args([
             "-virtfs",
@@ -201,7 +308,8 @@ fn boot(qemu: &[String], kernel: &Kernel, kvm: bool, dir: &Path) -> Result<End> 
             "-initrd",
             "initramfs.cpio",
         ])
-        .args(["-append", "console=ttyS0 quiet panic=-1", "-kernel"])
+        .args(if arch.is_native() { &[][..] } else { &root })
+        .args(["-append", &format!("console={console} quiet panic=-1"), "-kernel"])
         .arg(kernel.root.join(format!("boot/vmlinuz-{}", kernel.release)))
         .current_dir(dir)
         .stdin(Stdio::null())
