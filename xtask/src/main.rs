@@ -14,6 +14,7 @@ mod lab;
 mod layout;
 mod packages;
 mod shell;
+mod upgrade;
 mod vm;
 
 use anyhow::{Result, bail};
@@ -40,6 +41,11 @@ enum Task {
     /// Run Claude Code, Codex, Gemini CLI and opencode under egress, against mock providers
     Agents {
         /// Part of a test's name [default: all]
+        name: Option<String>,
+    },
+    /// Build the last release from git's history, and upgrade a node that runs it
+    Upgrade {
+        /// The start of a test's name [default: all]
         name: Option<String>,
     },
     /// Start Kubernetes clusters in the lab, install the chart, and test it
@@ -126,6 +132,7 @@ fn main() -> Result<()> {
         Task::Test { arguments } => lab::test(&arguments),
         Task::Containers { name } => containers::test(name),
         Task::Agents { name } => lab::agents(name),
+        Task::Upgrade { name } => upgrade::test(name),
         Task::Bench { arguments } => lab::bench(&arguments),
         Task::Soak { arguments } => lab::soak(&arguments),
         Task::Fuzz { seconds, targets } => fuzz::run(seconds, targets),

@@ -25,6 +25,7 @@ mod shortcuts;
 mod stalls;
 mod systemd;
 mod teardown;
+mod upgrade;
 mod verify;
 
 use crate::PRELUDE;
