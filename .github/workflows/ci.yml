@@ -10,6 +10,17 @@ concurrency:
   cancel-in-progress: true
 jobs:
   check:
+    name: ${{ matrix.name }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - name: check
+            run: .ci/run
+          - name: upgrade
+            run: cargo xtask upgrade
+          - name: arm64
+            run: cargo xtask image --arch arm64 --debug && cargo xtask vm --arch arm64
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     # The tests expect Debian 12, and make namespaces and cgroups on the runner's own kernel.
@@ -24,9 +35,11 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          # The upgrade starts from an old commit.
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
           init-shell: none
       - run: git config --global --add safe.directory '*'
-      - run: .ci/run
+      - run: ${{ matrix.run }}
