@@ -140,7 +140,10 @@ fn add_container(
         "a sandbox holds one container; give each its own, or attach their bridge"
     );
     for (name, network) in networks {
-        let found = network.and_then(|network| containers::find(&network));
+        let found = network.and_then(|network| {
+            let container = containers::find(&network)?;
+            host_docker::check_resolver(&network).map(|()| container)
+        });
         targets.container =
             Some(found.with_context(|| format!("cannot attach the container at {name}"))?);
     }

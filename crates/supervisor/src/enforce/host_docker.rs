@@ -3,14 +3,14 @@
 //! The bridge is not enough: the daemon pulls images, and may forward its containers' DNS queries,
 //! from the host's namespace. So its own cgroup joins the sandbox.
 
-use super::{Enforcer, Targets};
+use super::{Enforcer, Targets, sockets};
 use crate::{
     secrets::command,
     systemd::{self, UnitName},
 };
 use anyhow::{Context, Result, bail, ensure};
 use egress_ipc::docker::LABEL;
-use egress_kernel::netlink::Link;
+use egress_kernel::{NetNs, netlink::Link};
 use egress_policy::{InterfacePattern, SandboxName};
 use egress_sys::{self as sys, Hierarchy};
 use procfs_core::{FromRead, process::Stat};
@@ -21,7 +21,10 @@ use rustix::{
 use serde_json::Value;
 use std::{
     fs,
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    os::{
+        fd::OwnedFd,
+        unix::{fs::MetadataExt, net::UnixDatagram},
+    },
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -61,6 +64,35 @@ pub fn add(
     }
     targets.daemon_cgroups.extend(slice);
     Ok(unit)
+}
+
+/// On any network but the default one, dockerd answers a container's DNS from a socket in that
+/// container's namespace. It may forward from the host's, unless the container has servers of its own.
+pub fn check_resolver(network: &NetNs) -> Result<()> {
+    let (table, cookie) = network.enter(|| {
+        let table = fs::read_to_string("/proc/thread-self/net/udp")?;
+        Ok((table, sys::namespace_cookie(UnixDatagram::unbound()?)?))
+    })?;
+    // A new pod has no UDP socket, which spares a search of every process.
+    let has_udp = table.lines().count() > 1;
+    if !(has_udp && daemons().any(|daemon| sockets::holds_one_in(daemon.pid as u32, cookie))) {
+        return Ok(());
+    }
+    let running = sys::output(Command::new("docker").args(["ps", "--quiet"]))?;
+    let format = "--format={{if .HostConfig.Dns}}{{.NetworkSettings.SandboxKey}}{{end}}";
+    // Its status says only whether one of them has gone meanwhile.
+    let with_servers = Command::new("docker")
+        .args(["container", "inspect", format])
+        .args(running.lines())
+        .output()?;
+    let own = rustix::fs::fstat(network)?.st_ino;
+    ensure!(
+        String::from_utf8_lossy(&with_servers.stdout)
+            .lines()
+            .any(|path| fs::metadata(path).is_ok_and(|found| found.ino() == own)),
+        "dockerd would forward its DNS queries from the host, unchecked; start it with `--dns 192.0.2.53`, which egress then answers, or attach its network with --docker-network"
+    );
+    Ok(())
 }
 
 /// Removes those on the sandbox's networks, and all that was made through its filter.
@@ -178,17 +210,19 @@ fn bridge_of(network: &str) -> Result<InterfacePattern> {
     bridge.context("docker did not name its bridge")?.parse().map_err(anyhow::Error::msg)
 }
 
-/// Of each dockerd that root runs on the host's network.
 fn daemon_cgroups(hierarchy: &Hierarchy) -> Vec<PathBuf> {
+    let mut cgroups: Vec<_> =
+        daemons().filter_map(|process| hierarchy.directory_of(process.pid).ok()).collect();
+    cgroups.dedup();
+    cgroups
+}
+
+/// Each dockerd that root runs on the host's network.
+fn daemons() -> impl Iterator<Item = Stat> {
     let is_roots = |process: &Stat| {
         fs::metadata(format!("/proc/{}", process.pid)).is_ok_and(|found| found.uid() == 0)
     };
-    let daemons =
-        on_hosts_network().filter(|process| process.comm == "dockerd" && is_roots(process));
-    let mut cgroups: Vec<_> =
-        daemons.filter_map(|process| hierarchy.directory_of(process.pid).ok()).collect();
-    cgroups.dedup();
-    cgroups
+    on_hosts_network().filter(move |process| process.comm == "dockerd" && is_roots(process))
 }
 
 fn on_hosts_network() -> impl Iterator<Item = Stat> {

@@ -74,6 +74,12 @@ pub fn holds_uncovered(process: u32, programs: &mut Programs, namespace: u64) ->
     on_host.any(|socket| !programs.covers(socket.as_fd()).unwrap_or(false))
 }
 
+/// Whether the process holds a socket of the network namespace that has this cookie.
+pub fn holds_one_in(process: u32, namespace: u64) -> bool {
+    network_sockets(process)
+        .any(|socket| sys::namespace_cookie(socket).is_ok_and(|own| own == namespace))
+}
+
 /// Copies of them, one at a time. A process that ends meanwhile has none.
 fn network_sockets(process: u32) -> impl Iterator<Item = OwnedFd> {
     let pidfd = Pid::from_raw(process as i32)

@@ -158,6 +158,34 @@ fn the_embedded_resolver_cannot_take_a_name_out_through_a_stub_on_the_host() {
 }
 
 #[test]
+fn one_container_is_attached_only_if_the_daemon_forwards_its_names_from_inside() {
+    let lab = docker_node();
+    let _stub = start_stub(&lab);
+    let _daemon = start_daemon(&lab, "daemon");
+    let _registry = publish_image(&lab, "docker");
+    lab.sh(&format!(
+        "set -e; docker network create custom
+         docker run --detach --name open --network custom {IMAGE} sleep 600
+         docker run --detach --name held --network custom --dns 203.0.113.53 {IMAGE} sleep 600"
+    ))
+    .succeeds();
+    let attach = |name: &str| {
+        lab.sh(&format!(
+            "egress reload && egress attach {name} --read a.test --netns /proc/$(docker inspect --format '{{{{.State.Pid}}}}' {name})/ns/net"
+        ))
+    };
+    refused(attach("open"), &["forward its DNS queries from the host", "--dns"]);
+    attach("held").succeeds();
+
+    lab.sh("for name in open held; do docker exec $name nslookup -type=a $name.test; done; docker exec held nslookup -type=a a.test")
+        .succeeds();
+    let questions = lab.resolver.questions();
+    assert!(questions.contains(&"open.test. A".into()), "{questions:?}");
+    assert!(!questions.contains(&"held.test. A".into()), "{questions:?}");
+    lab.sh("docker rm --force open held").succeeds();
+}
+
+#[test]
 fn a_daemon_that_shares_its_cgroup_with_the_agent_is_refused_with_the_fix() {
     let lab = docker_node();
     let _daemon = start_daemon(&lab, "daemon");
