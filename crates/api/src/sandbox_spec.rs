@@ -37,6 +37,8 @@ pub struct SandboxSpec {
     pub private: Vec<PrivateEntry>,
     /// The text of a policy file.
     pub policy: Option<String>,
+    /// Refuse what lacks a rule, whatever mode the config has.
+    pub enforce: bool,
     /// Allow and record what only lacks a rule.
     pub learn: bool,
     /// Hold what only lacks a rule, until a person answers.
@@ -70,6 +72,7 @@ impl SandboxSpec {
             write: self.write.clone(),
             tcp: self.tcp.clone(),
             private: self.private.clone(),
+            enforce: self.enforce,
             learn: self.learn,
             ask: self.ask,
             credentials: self.credentials.clone(),

@@ -33,6 +33,7 @@ pub struct PolicyFlags {
     pub write: Vec<RuleEntry>,
     pub tcp: Vec<RuleEntry>,
     pub private: Vec<PrivateEntry>,
+    pub enforce: bool,
     pub learn: bool,
     pub ask: bool,
     /// Only these of the node's credentials; all of them if empty.
@@ -65,6 +66,7 @@ impl PolicyFlags {
             && self.write.is_empty()
             && self.tcp.is_empty()
             && self.private.is_empty()
+            && !self.enforce
             && !self.learn
             && !self.ask
             && self.credentials.is_empty()
@@ -160,11 +162,12 @@ impl Config {
             rules.extend(expand_rules(document, &http, &network.tcp, &mcp, &self.presets)?);
         }
 
-        rules.mode = match (flags.learn, flags.ask) {
-            (true, true) => bail!("a sandbox either learns or asks; choose one of the two"),
-            (true, false) => Mode::Learn,
-            (false, true) => Mode::Ask,
-            (false, false) => self.rules.mode,
+        rules.mode = match (flags.enforce, flags.learn, flags.ask) {
+            (false, false, false) => self.rules.mode,
+            (true, false, false) => Mode::Enforce,
+            (false, true, false) => Mode::Learn,
+            (false, false, true) => Mode::Ask,
+            _ => bail!("a sandbox has one mode; choose one of enforce, learn and ask"),
         };
         for (flag, entries, rules, list) in [
             ("--read", &flags.read, &mut rules.read, List::Read),

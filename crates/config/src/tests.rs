@@ -14,6 +14,20 @@ fn texts(rules: &[Rule]) -> Vec<String> {
 }
 
 #[test]
+fn a_sandboxs_own_mode_replaces_the_configs() {
+    use egress_policy::Mode;
+    let config = parse("mode = 'learn'").unwrap();
+    let mode = |enforce, ask| {
+        let flags = PolicyFlags { enforce, ask, ..Default::default() };
+        config.rules_for(&flags).ok().map(|rules| rules.mode)
+    };
+    assert_eq!(
+        [mode(false, false), mode(true, false), mode(false, true), mode(true, true)],
+        [Some(Mode::Learn), Some(Mode::Enforce), Some(Mode::Ask), None]
+    );
+}
+
+#[test]
 fn a_policy_file_replaces_what_is_allowed_and_adds_to_what_is_denied() {
     let node = "[http]\nread = ['a.example']\nwrite = ['w.example']\ndeny = ['x.example']\n\
                     [presets]\nmine = ['m.example']";

@@ -53,6 +53,7 @@ impl Pod {
 pub fn closed(seed: Option<String>, local_domain: Option<HostName>) -> SandboxSpec {
     SandboxSpec {
         policy: Some("[http]\ndeny = ['*']\n".into()),
+        enforce: true,
         own_credentials: Some(String::new()),
         seed,
         local_domain,

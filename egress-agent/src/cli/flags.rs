@@ -39,6 +39,9 @@ pub struct PolicyOptions {
     /// A file whose allow lists replace the config's, and whose denies add to it
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Refuse what lacks a rule, whatever mode the config has
+    #[arg(long, conflicts_with_all = ["learn", "ask"])]
+    enforce: bool,
     /// Allow and record what only lacks a read or write rule, for `egress suggest`
     #[arg(long)]
     learn: bool,
@@ -85,6 +88,7 @@ impl PolicyOptions {
             write: self.write,
             tcp: self.tcp,
             private: self.private,
+            enforce: self.enforce,
             learn: self.learn,
             ask: self.ask,
             credentials: self.credential,

@@ -81,6 +81,11 @@ fn learning_opens_no_deny_rule_range_credential_or_guard() {
     lab.resolver.point("inner.test", address::INNER);
     expect_verdicts(
         &lab,
+        "--enforce --read a.test",
+        &[("-d x https://a.test/", "403 write-not-allowed")],
+    );
+    expect_verdicts(
+        &lab,
         "--name job",
         &[
             ("https://bad.test/", "403 denied-by-rule"),

@@ -85,7 +85,8 @@ impl Terms {
         let spec = &mut self.spec;
         spec.policy = Some(to_toml(&lists)?);
         spec.own_credentials = Some(credentials.into_values().collect());
-        (spec.learn, spec.ask) = (policy.mode == Some(Mode::Learn), policy.mode == Some(Mode::Ask));
+        [spec.enforce, spec.learn, spec.ask] =
+            [Mode::Enforce, Mode::Learn, Mode::Ask].map(|mode| policy.mode == Some(mode));
         (spec.ingress, spec.repo, spec.max_tokens) =
             (policy.ingress.ports, policy.repo, policy.max_tokens);
         check(spec, &cluster.config).map_err(|error| {

@@ -101,6 +101,18 @@ fn a_node_gets_only_the_keys_that_its_own_pods_may_use() {
 }
 
 #[test]
+fn a_policy_that_says_enforce_or_is_invalid_enforces_where_the_config_learns() {
+    use egress_policy::Mode;
+    let config = Document::new("config".into(), "mode = 'learn'".into());
+    let config = Config::parse(&config, &Environment::default()).unwrap();
+    let modes = [json!({}), json!({"mode": "enforce"}), json!({"mode": "lern"})].map(|policy| {
+        let flags = cluster(policy).terms(&key("ci", "job")).spec.policy_flags();
+        config.rules_for(&flags).unwrap().mode
+    });
+    assert_eq!(modes, [Mode::Learn, Mode::Enforce, Mode::Enforce]);
+}
+
+#[test]
 fn a_service_that_is_missing_or_denied_is_left_out_and_the_rest_holds() {
     let services = json!([{"name": "cache", "ports": [6379]}, {"name": "vault"}, {"name": "gone"}, {"name": "cache", "ports": [1]}]);
     let terms = cluster(json!({"services": services})).terms(&key("ci", "job"));
