@@ -14,10 +14,10 @@ pub mod seccomp;
 mod user_namespace;
 
 pub use self::nftables::{firewall, log_group};
-pub use bpf::{Links, Names, Pins, Programs, UnixSockets, capture};
+pub use bpf::{Hub, Links, Names, Pins, Programs, UnixSockets, capture};
 pub use cgroup::Cgroup;
 pub use controllers::{Controller, Resource};
-pub use network::{Hub, NetNs, Shortcuts, Uplink, VethPair, VethSpec, netlink, routing};
+pub use network::{NetNs, Shortcuts, Uplink, VethPair, VethSpec, netlink, routing};
 pub use privilege_drop::{PrivilegeDrop, SUBORDINATE_IDS, UserMode};
 pub use pty::Pty;
 pub use user_namespace::{MountInNamespace, user_namespace};

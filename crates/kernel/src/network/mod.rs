@@ -1,6 +1,5 @@
 //! Network namespaces, links and routes.
 
-mod hub;
 mod namespace;
 pub mod netlink;
 pub mod routing;
@@ -8,7 +7,6 @@ mod shortcuts;
 mod uplink;
 mod veth;
 
-pub use hub::Hub;
 pub use namespace::NetNs;
 pub use shortcuts::Shortcuts;
 pub use uplink::Uplink;

@@ -45,7 +45,7 @@ impl Agent {
             ensure!(early_ends < MAX_EARLY_ENDS, "the agent cannot start, for the reason above");
             sys::warn(format_args!("the agent has ended ({status}); starting another"));
             tokio::time::sleep(RESTART_PAUSE).await;
-            self.0.replace(spawn()?);
+            *self.0.borrow_mut() = spawn()?;
         }
     }
 }

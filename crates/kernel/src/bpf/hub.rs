@@ -1,10 +1,10 @@
 //! The network namespace in which the proxy listens for containers. `egress-common` has its addresses.
 
-use super::{
+use super::Programs;
+use crate::{
     NetNs,
     netlink::{self, LOOPBACK_INDEX},
 };
-use crate::Programs;
 use anyhow::{Context, Result};
 use egress_common::{HUB_INDEX, HUB_PREFIX_BITS, hub_address};
 use rtnetlink::{
