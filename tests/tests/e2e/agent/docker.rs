@@ -165,8 +165,8 @@ fn one_container_is_attached_only_if_the_daemon_forwards_its_names_from_inside()
     let _registry = publish_image(&lab, "docker");
     lab.sh(&format!(
         "set -e; docker network create custom
-         docker run --detach --name open --network custom {IMAGE} sleep 600
-         docker run --detach --name held --network custom --dns 203.0.113.53 {IMAGE} sleep 600"
+         docker run --detach --name open --network custom {IMAGE} busybox sleep 600
+         docker run --detach --name held --network custom --dns 203.0.113.53 {IMAGE} busybox sleep 600"
     ))
     .succeeds();
     let attach = |name: &str| {

@@ -1,7 +1,6 @@
 //! What can forward a link's packets before netfilter's hooks and the routing rules see them.
 
-use super::netlink::Link;
-use crate::{capture, nftables::firewall};
+use crate::{capture, firewall, netlink::Link};
 use anyhow::{Context, Result, bail};
 use aya::programs::{SchedClassifier, TcAttachType};
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkMessage};
