@@ -79,7 +79,7 @@ pub fn check_resolver(network: &NetNs) -> Result<()> {
         return Ok(());
     }
     let running = sys::output(Command::new("docker").args(["ps", "--quiet"]))?;
-    let format = "--format={{if .HostConfig.Dns}}{{.NetworkSettings.SandboxKey}}{{end}}";
+    let format = "--format={{if .HostConfig.Dns}}/proc/{{.State.Pid}}/ns/net{{end}}";
     // Its status says only whether one of them has gone meanwhile.
     let with_servers = Command::new("docker")
         .args(["container", "inspect", format])
