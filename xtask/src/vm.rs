@@ -36,7 +36,7 @@ const MODULES: &str = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_gene
 const PASSED: &str = "xtask: the tests passed in the guest";
 const REBOOTING: &str = "xtask: the guest reboots";
 /// Those that depend on what the kernel can do, and that are quick enough under emulation.
-const KERNEL_TESTS: [&str; 14] = [
+const KERNEL_TESTS: [&str; 15] = [
     "--include-ignored",
     "a_socket_that_egress_has_not_seen",
     "kernel::",
@@ -44,7 +44,9 @@ const KERNEL_TESTS: [&str; 14] = [
     "can_only_connect_to_the_network",
     "the_relay_can_reach_nothing",
     "on_loopback",
-    "after_a_flush",
+    // The third test of a flush is of a guard that needs Linux 6.4.
+    "after_a_flush_nothing_gets_out",
+    "a_bridge_that_is_made_after_a_flush",
     "connections_from_before",
     "a_cgroup_that_is_made_anew",
     "forged_source",
