@@ -152,7 +152,7 @@ impl Contender {
         assert_eq!(self.client.line(), "idle");
         let memory = usage::mebibytes(&self.lab);
         self.client.say("");
-        assert_eq!(self.client.line(), "still open");
+        assert_eq!(self.client.line(), "still open", "{:?}", self.kind);
         Some(memory)
     }
 

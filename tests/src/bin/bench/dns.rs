@@ -4,9 +4,10 @@ use crate::{ON_OTHER_CORE, ON_PROXY_CORE, Options, cell, usage};
 use egress_lab::{Lab, Running, address, eventually};
 
 const NAMES: u64 = 100;
+const RULE: &str = "--read '*.names.test'";
 
 pub fn report(options: &Options) {
-    let (own, theirs) = (Lab::new(), Lab::new());
+    let [attached, run, theirs] = [(); 3].map(|()| Lab::new());
     let _dnsmasq = theirs
         .sh(&format!(
             "exec {ON_PROXY_CORE} dnsmasq -k -C /dev/null -x '' -u root -R -S {} -z -a 127.0.0.1 -c 1000",
@@ -14,14 +15,18 @@ pub fn report(options: &Options) {
         ))
         .start();
     eventually("dnsmasq answers", || theirs.sh("dig @127.0.0.1 a.test").output().status.success());
+    let cgroup = format!("{}/job", attached.node.cgroup.display());
+    attached
+        .sh(&format!("{ON_PROXY_CORE} egress start && egress attach job --cgroup {cgroup} {RULE}"))
+        .succeeds();
     let sides = [
-        (&own, format!("{ON_PROXY_CORE} egress run --read '*.names.test' --"), address::RESOLVER),
-        (&theirs, String::new(), std::net::Ipv4Addr::LOCALHOST),
+        (&attached, format!("echo $$ > {cgroup}/cgroup.procs; exec"), address::RESOLVER),
+        (&run, format!("exec {ON_PROXY_CORE} egress run {RULE} --"), address::RESOLVER),
+        (&theirs, "exec".into(), std::net::Ipv4Addr::LOCALHOST),
     ]
     .map(|(lab, prefix, server)| {
         lab.write("names", (0..NAMES).map(|n| format!("n{n}.names.test A\n")).collect::<String>());
-        let shell =
-            lab.sh(&format!("exec {prefix} env SERVER={server} {ON_OTHER_CORE} sh")).start();
+        let shell = lab.sh(&format!("{prefix} env SERVER={server} {ON_OTHER_CORE} sh")).start();
         dnsperf(&shell, 1);
         (lab, shell)
     });
@@ -30,9 +35,11 @@ pub fn report(options: &Options) {
     let cpu = options.medians(&sides, |(lab, shell)| {
         Some(usage::cpu_time_of(lab, || _ = dnsperf(shell, passes)) * 1e6 / (passes * NAMES) as f64)
     });
-    let mut table = options.table("dns", &["Cached DNS", "egress", "dnsmasq"]);
+    let mut table = options
+        .table("dns", &["Cached DNS", "An attached worker", "Under `egress run`", "dnsmasq"]);
     for (name, figures) in [("Answers a second", rates), ("CPU µs an answer", cpu)] {
-        table.row(format!("{name} | {} | {}", cell(figures[0]), cell(figures[1])));
+        table
+            .row(format!("{name} | {}", Vec::from_iter(figures.into_iter().map(cell)).join(" | ")));
     }
 }
 

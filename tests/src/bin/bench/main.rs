@@ -94,9 +94,9 @@ impl Options {
         work.div_ceil(if self.quick { 50 } else { 1 })
     }
 
-    /// Whether `--only` picks this row of the table `part`.
+    /// Whether `--only` picks this row of the table `part`. The name of a part picks no row of another.
     fn wants_row(&self, part: &str, row: &str) -> bool {
-        self.wants(part) || self.only.iter().any(|only| row.contains(only))
+        self.wants(part) || self.only.iter().any(|only| !is_part(only) && row.contains(only))
     }
 
     /// They take turns, so that a drift of the machine's speed falls on all alike.
