@@ -145,7 +145,7 @@ impl Contender {
 
     /// In MiB, with that many connections that have each made a request. `None` if that would take minutes, or tell nothing.
     pub fn idle_memory(&self, connections: u64) -> Option<f64> {
-        if matches!(self.kind, Kind::Mitmproxy | Kind::Relay) {
+        if matches!(self.kind, Kind::Squid | Kind::Mitmproxy | Kind::Relay) {
             return None;
         }
         self.client.say(&format!("python3 idle.py {connections}"));
